@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# cuda12, cuda13 or none. Without a driver it is cuda13, whose compiler the tests use.
+CUDA ?= $(shell sh deploy/cuda-extra)
+EXTRAS := all,$(CUDA)
+LOCK := requirements/$(if $(filter cuda12,$(CUDA)),cuda12,cuda13).lock
+INSTALLED := $(VENV)/.installed-$(CUDA)
+
+.PHONY: install demo test lint lock
+
+install: $(INSTALLED)
+
+demo: install
+	$(BIN)/gpuflow demo
+
+test: install
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: install
+	for extra in cuda12 cuda13; do \
+	    $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
+	        --custom-compile-command "make lock" --extra all --extra $$extra --group dev \
+	        --output-file requirements/$$extra.lock pyproject.toml || exit; \
+	done
+
+# The environment is rebuilt whole, because the two CuPy packages overwrite each other's files.
+$(INSTALLED): pyproject.toml $(LOCK)
+	$(PYTHON) -m venv --clear $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints $(LOCK) \
+	    --editable ".[$(EXTRAS:,none=)]" --group dev
+	touch $@

@@ -1,0 +1,46 @@
+"""What gpuflow raises. Each message is one sentence that gives the cause and the remedy."""
+
+import importlib
+from types import ModuleType
+
+
+class GpuflowError(Exception):
+    """A problem that the user can put right. The command prints it and exits with status 2."""
+
+
+class InputError(GpuflowError, ValueError):
+    """A source, an option or an output path cannot be used as given."""
+
+
+class DamagedDataError(GpuflowError):
+    """Stored data is missing, cut short or fails its checksum."""
+
+
+class ResultConflictError(GpuflowError):
+    """The output holds something that this run must not reuse or replace."""
+
+
+class PlanError(GpuflowError):
+    """The job cannot fit the memory it was given."""
+
+
+class ClusterError(GpuflowError):
+    """The cluster cannot be reached or has no worker that can run the job."""
+
+
+class MissingExtraError(GpuflowError, ImportError):
+    """An optional package is not installed."""
+
+
+class GpuflowWarning(UserWarning):
+    """The job ran, but something about its input or result deserves a look."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f'{purpose} needs {module}; install it with: pip install "gpuflow[{extra}]"'
+        ) from error

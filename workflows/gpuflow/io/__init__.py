@@ -1,0 +1,1 @@
+"""Readers of frame stacks, and the result store."""

@@ -1,0 +1,91 @@
+"""The interface between every reader and the runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A slice, with explicit start and stop and no step, for each axis of a source.
+Region = tuple[slice, ...]
+
+CHUNK_BYTES = 16 << 20
+_MIN_CHUNKS = 16
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """The state of one stored object: a chunk or a file.
+
+    `version` is its size with its modification time or ETag, or None if it does not exist.
+    """
+
+    name: str
+    version: str | None
+
+
+class Source(ABC):
+    """A stack of frames that workers read for themselves.
+
+    Sources are pickled into tasks, so they hold paths and no open files. `read` may be called
+    from several threads at once.
+
+    Attributes
+    ----------
+    location
+        An absolute path or URL, or a description of an array in memory.
+    shape
+        ``(frame, row, col)``, or ``(frame, row, col, channel)`` for colour images.
+    dtype
+        In native byte order.
+    chunks
+        The block that is decoded as a whole. Reading along its borders does no work twice.
+    """
+
+    location: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...]
+
+    #: False if `read` should get long regions, in order, from one thread.
+    parallel = True
+
+    @abstractmethod
+    def read(self, region: Region, out: NDArray[Any]) -> None:
+        """Fill `out`, which has the region's shape and may be strided.
+
+        Raises `DamagedDataError`, naming the object, if it is missing or cannot be decoded.
+        """
+
+    @abstractmethod
+    def stamps(self, region: Region) -> Iterator[Stamp]:
+        """The present state of each object that `region` is read from, in a fixed order."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """JSON data that, with `stamps`, tells this input from any other."""
+        return {"location": self.location, "shape": list(self.shape), "dtype": self.dtype.name}
+
+    def local_paths(self) -> list[str]:
+        """The local files and folders that hold the data, so that no output replaces them."""
+        return []
+
+    def shared_through(self, folder: str) -> "Source":
+        """A source that other processes can read. Data held in memory is written to `folder`."""
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        """The decoded size."""
+        return prod(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.location}: {self.shape} {self.dtype}>"
+
+
+def whole_frame_chunks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    """Chunks for a source that has none: about 16 MB, or less so that a small stack can be split."""
+    frame_bytes = max(1, prod(shape[1:]) * dtype.itemsize)
+    return (max(1, min(CHUNK_BYTES // frame_bytes, -(-shape[0] // _MIN_CHUNKS))), *shape[1:])
