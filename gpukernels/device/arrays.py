@@ -1,0 +1,58 @@
+"""CuPy, imported late, and moving arrays between host and device."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+# CuPy is optional and ships no type information.
+DeviceArray: TypeAlias = Any
+Stream: TypeAlias = Any
+HostArray: TypeAlias = NDArray[Any]
+Array: TypeAlias = HostArray | DeviceArray
+
+
+def load_cupy() -> Any:
+    """Import CuPy. Call this only once the GPU back end has been chosen."""
+    import cupy
+
+    return cupy
+
+
+def is_device_array(array: object) -> bool:
+    """Whether `array` is a CuPy array. Never imports CuPy."""
+    array_type = getattr(sys.modules.get("cupy"), "ndarray", None)
+    return array_type is not None and isinstance(array, array_type)
+
+
+def to_host(array: Array) -> HostArray:
+    """A NumPy array with the same content; a NumPy array is returned as it is."""
+    return np.asarray(array.get() if is_device_array(array) else array)  # type: ignore[union-attr]
+
+
+def copy_to_device(target: DeviceArray, source: HostArray, stream: Stream) -> None:
+    """Queue a copy on `stream`. A pinned `source` must stay unchanged until it has run."""
+    _require_twins(target, source)
+    target.data.copy_from_host_async(source.ctypes.data, source.nbytes, stream)
+
+
+def copy_to_host(target: HostArray, source: DeviceArray, stream: Stream) -> None:
+    """Copy after the work queued on `stream`, and wait for it."""
+    _require_twins(target, source)
+    source.data.copy_to_host_async(target.ctypes.data, target.nbytes, stream)
+    stream.synchronize()
+
+
+def fill_with_zeros(target: DeviceArray, stream: Stream) -> None:
+    """Queue the clearing of a contiguous array on `stream`."""
+    target.data.memset_async(0, target.nbytes, stream)
+
+
+def _require_twins(target: Array, source: Array) -> None:
+    alike = target.dtype == source.dtype and target.size == source.size
+    if not (alike and target.flags.c_contiguous and source.flags.c_contiguous):
+        raise ValueError(
+            "A raw copy needs two C-contiguous arrays of one dtype and size, "
+            f"not {source.dtype}{source.shape} into {target.dtype}{target.shape}."
+        )

@@ -1,0 +1,75 @@
+"""Page-lock host arrays so that the GPU copies them at the link's full rate.
+
+Memory is allocated by the host and then registered, never handed out by CUDA. An array thus
+stays valid after it is unpinned, whoever still holds it.
+"""
+
+import mmap
+import threading
+from collections import Counter
+from math import prod
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpukernels.device.arrays import HostArray, load_cupy
+from gpukernels.device.errors import DeviceError
+
+_PORTABLE = 0x01  # cudaHostRegisterPortable: pinned for every GPU of the process
+_READ_ONLY = 0x08  # cudaHostRegisterReadOnly
+
+# CUDA refuses to register a range twice, so the users of each range are counted.
+_users: Counter[range] = Counter()
+_lock = threading.RLock()
+
+
+def page_aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
+    """An array that shares no page with another, so that pinning it disturbs none."""
+    n_bytes = prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(n_bytes + 2 * mmap.PAGESIZE, np.uint8)
+    start = -raw.ctypes.data % mmap.PAGESIZE
+    return raw[start : start + n_bytes].view(dtype).reshape(shape)
+
+
+def pin(array: HostArray) -> range:
+    """Pin a C-contiguous array. Keep it alive until the returned range is given to `unpin`."""
+    runtime = load_cupy().cuda.runtime
+    with _lock:
+        addresses = _pinned_range_holding(array)
+        if addresses is None:
+            addresses = _addresses(array)
+            flags = _PORTABLE if array.flags.writeable else _PORTABLE | _READ_ONLY
+            try:
+                runtime.hostRegister(addresses.start, len(addresses), flags)
+            except runtime.CUDARuntimeError as error:
+                raise DeviceError(
+                    f"CUDA could not pin {array.nbytes:,} bytes ({error}); pin a smaller array "
+                    "that is held in memory and overlaps no pinned one, or use it unpinned."
+                ) from error
+        _users[addresses] += 1
+        return addresses
+
+
+def unpin(addresses: range) -> None:
+    """Undo one `pin`."""
+    with _lock:
+        _users[addresses] -= 1
+        if not _users[addresses]:
+            del _users[addresses]
+            load_cupy().cuda.runtime.hostUnregister(addresses.start)
+
+
+def is_pinned(array: HostArray) -> bool:
+    """Whether `array` is C-contiguous and lies in memory pinned by `pin`."""
+    with _lock:
+        return array.flags.c_contiguous and _pinned_range_holding(array) is not None
+
+
+def _addresses(array: HostArray) -> range:
+    return range(array.ctypes.data, array.ctypes.data + array.nbytes)
+
+
+def _pinned_range_holding(array: HostArray) -> range | None:
+    wanted = _addresses(array)
+    holding = (r for r in list(_users) if r.start <= wanted.start and wanted.stop <= r.stop)
+    return next(holding, None)

@@ -1,0 +1,95 @@
+"""Read kernel declarations from CUDA source and check launch arguments against them.
+
+CuPy checks nothing: it sends a Python int as int64 whatever the kernel expects, and a strided
+array as its bare pointer.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from gpukernels.device.arrays import is_device_array
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    **{f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+    "float": np.dtype("float32"),
+    "double": np.dtype("float64"),
+    "bool": np.dtype("bool"),
+}
+_CUDA_TYPES = {dtype: name for name, dtype in _DTYPES.items()}
+
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_DECLARATION = re.compile(
+    r"(?:template\s*<(?P<template>[^<>]*)>\s*)?__global__\s+void\s+"
+    r"(?:__launch_bounds__\s*\([^()]*\)\s*)?(?P<name>\w+)\s*\((?P<parameters>[^()]*)\)"
+)
+
+
+def cuda_type(dtype: Any) -> str:
+    """The name that ``types.cuh`` gives a NumPy dtype."""
+    return _CUDA_TYPES[np.dtype(dtype)]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of a kernel instance."""
+
+    name: str
+    dtype: np.dtype[Any]
+    is_pointer: bool
+
+    def accept(self, value: Any, device_id: int) -> Any:
+        """Return `value` as the kernel must receive it, or raise."""
+        return self._array(value, device_id) if self.is_pointer else self._scalar(value)
+
+    def _array(self, value: Any, device_id: int) -> Any:
+        if not is_device_array(value):
+            raise TypeError(f"{self.name} must be a device array, not {type(value).__name__}")
+        if value.dtype != self.dtype:
+            raise TypeError(f"{self.name} must hold {self.dtype}, not {value.dtype}")
+        if not value.flags.c_contiguous:
+            raise ValueError(f"{self.name} must be C-contiguous")
+        if value.device.id != device_id:
+            raise ValueError(f"{self.name} is on GPU {value.device.id}, not GPU {device_id}")
+        return value
+
+    def _scalar(self, value: Any) -> Any:
+        accepted = {"b": (bool, np.bool_), "f": Real}.get(self.dtype.kind, Integral)
+        if not isinstance(value, accepted):  # type: ignore[arg-type]
+            raise TypeError(f"{self.name} must be {self.dtype}, not {type(value).__name__}")
+        if self.dtype.kind in "iu":
+            limits = np.iinfo(self.dtype)
+            if not limits.min <= int(value) <= limits.max:
+                raise ValueError(f"{self.name} = {value} does not fit {self.dtype}")
+        return self.dtype.type(value)
+
+
+def declared_kernels(source: str) -> dict[str, re.Match[str]]:
+    """The ``__global__`` declarations in `source`, by name."""
+    return {found["name"]: found for found in _DECLARATION.finditer(_COMMENT.sub("", source))}
+
+
+def parameters_of(source: str, name: str, template_arguments: Sequence[str]) -> list[Parameter]:
+    """The parameters of one instance of kernel `name`."""
+    declaration = declared_kernels(source)[name]
+    placeholders = [words.split()[-1] for words in _items(declaration["template"])]
+    bound = dict(zip(placeholders, template_arguments, strict=True))
+    parameters = []
+    for item in _items(declaration["parameters"]):
+        words = [w for w in re.findall(r"\w+", item) if w not in ("const", "__restrict__")]
+        type_name = " ".join(words[:-1])
+        dtype = _DTYPES.get(bound.get(type_name, type_name))
+        if dtype is None:
+            raise TypeError(
+                f"{name}: declare {words[-1]} with one of {', '.join(_DTYPES)}, not {type_name}."
+            )
+        parameters.append(Parameter(words[-1], dtype, "*" in item))
+    return parameters
+
+
+def _items(text: str | None) -> list[str]:
+    return [item for item in (text or "").split(",") if item.strip()]

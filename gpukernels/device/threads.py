@@ -1,0 +1,45 @@
+"""Spread CPU work over threads.
+
+Kernels release the GIL and run on plain threads. Numba's own thread pool is avoided because,
+depending on what is installed, it aborts when called from two threads or after a fork.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from gpukernels.device.arrays import HostArray
+
+_PIECES_PER_THREAD = 4
+_BYTES_WORTH_A_THREAD = 4 << 20
+
+
+def default_threads() -> int:
+    """``NUMBA_NUM_THREADS``, which defaults to the cores this process may use."""
+    import numba
+
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def for_each_span(
+    work: Callable[[int, int], object], length: int, grain: int, threads: int
+) -> None:
+    """Call ``work(start, stop)`` on spans that cover `length` and start at multiples of `grain`."""
+    grains = -(-length // grain)
+    if threads == 1 or grains <= 1:
+        work(0, length)
+        return
+    span = -(-grains // (threads * _PIECES_PER_THREAD)) * grain
+    with ThreadPoolExecutor(threads, thread_name_prefix="gpukernels") as pool:
+        list(pool.map(lambda at: work(at, min(at + span, length)), range(0, length, span)))
+
+
+def threaded_copy(target: HostArray, source: HostArray, threads: int) -> None:
+    """Copy in spans of the first axis. Layout and byte order may differ, the type may not."""
+
+    def copy(start: int, stop: int) -> None:
+        np.copyto(target[start:stop], source[start:stop], casting="equiv")
+
+    grain = max(1, _BYTES_WORTH_A_THREAD // max(1, source[:1].nbytes))
+    for_each_span(copy, len(source), grain, threads)

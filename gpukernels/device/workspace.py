@@ -1,0 +1,170 @@
+"""The GPU resources of one computation, released together."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpukernels.device import pinning
+from gpukernels.device.arrays import (
+    DeviceArray,
+    HostArray,
+    Stream,
+    copy_to_device,
+    fill_with_zeros,
+    load_cupy,
+)
+from gpukernels.device.errors import GpuMemoryError
+
+
+class Workspace:
+    """Device memory within a budget, pinned buffers and streams, on the current GPU.
+
+    Memory comes straight from the driver rather than from CuPy's pool, so it returns to the
+    card once the workspace is closed and its arrays are dropped.
+
+    Parameters
+    ----------
+    budget
+        The most bytes of device memory to hold at once. None allows all that is free.
+
+    Attributes
+    ----------
+    device
+        The GPU, as a context manager that makes it current.
+    stream
+        The stream that orders this workspace's kernels.
+    used
+        Bytes of device memory held.
+    """
+
+    def __init__(self, budget: int | None = None) -> None:
+        self._cupy = load_cupy()
+        self.device = self._cupy.cuda.Device()
+        self.budget = budget
+        self.used = 0
+        self._streams: list[Stream] = []
+        self._pins: list[tuple[range, HostArray]] = []
+        # Also runs on garbage collection: pinned memory must be unpinned before it is freed.
+        self._release = weakref.finalize(self, _release, self.device, self._streams, self._pins)
+        self.stream = self.new_stream()
+
+    def new_stream(self) -> Stream:
+        """A stream that runs beside all others, the default stream included."""
+        with self.device:
+            self._streams.append(self._cupy.cuda.Stream(non_blocking=True))
+        return self._streams[-1]
+
+    def new_event(self) -> Any:
+        """An event for ordering streams."""
+        with self.device:
+            return self._cupy.cuda.Event(disable_timing=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike, purpose: str) -> DeviceArray:
+        """An uninitialised device array. `purpose` names it if it does not fit."""
+        n_bytes = prod(shape) * np.dtype(dtype).itemsize
+        with self.device:
+            self._require_room(n_bytes, purpose)
+            memory = self._cupy.cuda.MemoryPointer(self._cupy.cuda.Memory(n_bytes), 0)
+            array = self._cupy.ndarray(shape, dtype, memptr=memory)
+        self.used += n_bytes
+        return array
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, purpose: str) -> DeviceArray:
+        """A device array, cleared on `stream`."""
+        array = self.empty(shape, dtype, purpose)
+        with self.device:
+            fill_with_zeros(array, self.stream)
+        return array
+
+    def upload(self, array: HostArray, purpose: str) -> DeviceArray:
+        """A device copy of `array`, complete on return."""
+        copy = self.empty(array.shape, array.dtype, purpose)
+        contiguous = np.ascontiguousarray(array)
+        with self.device:
+            copy_to_device(copy, contiguous, self.stream)
+            self.stream.synchronize()
+        return copy
+
+    @contextmanager
+    def borrow(self, array: HostArray, purpose: str) -> Iterator[DeviceArray]:
+        """Like `upload`, with the bytes returned to the budget after the block."""
+        copy = self.upload(array, purpose)
+        try:
+            yield copy
+        finally:
+            self.used -= copy.nbytes
+            self.stream.synchronize()
+
+    def pinned_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
+        """An uninitialised host array, pinned until the workspace closes."""
+        array = pinning.page_aligned_empty(shape, dtype)
+        self.pin(array)
+        return array
+
+    def pin(self, array: HostArray) -> None:
+        """Pin `array` and keep it alive until the workspace closes."""
+        if array.size:
+            with self.device:
+                self._pins.append((pinning.pin(array), array))
+
+    @contextmanager
+    def callers_stream(self) -> Iterator[Stream]:
+        """Yield CuPy's current stream, ordered after `stream` and before its later work.
+
+        Work on a caller's arrays belongs here: they may overwrite or free them at once,
+        and the host never waits.
+        """
+        with self.device:
+            callers = self._cupy.cuda.get_current_stream()
+            callers.wait_event(self.stream.record())
+            try:
+                yield callers
+            finally:
+                self.stream.wait_event(callers.record())
+
+    def close(self) -> None:
+        """Wait for queued work, then release the streams and unpin the buffers."""
+        self._release()
+        self.stream = None
+        self.used = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_room(self, n_bytes: int, purpose: str) -> None:
+        if self.budget is not None and self.used + n_bytes > self.budget:
+            raise GpuMemoryError(
+                f"No room for {purpose}: {n_bytes:,} bytes on top of {self.used:,} exceed the GPU "
+                f"memory budget of {self.budget:,}; raise it or work on less at a time."
+            )
+        if n_bytes > self.device.mem_info[0]:
+            self._cupy.get_default_memory_pool().free_all_blocks()
+        free = self.device.mem_info[0]
+        if n_bytes > free:
+            raise GpuMemoryError(
+                f"No room for {purpose}: {n_bytes:,} bytes are needed and the GPU has {free:,} "
+                "free; work on less at a time or use device='cpu'."
+            )
+
+
+def _release(device: Any, streams: list[Stream], pins: list[tuple[range, HostArray]]) -> None:
+    # After a fault every CUDA call fails. That error has been raised already; do not bury it.
+    failure = load_cupy().cuda.runtime.CUDARuntimeError
+    with ExitStack() as current:
+        with suppress(failure):
+            current.enter_context(device)
+            for stream in streams:
+                stream.synchronize()
+        for addresses, _ in pins:
+            with suppress(failure):
+                pinning.unpin(addresses)
+    streams.clear()
+    pins.clear()
