@@ -1,0 +1,94 @@
+"""The bin edges, and the exact shortcuts that the kernels use to find a value's bin.
+
+Kernels sort a sample into a *slot*: 0 is underflow, 1 to ``n_bins`` are the bins,
+``n_bins + 1`` is overflow and ``n_bins + 2`` is invalid. For a value that is not NaN, the slot
+is the number of edges at or below it.
+"""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_BINS = 1 << 24
+
+
+def positive_integer(name: str, value: object) -> int:
+    """`value` as an int, or an error that names it."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}.")
+    return int(value)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`n_bins` equal bins from `xmin` up to, but not including, `xmax`.
+
+    Examples
+    --------
+    >>> Axis(4, 0, 2).edges()
+    array([0. , 0.5, 1. , 1.5, 2. ])
+    """
+
+    n_bins: int
+    xmin: float
+    xmax: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_bins", positive_integer("n_bins", self.n_bins))
+        if self.n_bins > MAX_BINS:
+            raise ValueError(f"n_bins must be at most {MAX_BINS:,}, not {self.n_bins:,}.")
+        for name in ("xmin", "xmax"):
+            limit = getattr(self, name)
+            if not isinstance(limit, Real):
+                raise TypeError(f"{name} must be a number, not {limit!r}.")
+            object.__setattr__(self, name, float(limit))
+        limits = f"[{self.xmin}, {self.xmax})"
+        if not math.isfinite((self.xmax - self.xmin) * self.n_bins):
+            raise ValueError(f"The range {limits} must be finite, as must its width times n_bins.")
+        if self.xmin >= self.xmax:
+            raise ValueError(f"The range {limits} is empty; xmin must be below xmax.")
+        if not (np.diff(self.edges()) > 0).all():
+            raise ValueError(
+                f"float64 cannot tell {self.n_bins} bins apart on {limits}; "
+                "use fewer bins or a wider range."
+            )
+
+    def edges(self) -> NDArray[np.float64]:
+        """The ``n_bins + 1`` edges. Bin i holds ``edges[i] <= value < edges[i + 1]``."""
+        steps = np.arange(self.n_bins + 1, dtype=np.float64)
+        edges = self.xmin + (steps * (self.xmax - self.xmin)) / self.n_bins
+        edges[-1] = self.xmax
+        return edges
+
+    def centers(self) -> NDArray[np.float64]:
+        """The midpoint of each bin."""
+        halves = self.edges() / 2
+        return halves[:-1] + halves[1:]
+
+
+def slot_table(axis: Axis, dtype: np.dtype[Any]) -> NDArray[np.uint32]:
+    """The slot of every value of an 8- or 16-bit dtype, indexed by the value's bits."""
+    bits = np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}")
+    return np.searchsorted(axis.edges(), bits.view(dtype), side="right").astype(np.uint32)
+
+
+def nearest_edge_scale(axis: Axis) -> float:
+    """The factor that takes ``value - xmin`` to the index of a neighbouring edge, or 0.
+
+    Rounding ``(value - xmin) * scale`` never decreases with the value. If it sends every edge to
+    its own index, it sends a value to one of the two edges around it, and one comparison with
+    that edge gives the exact slot. The check has a quarter of a bin to spare, so fused
+    multiply-adds cannot upset it. It fails only for bins a few float64 steps wide; the scale is
+    then 0 and kernels bisect.
+    """
+    scale = axis.n_bins / (axis.xmax - axis.xmin)
+    if not math.isfinite(scale):
+        return 0.0
+    drift = (axis.edges() - axis.xmin) * scale - np.arange(axis.n_bins + 1)
+    return scale if np.abs(drift).max() < 0.25 else 0.0

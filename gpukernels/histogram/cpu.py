@@ -1,0 +1,103 @@
+"""Per-pixel counting on the CPU: batching and threads around the Numba kernels."""
+
+from typing import Any
+
+import numpy as np
+
+from gpukernels.device.arrays import Array, HostArray, to_host
+from gpukernels.device.threads import for_each_span, threaded_copy
+from gpukernels.histogram import numba_kernels
+from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
+from gpukernels.histogram.counts import add_saturating, kernel_dtype
+
+_SAMPLES_WORTH_A_THREAD = 1 << 20
+_COUNTERS_PER_MERGE_STEP = 1 << 18
+
+
+class CpuCounter:
+    """Holds the counts in host memory."""
+
+    def __init__(self, n_pixels: int, axis: Axis, dtype: np.dtype[Any], threads: int) -> None:
+        self._axis = axis
+        self._threads = threads
+        self._counts = np.zeros((n_pixels, axis.n_bins), dtype)
+        self._outside = np.zeros((3, n_pixels), np.uint64)
+        self._batch: HostArray = np.empty(0)
+        self._gathered = 0
+
+    def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        """Get ready for frames of `dtype`."""
+        self._batch = np.empty(batch_shape, dtype)  # costs nothing until it is written
+        self._binning: tuple[Any, ...]
+        if dtype.itemsize <= 2:
+            self._kernel: Any = numba_kernels.count_by_table
+            self._binning = (slot_table(self._axis, dtype),)
+        else:
+            self._kernel = numba_kernels.count_by_edges
+            self._binning = (self._axis.edges(), nearest_edge_scale(self._axis))
+
+    def add(self, frames: HostArray) -> None:
+        """Count long, plain stacks where they lie; gather others into batches first."""
+        plain = frames.flags.c_contiguous and frames.flags.aligned and frames.dtype.isnative
+        if plain and 2 * len(frames) >= len(self._batch):
+            self._count(frames)
+            return
+        while len(frames):
+            piece, frames = np.split(frames, [len(self._batch) - self._gathered])
+            threaded_copy(self._batch[self._gathered :][: len(piece)], piece, self._threads)
+            self._gathered += len(piece)
+            if self._gathered == len(self._batch):
+                self._flush()
+
+    def totals(self) -> tuple[HostArray, HostArray]:
+        """The live (pixels, n_bins) counts and (3, pixels) samples outside the bins."""
+        self._flush()
+        return self._counts, self._outside
+
+    def samples_kept(self) -> HostArray:
+        """Per pixel, the sum of all counters."""
+        counts, outside = self.totals()
+        kept: HostArray = counts.sum(axis=1, dtype=np.uint64) + outside.sum(axis=0)
+        return kept
+
+    def read(self, live: HostArray, out: HostArray) -> None:
+        """Copy part of `totals` into `out`."""
+        np.copyto(out, live, casting="unsafe")
+
+    def absorb(self, counts: Array, outside: Array, n_frames: int) -> None:
+        """Add the `totals` of another counter, which has seen `n_frames`."""
+        step = max(1, _COUNTERS_PER_MERGE_STEP // self._axis.n_bins)
+        for start in range(0, len(counts), step):
+            ours = self._counts[start : start + step]
+            ours[...] = add_saturating(ours, to_host(counts[start : start + step]))
+        self._outside += to_host(outside)
+
+    def pin(self, array: HostArray) -> None:
+        """The CPU reads any memory at full speed."""
+
+    def reset(self) -> None:
+        """Forget all frames."""
+        self._gathered = 0
+        self._counts[...] = 0
+        self._outside[...] = 0
+
+    def close(self) -> None:
+        """Nothing is held but ordinary arrays."""
+
+    def _flush(self) -> None:
+        gathered, self._gathered = self._gathered, 0
+        if gathered:
+            self._count(self._batch[:gathered])
+
+    def _count(self, frames: HostArray) -> None:
+        samples = frames.reshape(len(frames), -1).view(kernel_dtype(frames.dtype))
+        samples.flags.writeable = False  # one compiled version then serves all callers
+        passes = -(-len(samples) // numba_kernels.frames_per_pass(self._axis.n_bins))
+        pieces = np.array_split(samples, passes)
+
+        def count_pixels(start: int, stop: int) -> None:
+            for piece in pieces:
+                self._kernel(piece, start, stop, *self._binning, self._counts, self._outside)
+
+        threads = min(self._threads, 1 + samples.size // _SAMPLES_WORTH_A_THREAD)
+        for_each_span(count_pixels, samples.shape[1], numba_kernels.PANEL_PIXELS, threads)

@@ -1,0 +1,214 @@
+"""Per-pixel counting on the GPU: the host side of ``histogram.cu``."""
+
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukernels.device import CudaModule, Tuner, Workspace
+from gpukernels.device.arrays import (
+    Array,
+    DeviceArray,
+    HostArray,
+    Stream,
+    copy_to_host,
+    fill_with_zeros,
+    is_device_array,
+    load_cupy,
+    to_host,
+)
+from gpukernels.device.signature import cuda_type
+from gpukernels.device.uploader import BatchUploader
+from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
+from gpukernels.histogram.counts import MAX_FRAMES_PER_PASS, kernel_dtype
+
+_SAMPLES = ("u8", "u16", "u32", "i32", "float", "double")
+_COUNTS = ("u8", "u16", "u32", "u64")
+
+MODULE = CudaModule(
+    Path(__file__).with_name("histogram.cu"),
+    {
+        "count_in_place": product(_SAMPLES, _COUNTS),
+        "count_in_tiles": product(_SAMPLES, _COUNTS),
+        "add_counts": product(_COUNTS),
+    },
+)
+
+_TILE_PIXELS = 32
+# With fewer frames than n_bins over this, a tile is mostly cleared and swept for nothing.
+_BINS_PER_FRAME_WORTH_TILES = 16
+_COUNTERS_PER_TRANSFER = 1 << 22
+
+
+class LaunchShape(NamedTuple):
+    """Which counting kernel runs, and with how many threads a block."""
+
+    tiled: bool
+    block: int
+
+
+_TUNER: Tuner[LaunchShape] = Tuner()
+
+
+class CudaCounter:
+    """Holds the counts in device memory."""
+
+    def __init__(
+        self, n_pixels: int, axis: Axis, dtype: np.dtype[Any], threads: int, budget: int | None
+    ) -> None:
+        self._axis = axis
+        self._threads = threads
+        self._workspace = workspace = Workspace(budget)
+        self._counts = workspace.zeros((n_pixels, axis.n_bins), dtype, "the counts")
+        self._outside = workspace.zeros((3, n_pixels), np.uint64, "the counts outside the bins")
+        self._edges = workspace.upload(axis.edges(), "the bin edges")
+        self._scale = nearest_edge_scale(axis)
+        self._tile_bytes = (axis.n_bins + 4) // 2 * _TILE_PIXELS * 4
+        self._uploader: BatchUploader | None = None
+        self._highest_possible_count = 0
+
+    def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        """Get ready for frames of `dtype`."""
+        self._batch_shape, self._dtype = batch_shape, dtype
+        table = slot_table(self._axis, dtype) if dtype.itemsize <= 2 else np.zeros(1, np.uint32)
+        self._table = self._workspace.upload(table, "the table of bins")
+        types = cuda_type(kernel_dtype(dtype)), cuda_type(self._counts.dtype)
+        with self._workspace.device:
+            self._in_place = MODULE.kernel("count_in_place", *types)
+            self._in_tiles = MODULE.kernel("count_in_tiles", *types)
+
+    def add(self, frames: Array) -> None:
+        """Queue `frames` for counting. They may be overwritten once this returns."""
+        if is_device_array(frames):
+            self._add_from_device(frames)
+            return
+        with self._workspace.device:
+            if self._uploader is None:
+                self._uploader = BatchUploader(
+                    self._workspace, self._batch_shape, self._dtype, self._threads
+                )
+            self._uploader.put(frames, self._count_batch)
+
+    def totals(self) -> tuple[DeviceArray, DeviceArray]:
+        """The live counts and samples outside the bins, ready on the caller's stream."""
+        with self._workspace.device:
+            if self._uploader is not None:
+                self._uploader.flush(self._count_batch)
+            with self._workspace.callers_stream():
+                return self._counts, self._outside
+
+    def samples_kept(self) -> HostArray:
+        """Per pixel, the sum of all counters."""
+        counts, outside = self.totals()
+        with self._workspace.device:
+            in_bins = to_host(counts.sum(axis=1, dtype=np.uint64))
+            kept: HostArray = in_bins + to_host(outside).sum(axis=0)
+        return kept
+
+    def read(self, live: DeviceArray, out: Array) -> None:
+        """Copy part of `totals` into `out`, on the host or the device."""
+        with self._workspace.callers_stream() as stream:
+            if is_device_array(out):
+                load_cupy().copyto(out, live, casting="unsafe")
+            elif out.dtype == live.dtype and out.flags.c_contiguous:
+                copy_to_host(out, live, stream)
+            else:
+                step = max(1, _COUNTERS_PER_TRANSFER // live[0].size)
+                for start in range(0, len(live), step):
+                    out[start : start + step] = to_host(live[start : start + step])
+
+    def absorb(self, counts: Array, outside: Array, n_frames: int) -> None:
+        """Add the `totals` of another counter, which has seen `n_frames`."""
+        for ours, theirs in ((self._counts, counts), (self._outside, outside)):
+            self._add_counters(ours.reshape(-1), theirs.reshape(-1))
+        self._highest_possible_count += n_frames
+
+    def pin(self, array: HostArray) -> None:
+        """Pin `array` and keep it alive until `close`."""
+        self._workspace.pin(array)
+
+    def reset(self) -> None:
+        """Forget all frames."""
+        with self._workspace.device:
+            if self._uploader is not None:
+                self._uploader.flush(lambda batch: None)
+            fill_with_zeros(self._counts, self._workspace.stream)
+            fill_with_zeros(self._outside, self._workspace.stream)
+        self._highest_possible_count = 0
+
+    def close(self) -> None:
+        """Wait for the GPU and release everything held on it."""
+        self._workspace.close()
+        self._counts = self._outside = self._edges = self._table = self._uploader = None
+
+    def _add_from_device(self, frames: DeviceArray) -> None:
+        if frames.device.id != self._workspace.device.id:
+            raise ValueError(
+                f"The frames are on GPU {frames.device.id} and the histogram on GPU "
+                f"{self._workspace.device.id}; create it while the frames' GPU is current."
+            )
+        # Strided frames are copied first, so take those a batch at a time.
+        step = len(frames) if frames.flags.c_contiguous else self._batch_shape[0]
+        with self._workspace.callers_stream() as stream:
+            for start in range(0, len(frames), step):
+                self._count(load_cupy().ascontiguousarray(frames[start : start + step]), stream)
+
+    def _add_counters(self, ours: DeviceArray, theirs: Array) -> None:
+        workspace = self._workspace
+        with workspace.device:
+            kernel = MODULE.kernel("add_counts", cuda_type(ours.dtype))
+        if is_device_array(theirs) and theirs.device.id == workspace.device.id:  # type: ignore[union-attr]
+            with workspace.callers_stream() as stream:
+                kernel.launch(ours, theirs, ours.size, threads=ours.size, stream=stream)
+                # Their owner may count on, or close, on a stream that we cannot order.
+                stream.synchronize()
+            return
+        for start in range(0, ours.size, _COUNTERS_PER_TRANSFER):
+            part = slice(start, start + _COUNTERS_PER_TRANSFER)
+            piece = to_host(theirs[part])
+            with workspace.device, workspace.borrow(piece, "the counts to merge") as copy:
+                kernel.launch(
+                    ours[part], copy, copy.size, threads=copy.size, stream=workspace.stream
+                )
+
+    def _count_batch(self, frames: DeviceArray) -> None:
+        self._count(frames, self._workspace.stream)
+
+    def _count(self, frames: DeviceArray, stream: Stream) -> None:
+        samples = frames.view(kernel_dtype(frames.dtype))
+        for start in range(0, len(samples), MAX_FRAMES_PER_PASS):
+            batch = samples[start : start + MAX_FRAMES_PER_PASS]
+            key = (self._in_tiles.name, self._counts.shape, len(batch))
+            with _TUNER.choose(key, self._launch_shapes(len(batch)), stream) as shape:
+                self._launch(batch, shape, stream)
+
+    def _launch_shapes(self, n_frames: int) -> list[LaunchShape]:
+        """The shapes worth timing, the likeliest first."""
+        shapes = [LaunchShape(False, block) for block in self._in_place.fitting_blocks(128)]
+        if (
+            self._tile_bytes <= self._in_tiles.max_shared_bytes
+            and n_frames * _BINS_PER_FRAME_WORTH_TILES >= self._axis.n_bins
+        ):
+            blocks = self._in_tiles.fitting_blocks(512, 256, 1024)
+            return [LaunchShape(True, block) for block in blocks] + shapes
+        return shapes
+
+    def _launch(self, batch: DeviceArray, shape: LaunchShape, stream: Stream) -> None:
+        n_pixels, n_bins = self._counts.shape
+        self._highest_possible_count += len(batch)
+        binning = (self._table, self._edges, self._scale, n_bins)
+        arguments = (batch, len(batch), n_pixels, *binning, self._counts, self._outside)
+        if shape.tiled:
+            self._in_tiles.launch(
+                *arguments,
+                blocks=-(-n_pixels // _TILE_PIXELS),
+                block=shape.block,
+                shared_bytes=self._tile_bytes,
+                stream=stream,
+            )
+        else:
+            may_saturate = self._highest_possible_count > np.iinfo(self._counts.dtype).max
+            self._in_place.launch(
+                *arguments, may_saturate, threads=n_pixels, block=shape.block, stream=stream
+            )
