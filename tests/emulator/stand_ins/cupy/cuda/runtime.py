@@ -1,0 +1,22 @@
+"""The few runtime calls in use."""
+
+from gpu_emulator import machine, memory
+from gpu_emulator.machine import CUDARuntimeError
+
+__all__ = ["CUDARuntimeError", "getDevice", "getDeviceProperties", "hostRegister", "hostUnregister"]
+
+
+def getDevice():
+    return machine.current_device()
+
+
+def getDeviceProperties(device):
+    return {"name": machine.NAME.encode()}
+
+
+def hostRegister(ptr, size, flags):
+    memory.register_host(ptr, size)
+
+
+def hostUnregister(ptr):
+    memory.unregister_host(ptr)

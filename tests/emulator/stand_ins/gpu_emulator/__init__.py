@@ -1,0 +1,10 @@
+"""Runs CUDA source on the CPU, more strictly than a GPU would. See docs/testing.md.
+
+The `cupy` and `pynvml` beside this package are thin fronts for it. These variables configure
+it, and so reach worker processes:
+
+GPU_EMULATOR_MEMORY   bytes on each of the two pretend GPUs
+GPU_EMULATOR_ORDER    "descending" runs threads and blocks backwards
+GPU_EMULATOR_BROKEN   indices of GPUs on which every launch fails
+GPU_EMULATOR_CACHE    where compiled kernels are kept
+"""

@@ -1,0 +1,103 @@
+"""Turn CUDA source into a shared library with g++, and cache it."""
+
+import ctypes
+import hashlib
+import json
+import os
+import re
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from gpu_emulator import machine, nvrtc
+
+_HERE = Path(__file__).parent
+_CHECKS = "alignment,bounds,float-cast-overflow,integer-divide-by-zero,shift-exponent"
+_KERNEL_FLAGS = [
+    *("-O1", "-g", "-fno-strict-aliasing", "-fno-tree-sra", "-fno-threadsafe-statics"),
+    f"-fsanitize=thread,signed-integer-overflow,{_CHECKS}",
+    *("--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"),
+]
+_DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?(.+?)\s+(\w+)\[\];")
+_STATIC_SHARED = re.compile(r"__shared__\s+([^;\[\]]+?)\s+(\w+)((?:\[[^;]*\])?);")
+_ENTRY = """
+#line 1 "entry"
+extern "C" char __ehdr_start, _end;
+extern "C" void emu_entry(void** arguments) {{ emu::call(&{0}, arguments); }}
+extern "C" void emu_describe(char* text) {{ emu::describe_all(&{0}, text); }}
+extern "C" char* emu_image(int end) {{ return end ? &_end : &__ehdr_start; }}
+"""
+
+
+@cache
+def scheduler():
+    source = (_HERE / "scheduler.cpp").read_text()
+    # Fortified longjmp refuses to change stacks.
+    flags = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
+    if os.uname().machine != "x86_64":
+        flags.pop()
+    return ctypes.CDLL(_library(source, flags), mode=ctypes.RTLD_GLOBAL)
+
+
+def build_kernel(source, options, expression):
+    """The library that runs one kernel instance, and its resource use according to ptxas."""
+    architecture = "".join(map(str, machine.CAPABILITY))
+
+    def measure(target):
+        usage, _ = nvrtc.compile_kernels(source, options, [expression], architecture)
+        target.write_text(json.dumps(usage[expression]))
+
+    report = _cached((source, options, expression, nvrtc.version()), ".json", measure)
+    text = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emu_dynamic_shared();", source)
+    text = _STATIC_SHARED.sub(
+        r"typedef \1 \2_t\3; auto& \2 = *(\2_t*)emu_static_shared(__COUNTER__, sizeof(\2_t));", text
+    )
+    text = (_HERE / "cuda_shim.h").read_text() + text + _ENTRY.format(expression)
+    defines = [option for option in options if option.startswith("-D")]
+    scheduler()
+    library = _library(text, [*_KERNEL_FLAGS, *defines, *_fusing_flags(options)])
+    return library, nvrtc.Usage(*json.loads(report.read_text()))
+
+
+def source_line(library, offset):
+    """The innermost line of CUDA source at an offset into `library`, or an empty string."""
+    command = ["addr2line", "--inlines", "--basenames", "-e", library, hex(offset - 1)]
+    found = re.search(r"\S+\.cuh?:\d+", subprocess.check_output(command, text=True))
+    return f" at {found[0]}" if found else ""
+
+
+def _fusing_flags(options):
+    """NVRTC fuses multiplies and adds unless told not to, so do the same where the CPU can."""
+    if any(option.endswith("-fmad=false") for option in options):
+        return ["-ffp-contract=off"]
+    has_fma = " fma " in Path("/proc/cpuinfo").read_text()
+    return ["-ffp-contract=fast", "-fexpensive-optimizations", *(["-mfma"] if has_fma else [])]
+
+
+def _library(text, flags):
+    def compile_and_link(target):
+        unit = target.with_suffix(".o")
+        # Two steps, or g++ would link the sanitizers' own runtimes.
+        _run(["g++", "-std=c++17", "-fPIC", "-w", *flags, "-c", "-xc++", "-", "-o", unit], text)
+        _run(["g++", "-shared", "-Wl,-Bsymbolic,-z,now", unit, "-o", target])
+
+    return str(_cached((text, flags), ".so", compile_and_link))
+
+
+def _run(command, text=None):
+    done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
+    if done.returncode:
+        raise nvrtc.CompileError(done.stderr)
+
+
+def _cached(key, suffix, make):
+    folder = Path(os.environ.get("GPU_EMULATOR_CACHE") or Path.home() / ".cache" / "gpu-emulator")
+    path = folder / (hashlib.sha256(repr(key).encode()).hexdigest()[:32] + suffix)
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # workers build side by side
+            made = Path(scratch, path.name)
+            make(made)
+            made.replace(path)
+    return path
