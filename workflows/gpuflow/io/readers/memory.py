@@ -1,0 +1,178 @@
+"""Arrays that Python hands over: NumPy, Dask, xarray and whatever else slices like them."""
+
+import hashlib
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.io.paths import absolute, filesystem, is_local
+from gpuflow.io.readers.binary import BinarySource, Block
+from gpuflow.io.readers.layout import StoredSource, colour_from_names, some, stack_layout
+from gpuflow.io.readers.zarr_store import check_finished
+from gpuflow.io.source import CHUNK_BYTES, Region, Source, Stamp
+
+_LOCATION = "The array in memory"
+_MAX_BATCH_BYTES = 256 << 20
+_FRAME_NAMES = ("frame", "time")
+
+
+class ArraySource(StoredSource):
+    """An array that only this process can read. It must not change while the source is in use."""
+
+    def __init__(self, array: Any, colour: bool | None = None, files: Sequence[str] = ()) -> None:
+        dtype = np.dtype(array.dtype)
+        super().__init__(
+            "array in memory", stack_layout(_LOCATION, array.shape, dtype, colour), dtype
+        )
+        self._array = array
+        self._files = [file for file in map(absolute, files) if is_local(file)]
+        self._digest: str | None = None
+        if chunks := getattr(array, "chunks", None):
+            # Dask lists every chunk's length and Zarr gives one.
+            self.chunks = self.layout.pick([max(1, int(np.max(axis))) for axis in chunks])
+
+    def _read_stored(self, selection: Region, out: NDArray[Any]) -> None:
+        part = self._array[selection]
+        if _is_instance(part, "dask.array", "Array"):
+            part = part.compute()
+        _check_plain(part)
+        out[...] = np.asarray(part)
+
+    def stamps(self, region: Region) -> Iterator[Stamp]:
+        """Nothing: the fingerprint covers the content."""
+        return iter(())
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Adds a hash of the values, whatever their order in memory or their chunks."""
+        if self._digest is None:
+            digest = hashlib.sha256()
+            for batch in self._batches():
+                digest.update(batch)
+            self._digest = digest.hexdigest()
+        return super().fingerprint() | {"sha256": self._digest}
+
+    def local_paths(self) -> list[str]:
+        """The file behind a memory map or a lazily opened xarray object."""
+        return list(self._files)
+
+    def shared_through(self, folder: str) -> Source:
+        """Write the frames to an npy file in `folder`, and return a source that reads them."""
+        folder = absolute(folder)
+        shape = "x".join(map(str, self.shape))
+        location = f"{folder}/input-{shape}-{self.dtype}-{self.fingerprint()['sha256'][:16]}.npy"
+        system, path = filesystem(location)
+        header = {"descr": self.dtype.str, "fortran_order": False, "shape": self.shape}
+        try:
+            system.makedirs(filesystem(folder)[1], exist_ok=True)
+            with system.open(path, "wb") as file:
+                npy_format.write_array_header_1_0(file, header)
+                offset = file.tell()
+                for batch in self._batches():
+                    file.write(batch)
+        except OSError as error:
+            with suppress(OSError):
+                system.rm_file(path)
+            raise InputError(
+                f"Cannot copy the array to {folder} for the workers ({error}); choose a "
+                f"writable place with {self.nbytes} bytes free."
+            ) from error
+        return _SharedCopy(location, Block(self.shape, self.dtype, offset), self)
+
+    def _batches(self) -> Iterator[memoryview]:
+        """The bytes of whole frames in order. Each batch overwrites the one before."""
+        count, *frame = self.shape
+        frame_bytes = prod(frame) * self.dtype.itemsize
+        length = self.chunks[0] * max(1, CHUNK_BYTES // (self.chunks[0] * frame_bytes))
+        length = max(1, min(length, count, _MAX_BATCH_BYTES // frame_bytes))
+        buffer = np.empty((length, *frame), self.dtype)
+        for first in range(0, count, length):
+            batch = buffer[: count - first]
+            self.read((slice(first, first + len(batch)), *(slice(0, n) for n in frame)), batch)
+            yield batch.reshape(-1).view(np.uint8).data
+
+
+class _SharedCopy(BinarySource):
+    """Stands for an array in memory, so that a rerun knows its input wherever the copy is."""
+
+    def __init__(self, file: str, block: Block, original: Source) -> None:
+        layout = stack_layout(file, block.shape, block.dtype, colour=len(block.shape) == 4)
+        super().__init__(file, layout, block)
+        self.chunks = original.chunks
+        self._fingerprint = original.fingerprint()
+
+    def stamps(self, region: Region) -> Iterator[Stamp]:
+        return iter(())
+
+    def fingerprint(self) -> dict[str, Any]:
+        return dict(self._fingerprint)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Like isinstance, without the import: no object can be of a class that is not loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _check_plain(array: Any) -> None:
+    if isinstance(array, np.ma.MaskedArray):
+        raise InputError(
+            "A masked array would lose its mask; pass array.filled(value) "
+            "(dask.array.ma.filled for Dask), with a value that marks the masked pixels."
+        )
+    if type(array).__module__.partition(".")[0] == "cupy" or hasattr(
+        array, "__cuda_array_interface__"
+    ):
+        raise InputError(
+            "A CuPy array is on one GPU, where workers cannot read it; pass array.get(), or use "
+            "gpukernels, which takes CuPy arrays as they are."
+        )
+
+
+def open_array(array: Any) -> ArraySource:
+    """The frames of a NumPy, Dask or xarray object."""
+    if _is_instance(array, "xarray", "Dataset"):
+        check_finished("The dataset", array.attrs)
+        if "frames" not in array:
+            raise InputError(
+                "The dataset has no variable called 'frames'; pass one of its variables "
+                f"({some([str(name) for name in array.data_vars])}), as in dataset[name]."
+            )
+        return _open_labelled(array["frames"], array.encoding.get("source"))
+    if _is_instance(array, "xarray", "DataArray"):
+        return _open_labelled(array, None)
+    _check_plain(getattr(array, "_meta", array))  # Dask's sample of the type of its chunks.
+    if not (
+        isinstance(getattr(array, "dtype", None), np.dtype)
+        and hasattr(array, "shape")
+        and hasattr(array, "__getitem__")
+    ):
+        raise InputError(
+            f"Cannot read frames from an object of type {type(array).__name__}; give a path, a "
+            "list of paths, or a NumPy, Dask, xarray or Zarr array."
+        )
+    if np.isnan(array.shape).any():
+        raise InputError(
+            f"The Dask array has the unknown shape {array.shape}; call compute_chunk_sizes() on it."
+        )
+    if isinstance(array, np.ndarray):
+        file = getattr(array, "filename", None)
+        return ArraySource(np.asarray(array), files=[file] if file else [])
+    return ArraySource(array)
+
+
+def _open_labelled(array: Any, file: str | None) -> ArraySource:
+    variable = array.variable
+    # `data` would load all of a lazily opened variable, so look at a corner of it.
+    corner = variable[(slice(0, 1),) * variable.ndim].data
+    _check_plain(getattr(corner, "_meta", corner))
+    first = next((name for name in _FRAME_NAMES if name in variable.dims), None)
+    if first is not None and variable.ndim > 2:
+        variable = variable.transpose(first, ...)
+    file = array.encoding.get("source", file)
+    return ArraySource(variable, colour_from_names(variable.dims), [file] if file else [])

@@ -1,0 +1,238 @@
+"""Zarr arrays and groups, version 2 or 3."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import zarr
+from numpy.typing import NDArray
+from zarr.buffer.cpu import NDBuffer, buffer_prototype
+from zarr.storage import FsspecStore, LocalStore
+
+from gpuflow.errors import DamagedDataError, InputError
+from gpuflow.io.paths import absolute, filesystem, is_local, version_of
+from gpuflow.io.readers.files import damaged, reading
+from gpuflow.io.readers.layout import (
+    StoredSource,
+    choose_stack,
+    colour_from_names,
+    some,
+    stack_layout,
+)
+from gpuflow.io.source import Region, Stamp
+
+FORMAT_VERSION = 1
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+
+
+class ZarrSource(StoredSource):
+    """One Zarr array. Each process opens it once."""
+
+    def __init__(self, location: str, array: Any, colour: bool | None) -> None:
+        super().__init__(
+            location, stack_layout(location, array.shape, array.dtype, colour), array.dtype
+        )
+        try:
+            self._inner_shape = tuple(max(1, length) for length in array.chunks)
+            self._object_shape = tuple(array.shards or self._inner_shape)
+        except NotImplementedError as error:
+            raise InputError(
+                f"{location} has chunks of varying size; write it again with regular chunks."
+            ) from error
+        self.chunks = self.layout.pick(self._inner_shape)
+        self._sharded = array.shards is not None
+        self._ours = _is_ours(array.attrs)
+        self._metadata = _metadata_of(array)
+
+    @cached_property
+    def _array(self) -> Any:
+        with reading(self.location):
+            array = _open_node(self.location)
+        if not isinstance(array, zarr.Array) or _metadata_of(array) != self._metadata:
+            raise DamagedDataError(
+                f"{self.location} was changed after it was opened; run again once nothing is "
+                "writing to it."
+            )
+        return array
+
+    @cached_property
+    def _filesystem(self) -> tuple[Any, str]:
+        return filesystem(self.location)
+
+    def _read_stored(self, selection: Region, out: NDArray[Any]) -> None:
+        array = self._array
+        try:
+            array.get_basic_selection(selection, out=NDBuffer(out), prototype=buffer_prototype)
+        except Exception:
+            # Zarr does not say which chunk failed.
+            for index in _grid(selection, self._inner_shape):
+                part = tuple(
+                    slice(i * n, (i + 1) * n) for i, n in zip(index, self._inner_shape, strict=True)
+                )
+                with reading(self._chunk_name(next(self._keys(part)))):
+                    array.get_basic_selection(part, prototype=buffer_prototype)
+            raise
+        if self._ours or self._sharded:
+            self._check_present(selection)
+
+    def _check_present(self, selection: Region) -> None:
+        """Zarr gives the fill value for a missing chunk, and for a shard of no bytes."""
+        system, root = self._filesystem
+        for key in self._keys(selection):
+            version = version_of(system, f"{root}/{key}")
+            if version is None and self._ours:
+                raise damaged(self._chunk_name(key), "it is missing")
+            if version is not None and version.startswith("0:"):
+                raise damaged(self._chunk_name(key), "it is empty")
+
+    def _keys(self, selection: Region) -> Iterator[str]:
+        return map(self._array.metadata.encode_chunk_key, _grid(selection, self._object_shape))
+
+    def _chunk_name(self, key: str) -> str:
+        return f"{'shard' if self._sharded else 'chunk'} {self.location}/{key}"
+
+    def stamps(self, region: Region) -> Iterator[Stamp]:
+        """The state of each chunk or shard."""
+        if all(part.stop > part.start for part in region):
+            system, root = self._filesystem
+            for key in self._keys(self.layout.selection(region)):
+                yield Stamp(f"{self.location}/{key}", version_of(system, f"{root}/{key}"))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Adds the array's metadata, without its attributes."""
+        return super().fingerprint() | {"zarr": json.loads(self._metadata)}
+
+    def local_paths(self) -> list[str]:
+        """The array's folder, if it is local."""
+        return [self.location] if is_local(self.location) else []
+
+
+def _grid(selection: Region, block: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    pairs = zip(selection, block, strict=True)
+    return product(*(range(part.start // n, -(-part.stop // n)) for part, n in pairs))
+
+
+def _metadata_of(array: Any) -> str:
+    documents = array.metadata.to_buffer_dict(buffer_prototype)
+    metadata = json.loads(
+        documents["zarr.json" if "zarr.json" in documents else ".zarray"].to_bytes()
+    )
+    metadata.pop("attributes", None)
+    return json.dumps(metadata, sort_keys=True)
+
+
+def _open_node(location: str) -> Any:
+    store = (
+        LocalStore(Path(location), read_only=True)
+        if is_local(location)
+        else FsspecStore.from_url(location, read_only=True)
+    )
+    try:
+        return zarr.open_array(store, mode="r")
+    except (ValueError, FileNotFoundError) as not_an_array:
+        try:
+            # Consolidated metadata can be out of date.
+            return zarr.open_group(store, mode="r", use_consolidated=False)
+        except (ValueError, FileNotFoundError):
+            raise not_an_array from None
+
+
+def is_zarr(location: str) -> bool:
+    """Whether there is a Zarr array or group at `location`."""
+    system, path = filesystem(location)
+    return any(system.isfile(f"{path}/{name}") for name in METADATA_FILES)
+
+
+def _is_ours(attributes: Mapping[str, Any]) -> bool:
+    return attributes.get("creator") == "gpuflow"
+
+
+def check_finished(location: str, attributes: Mapping[str, Any]) -> None:
+    """Refuse a store of gpuflow's, given its root attributes, that is unfinished or too new."""
+    if not _is_ours(attributes):
+        return
+    version = attributes.get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise InputError(
+            f"{location} has format version {version} and this gpuflow reads up to "
+            f"{FORMAT_VERSION}; upgrade gpuflow."
+        )
+    if not attributes.get("complete", True):
+        raise InputError(f"{location} is unfinished; rerun the command that wrote it to finish it.")
+
+
+def _check_parents(location: str) -> None:
+    while "/" in location.rpartition("://")[2].lstrip("/"):
+        location = location.rpartition("/")[0]
+        if not is_zarr(location):
+            return
+        with reading(location):
+            check_finished(location, _open_node(location).attrs)
+
+
+def choose_array(location: str, group: Any) -> tuple[str, bool | None]:
+    """The path of a group's frames, and whether they are known to have a channel axis."""
+    check_finished(location, group.attrs)
+    if isinstance(group.get("frames"), zarr.Array):
+        return "frames", None
+    if multiscales := group.attrs.get("ome", group.attrs).get("multiscales"):
+        return multiscales[0]["datasets"][0]["path"], False
+    # bioformats2raw keeps each image of a file in a numbered group.
+    if isinstance(group.get("0"), zarr.Group) and "1" not in group:
+        path, colour = choose_array(f"{location}/0", group["0"])
+        return f"0/{path}", colour
+    arrays = {name: (array.shape, array.dtype) for name, array in _arrays(group)}
+    return choose_stack(location, arrays), None
+
+
+def _arrays(group: Any) -> Iterator[tuple[str, Any]]:
+    # Group.members warns about every stray file, such as .DS_Store.
+    for name in zarr.core.sync.collect_aiterator(group.store.list_dir(group.path)):
+        node = None if name.startswith(".") or name in METADATA_FILES else group.get(name)
+        if isinstance(node, zarr.Array):
+            yield name, node
+        elif node is not None:
+            yield from ((f"{name}/{path}", array) for path, array in _arrays(node))
+
+
+def colour_of(array: Any) -> bool | None:
+    """Whether the names of an array's axes say that the last one holds channels."""
+    names = getattr(array.metadata, "dimension_names", None)
+    return colour_from_names(names or array.attrs.get("_ARRAY_DIMENSIONS"))
+
+
+def open_zarr(location: str, name: str | None = None) -> ZarrSource:
+    """The array at `location`, or the one called `name` or else meant in the group there."""
+    colour = None
+    with reading(f"the Zarr metadata of {location}"):
+        node = _open_node(location)
+        if name is not None:
+            if not isinstance(node, zarr.Group):
+                raise InputError(f"{location} is a single array; leave out ::{name}.")
+            if name not in node:
+                names = some(sorted(path for path, _ in _arrays(node)))
+                raise InputError(f"{location} has no array called {name!r}; choose from: {names}.")
+            location, node = f"{location}/{name}", node[name]
+        if isinstance(node, zarr.Group):
+            name, colour = choose_array(location, node)
+            location = f"{location}/{name}"
+            node = _open_node(location)
+        if _is_ours(node.attrs):
+            _check_parents(location)
+        return ZarrSource(location, node, colour_of(node) if colour is None else colour)
+
+
+def location_of(node: Any) -> str | None:
+    """Where another process finds an open array or group, if a path or URL is enough."""
+    store = node.store
+    if isinstance(store, LocalStore):
+        return absolute(store.root / node.path)
+    if isinstance(store, FsspecStore):
+        system = getattr(store.fs, "sync_fs", store.fs)
+        # A URL cannot carry credentials or an endpoint.
+        if not system.storage_args and set(system.storage_options) <= {"asynchronous"}:
+            return absolute(system.unstrip_protocol(f"{store.path}/{node.path}"))
+    return None
