@@ -21,7 +21,7 @@ class CudaSetup(NamedTuple):
 
 
 def set_up_cuda():
-    """Call before anything imports CuPy or NVML. Child processes inherit the choice."""
+    """Call before any test is imported. Child processes inherit the choice."""
     _put_on_path(ROOT, ROOT / "workflows")
     if not os.environ.get("GPU_EMULATOR"):
         command = [sys.executable, "-c", _NAME_GPUS]
@@ -33,6 +33,9 @@ def set_up_cuda():
     if not (find_spec("cupy") and find_spec("dask_cuda")):
         return CudaSetup("nothing", emulated=False, problem="the cuda12 or cuda13 extra is missing")
     _put_on_path(STAND_INS)
+    # Zarr's pytest plugin has imported the real CuPy by now.
+    for name in [name for name in sys.modules if name.split(".")[0] in ("cupy", "pynvml")]:
+        del sys.modules[name]
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ.setdefault("GPU_EMULATOR_CACHE", str(ROOT / ".pytest_cache" / "emulator"))
     return CudaSetup("the emulator, not a GPU", emulated=True)

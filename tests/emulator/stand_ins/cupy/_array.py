@@ -19,7 +19,7 @@ class ndarray:
             address = self._memory.ptr
         else:
             self._memory, address = memptr.mem, memptr.ptr
-        self._view = self._memory.storage.window(address, size)[0].view(dtype).reshape(shape)
+        self._view = self._memory._storage.window(address, size)[0].view(dtype).reshape(shape)
 
     shape = property(lambda self: self._view.shape)
     dtype = property(lambda self: self._view.dtype)
@@ -38,6 +38,11 @@ class ndarray:
 
     def __array__(self, *arguments, **options):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Use `.get()`.")
+
+    def __bool__(self, *other):
+        raise TypeError("The emulator does not compare device arrays. Use `.get()`.")
+
+    __eq__ = __ne__ = __bool__  # Python's defaults would give a wrong answer in silence.
 
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)
@@ -72,11 +77,11 @@ class ndarray:
 
     def _touch(self, writes):
         start, stop = byte_bounds(self._view)
-        return self._memory.touch(start, stop - start, writes)
+        return self._memory._touch(start, stop - start, writes)
 
     def _written(self):
         """For each element, its bytes' flags as one integer."""
-        storage = self._memory.storage
+        storage = self._memory._storage
         offset = self._view.ctypes.data - storage.start
         kind = f"u{self.dtype.itemsize}"
         return np.ndarray(self.shape, kind, storage.written, offset, self._view.strides)

@@ -94,9 +94,11 @@ def _argument(position, value, parameter):
             f"argument {position} is {value.dtype}, not {np.dtype(f'{kind}{size}')}"
         )
     if passing == "=":
+        if value.nbytes != size:
+            raise EmulatorError(f"argument {position} has {value.nbytes} bytes, not {size}")
         return value
     if not value.flags.c_contiguous:
         raise EmulatorError(f"argument {position} is strided")
     if value.device.id != machine.current_device():
         raise EmulatorError(f"argument {position} is on another GPU")
-    return Buffer(value._memory.storage, value.data.ptr, value.nbytes, passing == "w")
+    return Buffer(value._memory._storage, value.data.ptr, value.nbytes, passing == "w")

@@ -10,17 +10,16 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from gpu_emulator import machine, nvrtc
+from gpu_emulator import machine, nvrtc, shared_memory
 
 _HERE = Path(__file__).parent
 _CHECKS = "alignment,bounds,float-cast-overflow,integer-divide-by-zero,shift-exponent"
 _KERNEL_FLAGS = [
     *("-O1", "-g", "-fno-strict-aliasing", "-fno-tree-sra", "-fno-threadsafe-statics"),
+    "-fno-semantic-interposition",  # or g++ may not inline a plain __device__ function
     f"-fsanitize=thread,signed-integer-overflow,{_CHECKS}",
     *("--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"),
 ]
-_DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?(.+?)\s+(\w+)\[\];")
-_STATIC_SHARED = re.compile(r"__shared__\s+([^;\[\]]+?)\s+(\w+)((?:\[[^;]*\])?);")
 _ENTRY = """
 #line 1 "entry"
 extern "C" char __ehdr_start, _end;
@@ -33,6 +32,8 @@ extern "C" char* emu_image(int end) {{ return end ? &_end : &__ehdr_start; }}
 @cache
 def scheduler():
     source = (_HERE / "scheduler.cpp").read_text()
+    # Pasted in, so that the cache notices when it changes.
+    source = source.replace('#include "race_check.h"', (_HERE / "race_check.h").read_text())
     # Fortified longjmp refuses to change stacks.
     flags = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
     if os.uname().machine != "x86_64":
@@ -49,10 +50,7 @@ def build_kernel(source, options, expression):
         target.write_text(json.dumps(usage[expression]))
 
     report = _cached((source, options, expression, nvrtc.version()), ".json", measure)
-    text = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emu_dynamic_shared();", source)
-    text = _STATIC_SHARED.sub(
-        r"typedef \1 \2_t\3; auto& \2 = *(\2_t*)emu_static_shared(__COUNTER__, sizeof(\2_t));", text
-    )
+    text = shared_memory.rewrite(source)
     text = (_HERE / "cuda_shim.h").read_text() + text + _ENTRY.format(expression)
     defines = [option for option in options if option.startswith("-D")]
     scheduler()

@@ -6,10 +6,12 @@
 #include <type_traits>
 #include <utility>
 
-#define __global__
+// g++ does not check a struct that is passed to a call, so all calls are inlined. That also lets
+// a fault inside an intrinsic be traced to its line in the kernel.
+#define __global__ __attribute__((flatten))
 #define __device__
 #define __host__
-#define __constant__ const
+#define __constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -24,6 +26,8 @@ unsigned emu_barrier(int site, bool vote);
 void emu_warp_exchange(int operation, uint32_t mask, uint64_t offered, uint64_t* received);
 void emu_atomic(void* address, size_t size);
 void emu_fail(const char* message);
+void* emu_memcpy(void* target, const void* source, size_t size);
+void* emu_memset(void* target, int value, size_t size);
 }
 
 #define EMU_VECTORS(name, T)                                                    \
@@ -81,6 +85,10 @@ T atomic(T* address, Update update) {
     return old;
 }
 
+// Atomics wrap around, even signed ones.
+template <typename T> T wrapping(T value) { return value; }
+inline unsigned wrapping(int value) { return value; }
+
 // Stops the compiler from fusing a multiplication with the addition that follows.
 template <typename T> __attribute__((noipa)) T rounded(T value) { return value; }
 
@@ -118,6 +126,9 @@ void call(void (*kernel)(Parameters...), void** arguments) {
 #define gridDim emu::coordinates(3)
 constexpr int warpSize = 32;
 
+#define memcpy emu_memcpy
+#define memset emu_memset
+
 #define __syncthreads() void(emu_barrier(__COUNTER__, false))
 #define __syncthreads_count(vote) int(emu_barrier(__COUNTER__, vote))
 #define __syncthreads_or(vote) int(emu_barrier(__COUNTER__, vote) != 0)
@@ -154,7 +165,8 @@ unsigned __match_any_sync(unsigned mask, T value) {
     T atomic##name(T* address, emu::Same<T> value) {                 \
         return emu::atomic(address, [=](T old) { return result; });  \
     }
-EMU_ATOMIC(Add, old + value) EMU_ATOMIC(Sub, old - value) EMU_ATOMIC(Exch, value)
+EMU_ATOMIC(Add, emu::wrapping(old) + value) EMU_ATOMIC(Sub, emu::wrapping(old) - value)
+EMU_ATOMIC(Exch, value)
 EMU_ATOMIC(Min, value < old ? value : old) EMU_ATOMIC(Max, value > old ? value : old)
 EMU_ATOMIC(And, old & value) EMU_ATOMIC(Or, old | value) EMU_ATOMIC(Xor, old ^ value)
 template <typename T>
@@ -165,9 +177,9 @@ T atomicCAS(T* address, emu::Same<T> expected, emu::Same<T> value) {
 template <typename T> T __ldg(const T* address) { return *address; }
 
 // As in CUDA, a NaN loses to a number.
-template <typename A, typename B, typename T = std::common_type_t<A, B>>
+template <typename A, typename B, typename T = decltype(A() + B())>
 T min(A a, B b) { return T(b) < T(a) || a != a ? b : a; }
-template <typename A, typename B, typename T = std::common_type_t<A, B>>
+template <typename A, typename B, typename T = decltype(A() + B())>
 T max(A a, B b) { return T(b) > T(a) || a != a ? b : a; }
 
 inline unsigned __float_as_uint(float value) { return emu::bits_as<unsigned>(value); }
@@ -185,5 +197,9 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+    return sum;
+}
+inline int __dp4a(int a, int b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
     return sum;
 }

@@ -11,7 +11,7 @@ from gpu_emulator import build
 from gpu_emulator.machine import EmulatorError
 from gpu_emulator.memory import Storage, untouched_zeros
 
-_HISTORY_BYTES = 16
+_HISTORY_BYTES = 32  # sizeof(History)
 
 
 class _Region(ctypes.Structure):
@@ -59,7 +59,7 @@ class NativeKernel:
         self._library.emu_image.restype = c_void_p
         text = ctypes.create_string_buffer(1024)
         self._library.emu_describe(text)
-        code = text.value.decode()
+        code = text.value.decode("latin-1")
         self.parameters = [
             (passing, kind, ord(size) - ord("0"))
             for passing, kind, size in zip(code[::3], code[1::3], code[2::3], strict=True)

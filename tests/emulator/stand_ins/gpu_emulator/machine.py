@@ -33,6 +33,9 @@ class CUDARuntimeError(RuntimeError):
         super().__init__(f"cudaError{names.get(status, status)}")
         self.status = status
 
+    def __reduce__(self):
+        return type(self), (self.status,)
+
 
 def total_memory():
     return int(os.environ.get("GPU_EMULATOR_MEMORY", 8 << 30))

@@ -11,6 +11,7 @@ from gpu_emulator.machine import CUDARuntimeError, EmulatorError
 from gpu_emulator.timeline import Touch
 
 POISON = 0xCD
+_GAP_BYTES = 1 << 20  # so that running off one array does not land in the next
 bytes_used = Counter()
 pinned = {}
 
@@ -28,7 +29,7 @@ class Storage:
     """
 
     def __init__(self, size):
-        self.bytes, self.written = untouched_zeros(size), untouched_zeros(size)
+        self.bytes, self.written = untouched_zeros(size + _GAP_BYTES)[:size], untouched_zeros(size)
         self.start = self.bytes.ctypes.data
 
     def window(self, address, size):
@@ -40,22 +41,24 @@ class Allocation:
     """Device memory. With `pool_queue` it comes from CuPy's pool, which reuses it on that queue."""
 
     def __init__(self, size, pool_queue=None):
-        self.storage = None
+        self._storage = None
         timeline.raise_errors()
         self.device_id = machine.current_device()
         if bytes_used[self.device_id] + size > machine.total_memory():
-            raise CUDARuntimeError(2)
+            if pool_queue is None:
+                raise CUDARuntimeError(2)
+            raise MemoryError(f"Out of memory allocating {size:,} bytes")  # as CuPy's pool does
         bytes_used[self.device_id] += size
-        self.size, self.storage, self._pool_queue = size, Storage(size), pool_queue
-        self.ptr = self.storage.start
+        self.size, self._storage, self._pool_queue = size, Storage(size), pool_queue
+        self.ptr = self._storage.start
 
-    def touch(self, address, size, writes):
+    def _touch(self, address, size, writes):
         if address < self.ptr or address + size > self.ptr + self.size:
             raise EmulatorError(f"out-of-bounds copy of {size} bytes")
         return Touch(range(address, address + size), writes)
 
     def __del__(self):
-        if self.storage is None:
+        if self._storage is None:
             return
         bytes_used[self.device_id] -= self.size
         # cudaFree waits for the device. The pool does not.
@@ -97,7 +100,7 @@ def _host(address, size, writes):
 def copy_from_host(allocation, address, host_address, size, queue):
     source, host_touch = _host(host_address, size, writes=False)
     snapshot = source.copy()
-    data, written = allocation.storage.window(address, size)
+    data, written = allocation._storage.window(address, size)
 
     def run():
         if host_touch and not np.array_equal(source, snapshot):
@@ -105,26 +108,26 @@ def copy_from_host(allocation, address, host_address, size, queue):
         data[:], written[:] = snapshot, 1
 
     name = "a copy from pinned memory" if host_touch else "a copy from pageable memory"
-    queue.submit(name, [allocation.touch(address, size, True), *host_touch], run)
+    queue.submit(name, [allocation._touch(address, size, True), *host_touch], run)
 
 
 def copy_to_host(allocation, address, host_address, size, queue):
     target, host_touch = _host(host_address, size, writes=True)
-    data, written = allocation.storage.window(address, size)
+    data, written = allocation._storage.window(address, size)
 
     def run():
         target[:] = np.where(written, data, POISON)
 
     name = "a copy to pinned memory" if host_touch else "a copy to pageable memory"
-    clock = queue.submit(name, [allocation.touch(address, size, False), *host_touch], run)
+    clock = queue.submit(name, [allocation._touch(address, size, False), *host_touch], run)
     if not host_touch:
         timeline.run_until(clock)
 
 
 def set_bytes(allocation, address, value, size, queue):
-    data, written = allocation.storage.window(address, size)
+    data, written = allocation._storage.window(address, size)
 
     def run():
         data[:], written[:] = value, 1
 
-    queue.submit("a memset", [allocation.touch(address, size, True)], run)
+    queue.submit("a memset", [allocation._touch(address, size, True)], run)

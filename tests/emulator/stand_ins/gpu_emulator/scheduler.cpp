@@ -6,6 +6,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdint>
 #include <cstdio>
@@ -21,16 +22,10 @@
 namespace {
 
 constexpr unsigned WARP = 32, MAX_THREADS = 1024;
-constexpr size_t STACK_BYTES = 128 << 10, SHARED_ARENA_BYTES = 4 << 20, RED_ZONE = 4096;
-enum Kind : unsigned { READ = 1, WRITE = 2, ATOMIC = 4 };
+constexpr size_t STACK_BYTES = 128 << 10, SHARED_ARENA_BYTES = 4 << 20, RED_ZONE = 64 << 10;
 
-struct Access {
-    uint32_t time;  // 0: never
-    uint16_t thread, atomic;
-};
-struct History {
-    Access write, read;
-};
+#include "race_check.h"
+
 // Memory that the kernel may touch. `written` and `history` have an entry per byte.
 struct Region {
     char* start;
@@ -61,7 +56,7 @@ struct Thread {
     int site;
     uint32_t mask;
     uint64_t offered, *received;
-    uint32_t synchronised_with[WARP];  // when it last met each lane of its warp at __syncwarp
+    void* waiting_at;
 };
 
 Launch* launch;
@@ -69,7 +64,7 @@ Thread threads[MAX_THREADS];
 char* stacks;
 jmp_buf scheduler;
 unsigned n_fibres, n_threads, current, n_at_barrier, barrier_votes, barrier_result;
-uint32_t block_index[3], now, block_began, last_barrier;
+uint32_t block_index[3];
 
 alignas(256) char shared_arena[SHARED_ARENA_BYTES];
 uint8_t shared_written[SHARED_ARENA_BYTES];
@@ -123,6 +118,7 @@ __attribute__((noinline)) void run_current_thread() {
 char* add_shared_region(size_t size) {
     const size_t offset = (shared_used + RED_ZONE) / 256 * 256;
     shared_used = offset + size;
+    if (shared_used > SHARED_ARENA_BYTES) fail(nullptr, "too many shared arrays for the emulator");
     shared_regions.push_back(
         {shared_arena + offset, size, shared_written + offset, shared_history + offset, 1});
     return shared_arena + offset;
@@ -141,7 +137,7 @@ void run_block() {
     for (unsigned t = 0; t < n_threads; ++t) {
         threads[t].started = false;
         threads[t].state = READY;
-        memset(threads[t].synchronised_with, 0, sizeof threads[t].synchronised_with);
+        memset(synchronised_with[t], 0, sizeof synchronised_with[t]);
     }
     for (bool ran = true; ran && !launch->fault[0];) {
         ran = false;
@@ -157,33 +153,9 @@ void run_block() {
         snprintf(launch->fault, sizeof launch->fault,
                  "not all threads reach the %s that thread %u waits at",
                  threads[t].state == AT_BARRIER ? "barrier" : "warp intrinsic", t);
+        launch->fault_address = threads[t].waiting_at;
     }
     clear_shared_memory();
-}
-
-// Whether nothing orders an earlier access before what the current thread does now.
-bool concurrent(const Access& earlier) {
-    if (!earlier.time) return false;
-    if (earlier.time < block_began) return true;
-    if (earlier.thread == current || earlier.time < last_barrier) return false;
-    const bool same_warp = earlier.thread / WARP == current / WARP;
-    return !same_warp || earlier.time >= threads[current].synchronised_with[earlier.thread % WARP];
-}
-
-void check_for_race(History& history, unsigned kind, void* code) {
-    const bool atomic = kind & ATOMIC;
-    const auto conflicts = [&](const Access& other) {
-        return concurrent(other) && !(atomic && other.atomic);
-    };
-    for (const Access* other : {&history.write, kind & WRITE ? &history.read : nullptr}) {
-        if (!other || !conflicts(*other)) continue;
-        fail(code, "data race with a %s by thread %u of %s block",
-             other == &history.write ? "write" : "read", other->thread,
-             other->time < block_began ? "another" : "the same");
-    }
-    // Keep a concurrent access rather than our own: only that one can conflict with our next.
-    Access& record = kind & WRITE ? history.write : history.read;
-    if (!concurrent(record) || (record.atomic && !atomic)) record = {now, uint16_t(current), atomic};
 }
 
 const Region* find_region(const char* address, size_t size, unsigned kind) {
@@ -198,26 +170,28 @@ const Region* find_region(const char* address, size_t size, unsigned kind) {
     return nullptr;
 }
 
-void check_access(const void* pointer, size_t size, size_t alignment, unsigned kind, void* code) {
+void check_access(const void* pointer, size_t size, size_t alignment, unsigned kind, void* code,
+                  bool updates = false) {
+    const bool needs_value = updates || !(kind & WRITE);
     const char* address = static_cast<const char*>(pointer);
     if (size_t(address - (stacks + current * STACK_BYTES)) < STACK_BYTES) return;
     if (address >= launch->image_start && address < launch->image_end && !(kind & WRITE)) return;
+    if (now >= END_OF_TIME) fail(code, "too many blocks and barriers for the emulator");
     ++launch->n_accesses;
     const char* verb = kind & WRITE ? "write" : "read";
     const Region* region = find_region(address, size, kind);
     if (!region) fail(code, "out-of-bounds %s of %zu bytes", verb, size);
     if (uintptr_t(address) % alignment) fail(code, "misaligned %s of %zu bytes", verb, size);
     for (size_t byte = address - region->start, end = byte + size; byte < end; ++byte) {
-        if (kind & READ && !region->written[byte]) fail(code, "read of memory never written");
-        if (kind & WRITE) region->written[byte] = 1;
-        if (region->history) check_for_race(region->history[byte], kind, code);
+        if (needs_value && !region->written[byte]) fail(code, "read of memory never written");
+        region->written[byte] = 1;
+        if (!region->history) continue;
+        const Race race = record_access(region->history[byte], kind, current);
+        if (race.with)
+            fail(code, "data race with a %s by thread %u of %s block", race.wrote ? "write" : "read",
+                 race.with->thread, race.with->time < block_began ? "another" : "the same");
     }
 }
-
-struct SourceLocation {
-    const char* file;
-    uint32_t line;
-};
 
 }  // namespace
 
@@ -275,6 +249,7 @@ unsigned emu_barrier(int site, bool vote) {
         fail(CALLER, "not all threads reach the same barrier");
     awaited_site = site;
     threads[current].state = AT_BARRIER;
+    threads[current].waiting_at = CALLER;
     barrier_votes += vote;
     if (++n_at_barrier == n_threads) {
         for (unsigned t = 0; t < n_threads; ++t) threads[t].state = READY;
@@ -292,6 +267,7 @@ void emu_warp_exchange(int operation, uint32_t mask, uint64_t offered, uint64_t*
     if (!(mask >> current % WARP & 1)) fail(CALLER, "warp intrinsic whose mask omits its caller");
     Thread& self = threads[current];
     self.state = AT_WARP_OPERATION;
+    self.waiting_at = CALLER;
     self.site = operation;
     self.mask = mask;
     self.offered = offered;
@@ -303,15 +279,15 @@ void emu_warp_exchange(int operation, uint32_t mask, uint64_t offered, uint64_t*
         complete = !(mask >> lane & 1) ||
                    (first + lane < n_threads && warp[lane].state == AT_WARP_OPERATION &&
                     warp[lane].site == operation && warp[lane].mask == mask);
-    now += complete;
+    if (complete && !operation) {
+        ++now;
+        synchronise_warp(first, mask);
+    }
     for (unsigned lane = 0; lane < WARP && complete; ++lane) {
         if (!(mask >> lane & 1)) continue;
         warp[lane].state = READY;
-        for (unsigned other = 0; other < WARP; ++other) {
-            if (!(mask >> other & 1)) continue;
-            if (operation) warp[lane].received[other] = warp[other].offered;
-            else warp[lane].synchronised_with[other] = now;
-        }
+        for (unsigned other = 0; other < WARP && operation; ++other)
+            if (mask >> other & 1) warp[lane].received[other] = warp[other].offered;
     }
     yield();
 }
@@ -319,11 +295,25 @@ void emu_warp_exchange(int operation, uint32_t mask, uint64_t offered, uint64_t*
 void emu_fail(const char* message) { fail(CALLER, "%s", message); }
 
 void emu_atomic(void* address, size_t size) {
-    check_access(address, size, size, READ | WRITE | ATOMIC, CALLER);
+    check_access(address, size, size, WRITE | ATOMIC, CALLER, true);
 }
 
-#define HOOK(name, size, kind) \
-    void __tsan_##name##size(void* address) { check_access(address, size, size, kind, CALLER); }
+void* emu_memcpy(void* target, const void* source, size_t size) {
+    if (size) check_access(source, size, 1, READ, CALLER);
+    if (size) check_access(target, size, 1, WRITE, CALLER);
+    return memcpy(target, source, size);
+}
+
+void* emu_memset(void* target, int value, size_t size) {
+    if (size) check_access(target, size, 1, WRITE, CALLER);
+    return memset(target, value, size);
+}
+
+// 16 bytes may be two doubles. A 16-byte vector's alignment is checked by its type, below.
+#define HOOK(name, size, kind)                                    \
+    void __tsan_##name##size(void* address) {                     \
+        check_access(address, size, std::min(size, 8), kind, CALLER); \
+    }
 // A volatile access declares its race intended, so it is treated like an atomic.
 #define HOOKS(size)                                                        \
     HOOK(read, size, READ) HOOK(write, size, WRITE)                        \
@@ -333,8 +323,7 @@ void __tsan_read_range(void* address, size_t size) { check_access(address, size,
 void __tsan_write_range(void* address, size_t size) { check_access(address, size, 1, WRITE, CALLER); }
 void __tsan_init() {}
 
-#define UNDEFINED(name, what) \
-    void __ubsan_handle_##name(SourceLocation* at) { fail(nullptr, what " at %s:%u", at->file, at->line); }
+#define UNDEFINED(name, what) void __ubsan_handle_##name() { fail(CALLER, what); }
 UNDEFINED(type_mismatch_v1, "misaligned access")
 UNDEFINED(out_of_bounds, "out-of-bounds array index")
 UNDEFINED(float_cast_overflow, "conversion of NaN or an out-of-range float to an integer")

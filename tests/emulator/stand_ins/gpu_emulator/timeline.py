@@ -36,6 +36,7 @@ class Touch:
 class Operation:
     name: str
     queue: int
+    device: int
     clock: dict
     touches: tuple
     run: object
@@ -70,7 +71,9 @@ class Queue:
                 if not earlier.precedes(self.clock) and _conflict(earlier.touches, touches):
                     raise EmulatorError(f"missing stream wait: {name} may overlap {earlier.name}")
             self.clock[self.name] = self.clock.get(self.name, 0) + 1
-            operation = Operation(name, self.name, dict(self.clock), tuple(touches), run)
+            operation = Operation(
+                name, self.name, self.device, dict(self.clock), tuple(touches), run
+            )
             _pending.append(operation)
             history.append(operation)
             return operation.clock
@@ -91,6 +94,15 @@ def run_until(clock=None):
             _pending.remove(due)
             run, due.run = due.run, None
             _busy_time[due.queue] += run() or 0
+
+
+def run_device(device):
+    with lock:
+        waiter = Queue(device, blocking=False)
+        for operation in list(_pending):
+            if operation.device == device:
+                waiter.wait_for(operation.clock)
+        run_until(waiter.clock)
 
 
 def pending_on(addresses):

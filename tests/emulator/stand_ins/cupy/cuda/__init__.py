@@ -45,7 +45,7 @@ class Device:
         return machine.total_memory() - memory.bytes_used[self._id], machine.total_memory()
 
     def synchronize(self):
-        timeline.run_until()
+        timeline.run_device(self._id)
 
     def __enter__(self):
         _thread.earlier_devices.append(machine.current_device())
