@@ -11,6 +11,7 @@ from typing import NamedTuple
 STAND_INS = Path(__file__).with_name("stand_ins")
 ROOT = Path(__file__).parents[2]
 
+_REPLACED = ("cupy", "cupyx", "pynvml")
 _NAME_GPUS = "import gpukernels.device as d; print(*(g.name for g in d.find_gpus()), sep=', ')"
 
 
@@ -33,8 +34,8 @@ def set_up_cuda():
     if not (find_spec("cupy") and find_spec("dask_cuda")):
         return CudaSetup("nothing", emulated=False, problem="the cuda12 or cuda13 extra is missing")
     _put_on_path(STAND_INS)
-    # Zarr's pytest plugin has imported the real CuPy by now.
-    for name in [name for name in sys.modules if name.split(".")[0] in ("cupy", "pynvml")]:
+    # Zarr's pytest plugin has imported the real CuPy by now, and with it a lazy cupyx.
+    for name in [name for name in sys.modules if name.split(".")[0] in _REPLACED]:
         del sys.modules[name]
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ.setdefault("GPU_EMULATOR_CACHE", str(ROOT / ".pytest_cache" / "emulator"))

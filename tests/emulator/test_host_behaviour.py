@@ -8,7 +8,8 @@ from tests.emulator.kernels import kernel
 
 pytestmark = pytest.mark.cuda
 
-SCALE = """__global__ void __launch_bounds__(128) k(double* x, long long n, double by, bool negate) {
+SCALE = """__global__ void __launch_bounds__(128)
+k(double* x, long long n, double by, bool negate) {
     extern __shared__ double staged[];
     if (threadIdx.x >= n) return;
     staged[threadIdx.x] = x[threadIdx.x] * by;
