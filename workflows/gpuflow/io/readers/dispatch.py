@@ -1,19 +1,27 @@
 """Chooses the reader for a source."""
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import zarr
 from numpy.typing import DTypeLike, NDArray
 
 from gpuflow.errors import InputError
-from gpuflow.io.paths import PathLike, absolute, filesystem
-from gpuflow.io.readers import zarr_store
+from gpuflow.io.paths import PathLike, absolute, is_local
+from gpuflow.io.readers import listing, zarr_store
 from gpuflow.io.readers.binary import open_binary
+from gpuflow.io.readers.formats import format_by_content, format_by_name, refuse_unsupported
+from gpuflow.io.readers.layout import some
 from gpuflow.io.readers.memory import ArraySource, open_array
 from gpuflow.io.readers.npy import open_npy
 from gpuflow.io.readers.npz import open_npz
+from gpuflow.io.readers.pictures import open_picture
+from gpuflow.io.readers.sequence import SequenceSource
+from gpuflow.io.readers.tiff import open_tiff
 from gpuflow.io.source import Source
 
 if TYPE_CHECKING:
@@ -32,6 +40,31 @@ SourceLike: TypeAlias = Union[
     zarr.Group,
 ]
 
+# The formats that a sequence can be made of.
+_READERS: dict[str, Callable[[str], Source]] = {
+    "npy": open_npy,
+    "TIFF": open_tiff,
+    **dict.fromkeys(("PNG", "JPEG", "BMP", "TGA"), open_picture),
+}
+
+
+@dataclass(frozen=True)
+class _BinaryOptions:
+    frame_shape: Sequence[int] | None
+    dtype: DTypeLike | None
+    offset: int
+
+    @property
+    def given(self) -> bool:
+        return self.frame_shape is not None or self.dtype is not None or bool(self.offset)
+
+    def refuse_for(self, what: str) -> None:
+        if self.given:
+            raise InputError(
+                f"{what} records its own shape and type; leave out --shape, --dtype and --offset "
+                "(frame_shape=, dtype= and offset= in Python), which are for headerless binary."
+            )
+
 
 def open_frames(
     source: SourceLike,
@@ -40,25 +73,151 @@ def open_frames(
     dtype: DTypeLike | None = None,
     offset: int = 0,
 ) -> Source:
-    """Open a stack of frames without reading its pixels."""
+    """Open a stack of frames without reading its pixels.
+
+    Parameters
+    ----------
+    source
+        A path or fsspec URL of a Zarr store, an npy, npz, TIFF, image or headerless binary file;
+        a folder, glob or list of such files; or a NumPy, Dask, xarray or Zarr object.
+        ``path::name`` picks an array of a Zarr group or npz file. A `Source` is returned as it is.
+    frame_shape, dtype, offset
+        For headerless binary only: ``(rows, cols)``, the pixel type with its byte order, and the
+        number of bytes before the first frame.
+
+    Returns
+    -------
+    Source
+        Of shape ``(frame, row, col)``, or ``(frame, row, col, channel)`` for colour.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> open_frames(np.zeros((480, 640), ">u2"))
+    <ArraySource array in memory: (1, 480, 640) uint16>
+    """
+    binary = _BinaryOptions(frame_shape, dtype, offset)
+    if isinstance(source, str | os.PathLike):
+        return _open_path(os.fspath(source), binary)
+    if isinstance(source, list | tuple):
+        return _open_list(source, binary)
+    binary.refuse_for(f"This {type(source).__name__}")
     if isinstance(source, Source):
         return source
     if isinstance(source, zarr.Array | zarr.Group):
-        if location := zarr_store.location_of(source):
-            return zarr_store.open_zarr(location)
-        if isinstance(source, zarr.Group):
-            return ArraySource(source[zarr_store.choose_array("The group", source)[0]])
-    if not isinstance(source, str | os.PathLike):
-        return open_array(source)
-    text, _, name = os.fspath(source).partition("::")
+        return _open_zarr_object(source)
+    return open_array(source)
+
+
+def _open_zarr_object(node: Any) -> Source:
+    if location := zarr_store.location_of(node):
+        return _open_path(location, _BinaryOptions(None, None, 0))
+    colour = None
+    if isinstance(node, zarr.Group):
+        name, colour = zarr_store.choose_array("The Zarr group", node)
+        node = node[name]
+    return ArraySource(node, zarr_store.colour_of(node) if colour is None else colour)
+
+
+def _split_name(text: str) -> tuple[str, str | None]:
+    """Take ``::name`` off a path. Chained URLs, IPv6 hosts and file names may also hold ``::``."""
+    path, separator, name = text.rpartition("::")
+    if not separator or "://" in name or path.count("[") > path.count("]"):
+        return text, None
+    if is_local(text) and listing.kind_of(absolute(text)):
+        return text, None
+    return path, name.strip("/") or None
+
+
+def _open_path(text: str, binary: _BinaryOptions) -> Source:
+    if text.startswith(("zip://", "tar://")):
+        refuse_unsupported(text, "archive")
+    text, name = _split_name(text)
     location = absolute(text)
-    system, path = filesystem(location)
     if zarr_store.is_zarr(location):
-        return zarr_store.open_zarr(location, name or None)
-    if not system.exists(path):
-        raise InputError(f"{location} was not found; check the path.")
-    if location.endswith(".npy"):
-        return open_npy(location)
-    if location.endswith(".npz"):
-        return open_npz(location, name or None)
-    return open_binary(location, frame_shape, dtype, offset)
+        binary.refuse_for(location)
+        return zarr_store.open_zarr(location, name)
+    kind = listing.kind_of(location)
+    if kind == "file":
+        # A link's own name says more than its target's.
+        return _open_file(location, binary, name, format_by_name(text))
+    if kind is None and not listing.is_pattern(text):
+        raise listing.not_found(location)
+    _refuse_name(location, name)
+    if kind is not None:
+        return _open_found(location, listing.entries(location), binary)
+    files = listing.matches(location)
+    if not files:
+        raise InputError(f"No file matches {location}; check the pattern.")
+    if binary.given or len(files) == 1:
+        return _open_sequence(location, files, binary)
+    return _open_found(location, files, binary)
+
+
+def _refuse_name(location: str, name: str | None) -> None:
+    if name is not None:
+        raise InputError(f"{location} is not a Zarr group or an npz file; leave out ::{name}.")
+
+
+def _open_file(
+    location: str, binary: _BinaryOptions, name: str | None = None, form: str | None = None
+) -> Source:
+    form = form or format_by_name(location) or format_by_content(location, binary.given)
+    refuse_unsupported(location, form)
+    if form is not None:
+        binary.refuse_for(location)
+    if form == "npz":
+        return open_npz(location, name)
+    _refuse_name(location, name)
+    if form is None:
+        return open_binary(location, binary.frame_shape, binary.dtype, binary.offset)
+    return _READERS[form](location)
+
+
+def _open_found(location: str, found: list[str], binary: _BinaryOptions) -> Source:
+    """The images among what a folder holds or a pattern matches."""
+    forms = {file: format_by_name(file) for file in found}
+    files = [file for file in found if forms[file] in _READERS]
+    if not files:
+        for file in found:
+            refuse_unsupported(file, forms[file])
+        held = some([listing.name_of(file) for file in found], 5) or "nothing"
+        raise InputError(
+            f"{location} is not a Zarr store and has no {', '.join(_READERS)} files (found: "
+            f"{held}); give the path of the frames themselves, or a pattern for binary files."
+        )
+    counts = Counter(forms[file] for file in files)
+    if len(counts) > 1:
+        commonest = counts.most_common(1)[0][0]
+        folder, _, example = next(f for f in files if forms[f] == commonest).rpartition("/")
+        raise InputError(
+            f"{location} mixes formats ({', '.join(f'{n} {form}' for form, n in counts.items())}); "
+            f"choose one with a pattern in quotes, such as '{folder}/*.{example.split('.')[-1]}'."
+        )
+    return SequenceSource(location, files, partial(_open_file, binary=binary))
+
+
+def _open_list(paths: Sequence[Any], binary: _BinaryOptions) -> Source:
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError("A list of frames must hold paths; join arrays with numpy.stack first.")
+    if len(paths) == 1:
+        return _open_path(os.fspath(paths[0]), binary)
+    files = listing.listed_files(paths)
+    if not files:
+        raise InputError("The list of files is empty; give at least one file that is not hidden.")
+    return _open_sequence(f"{files[0]} ... {listing.name_of(files[-1])}", files, binary)
+
+
+def _open_sequence(location: str, files: list[str], binary: _BinaryOptions) -> Source:
+    if len(files) == 1:
+        return _open_path(files[0], binary)
+    for file in files:
+        kind = listing.kind_of(file) if is_local(file) else "file"
+        if kind is None:
+            raise listing.not_found(file)
+        if kind != "file" or format_by_name(file) == "npz":
+            raise InputError(
+                f"{file} cannot be one of several inputs; give it alone, or give only image, TIFF, "
+                "npy or binary files."
+            )
+    return SequenceSource(location, files, partial(_open_file, binary=binary))

@@ -1,11 +1,13 @@
 """Zarr arrays and groups, version 2 or 3."""
 
 import json
+import struct
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import zarr
 from numpy.typing import NDArray
@@ -26,6 +28,8 @@ from gpuflow.io.source import Region, Stamp
 
 FORMAT_VERSION = 1
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+# Its last field is the length of the whole chunk.
+_BLOSC_HEADER = struct.Struct("<12xI")
 
 
 class ZarrSource(StoredSource):
@@ -46,6 +50,7 @@ class ZarrSource(StoredSource):
         self._sharded = array.shards is not None
         self._ours = _is_ours(array.attrs)
         self._metadata = _metadata_of(array)
+        self._ends_in_blosc = _last_codec(json.loads(self._metadata)) == "blosc"
 
     @cached_property
     def _array(self) -> Any:
@@ -64,8 +69,11 @@ class ZarrSource(StoredSource):
 
     def _read_stored(self, selection: Region, out: NDArray[Any]) -> None:
         array = self._array
+        if self._ends_in_blosc:
+            self._check_blosc_lengths(selection)
         try:
-            array.get_basic_selection(selection, out=NDBuffer(out), prototype=buffer_prototype)
+            buffer = NDBuffer(cast(Any, out))
+            array.get_basic_selection(selection, out=buffer, prototype=buffer_prototype)
         except Exception:
             # Zarr does not say which chunk failed.
             for index in _grid(selection, self._inner_shape):
@@ -77,6 +85,16 @@ class ZarrSource(StoredSource):
             raise
         if self._ours or self._sharded:
             self._check_present(selection)
+
+    def _check_blosc_lengths(self, selection: Region) -> None:
+        """Blosc trusts its header, so it would read on past the end of a chunk that was cut."""
+        system, root = self._filesystem
+        for key in self._keys(selection):
+            with reading(self._chunk_name(key)), suppress(FileNotFoundError):
+                size = system.size(f"{root}/{key}")
+                head = partial(system.cat_file, f"{root}/{key}", start=0, end=_BLOSC_HEADER.size)
+                if size < _BLOSC_HEADER.size or size < _BLOSC_HEADER.unpack(head())[0]:
+                    raise EOFError("it is cut short")
 
     def _check_present(self, selection: Region) -> None:
         """Zarr gives the fill value for a missing chunk, and for a shard of no bytes."""
@@ -122,6 +140,12 @@ def _metadata_of(array: Any) -> str:
     )
     metadata.pop("attributes", None)
     return json.dumps(metadata, sort_keys=True)
+
+
+def _last_codec(metadata: dict[str, Any]) -> str:
+    if "codecs" in metadata:
+        return str(metadata["codecs"][-1]["name"]).removeprefix("numcodecs.")
+    return str((metadata["compressor"] or {}).get("id"))
 
 
 def _open_node(location: str) -> Any:

@@ -1,0 +1,111 @@
+"""Finding files: folders, patterns, their order, and what a mistyped path may have meant."""
+
+import difflib
+import glob
+import os
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from gpuflow.errors import InputError
+from gpuflow.io.paths import PathLike, absolute, filesystem, is_local
+
+_MAX_NAMES_TO_COMPARE = 20_000
+
+
+def name_of(location: str) -> str:
+    """The last part of a path or URL."""
+    return location.rpartition("/")[2]
+
+
+def kind_of(location: str) -> str | None:
+    """Either "file" or "directory", or None if nothing is there."""
+    system, path = filesystem(location)
+    try:
+        return "directory" if system.info(path)["type"] == "directory" else "file"
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except Exception as error:  # Each file system has errors of its own.
+        raise InputError(
+            f"Cannot reach {location} ({error}); check the path and your access."
+        ) from error
+
+
+def in_natural_order(files: Iterable[str]) -> list[str]:
+    """`frame2` before `frame10`, without hidden files."""
+
+    def key(file: str) -> tuple[list[int | str], str]:
+        parts = re.split(r"(\d+)", file.casefold())
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], file
+
+    return sorted((file for file in files if not name_of(file).startswith(".")), key=key)
+
+
+def listed_files(paths: Iterable[PathLike]) -> list[str]:
+    """Absolute paths that keep their own names: a link's target may be called anything."""
+    folder_of = cache(absolute)
+    files = []
+    for path in paths:
+        folder, name = os.path.split(os.fspath(path))
+        files.append(f"{folder_of(folder or '.').rstrip('/')}/{name}")
+    return in_natural_order(files)
+
+
+def entries(folder: str) -> list[str]:
+    """Everything directly in a folder."""
+    system, path = filesystem(folder)
+    try:
+        # fsspec would ask for the state of each local file.
+        names = os.listdir(path) if is_local(folder) else system.ls(path, detail=False)  # noqa: PTH208
+    except OSError as error:
+        raise InputError(f"Cannot list {folder} ({error}); check your access to it.") from error
+    return in_natural_order(f"{folder.rstrip('/')}/{name_of(name.rstrip('/'))}" for name in names)
+
+
+def is_pattern(location: str) -> bool:
+    """Whether `location` has wildcards."""
+    return any(character in location for character in "*?[")
+
+
+def _split_at_missing(location: str) -> tuple[str, str]:
+    """The deepest folder of `location` that exists, and the rest."""
+    folder = location
+    while "/" in folder.rpartition("://")[2]:
+        folder = folder.rpartition("/")[0]
+        if not folder or kind_of(folder):
+            break
+    return folder, location[len(folder) + 1 :]
+
+
+def matches(pattern: str) -> list[str]:
+    """What a pattern matches, with its suffix in any letter case."""
+    pattern = re.sub(
+        r"(?<=\.)[A-Za-z]+$",
+        lambda suffix: "".join(f"[{c.lower()}{c.upper()}]" for c in suffix[0]),
+        pattern,
+    )
+    if is_local(pattern):
+        # A folder that exists is meant literally, even with brackets in its name.
+        folder, rest = _split_at_missing(pattern)
+        found = glob.glob(rest, root_dir=Path(folder or "/"), recursive=True)  # noqa: PTH207
+        return in_natural_order(f"{folder}/{name}" for name in found)
+    system, path = filesystem(pattern)
+    return in_natural_order(map(system.unstrip_protocol, system.glob(path)))
+
+
+def not_found(location: str) -> InputError:
+    """The error for a path that does not exist, with the nearest name that does."""
+    folder, rest = _split_at_missing(location)
+    missing, slash, below = rest.partition("/")
+    try:
+        names = {name_of(entry).casefold(): entry for entry in entries(folder or "/")}
+    except InputError:
+        names = {}
+    if len(names) <= _MAX_NAMES_TO_COMPARE:
+        for near in difflib.get_close_matches(missing.casefold(), names, n=1, cutoff=0.7):
+            return InputError(
+                f"{location} was not found; did you mean {names[near]}{slash}{below}?"
+            )
+    where = f" (there is no folder {folder}/{missing})" if below else ""
+    return InputError(f"{location} was not found{where}; check the path.")

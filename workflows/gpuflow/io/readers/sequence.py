@@ -1,0 +1,100 @@
+"""Several files, joined into one stack."""
+
+import hashlib
+import json
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.io.paths import filesystem, is_local, version_of
+from gpuflow.io.source import Region, Source, Stamp, whole_frame_chunks
+
+# Up to this many files are all opened at the start.
+_FEW_FILES = 100
+
+
+class SequenceSource(Source):
+    """The frames of each file in turn.
+
+    A long sequence whose first, second and last files hold one frame each is taken to be all
+    single frames. Each of its files is opened, and checked, only when it is read.
+    """
+
+    def __init__(
+        self, location: str, files: Sequence[str], open_one: Callable[[str], Source]
+    ) -> None:
+        self.location = location
+        self._open_one = open_one
+        # Names are pickled into every task, so what they share is kept once.
+        self._prefix = os.path.commonprefix([min(files), max(files)])  # noqa: RUF071
+        self._names = [file[len(self._prefix) :] for file in files]
+        self._first = first = open_one(files[0])
+        self.shape, self.dtype = first.shape, first.dtype
+
+        self._parts: list[Source] = []
+        self._starts: Sequence[int] = range(len(files) + 1)
+        if len(files) <= _FEW_FILES or any(self._open(i).shape[0] != 1 for i in (0, 1, -1)):
+            self._parts = [first, *map(self._open, range(1, len(files)))]
+            self._starts = [0, *accumulate(part.shape[0] for part in self._parts)]
+        self.shape = (self._starts[-1], *first.shape[1:])
+        self.chunks = whole_frame_chunks(self.shape, self.dtype)
+
+    def _file(self, index: int) -> str:
+        return self._prefix + self._names[index]
+
+    def _open(self, index: int) -> Source:
+        part = self._open_one(self._file(index))
+        if (part.shape[1:], part.dtype) != (self.shape[1:], self.dtype):
+            raise InputError(
+                f"{self._file(index)} has {part.shape[1:]} {part.dtype} frames but {self._file(0)} "
+                f"has {self.shape[1:]} {self.dtype}; convert it or leave it out."
+            )
+        return part
+
+    def _single_frame(self, index: int) -> Source:
+        part = self._open(index)
+        if part.shape[0] != 1:
+            raise InputError(
+                f"{self._file(index)} holds {part.shape[0]} frames in a long sequence of single "
+                "frames; split it into one file for each frame, or leave it out."
+            )
+        return part
+
+    def _indices(self, frames: slice) -> range:
+        if frames.stop <= frames.start:
+            return range(0)
+        return range(
+            bisect_right(self._starts, frames.start) - 1,
+            bisect_right(self._starts, frames.stop - 1),
+        )
+
+    def read(self, region: Region, out: NDArray[Any]) -> None:
+        """Fill `out` with `region`."""
+        frames = region[0]
+        for index in self._indices(frames):
+            part = self._parts[index] if self._parts else self._single_frame(index)
+            start = self._starts[index]
+            low, high = max(frames.start, start), min(frames.stop, self._starts[index + 1])
+            target = out[low - frames.start : high - frames.start]
+            part.read((slice(low - start, high - start), *region[1:]), target)
+
+    def stamps(self, region: Region) -> Iterator[Stamp]:
+        """The state of each file."""
+        for file in map(self._file, self._indices(region[0])):
+            yield Stamp(file, version_of(*filesystem(file)))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Adds a hash of the files' names and of how each is read."""
+        parts = self._parts or [self._first]
+        described = [self._prefix, self._names, [part.fingerprint() for part in parts]]
+        digest = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        return super().fingerprint() | {"files": len(self._names), "files_sha256": digest}
+
+    def local_paths(self) -> list[str]:
+        """The files that are local."""
+        return list(filter(is_local, map(self._file, range(len(self._names)))))
