@@ -6,6 +6,9 @@
 //
 // A sample is first sorted into a slot: 0 for underflow, 1 to n_bins for the bins, then overflow
 // and invalid. axis.py builds `table`, `edges` and `scale`, and shows why they are exact.
+//
+// The launch bounds name a block count, which allows 64 registers. Without one, ptxas aims for
+// 32 and spills.
 #include "../device/types.cuh"
 
 // Loads that a thread issues before it uses the first, to hide memory latency.
@@ -33,20 +36,20 @@ struct Axis {
     u32 n_bins;
 
     template <typename Sample>
-    __device__ __forceinline__ u32 slot_of(Sample sample) const {
+    __device__ __forceinline__ u32 slot_by_shortcut(Sample sample) const {
         if constexpr (sizeof(Sample) <= 2) {
             return __ldg(table + sample);
         } else {
             const double value = widen(sample);
             if (value != value) return n_bins + 2;
-            if (scale == 0) return edges_at_or_below(value);
             const double position = fmin(fmax((value - xmin) * scale, 0.0), double(n_bins));
             const u32 nearest = u32(position + 0.5);
             return nearest + (value >= __ldg(edges + nearest));
         }
     }
 
-    __device__ u32 edges_at_or_below(double value) const {
+    __device__ __forceinline__ u32 slot_by_bisection(double value) const {
+        if (value != value) return n_bins + 2;
         u32 low = 0, high = n_bins + 1;
         while (low < high) {
             const u32 middle = (low + high) / 2;
@@ -63,28 +66,37 @@ __device__ __forceinline__ Count add_saturating(Count count, Increment increment
     return count + (increment < room ? Count(increment) : room);
 }
 
-// Calls visit(sample) for frames first, first + step, ... of one pixel.
+// Calls visit(slot) for frames first, first + step, ... of one pixel.
 template <typename Sample, typename Visit>
-__device__ __forceinline__ void for_each_sample(
-    const Sample* __restrict__ pixel, u64 n_pixels, u32 first, u32 step, u32 n_frames, Visit visit
+__device__ __forceinline__ void for_each_slot(
+    const Axis& axis, const Sample* __restrict__ pixel, u64 n_pixels,
+    u32 first, u32 step, u32 n_frames, Visit visit
 ) {
+    // Bisection is rare. Kept out of the unrolled loop, it costs that loop no registers.
+    const bool bisect = sizeof(Sample) > 2 && axis.scale == 0;
     const u64 stride = step * n_pixels;
     u64 offset = first * n_pixels;
     u32 frame = first;
-    for (; frame + (LOADS_IN_FLIGHT - 1) * step < n_frames; frame += LOADS_IN_FLIGHT * step) {
+    const u32 span = LOADS_IN_FLIGHT * step;
+#pragma unroll 1
+    for (; !bisect && frame + span - step < n_frames; frame += span) {
         Sample samples[LOADS_IN_FLIGHT];
 #pragma unroll
         for (u32 k = 0; k < LOADS_IN_FLIGHT; ++k, offset += stride) samples[k] = pixel[offset];
 #pragma unroll
-        for (u32 k = 0; k < LOADS_IN_FLIGHT; ++k) visit(samples[k]);
+        for (u32 k = 0; k < LOADS_IN_FLIGHT; ++k) visit(axis.slot_by_shortcut(samples[k]));
     }
-    for (; frame < n_frames; frame += step, offset += stride) visit(pixel[offset]);
+#pragma unroll 1
+    for (; frame < n_frames; frame += step, offset += stride) {
+        const Sample sample = pixel[offset];
+        visit(bisect ? axis.slot_by_bisection(widen(sample)) : axis.slot_by_shortcut(sample));
+    }
 }
 
 // One thread per pixel, looping over frames: reads coalesce and no two threads share a counter.
 // It takes any number of bins, and wins on short batches since it touches only the bins it hits.
 template <typename Sample, typename Count>
-__global__ void __launch_bounds__(256) count_in_place(
+__global__ void __launch_bounds__(256, 4) count_in_place(
     const Sample* __restrict__ frames, u32 n_frames, u64 n_pixels,
     const u32* __restrict__ table, const double* __restrict__ edges, double scale, u32 n_bins,
     Count* __restrict__ counts, u64* __restrict__ outside, bool may_saturate
@@ -95,8 +107,7 @@ __global__ void __launch_bounds__(256) count_in_place(
     Count* const bins = counts + pixel * n_bins;
     u32 underflow = 0, overflow = 0, invalid = 0;
 
-    for_each_sample(frames + pixel, n_pixels, 0, 1, n_frames, [&](Sample sample) {
-        const u32 slot = axis.slot_of(sample);
+    for_each_slot(axis, frames + pixel, n_pixels, 0, 1, n_frames, [&](u32 slot) {
         const u32 bin = slot - 1;  // underflow wraps to beyond the bins
         if (bin >= n_bins) {
             underflow += slot == 0;
@@ -126,7 +137,7 @@ __global__ void __launch_bounds__(256) count_in_place(
 // counting, lane = pixel and warps take different frames: each lane keeps to its own bank,
 // whatever the data. The block must be whole warps.
 template <typename Sample, typename Count>
-__global__ void __launch_bounds__(1024) count_in_tiles(
+__global__ void __launch_bounds__(1024, 1) count_in_tiles(
     const Sample* __restrict__ frames, u32 n_frames, u64 n_pixels,
     const u32* __restrict__ table, const double* __restrict__ edges, double scale, u32 n_bins,
     Count* __restrict__ counts, u64* __restrict__ outside
@@ -145,8 +156,7 @@ __global__ void __launch_bounds__(1024) count_in_tiles(
     if (lane < width) {
         const Axis axis{table, edges, edges[0], scale, n_bins};
         const Sample* const pixel = frames + first_pixel + lane;
-        for_each_sample(pixel, n_pixels, warp, n_warps, n_frames, [&](Sample sample) {
-            const u32 slot = axis.slot_of(sample);
+        for_each_slot(axis, pixel, n_pixels, warp, n_warps, n_frames, [&](u32 slot) {
             atomicAdd(&tile[slot / 2 * WARP_SIZE + lane], 1u << (slot % 2 * 16));
         });
     }
