@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels.device.kernel_cache import use_writable_kernel_cache
+
 # CuPy is optional and ships no type information.
 DeviceArray: TypeAlias = Any
 Stream: TypeAlias = Any
@@ -15,6 +17,8 @@ Array: TypeAlias = HostArray | DeviceArray
 
 def load_cupy() -> Any:
     """Import CuPy. Call this only once the GPU back end has been chosen."""
+    if "cupy" not in sys.modules:
+        use_writable_kernel_cache()
     import cupy
 
     return cupy
@@ -28,7 +32,11 @@ def is_device_array(array: object) -> bool:
 
 def to_host(array: Array) -> HostArray:
     """A NumPy array with the same content; a NumPy array is returned as it is."""
-    return np.asarray(array.get() if is_device_array(array) else array)  # type: ignore[union-attr]
+    if not is_device_array(array):
+        return np.asarray(array)
+    on_device: DeviceArray = array
+    with on_device.device:  # so that the copy is ordered on that GPU's current stream
+        return np.asarray(on_device.get())
 
 
 def copy_to_device(target: DeviceArray, source: HostArray, stream: Stream) -> None:

@@ -6,7 +6,7 @@ the workers are told theirs.
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,7 +23,7 @@ class Gpu:
     selector
         Its entry in ``CUDA_VISIBLE_DEVICES``: an index in PCI order, or a ``MIG-`` id.
     total_memory, free_memory
-        Bytes, or None on a device that shares the host's memory.
+        Bytes, or None where NVML does not tell, as on a device that shares the host's memory.
     """
 
     selector: str
@@ -130,6 +130,14 @@ def _look_up(entry: str, cards: list[tuple[Gpu, list[Gpu]]]) -> Gpu | None:
     def named(gpu: Gpu) -> bool:
         is_uuid = entry.startswith(("GPU-", "MIG-"))
         return gpu.uuid.startswith(entry) if is_uuid else gpu.selector == entry
+
+    if entry.startswith("MIG-GPU-") and "/" in entry:
+        # The older MIG-GPU-uuid/instance/instance form, which NVML no longer lists.
+        parent = entry.removeprefix("MIG-").partition("/")[0]
+        card = next((card for card, slices in cards if slices and card.uuid == parent), None)
+        return card and replace(
+            card, selector=entry, uuid=entry, total_memory=None, free_memory=None
+        )
 
     # A card in MIG mode stands for its first slice, as it does in CUDA.
     found = [(slices or [card])[0] for card, slices in cards if named(card)]

@@ -92,8 +92,10 @@ class Kernel:
         shared_bytes
             Dynamic shared memory per block.
         """
-        block = _xyz(self.fitting_blocks(_DEFAULT_BLOCK)[0] if block is None else block)
         try:
+            if (current := load_cupy().cuda.runtime.getDevice()) != self._device_id:
+                raise ValueError(f"it is loaded on GPU {self._device_id}, not GPU {current}")
+            block = _xyz(self.fitting_blocks(_DEFAULT_BLOCK)[0] if block is None else block)
             checked = self._accept(arguments)
             self._check_block(block, shared_bytes)
             grid = self._grid(threads, blocks, block)
@@ -116,9 +118,9 @@ class Kernel:
                 f"a block of {block} must have 1 to {self.max_block} threads "
                 f"and lie within {self._limits.block}"
             )
-        if shared_bytes > self.max_shared_bytes:
+        if not 0 <= shared_bytes <= self.max_shared_bytes:
             raise ValueError(
-                f"{shared_bytes} bytes of shared memory exceed the {self.max_shared_bytes} allowed"
+                f"shared memory must be 0 to {self.max_shared_bytes} bytes, not {shared_bytes}"
             )
 
     def _grid(
@@ -137,6 +139,8 @@ class Kernel:
 
 def _xyz(extent: Extent) -> tuple[int, ...]:
     sizes = extent if isinstance(extent, tuple) else (extent,)
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"{extent} must have one to three dimensions")
     return (*map(int, sizes), 1, 1)[:3]
 
 

@@ -38,9 +38,8 @@ def pin(array: HostArray) -> range:
         addresses = _pinned_range_holding(array)
         if addresses is None:
             addresses = _addresses(array)
-            flags = _PORTABLE if array.flags.writeable else _PORTABLE | _READ_ONLY
             try:
-                runtime.hostRegister(addresses.start, len(addresses), flags)
+                _register(addresses, array.flags.writeable)
             except runtime.CUDARuntimeError as error:
                 raise DeviceError(
                     f"CUDA could not pin {array.nbytes:,} bytes ({error}); pin a smaller array "
@@ -63,6 +62,26 @@ def is_pinned(array: HostArray) -> bool:
     """Whether `array` is C-contiguous and lies in memory pinned by `pin`."""
     with _lock:
         return array.flags.c_contiguous and _pinned_range_holding(array) is not None
+
+
+def is_partly_pinned(array: HostArray) -> bool:
+    """Whether a C-contiguous array crosses the border of pinned memory. CUDA cannot copy it."""
+    wanted = _addresses(array)
+    with _lock:
+        touches = any(r.start < wanted.stop and wanted.start < r.stop for r in list(_users))
+        return touches and _pinned_range_holding(array) is None
+
+
+def _register(addresses: range, writeable: bool) -> None:
+    runtime = load_cupy().cuda.runtime
+    try:
+        runtime.hostRegister(addresses.start, len(addresses), _PORTABLE)
+    except runtime.CUDARuntimeError:
+        if writeable:
+            raise
+        # Only for pages that are truly read-only: not every GPU supports this flag, and it
+        # would bar copies into a writeable array behind a read-only view.
+        runtime.hostRegister(addresses.start, len(addresses), _PORTABLE | _READ_ONLY)
 
 
 def _addresses(array: HostArray) -> range:

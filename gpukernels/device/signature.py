@@ -53,6 +53,8 @@ class Parameter:
             raise TypeError(f"{self.name} must hold {self.dtype}, not {value.dtype}")
         if not value.flags.c_contiguous:
             raise ValueError(f"{self.name} must be C-contiguous")
+        if value.data.ptr % self.dtype.itemsize:
+            raise ValueError(f"{self.name} must be aligned to {self.dtype.itemsize} bytes")
         if value.device.id != device_id:
             raise ValueError(f"{self.name} is on GPU {value.device.id}, not GPU {device_id}")
         return value

@@ -34,13 +34,10 @@ class BatchUploader:
         self._batch_shape = batch_shape
         self._dtype = dtype
         self._threads = threads
+        # One allocation, so that a refusal leaves no half of it charged to the budget.
+        both = workspace.empty((2, *batch_shape), dtype, "two batches of frames (see batch_size)")
         self._buffers = [
-            _Buffer(
-                workspace.empty(batch_shape, dtype, "a batch of frames (see batch_size)"),
-                workspace.new_event(),
-                workspace.new_event(),
-            )
-            for _ in range(2)
+            _Buffer(both[half], workspace.new_event(), workspace.new_event()) for half in range(2)
         ]
         self._copy_stream = workspace.new_stream()
         self._filled = 0

@@ -18,7 +18,9 @@ from gpukernels.device.arrays import (
     fill_with_zeros,
     load_cupy,
 )
-from gpukernels.device.errors import GpuMemoryError
+from gpukernels.device.errors import DeviceError, GpuMemoryError
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class Workspace:
@@ -55,6 +57,7 @@ class Workspace:
 
     def new_stream(self) -> Stream:
         """A stream that runs beside all others, the default stream included."""
+        self._require_open()
         with self.device:
             self._streams.append(self._cupy.cuda.Stream(non_blocking=True))
         return self._streams[-1]
@@ -66,10 +69,10 @@ class Workspace:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike, purpose: str) -> DeviceArray:
         """An uninitialised device array. `purpose` names it if it does not fit."""
+        self._require_open()
         n_bytes = prod(shape) * np.dtype(dtype).itemsize
         with self.device:
-            self._require_room(n_bytes, purpose)
-            memory = self._cupy.cuda.MemoryPointer(self._cupy.cuda.Memory(n_bytes), 0)
+            memory = self._cupy.cuda.MemoryPointer(self._allocate(n_bytes, purpose), 0)
             array = self._cupy.ndarray(shape, dtype, memptr=memory)
         self.used += n_bytes
         return array
@@ -85,6 +88,8 @@ class Workspace:
         """A device copy of `array`, complete on return."""
         copy = self.empty(array.shape, array.dtype, purpose)
         contiguous = np.ascontiguousarray(array)
+        if pinning.is_partly_pinned(contiguous):
+            contiguous = contiguous.copy()
         with self.device:
             copy_to_device(copy, contiguous, self.stream)
             self.stream.synchronize()
@@ -108,6 +113,7 @@ class Workspace:
 
     def pin(self, array: HostArray) -> None:
         """Pin `array` and keep it alive until the workspace closes."""
+        self._require_open()
         if array.size:
             with self.device:
                 self._pins.append((pinning.pin(array), array))
@@ -139,26 +145,41 @@ class Workspace:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _require_room(self, n_bytes: int, purpose: str) -> None:
+    def _require_open(self) -> None:
+        if not self._release.alive:
+            raise DeviceError("This workspace is closed; create a new one.")
+
+    def _allocate(self, n_bytes: int, purpose: str) -> Any:
         if self.budget is not None and self.used + n_bytes > self.budget:
             raise GpuMemoryError(
                 f"No room for {purpose}: {n_bytes:,} bytes on top of {self.used:,} exceed the GPU "
                 f"memory budget of {self.budget:,}; raise it or work on less at a time."
             )
-        if n_bytes > self.device.mem_info[0]:
+        # Only trying tells: the driver rounds sizes up, and other processes share the card.
+        memory = self._try_to_allocate(n_bytes)
+        if memory is None:
             self._cupy.get_default_memory_pool().free_all_blocks()
-        free = self.device.mem_info[0]
-        if n_bytes > free:
+            memory = self._try_to_allocate(n_bytes)
+        if memory is None:
             raise GpuMemoryError(
-                f"No room for {purpose}: {n_bytes:,} bytes are needed and the GPU has {free:,} "
-                "free; work on less at a time or use device='cpu'."
+                f"No room for {purpose}: {n_bytes:,} bytes are needed and the GPU has "
+                f"{self.device.mem_info[0]:,} free; work on less at a time or use device='cpu'."
             )
+        return memory
+
+    def _try_to_allocate(self, n_bytes: int) -> Any | None:
+        try:
+            return self._cupy.cuda.Memory(n_bytes)
+        except self._cupy.cuda.runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            return None
 
 
 def _release(device: Any, streams: list[Stream], pins: list[tuple[range, HostArray]]) -> None:
     # After a fault every CUDA call fails. That error has been raised already; do not bury it.
     failure = load_cupy().cuda.runtime.CUDARuntimeError
-    with ExitStack() as current:
+    with suppress(failure), ExitStack() as current:
         with suppress(failure):
             current.enter_context(device)
             for stream in streams:

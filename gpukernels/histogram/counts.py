@@ -21,11 +21,11 @@ class SaturationWarning(UserWarning):
     """Some bins reached the maximum of the storage dtype and stopped counting."""
 
 
-def one_of(name: str, dtype: DTypeLike, allowed: tuple[str, ...]) -> np.dtype[Any]:
+def one_of(name: str, dtype: DTypeLike | None, allowed: tuple[str, ...]) -> np.dtype[Any]:
     """`dtype` in native byte order, or a TypeError that lists what is allowed."""
     try:
-        found = np.dtype(dtype).name
-    except TypeError:
+        found = "None" if dtype is None else np.dtype(dtype).name  # NumPy reads None as float64
+    except (TypeError, ValueError):
         found = repr(dtype)
     if found not in allowed:
         raise TypeError(f"{name} must be one of {', '.join(allowed)}, not {found}.")

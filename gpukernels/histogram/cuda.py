@@ -18,6 +18,7 @@ from gpukernels.device.arrays import (
     load_cupy,
     to_host,
 )
+from gpukernels.device.pinning import is_partly_pinned
 from gpukernels.device.signature import cuda_type
 from gpukernels.device.uploader import BatchUploader
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
@@ -38,7 +39,7 @@ MODULE = CudaModule(
 _TILE_PIXELS = 32
 # With fewer frames than n_bins over this, a tile is mostly cleared and swept for nothing.
 _BINS_PER_FRAME_WORTH_TILES = 16
-_COUNTERS_PER_TRANSFER = 1 << 22
+_BYTES_PER_TRANSFER = 16 << 20
 
 
 class LaunchShape(NamedTuple):
@@ -110,17 +111,30 @@ class CudaCounter:
         """Copy part of `totals` into `out`, on the host or the device."""
         with self._workspace.callers_stream() as stream:
             if is_device_array(out):
+                self._require_own_gpu(out, "The output is")
                 load_cupy().copyto(out, live, casting="unsafe")
-            elif out.dtype == live.dtype and out.flags.c_contiguous:
+            elif out.dtype == live.dtype and out.flags.c_contiguous and not is_partly_pinned(out):
                 copy_to_host(out, live, stream)
             else:
-                step = max(1, _COUNTERS_PER_TRANSFER // live[0].size)
+                step = max(1, _BYTES_PER_TRANSFER // live[0].nbytes)
                 for start in range(0, len(live), step):
                     out[start : start + step] = to_host(live[start : start + step])
 
+    def new_result(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+        """An uninitialised array on this counter's GPU, for the caller to keep."""
+        with self._workspace.device:
+            return load_cupy().empty(shape, dtype)
+
+    def as_result(self, array: HostArray) -> DeviceArray:
+        """A copy of `array` on this counter's GPU, for the caller to keep."""
+        with self._workspace.device:
+            return load_cupy().asarray(array)
+
     def absorb(self, counts: Array, outside: Array, n_frames: int) -> None:
         """Add the `totals` of another counter, which has seen `n_frames`."""
-        for ours, theirs in ((self._counts, counts), (self._outside, outside)):
+        pairs = [(self._counts, counts), (self._outside, outside)]
+        # The larger first: if memory is short, the merge fails before it has changed anything.
+        for ours, theirs in sorted(pairs, key=lambda pair: -pair[0].nbytes):
             self._add_counters(ours.reshape(-1), theirs.reshape(-1))
         self._highest_possible_count += n_frames
 
@@ -142,12 +156,15 @@ class CudaCounter:
         self._workspace.close()
         self._counts = self._outside = self._edges = self._table = self._uploader = None
 
-    def _add_from_device(self, frames: DeviceArray) -> None:
-        if frames.device.id != self._workspace.device.id:
+    def _require_own_gpu(self, array: DeviceArray, subject: str) -> None:
+        if array.device.id != self._workspace.device.id:
             raise ValueError(
-                f"The frames are on GPU {frames.device.id} and the histogram on GPU "
-                f"{self._workspace.device.id}; create it while the frames' GPU is current."
+                f"{subject} on GPU {array.device.id} and the histogram on GPU "
+                f"{self._workspace.device.id}; create both while the same GPU is current."
             )
+
+    def _add_from_device(self, frames: DeviceArray) -> None:
+        self._require_own_gpu(frames, "The frames are")
         # Strided frames are copied first, so take those a batch at a time.
         step = len(frames) if frames.flags.c_contiguous else self._batch_shape[0]
         with self._workspace.callers_stream() as stream:
@@ -164,13 +181,15 @@ class CudaCounter:
                 # Their owner may count on, or close, on a stream that we cannot order.
                 stream.synchronize()
             return
-        for start in range(0, ours.size, _COUNTERS_PER_TRANSFER):
-            part = slice(start, start + _COUNTERS_PER_TRANSFER)
+        step = _BYTES_PER_TRANSFER // ours.dtype.itemsize
+        for start in range(0, ours.size, step):
+            part = slice(start, start + step)
             piece = to_host(theirs[part])
             with workspace.device, workspace.borrow(piece, "the counts to merge") as copy:
                 kernel.launch(
                     ours[part], copy, copy.size, threads=copy.size, stream=workspace.stream
                 )
+            del copy  # or two pieces would be held while the budget counts one
 
     def _count_batch(self, frames: DeviceArray) -> None:
         self._count(frames, self._workspace.stream)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from gpukernels.device import Backend, Device, select_backend
-from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy
+from gpukernels.device.arrays import Array, HostArray, is_device_array
 from gpukernels.device.threads import default_threads
 from gpukernels.histogram.axis import Axis, positive_integer
 from gpukernels.histogram.counts import (
@@ -103,6 +103,8 @@ class PixelHistogram:
             None if batch_size is None else positive_integer("batch_size", batch_size)
         )
         threads = default_threads() if threads is None else positive_integer("threads", threads)
+        if gpu_memory_limit is not None:
+            gpu_memory_limit = positive_integer("gpu_memory_limit", gpu_memory_limit)
         self._backend = select_backend(device)
         self._n_frames = 0
         self._is_prepared = self._results_on_device = False
@@ -229,7 +231,8 @@ class PixelHistogram:
         """Samples that a full bin could not take, as ``(rows, cols)`` uint64."""
         with self._lock:
             lost = self._lost_samples()
-            return load_cupy().asarray(lost) if self._results_on_device else lost
+            gpu = self._gpu_for_results()
+            return gpu.as_result(lost) if gpu else lost
 
     def merge(self, other: "PixelHistogram") -> Self:
         """Add the counts of `other`, which is left as it is and may be on either back end.
@@ -245,9 +248,10 @@ class PixelHistogram:
             ours, theirs = getattr(self, name), getattr(other, name)
             if ours != theirs:
                 raise ValueError(f"Histograms merge only with one {name}: {ours} is not {theirs}.")
-        first, second = sorted((self, other), key=id)  # a fixed order cannot deadlock
-        with first._lock, second._lock:
-            self._counter.absorb(*other._counter.totals(), other._n_frames)
+        first, second = sorted((self._lock, other._lock), key=id)  # a fixed order cannot deadlock
+        with first, second:
+            counts, outside = other._counter.totals()
+            self._counter.absorb(counts, outside, other._n_frames)
             self._n_frames += other._n_frames
         return self
 
@@ -349,9 +353,14 @@ class PixelHistogram:
 
     def _read(self, live: Array, dtype: np.dtype[Any], out: Array | None = None) -> Array:
         if out is None:
-            out = (load_cupy() if self._results_on_device else np).empty(live.shape, dtype)
+            gpu = self._gpu_for_results()
+            out = gpu.new_result(live.shape, dtype) if gpu else np.empty(live.shape, dtype)
         self._counter.read(live, out)
         return out
+
+    def _gpu_for_results(self) -> CudaCounter | None:
+        counter = self._counter
+        return counter if self._results_on_device and isinstance(counter, CudaCounter) else None
 
     def _lost_samples(self) -> HostArray:
         counter = self._counter
