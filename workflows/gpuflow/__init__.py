@@ -1,0 +1,69 @@
+"""Heavy imaging jobs on every GPU you have.
+
+Each job is a function ``f(source, out, **options)`` that writes a Zarr result and returns it as
+a lazy `xarray.Dataset`. `RunOptions` lists the options that they all take.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpuflow.errors import (
+    ClusterError,
+    DamagedDataError,
+    GpuflowError,
+    GpuflowWarning,
+    InputError,
+    MissingExtraError,
+    PlanError,
+    ResultConflictError,
+)
+from gpukernels import __version__
+
+if TYPE_CHECKING:
+    from gpuflow.io.readers import open_frames
+    from gpuflow.io.result import open_result
+    from gpuflow.jobs.histogram import pixel_histogram
+    from gpuflow.jobs.ingest import ingest
+    from gpuflow.plots import plot
+    from gpuflow.runtime import Plan, RunOptions
+
+__all__ = [
+    "ClusterError",
+    "DamagedDataError",
+    "GpuflowError",
+    "GpuflowWarning",
+    "InputError",
+    "MissingExtraError",
+    "Plan",
+    "PlanError",
+    "ResultConflictError",
+    "RunOptions",
+    "__version__",
+    "ingest",
+    "open_frames",
+    "open_result",
+    "pixel_histogram",
+    "plot",
+]
+
+# Imported when first used: Dask, Numba and xarray take seconds that `gpuflow --help` should not.
+_MODULES = {
+    "Plan": "runtime",
+    "RunOptions": "runtime",
+    "ingest": "jobs.ingest",
+    "open_frames": "io.readers",
+    "open_result": "io.result",
+    "pixel_histogram": "jobs.histogram",
+    "plot": "plots",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'gpuflow' has no attribute {name!r}")
+        return getattr(import_module(f"gpuflow.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -86,6 +86,6 @@ class Source(ABC):
 
 
 def whole_frame_chunks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
-    """Chunks for a source that has none: about 16 MB, or less so that a small stack can be split."""
+    """Chunks for a source that has none: about 16 MB, or less so that a small stack splits."""
     frame_bytes = max(1, prod(shape[1:]) * dtype.itemsize)
     return (max(1, min(CHUNK_BYTES // frame_bytes, -(-shape[0] // _MIN_CHUNKS))), *shape[1:])

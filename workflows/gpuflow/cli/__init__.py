@@ -1,0 +1,47 @@
+"""The ``gpuflow`` command. Heavy packages are imported only by the command that runs."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from gpuflow import GpuflowError, GpuflowWarning, __version__
+from gpuflow.cli import demo, inspection, jobs
+from gpuflow.cli.arguments import Parser
+
+__all__ = ["main"]
+
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    from gpukernels.device import DeviceError
+
+    with warnings.catch_warnings(action="default", category=GpuflowWarning):
+        warnings.showwarning = lambda message, *details: _complain(f"warning: {message}")
+        try:
+            return int(arguments.command(arguments) or 0)
+        except (GpuflowError, DeviceError) as error:
+            _complain(f"error: {error}")
+        except OSError as error:
+            _complain(f"error: {error}; put that right and run the same command again to resume.")
+        except KeyboardInterrupt:
+            _complain("interrupted; run the same command again, without --overwrite, to resume.")
+            return _INTERRUPTED
+    return _BAD_INPUT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="gpuflow", description="Heavy imaging jobs on every GPU you have.")
+    parser.add_argument("--version", action="version", version=f"gpuflow {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (jobs, inspection, demo):
+        module.add_commands(commands)
+    return parser
+
+
+def _complain(message: str) -> None:
+    print(f"gpuflow: {message}", file=sys.stderr)

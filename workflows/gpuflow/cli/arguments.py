@@ -1,0 +1,98 @@
+"""Arguments that several commands share."""
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+import gpuflow
+
+if TYPE_CHECKING:
+    from gpuflow.io.source import Source
+
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"
+Command: TypeAlias = Callable[[argparse.Namespace], int | None]
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line."""
+
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when a like-named option is added.
+        super().__init__(allow_abbrev=False, **settings)
+        # Before Python 3.13, -1e3 is taken for an option.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
+
+    def error(self, message: str) -> NoReturn:
+        """Exit with status 2."""
+        self.exit(2, f"gpuflow: error: {message}; see '{self.prog} --help'.\n")
+
+
+def add_command(commands: Commands, name: str, command: Command) -> argparse.ArgumentParser:
+    """Add a command, described by its function's docstring."""
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=command.__doc__, description=command.__doc__
+    )
+    parser.set_defaults(command=command)
+    return parser
+
+
+def add_frames(parser: argparse.ArgumentParser, name: str) -> None:
+    """The source and the output of a job on frames."""
+    parser.add_argument(
+        "source",
+        metavar=name,
+        help="a Zarr store, an npy, npz, TIFF or binary file, or a folder or quoted glob of images",
+    )
+    parser.add_argument("out", metavar="OUT", help="the Zarr store to write")
+    binary = parser.add_argument_group("headerless binary input")
+    binary.add_argument("--shape", type=int, nargs=2, metavar=("ROWS", "COLS"), help="of a frame")
+    binary.add_argument("--dtype", help="such as uint16, or '>u2' for big-endian")
+    binary.add_argument("--offset", type=int, default=0, metavar="BYTES", help="to skip first")
+
+
+def frames_of(arguments: argparse.Namespace) -> "Source":
+    """The source that `add_frames` described."""
+    shape = arguments.shape and tuple(arguments.shape)
+    return gpuflow.open_frames(
+        arguments.source, frame_shape=shape, dtype=arguments.dtype, offset=arguments.offset
+    )
+
+
+def add_device_and_workers(parser: "argparse._ActionsContainer") -> None:
+    """Where to run on this machine."""
+    parser.add_argument(
+        "--device",
+        choices=("auto", "gpu", "cpu"),
+        default="auto",
+        help="gpu uses GPUs or fails; auto, the default, takes them if they work",
+    )
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="local workers to start; 0 runs in this process"
+    )
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    """The options of every job."""
+    group = parser.add_argument_group("running")
+    add_device_and_workers(group)
+    add = group.add_argument
+    add("--scheduler", metavar="ADDRESS", help="use this Dask scheduler")
+    add("--scheduler-file", metavar="FILE", help="use the Dask scheduler that this file names")
+    add("--memory-limit", metavar="SIZE", help="host memory per worker, such as 8GB")
+    add(
+        "--checkpoint-every",
+        type=float,
+        default=60.0,
+        metavar="SECONDS",
+        help="how often tasks save their work (default: 60)",
+    )
+    add("--dry-run", action="store_true", help="print the plan and write nothing")
+    add("--overwrite", action="store_true", help="start afresh, replacing an earlier result")
+    add("--report", metavar="FILE.html", help="save Dask's performance report")
+    add("--quiet", action="store_true", help="print only warnings and errors")
+
+
+def run_options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The `RunOptions` that `add_run_options` described."""
+    return {k: v for k, v in vars(arguments).items() if k in gpuflow.RunOptions.__annotations__}

@@ -1,0 +1,1 @@
+"""One module per workflow: what to do with a batch, and how to merge."""

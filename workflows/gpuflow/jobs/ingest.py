@@ -1,0 +1,143 @@
+"""Copy frames into a chunked, checksummed Zarr store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Unpack
+
+from numpy.typing import NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.io.paths import PathLike
+from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.source import CHUNK_BYTES, Source
+from gpuflow.runtime import (
+    Arrays,
+    Context,
+    FrameJob,
+    Memory,
+    Output,
+    Plan,
+    ResultStore,
+    RunOptions,
+    Setting,
+    run,
+)
+from gpukernels.device import Backend
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_BATCH_BYTES = 64 << 20
+_MAX_STEP_BYTES = 256 << 20
+_MAX_CHUNK_BYTES = 2**31 - 32  # Blosc's limit
+_COPIES_WHILE_ENCODING = 3
+
+
+def ingest(
+    source: SourceLike,
+    out: PathLike,
+    *,
+    chunks: int | Sequence[int] | None = None,
+    **options: Unpack[RunOptions],
+) -> "xr.Dataset | Plan":
+    """Copy a stack of frames, of any size, into a Zarr store that jobs read quickly.
+
+    Parameters
+    ----------
+    source
+        Anything that `open_frames` reads, or what it returned.
+    out
+        Where the store goes.
+    chunks
+        Frames per chunk, or ``(frames, rows, cols)``. By default, whole frames of about 16 MB.
+    options
+        See `RunOptions`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``frames`` (frame, row, col), with a last dimension ``channel`` for colour. Values and
+        dtype are the source's. With ``dry_run=True``, the `Plan`.
+    """
+    return run(IngestJob(open_frames(source), chunks), out, **options)
+
+
+class IngestJob(FrameJob):
+    """Steps and bands end on the borders of the output's chunks, so each chunk has one writer."""
+
+    name = "ingest"
+    uses_gpu = False
+
+    def __init__(self, source: Source, chunks: int | Sequence[int] | None) -> None:
+        self._chunks = _chunk_shape(source, chunks)
+        super().__init__(
+            source, step_frames=_step_frames(source, self._chunks[0]), band_rows=self._chunks[1]
+        )
+
+    def parameters(self) -> dict[str, Any]:
+        """The chunk shape."""
+        return {"chunks": list(self._chunks)}
+
+    def outputs(self) -> list[Output]:
+        """The frames."""
+        shape = self.source.shape
+        dims = ("frame", "row", "col", "channel")[: len(shape)]
+        frames = Output("frames", dims, shape, self.source.dtype, self._chunks)
+        return [frames, *self.pixel_coordinates()]
+
+    def batch_steps(self, parts: range, backend: Backend) -> int:
+        """Enough chunks to keep the encoding threads busy."""
+        return self.steps_within(parts, _BATCH_BYTES)
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """Reading and encoding one batch each."""
+        frames = max(self.batch_frames(setting), self._chunks[0])
+        encoding = _COPIES_WHILE_ENCODING * frames * self.frame_bytes(parts)
+        return Memory({**self.reading_memory(parts, setting), "encoding": encoding})
+
+    def start(self, parts: range, context: Context) -> "_Copier":
+        """Batches go straight to the store."""
+        return _Copier(self, parts, context.result)
+
+    def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
+        """There is nothing to merge."""
+        return {}
+
+    def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
+        """There is nothing left to write."""
+
+
+@dataclass
+class _Copier:
+    job: IngestJob
+    parts: range
+    result: ResultStore
+
+    def add(self, steps: range, batch: NDArray[Any]) -> None:
+        self.result.write("frames", self.job.region(self.parts, steps), batch)
+
+    def snapshot(self) -> list[Arrays]:
+        return [{} for _ in self.parts]
+
+
+def _chunk_shape(source: Source, chunks: int | Sequence[int] | None) -> tuple[int, ...]:
+    if chunks is None:
+        chunks = max(1, CHUNK_BYTES // (prod(source.shape[1:]) * source.dtype.itemsize))
+    sizes = list(chunks) if isinstance(chunks, Sequence) else [chunks]
+    if len(sizes) not in (1, 3) or not all(isinstance(n, Integral) and n >= 1 for n in sizes):
+        raise InputError(
+            f"chunks must be FRAMES or FRAMES ROWS COLS, each at least 1, not {chunks!r}."
+        )
+    sizes += source.shape[len(sizes) :]
+    shape = tuple(max(1, min(int(size), n)) for size, n in zip(sizes, source.shape, strict=True))
+    if prod(shape) * source.dtype.itemsize > _MAX_CHUNK_BYTES:
+        raise InputError(f"A chunk of {shape} {source.dtype} exceeds 2 GiB; give smaller chunks.")
+    return shape
+
+
+def _step_frames(source: Source, chunk_frames: int) -> int:
+    """Whole output chunks that span one of the source's, so that few are decoded twice."""
+    longest = _MAX_STEP_BYTES // (prod(source.shape[1:]) * source.dtype.itemsize)
+    return chunk_frames * max(1, min(-(-source.chunks[0] // chunk_frames), longest // chunk_frames))

@@ -1,0 +1,28 @@
+"""Planning, scheduling, merging, resuming and progress, written once for every job.
+
+To add a workflow, subclass `FrameJob` (or `Job`) and call `run`. See docs/architecture.md.
+"""
+
+from gpuflow.io.result import Output, ResultStore
+from gpuflow.runtime.frames import FrameJob
+from gpuflow.runtime.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
+from gpuflow.runtime.options import RunOptions
+from gpuflow.runtime.plan import Plan
+from gpuflow.runtime.runner import run
+
+__all__ = [
+    "Accumulator",
+    "Arrays",
+    "Context",
+    "FrameJob",
+    "Job",
+    "Load",
+    "Memory",
+    "Output",
+    "Plan",
+    "ResultStore",
+    "RunOptions",
+    "Setting",
+    "Units",
+    "run",
+]

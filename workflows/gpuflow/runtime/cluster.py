@@ -1,0 +1,143 @@
+"""Start a local cluster, or connect to an existing one."""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from distributed import Client, LocalCluster, Nanny
+from distributed.core import Status
+
+from gpuflow.errors import ClusterError, MissingExtraError
+from gpuflow.runtime.options import Options
+from gpuflow.runtime.resources import Resources
+from gpukernels.device import cuda_install_command, find_gpus
+
+
+class _HiddenMain:
+    """While entered, new processes do not run the user's script again.
+
+    multiprocessing re-imports the main module in a child unless its spec is named ``__main__``,
+    which floods a script that lacks the guard with tracebacks.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entered = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._entered:
+                main = sys.modules["__main__"]
+                self._spec, main.__spec__ = main.__spec__, ModuleSpec("__main__", None)
+            self._entered += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._entered -= 1
+            if not self._entered:
+                sys.modules["__main__"].__spec__ = self._spec
+
+
+_hidden_main = _HiddenMain()
+
+
+class _ScriptSafeNanny(Nanny):
+    async def instantiate(self) -> Status:
+        with _hidden_main:
+            return await super().instantiate()
+
+
+@contextmanager
+def existing_client(options: Options) -> Iterator[Client | None]:
+    """The client for the cluster that `options` name or imply, or None if there is none."""
+    if options.client is not None:
+        yield options.client
+    elif options.scheduler is not None or options.scheduler_file is not None:
+        with _connect(options) as client:
+            yield client
+    else:
+        yield _current_client() if options.workers is None else None
+
+
+def _current_client() -> Client | None:
+    try:
+        client: Client = Client.current()
+    except ValueError:
+        return None
+    return client
+
+
+def _connect(options: Options) -> Client:
+    file = None if options.scheduler_file is None else os.fspath(options.scheduler_file)
+    if file is not None and not Path(file).is_file():
+        raise ClusterError(f"There is no scheduler file {file}; start the scheduler first.")
+    try:
+        return Client(options.scheduler, scheduler_file=file, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ClusterError(
+            f"Cannot reach the scheduler at {options.scheduler or file} ({error}); "
+            "check the address and that it is running."
+        ) from error
+
+
+@contextmanager
+def local_client(resources: Resources) -> Iterator[Client]:
+    """Start a worker per GPU, or CPU workers, listening on loopback only."""
+    settings: dict[str, Any] = {
+        "n_workers": len(resources.devices),
+        "threads_per_worker": 1,
+        "memory_limit": resources.host_memory,
+        "host": "127.0.0.1",
+        "protocol": "tcp",
+        "scheduler_port": 0,
+        # The dashboard ignores `host`, and would listen on every interface.
+        "dashboard_address": "127.0.0.1:0",
+        "worker_dashboard_address": "127.0.0.1:0",
+        "worker_class": _ScriptSafeNanny,
+        # Failures reach the client, which reports them once.
+        "silence_logs": logging.CRITICAL,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(_environment_restored())
+        if resources.backend == "gpu":
+            # The indices are NVML's. CUDA's own default order puts the fastest card first.
+            order = {"distributed.nanny.environ.CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            stack.enter_context(dask.config.set(order))
+            selectors = [gpu.selector for gpu in find_gpus()][: len(resources.devices)]
+            cluster = _cuda_cluster_class()(CUDA_VISIBLE_DEVICES=selectors, **settings)
+        else:
+            cluster = LocalCluster(processes=True, **settings)
+        stack.enter_context(cluster)
+        yield stack.enter_context(Client(cluster, set_as_default=False))
+
+
+def _cuda_cluster_class() -> Any:
+    try:
+        from dask_cuda import LocalCUDACluster
+    except ImportError as error:
+        raise MissingExtraError(
+            f"GPU workers need dask-cuda; install it with: {cuda_install_command()}"
+        ) from error
+    return LocalCUDACluster
+
+
+@contextmanager
+def _environment_restored() -> Iterator[None]:
+    """Nannies set OMP_NUM_THREADS and others in the client's own environment."""
+    names = dask.config.get("distributed.nanny.pre-spawn-environ")
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

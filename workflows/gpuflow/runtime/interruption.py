@@ -1,0 +1,49 @@
+"""Turn Ctrl-C and SIGTERM into an orderly stop."""
+
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Self
+
+from gpuflow.runtime.tasks import StoppedError
+
+
+class Interruption:
+    """Holds a signal back until the work is saved and the cluster closed, then delivers it.
+
+    A second Ctrl-C is not held back. Only the main thread gets signals, so in any other this
+    does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._earlier_handlers: dict[int, Any] = {}
+        self._received: int | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def divert_to(self, request_stop: Callable[[], None]) -> None:
+        """From now on, a signal calls `request_stop`."""
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if self._received is not None and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._received = self._received or number
+            request_stop()
+
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._earlier_handlers[number] = signal.signal(number, handle)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler)
+        if self._received is not None:
+            try:
+                signal.raise_signal(self._received)
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt from None
+            if kind is StoppedError:  # The program's own handler let it pass.
+                raise KeyboardInterrupt from None

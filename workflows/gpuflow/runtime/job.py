@@ -1,0 +1,163 @@
+"""What a workflow tells the runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from gpuflow.io.result import Output, ResultStore
+from gpuflow.io.source import Source, Stamp
+from gpukernels.device import Backend
+
+#: The partial result of one part: named host arrays, which can be saved without pickling.
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Units:
+    """The work units: every *part* of the output crossed with every *step* of the input.
+
+    Parts are independent of each other, while steps are reduced over. Units must follow from
+    the input and the parameters alone.
+
+    Attributes
+    ----------
+    groups
+        Consecutive ranges of part numbers, from 0. The parts of a group read the same stored
+        objects, so the planner keeps them in one task if they fit.
+    """
+
+    groups: Sequence[range]
+    n_steps: int
+
+    def __len__(self) -> int:
+        return self.groups[-1].stop * self.n_steps
+
+
+class Load(NamedTuple):
+    """How much input some units are: in the job's `item`s for progress, and in decoded bytes."""
+
+    items: float
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How a task runs. None of this may change its result."""
+
+    backend: Backend
+    threads: int
+    batch_steps: int
+
+
+@dataclass(frozen=True)
+class Context(Setting):
+    """What a running task has.
+
+    Attributes
+    ----------
+    result
+        For output that belongs to a single step and needs no merging. Such writes may be repeated.
+    resources
+        Closed when the task ends.
+    """
+
+    result: ResultStore
+    resources: ExitStack
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The most bytes that a task holds, by purpose, and the size of its partial result."""
+
+    host: Mapping[str, int] = field(default_factory=dict)
+    gpu: Mapping[str, int] = field(default_factory=dict)
+    partial: int = 0
+
+
+class Accumulator(Protocol):
+    """The running state of one task."""
+
+    def add(self, steps: range, batch: Any) -> None:
+        """Take in what the job's reader returned for `steps`. It is valid until this returns."""
+
+    def snapshot(self) -> Sequence[Arrays]:
+        """The partial result of each part so far. It need only be valid until the next `add`."""
+
+
+class Job(ABC):
+    """A workflow. It holds no scheduling, retry, progress or resume code.
+
+    A job is pickled to each worker once. Its methods must be pure, since any task may run twice.
+
+    Attributes
+    ----------
+    name
+        Names the workflow in results and on the dashboard.
+    item
+        What the progress bar counts.
+    uses_gpu
+        False if the job has no kernel, and so runs on the CPU whatever `device` says.
+    source
+        The input.
+    """
+
+    name: str
+    item = "frames"
+    uses_gpu = True
+    source: Source
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Any]:
+        """As JSON data, all that decides the result besides `source`. Hash large values."""
+
+    @abstractmethod
+    def outputs(self) -> Sequence[Output]:
+        """The arrays of the result."""
+
+    @abstractmethod
+    def units(self) -> Units:
+        """The work units."""
+
+    @abstractmethod
+    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
+        """The present state of the stored objects behind one step of a group."""
+
+    @abstractmethod
+    def load(self, parts: range, steps: range) -> Load:
+        """How much input these units are."""
+
+    @abstractmethod
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """What a task needs for `parts`."""
+
+    def batch_steps(self, parts: range, backend: Backend) -> int:
+        """How many steps to read and add at a time, memory permitting."""
+        return 1
+
+    @abstractmethod
+    def reader(self, parts: range, context: Context) -> Callable[[range], Any]:
+        """A function that reads a batch of steps. It runs in a thread, one batch ahead of `add`."""
+
+    @abstractmethod
+    def start(self, parts: range, context: Context) -> Accumulator:
+        """An empty accumulator for `parts`."""
+
+    @abstractmethod
+    def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
+        """Combine one part's results for adjacent steps, changing neither.
+
+        The worker count decides how merges nest, so this must be exactly associative: sum in
+        integers or fixed point.
+        """
+
+    @abstractmethod
+    def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
+        """Store one part, given its result over all steps."""
+
+    def finish(self, result: ResultStore) -> Sequence[str]:
+        """Run in the client once all parts are stored. Returns warnings for the user."""
+        return ()

@@ -1,0 +1,79 @@
+"""Partial results and the tree in which they meet."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from typing import TypeVar
+
+from gpuflow.runtime.job import Arrays, Job
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Partial:
+    """The result of consecutive parts over consecutive steps.
+
+    Attributes
+    ----------
+    stamp
+        The state of the input when it was read; see `stamps`.
+    reused_steps
+        How many of the steps came from a checkpoint.
+    levels
+        How many levels of merges lie below.
+    saved
+        Whether checkpoints cover all of it.
+    """
+
+    parts: range
+    steps: range
+    arrays: Sequence[Arrays]
+    stamp: int
+    reused_steps: int = 0
+    levels: int = 0
+    saved: bool = False
+
+    def __sizeof__(self) -> int:
+        """Dask decides by this what to move and what to spill."""
+        return sum(array.nbytes for part in self.arrays for array in part.values())
+
+
+def merge(job: Job, partials: Sequence[Partial]) -> Partial:
+    """A new partial from adjacent ones. These stay as they are, so a retry is harmless."""
+    for earlier, later in pairwise(partials):
+        if earlier.parts != later.parts or earlier.steps.stop != later.steps.start:
+            raise RuntimeError(
+                f"Steps {earlier.steps} of parts {earlier.parts} do not adjoin steps {later.steps} "
+                f"of parts {later.parts}: merging them would lose or repeat input."
+            )
+    by_part = zip(*(partial.arrays for partial in partials), strict=True)
+    return Partial(
+        partials[0].parts,
+        range(partials[0].steps.start, partials[-1].steps.stop),
+        [reduce(job.merge, pieces) for pieces in by_part],
+        stamp=reduce(int.__xor__, (partial.stamp for partial in partials)),
+        reused_steps=sum(partial.reused_steps for partial in partials),
+        levels=1 + max(partial.levels for partial in partials),
+        saved=all(partial.saved for partial in partials),
+    )
+
+
+def reduce_as_tree(leaves: Iterable[T], combine: Callable[..., T], fan_in: int) -> T:
+    """Combine `leaves` in order, `fan_in` at a time, each as early as it can be.
+
+    Examples
+    --------
+    >>> reduce_as_tree("abcde", lambda *nodes: f"({' '.join(nodes)})", fan_in=2)
+    '(((a b) (c d)) e)'
+    """
+    stack: list[T] = []
+    for count, leaf in enumerate(leaves, start=1):
+        stack.append(leaf)
+        while count % fan_in == 0:
+            stack[-fan_in:] = [combine(*stack[-fan_in:])]
+            count //= fan_in
+    while len(stack) > 1:
+        stack[-fan_in:] = [combine(*stack[-fan_in:])]
+    return stack[0]

@@ -1,0 +1,226 @@
+"""Divide a job's units into tasks that fit the workers."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from dask.utils import format_bytes
+
+from gpuflow.errors import PlanError
+from gpuflow.runtime.job import Job, Memory, Setting
+from gpuflow.runtime.ledger import Record
+from gpuflow.runtime.resources import Resources
+
+_PYTHON_BYTES = {"cpu": 400 << 20, "gpu": 1000 << 20}
+# Dask pauses a worker at this share of its memory limit.
+_USABLE_HOST_SHARE = 0.8
+_USABLE_GPU_SHARE = 0.9
+
+# A merge moves a whole partial between workers, so a task reads many times that much.
+_INPUT_PER_PARTIAL = 64
+_MIN_TASK_BYTES = 4 << 30
+# Partials this small merge in milliseconds, so more tasks balance the load at no cost.
+_SMALL_PARTIAL_BYTES = 8 << 20
+_SMALL_TASKS_PER_WORKER = 8
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Parts that are reduced together: a task for each of `leaves`, then a tree of merges."""
+
+    group: range
+    parts: range
+    leaves: Sequence[range]
+    saved: Sequence[range]
+    setting: Setting
+    memory: Memory
+
+    @property
+    def fan_in(self) -> int:
+        """How many partials one merge takes."""
+        return _fan_in(self.memory.partial)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a job will run. Print it for a table.
+
+    Attributes
+    ----------
+    n_units, n_units_done
+        All work units, and those that an earlier run has left for reuse.
+    n_tasks, n_merges
+        Tasks that read or load a checkpoint, and tasks that merge.
+    bytes_read
+        Decoded input bytes still to read.
+    host_memory, gpu_memory
+        Peak bytes per worker, by purpose.
+    """
+
+    description: str
+    resources: Resources
+    bundles: Sequence[Bundle]
+    n_units: int
+    n_units_done: int
+    n_tasks: int
+    n_merges: int
+    bytes_read: int
+    host_memory: Mapping[str, int]
+    gpu_memory: Mapping[str, int]
+
+    def __repr__(self) -> str:
+        rows = [
+            ("Runs on", str(self.resources)),
+            ("Work units", f"{self.n_units:,} ({self.n_units_done:,} already done)"),
+            ("Tasks", f"{self.n_tasks:,}, then {self.n_merges:,} merges"),
+            ("Bytes read", format_bytes(self.bytes_read)),
+        ]
+        for name, needs, limit in (
+            ("Host memory", self.host_memory, self.resources.host_memory),
+            ("GPU memory", self.gpu_memory, self.resources.gpu_memory),
+        ):
+            within = "" if limit is None or not needs else f" of {format_bytes(limit)} per worker"
+            rows.append((name, format_bytes(sum(needs.values())) + within))
+            rows += [("", f"{format_bytes(size):>12}  {what}") for what, size in needs.items()]
+        return "\n".join([self.description, *(f"  {name:<13}{text}" for name, text in rows)])
+
+
+def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan:
+    """Plan the units that `records` leave to do, or raise `PlanError`."""
+    units = job.units()
+    merging = not resources.in_process or any(not record.stored for record in records)
+    fitter = _Fitter(job, resources, merging)
+    pieces = [
+        (group, parts)
+        for group in units.groups
+        for unfinished in _unfinished(group, records)
+        for parts in fitter.split(unfinished)
+    ]
+    bundles = []
+    for group, parts in pieces:
+        setting = fitter.setting(parts, units.n_steps)
+        memory = fitter.memory(parts, setting)
+        saved = _saved_steps(parts, records)
+        leaves = list(saved)
+        gaps = _gaps(saved, units.n_steps)
+        n_left = sum(map(len, gaps))
+        n_bytes = sum(job.load(parts, gap).nbytes for gap in gaps)
+        n_tasks = _task_count(n_bytes, memory.partial, resources, len(pieces))
+        for gap in gaps:
+            leaves += _split(gap, round(n_tasks * len(gap) / n_left))
+        leaves = sorted(leaves, key=lambda steps: steps.start) or [range(0)]
+        bundles.append(Bundle(group, parts, leaves, saved, setting, memory))
+
+    to_read = [(b.parts, steps) for b in bundles for steps in _gaps(b.saved, units.n_steps)]
+    shape = " x ".join(map(str, job.source.shape))
+    return Plan(
+        description=f"{job.name} of {job.source.location} ({shape} {job.source.dtype})",
+        resources=resources,
+        bundles=bundles,
+        n_units=len(units),
+        n_units_done=len(units) - sum(len(parts) * len(steps) for parts, steps in to_read),
+        n_tasks=sum(len(bundle.leaves) for bundle in bundles),
+        n_merges=sum(-(-(len(bundle.leaves) - 1) // (bundle.fan_in - 1)) for bundle in bundles),
+        bytes_read=sum(job.load(parts, steps).nbytes for parts, steps in to_read),
+        host_memory=max((b.memory.host for b in bundles), key=_total, default={}),
+        gpu_memory=max((b.memory.gpu for b in bundles), key=_total, default={}),
+    )
+
+
+class _Fitter:
+    """Shortens batches first, and splits a group only if its accumulator cannot fit."""
+
+    def __init__(self, job: Job, resources: Resources, merging: bool) -> None:
+        self._job, self._resources, self._merging = job, resources, merging
+
+    def split(self, parts: range) -> list[range]:
+        shortest = self._setting(1)
+        size = _largest(len(parts), lambda n: not self._shortage(parts[:n], shortest))
+        if not size:
+            raise PlanError(self._shortage(parts[:1], shortest))
+        return _split(parts, -(-len(parts) // size))
+
+    def setting(self, parts: range, n_steps: int) -> Setting:
+        wanted = min(self._job.batch_steps(parts, self._resources.backend), n_steps)
+        longest = _largest(wanted, lambda n: not self._shortage(parts, self._setting(n)))
+        return self._setting(max(1, longest))
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        needs = self._job.memory(parts, setting)
+        host = dict(needs.host)
+        if self._merging and needs.partial:
+            host["partial results to merge"] = _fan_in(needs.partial) * needs.partial
+        host["Python and libraries"] = _PYTHON_BYTES[setting.backend]
+        return Memory(host, needs.gpu, needs.partial)
+
+    def _setting(self, batch_steps: int) -> Setting:
+        return Setting(self._resources.backend, self._resources.threads, batch_steps)
+
+    def _shortage(self, parts: range, setting: Setting) -> str | None:
+        memory, has = self.memory(parts, setting), self._resources
+        for kind, needs, limit, share, remedy in (
+            ("host", memory.host, has.host_memory, _USABLE_HOST_SHARE, "give --memory-limit {}MiB"),
+            ("GPU", memory.gpu, has.gpu_memory, _USABLE_GPU_SHARE, "use a GPU with {} MiB free"),
+        ):
+            if limit is not None and _total(needs) > share * limit:
+                items = ", ".join(f"{what} {format_bytes(size)}" for what, size in needs.items())
+                enough = int(_total(needs) / share) // 2**20 + 1
+                return (
+                    f"The smallest task needs {format_bytes(_total(needs))} of {kind} memory "
+                    f"({items}), over {share:.0%} of the {format_bytes(limit)} that a worker has; "
+                    f"{remedy.format(enough)}, or reduce the largest item."
+                )
+        return None
+
+
+def _total(needs: Mapping[str, int]) -> int:
+    return sum(needs.values())
+
+
+def _fan_in(partial_bytes: int) -> int:
+    return 8 if partial_bytes <= _SMALL_PARTIAL_BYTES else 2
+
+
+def _largest(limit: int, fits: Callable[[int], bool]) -> int:
+    """The largest number up to `limit` that fits, or 0."""
+    return limit if fits(limit) else bisect_left(range(1, limit), True, key=lambda n: not fits(n))
+
+
+def _split(whole: range, count: int) -> list[range]:
+    count = max(1, min(count, len(whole)))
+    return [whole[len(whole) * i // count : len(whole) * (i + 1) // count] for i in range(count)]
+
+
+def _unfinished(group: range, records: Sequence[Record]) -> Iterator[range]:
+    """The runs of parts that are not stored, cut so that a checkpoint has all of one or none."""
+    records = [record for record in records if record.parts.start in group]
+    ends = {end for record in records for end in (record.parts.start, record.parts.stop)}
+    for start, stop in pairwise(sorted({group.start, group.stop, *ends})):
+        if not any(record.stored and record.covers(range(start, stop)) for record in records):
+            yield range(start, stop)
+
+
+def _saved_steps(parts: range, records: Sequence[Record]) -> list[range]:
+    """Disjoint checkpoints of `parts`, from records in `Ledger.records` order."""
+    saved: list[range] = []
+    for record in records:
+        if record.covers(parts) and record.steps.start >= (saved[-1].stop if saved else 0):
+            saved.append(record.steps)
+    return saved
+
+
+def _gaps(saved: Sequence[range], n_steps: int) -> list[range]:
+    ends = [0, *(end for steps in saved for end in (steps.start, steps.stop)), n_steps]
+    return [range(a, b) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b]
+
+
+def _task_count(n_bytes: int, partial_bytes: int, resources: Resources, n_bundles: int) -> int:
+    """Few tasks for a short job; for a long one, enough that late workers find work."""
+    if resources.in_process:
+        return 1
+    workers = -(-len(resources.devices) // n_bundles)
+    rounds = -(-n_bytes // (workers * max(_MIN_TASK_BYTES, _INPUT_PER_PARTIAL * partial_bytes)))
+    if partial_bytes <= _SMALL_PARTIAL_BYTES and n_bundles < _SMALL_TASKS_PER_WORKER:
+        rounds = max(rounds, _SMALL_TASKS_PER_WORKER // n_bundles)
+    return workers * rounds

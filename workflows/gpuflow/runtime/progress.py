@@ -1,0 +1,61 @@
+"""What the user sees while a job runs."""
+
+import sys
+import threading
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+# A log file gets a line now and then instead of an animation.
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+class Progress:
+    """Messages and a bar with rate and time left, on standard error."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._lock = threading.Lock()
+        self._bar: tqdm[None] | None = None  # type: ignore[type-var]
+        self._done_by_task: dict[str, float] = {}
+        self._done = 0.0
+
+    def say(self, message: str) -> None:
+        """Print a line."""
+        if not self._quiet:
+            tqdm.write(message, file=sys.stderr)
+
+    def begin(self, name: str, item: str, total: int, reused: Mapping[str, float]) -> None:
+        """Show the bar. `reused` has the items that earlier runs did, by task."""
+        self._done_by_task, self._done = dict(reused), sum(reused.values())
+        animated = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(
+            desc=name,
+            total=total,
+            initial=round(self._done),
+            unit=f" {item}",
+            mininterval=0.1 if animated else _SECONDS_BETWEEN_LOG_LINES,
+            maxinterval=_SECONDS_BETWEEN_LOG_LINES,
+            smoothing=0,  # Batches arrive in bursts, so only the overall rate is steady.
+            dynamic_ncols=True,
+            file=sys.stderr,
+            disable=self._quiet,
+        )
+
+    def update(self, task: str, done: float) -> None:
+        """Note a task's running total. A repeated task counts once."""
+        with self._lock:
+            gained = done - self._done_by_task.get(task, 0)
+            if gained > 0 and self._bar is not None:
+                self._done_by_task[task] = done
+                self._done += gained
+                self._bar.update(round(self._done) - self._bar.n)
+
+    def end(self, *, complete: bool) -> None:
+        """Close the bar. The last reports may still be on their way, so `complete` fills it."""
+        with self._lock:
+            bar, self._bar = self._bar, None
+        if bar is not None:
+            if complete:
+                bar.update(bar.total - bar.n)
+            bar.close()

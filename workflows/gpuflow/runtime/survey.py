@@ -1,0 +1,92 @@
+"""Ask a cluster's workers what they have, and make each GPU prove itself."""
+
+import asyncio
+import socket
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+
+from distributed import Client, Worker
+from distributed.system import MEMORY_LIMIT
+
+from gpuflow.errors import ClusterError, GpuflowWarning
+from gpuflow.runtime.resources import Resources, refuse_or_fall_back
+from gpukernels.device import Device, GpuUnavailableError, WorkingGpu, find_gpus, probe_gpu
+from gpukernels.device.threads import default_threads
+
+_SECONDS_FOR_FIRST_WORKER = 600
+
+
+@dataclass(frozen=True)
+class _Answer:
+    host: str
+    cores: int
+    threads: int
+    memory: int
+    gpu: WorkingGpu | None = None
+    gpu_uuid: str | None = None
+    problem: str | None = None
+
+
+async def _examine(dask_worker: Worker, device: Device) -> _Answer:
+    gpu = uuid = problem = None
+    if device != "cpu":
+        uuid = next((found.uuid for found in find_gpus()), None)
+        try:
+            gpu = await asyncio.to_thread(probe_gpu)
+        except GpuUnavailableError as error:
+            problem = str(error)
+    memory = dask_worker.memory_manager.memory_limit or MEMORY_LIMIT
+    threads = dask_worker.state.nthreads
+    return _Answer(socket.gethostname(), default_threads(), threads, memory, gpu, uuid, problem)
+
+
+def survey(client: Client, device: Device, memory_limit: int | None) -> Resources:
+    """The resources of the workers that can do the job. Waits for a first worker."""
+    try:
+        client.wait_for_workers(1, timeout=_SECONDS_FOR_FIRST_WORKER)
+        answers: dict[str, _Answer] = client.run(_examine, device=device)
+    except TimeoutError as error:
+        raise ClusterError("The cluster has no workers; start some and run again.") from error
+    except ImportError as error:
+        raise ClusterError(f"A worker cannot run gpuflow ({error}); install it there.") from error
+
+    gpus = {address: answer.gpu for address, answer in answers.items() if answer.gpu}
+    failed = {address: answer for address, answer in answers.items() if answer.problem}
+    fallback = None
+    if gpus:
+        for address, answer in failed.items():
+            warnings.warn(f"Worker {address} gets no work: {answer.problem}.", GpuflowWarning, 2)
+        _warn_about_shared_gpus([answers[address] for address in gpus])
+    elif failed:
+        reasons = " and ".join(sorted({str(answer.problem) for answer in failed.values()}))
+        fallback = refuse_or_fall_back(device, f"on the workers, {reasons}")
+
+    usable = [answers[address] for address in gpus or answers]
+    neighbours = Counter(answer.host for answer in usable)
+    return Resources(
+        backend="gpu" if gpus else "cpu",
+        devices=[gpu.name for gpu in gpus.values()] or ["CPU"] * len(usable),
+        threads=min(max(a.threads, a.cores // neighbours[a.host]) for a in usable),
+        host_memory=min(min(a.memory, memory_limit or a.memory) for a in usable),
+        gpu_memory=min((gpu.free_memory for gpu in gpus.values()), default=None),
+        fallback=fallback,
+        gpu_passed_over=bool(fallback) and any(answer.gpu_uuid for answer in usable),
+    )
+
+
+def _warn_about_shared_gpus(answers: list[_Answer]) -> None:
+    """This happens when CUDA starts before a worker is given its device."""
+    places = Counter(
+        (a.host, a.gpu.pci_bus_id)
+        for a in answers
+        if a.gpu and not str(a.gpu_uuid).startswith("MIG-")  # slices share a bus address
+    )
+    for (host, bus), count in places.items():
+        if count > 1:
+            warnings.warn(
+                f"{count} workers on {host} share GPU {bus}; unless that is intended, "
+                "start them with 'dask cuda worker'.",
+                GpuflowWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,163 @@
+"""The three kinds of task: reduce some steps, merge partials, and store the outcome."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from gpuflow.io.result import ResultStore
+from gpuflow.runtime import partials, stamps
+from gpuflow.runtime.job import Context, Job, Setting
+from gpuflow.runtime.ledger import Ledger, Record
+from gpuflow.runtime.partials import Partial
+
+
+class StoppedError(Exception):
+    """A task ended early on request, after saving its work."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What every task of a run shares. It is sent to each worker once."""
+
+    job: Job
+    result: ResultStore
+    ledger: Ledger
+    checkpoint_every: float
+
+
+class Stored(NamedTuple):
+    """What the client learns about parts that have been written."""
+
+    mark: Record
+    units_reused: int
+    merge_levels: int
+
+
+class Tasks:
+    """Runs an assignment's tasks in this process.
+
+    `report` is called with a task's key and the items it has done in all. A running total, unlike
+    increments, stays right when a task is repeated.
+    """
+
+    def __init__(self, assignment: Assignment, report: Callable[[str, float], None]) -> None:
+        self._job = assignment.job
+        self._result = assignment.result
+        self._ledger = assignment.ledger
+        self._interval = assignment.checkpoint_every
+        self._n_steps = assignment.job.units().n_steps
+        self._report = report
+        self._began = time.monotonic()
+        self._unsaved: weakref.WeakSet[Partial] = weakref.WeakSet()
+        self.stop = threading.Event()
+
+    def reduce(self, group: range, parts: range, steps: range, setting: Setting) -> Partial:
+        """Stream `steps` of `parts` into one accumulator, continuing from a checkpoint if any."""
+        earlier = self._resume(group, parts, steps)
+        if earlier is not None and earlier.steps == steps:
+            self._progress(parts, steps)
+            return earlier
+        todo = range(steps.start if earlier is None else earlier.steps.stop, steps.stop)
+        setting = replace(setting, batch_steps=max(1, min(setting.batch_steps, len(todo))))
+
+        with ExitStack() as resources:
+            context = Context(**vars(setting), result=self._result, resources=resources)
+            accumulator = self._job.start(parts, context)
+            done, stamp, saved_up_to, saved_at = todo[:0], 0, todo.start, time.monotonic()
+
+            def so_far() -> Partial:
+                ours = Partial(parts, done, accumulator.snapshot(), stamp)
+                return ours if earlier is None else partials.merge(self._job, [earlier, ours])
+
+            batches = self._read_ahead(group, parts, todo, context)
+            resources.callback(batches.close)
+            while done != todo:
+                # Between batches the accumulator is whole, so a failed read loses nothing.
+                try:
+                    if self.stop.is_set():
+                        raise StoppedError
+                    batch_steps, batch_stamp, batch = next(batches)
+                except Exception:
+                    if done.stop > saved_up_to:
+                        self._ledger.save(so_far())
+                    raise
+                accumulator.add(batch_steps, batch)
+                done, stamp = range(todo.start, batch_steps.stop), stamp ^ batch_stamp
+                self._progress(parts, range(steps.start, done.stop))
+                if done != todo and time.monotonic() - saved_at >= self._interval:
+                    self._ledger.save(so_far())
+                    saved_up_to, saved_at = done.stop, time.monotonic()
+            return self._keep(so_far())
+
+    def merge(self, *adjacent: Partial) -> Partial:
+        """Merge the partials of adjacent steps."""
+        return self._keep(partials.merge(self._job, adjacent))
+
+    def store(self, partial: Partial) -> Stored:
+        """Write parts that have been reduced over all steps."""
+        if len(partial.steps) != self._n_steps:
+            raise RuntimeError(f"Only steps {partial.steps} of {self._n_steps} reached the result.")
+        for part, arrays in zip(partial.parts, partial.arrays, strict=True):
+            self._job.write(part, arrays, self._result)
+        mark = self._ledger.mark_stored(partial)
+        return Stored(mark, partial.reused_steps * len(partial.parts), partial.levels)
+
+    def audit(self, group: range, steps: range) -> stamps.Audit:
+        """The present state of some input."""
+        return stamps.audit(self._job, group, steps)
+
+    def save_waiting(self) -> None:
+        """Checkpoint the finished partials that wait here to be merged."""
+        for partial in list(self._unsaved):
+            if not partial.saved:
+                self._ledger.save(partial)
+
+    def _keep(self, partial: Partial) -> Partial:
+        """Save a finished partial, unless the job is young or it is about to be stored."""
+        if not partial.saved and len(partial.steps) < self._n_steps:
+            if self.stop.is_set() or time.monotonic() - self._began >= self._interval:
+                self._ledger.save(partial)
+            else:
+                self._unsaved.add(partial)
+        return partial
+
+    def _resume(self, group: range, parts: range, steps: range) -> Partial | None:
+        for record in self._ledger.records():
+            begins_ours = record.steps.start == steps.start and record.steps.stop <= steps.stop
+            if begins_ours and record.covers(parts) and not record.stored:
+                present = self.audit(group, record.steps).stamp
+                stamps.require_unchanged(self._job, record.stamp, present)
+                if partial := self._ledger.load(record, parts):
+                    return partial
+        return None
+
+    def _read_ahead(
+        self, group: range, parts: range, steps: range, context: Context
+    ) -> Generator[tuple[range, int, Any], None, None]:
+        read = self._job.reader(parts, context)
+
+        def fetch(start: int) -> tuple[range, int, Any]:
+            batch = range(start, min(start + context.batch_steps, steps.stop))
+            # Stamped first: a change during the read then shows as a mismatch later.
+            return batch, self.audit(group, batch).stamp, read(batch)
+
+        with ThreadPoolExecutor(1, thread_name_prefix="gpuflow-read") as thread:
+            coming = thread.submit(fetch, steps.start)
+            for start in steps[context.batch_steps :: context.batch_steps]:
+                ready = coming.result()
+                coming = thread.submit(fetch, start)
+                yield ready
+            yield coming.result()
+
+    def _progress(self, parts: range, steps: range) -> None:
+        self._report(progress_key(parts, steps), self._job.load(parts, steps).items)
+
+
+def progress_key(parts: range, steps: range) -> str:
+    """Names the task that starts at these units."""
+    return f"{parts.start}:{steps.start}"
