@@ -52,6 +52,11 @@ VALUES = {
     "r = __fadd_rn((one + 0x1p-13f) * (one - 0x1p-13f), -one);": 0,
     "r = __dmul_rn(one + 0x1p-30, one - 0x1p-30) - one;": 0,
     "r = __dadd_rn((one + 0x1p-30) * (one - 0x1p-30), -one);": 0,
+    # Only float32 is flushed to zero.
+    "r = 0x1p-1074 * one * t + 0x1p-1070;": (T + 16) * 2.0**-1074,
+    "r = (-0x1p-1074 * t < 0);": T > 0,
+    "r = floor(-0x1p-1074 * t);": np.where(T, -1, 0),
+    "r = fmax(0x1p-1074 * t, 0x1p-1070);": np.maximum(T, 16) * 2.0**-1074,
     "r = __popc(~t);": [32 - t.bit_count() for t in range(64)],
     "r = __ffs(t);": [(t & -t).bit_length() for t in range(64)],
     "r = __clz(t);": [32 - t.bit_length() for t in range(64)],
@@ -86,7 +91,12 @@ ATOMICS = {
     "if (atomicExch(cell, 7) == 100) atomicAdd(cell + 1, 1);": 7 + 1,
     "if (atomicCAS(cell, 100, 7) == 100) atomicAdd(cell + 1, 1); atomicCAS(cell, 8, 0);": 7 + 1,
 }
-DENORMALS = {"r = tiny * one;": 0, "r = tiny > 0;": 0, "r = (0x1p-126f * one) * (one / 2);": 0}
+DENORMALS = [
+    "r = tiny * one;",
+    "r = tiny > 0;",
+    "r = (0x1p-126f * one) * (one / 2);",
+    "r = float(sqrt(1.0 + t)) * tiny;",
+]
 
 BODIES = [*VALUES, *ATOMICS, *DENORMALS]
 SOURCE = f"""

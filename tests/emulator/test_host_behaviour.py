@@ -95,6 +95,7 @@ def test_device_describes_itself(cupy):
 
     device = cupy.cuda.Device()
     assert device.id == cupy.cuda.runtime.getDevice() == cupy.zeros(1).device.id
+    assert device.id < cupy.cuda.runtime.getDeviceCount()
     assert 0 < device.mem_info[0] <= device.mem_info[1]
     assert device.pci_bus_id.count(":") == 2
     limits = device.attributes

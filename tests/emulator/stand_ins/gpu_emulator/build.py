@@ -20,6 +20,15 @@ _KERNEL_FLAGS = [
     f"-fsanitize=thread,signed-integer-overflow,{_CHECKS}",
     *("--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"),
 ]
+# x86 has one flush-to-zero switch for both precisions, and CUDA flushes only float32. So it is
+# turned off around each float64 instruction and each call to a float64 function of libm.
+_FLOAT64_STEP = re.compile(
+    r"^\t(?:v?(?:add|sub|mul|div|sqrt|min|max|u?comi|cmp\w*|round|fn?m\w+)sd\t.*"
+    r"|call\t(?:[a-z0-9]*[a-eg-z0-9]|erf|modf)@PLT)$",
+    re.MULTILINE,
+)
+_UNFLUSHED = r"\tldmxcsr .Lkeep(%rip)\n\g<0>\n\tldmxcsr .Lflush(%rip)"
+_FLOAT_MODES = "\t.section .rodata\n.Lkeep: .long 0x1f80\n.Lflush: .long 0x9fc0\n"
 _ENTRY = """
 #line 1 "entry"
 extern "C" char __ehdr_start, _end;
@@ -46,7 +55,8 @@ def build_kernel(source, options, expression):
     architecture = "".join(map(str, machine.CAPABILITY))
 
     def measure(target):
-        usage, _ = nvrtc.compile_kernels(source, options, [expression], architecture)
+        as_in_cupy = (*options, "--device-as-default-execution-space")
+        usage, _ = nvrtc.compile_kernels(source, as_in_cupy, [expression], architecture)
         target.write_text(json.dumps(usage[expression]))
 
     report = _cached((source, options, expression, nvrtc.version()), ".json", measure)
@@ -75,12 +85,14 @@ def _fusing_flags(options):
 
 def _library(text, flags):
     def compile_and_link(target):
-        unit = target.with_suffix(".o")
+        unit = target.with_suffix(".s")
         # Two steps, or g++ would link the sanitizers' own runtimes.
-        _run(["g++", "-std=c++17", "-fPIC", "-w", *flags, "-c", "-xc++", "-", "-o", unit], text)
+        _run(["g++", "-std=c++17", "-fPIC", "-w", *flags, "-S", "-xc++", "-", "-o", unit], text)
+        if os.uname().machine == "x86_64":
+            unit.write_text(_FLOAT64_STEP.sub(_UNFLUSHED, unit.read_text()) + _FLOAT_MODES)
         _run(["g++", "-shared", "-Wl,-Bsymbolic,-z,now", unit, "-o", target])
 
-    return str(_cached((text, flags), ".so", compile_and_link))
+    return str(_cached((text, flags, _FLOAT64_STEP.pattern), ".so", compile_and_link))
 
 
 def _run(command, text=None):

@@ -3,11 +3,23 @@
 from gpu_emulator import machine, memory
 from gpu_emulator.machine import CUDARuntimeError
 
-__all__ = ["CUDARuntimeError", "getDevice", "getDeviceProperties", "hostRegister", "hostUnregister"]
+__all__ = [
+    "CUDARuntimeError",
+    "getDevice",
+    "getDeviceCount",
+    "getDeviceProperties",
+    "hostRegister",
+    "hostUnregister",
+]
 
 
 def getDevice():
     return machine.current_device()
+
+
+def getDeviceCount():
+    """Zarr's pytest plugin asks for this."""
+    return len(machine.visible_gpus())
 
 
 def getDeviceProperties(device):
