@@ -3,10 +3,12 @@
 import os
 import shutil
 
+import fsspec.config
 import numcodecs
 import numpy as np
 import pytest
 import zarr
+from zarr.storage import FsspecStore
 
 from gpuflow.errors import DamagedDataError, InputError
 from gpuflow.io.readers import open_frames, zarr_store
@@ -73,6 +75,16 @@ def test_tiled_chunks_at_a_url(tmp_path):
     array = write(url, chunks=(4, 5, 6), compressors=zarr.codecs.BloscCodec())
     assert_holds(open_frames(url), noise())
     assert len(list(open_frames(array).stamps(whole(array)))) == 8
+
+
+def test_objects_go_by_url_unless_it_would_lose_options(tmp_path, monkeypatch):
+    url = f"memory://{tmp_path.name}/a.zarr"
+    write(url)
+    monkeypatch.setitem(fsspec.config.conf, "memory", {"client": {"region": "a"}})
+    assert open_frames(zarr.open_array(FsspecStore.from_url(url))).location.endswith("/a.zarr")
+    source = open_frames(zarr.open_array(FsspecStore.from_url(url, {"client": {"region": "b"}})))
+    assert source.location == "array in memory"
+    np.testing.assert_array_equal(read(source), noise())
 
 
 def test_the_fingerprint_has_metadata_but_not_attributes(tmp_path):

@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
+import fsspec.config
 import zarr
 from numpy.typing import NDArray
 from zarr.buffer.cpu import NDBuffer, buffer_prototype
@@ -256,7 +257,9 @@ def location_of(node: Any) -> str | None:
         return absolute(store.root / node.path)
     if isinstance(store, FsspecStore):
         system = getattr(store.fs, "sync_fs", store.fs)
-        # A URL cannot carry credentials or an endpoint.
-        if not system.storage_args and set(system.storage_options) <= {"asynchronous"}:
+        # A URL cannot carry credentials or an endpoint, but fsspec's configuration can.
+        configured = fsspec.config.apply_config(type(system), {})
+        options = {k: v for k, v in system.storage_options.items() if k != "asynchronous"}
+        if not system.storage_args and options.items() <= configured.items():
             return absolute(system.unstrip_protocol(f"{store.path}/{node.path}"))
     return None
