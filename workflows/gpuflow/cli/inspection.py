@@ -106,5 +106,11 @@ def _plot(arguments: argparse.Namespace) -> None:
     picture = Path(arguments.output or f"{str(beside).removesuffix('.zarr')}.png")
     if picture.exists() and not arguments.overwrite:
         raise gpuflow.InputError(f"{picture} exists; use --overwrite, or name another with -o.")
-    gpuflow.plot(result, picture, pixels=arguments.pixel and [tuple(p) for p in arguments.pixel])
+    pixels = arguments.pixel and [tuple(pixel) for pixel in arguments.pixel]
+    try:
+        gpuflow.plot(result, picture, pixels=pixels)
+    except (ValueError, RuntimeError) as error:
+        if not isinstance(error, gpuflow.GpuflowError):
+            gpuflow.open_result(location, verify=True)  # Zarr does not say which chunk failed.
+        raise
     print(f"Wrote {picture}")

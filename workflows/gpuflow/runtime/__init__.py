@@ -4,6 +4,7 @@ To add a workflow, subclass `FrameJob` (or `Job`) and call `run`. See docs/archi
 """
 
 from gpuflow.io.result import Output, ResultStore
+from gpuflow.runtime import _frame_sampling
 from gpuflow.runtime.frames import FrameJob
 from gpuflow.runtime.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
 from gpuflow.runtime.options import RunOptions
@@ -26,3 +27,6 @@ __all__ = [
     "Units",
     "run",
 ]
+
+# Here, because clients, schedulers and workers all import this package to run a job.
+_frame_sampling.make_safe()

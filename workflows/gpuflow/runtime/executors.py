@@ -3,9 +3,9 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Protocol, Self
 
 from distributed import Client, Future, KilledWorker
@@ -13,11 +13,13 @@ from distributed import Client, Future, KilledWorker
 from gpuflow.errors import ClusterError
 from gpuflow.runtime import worker
 from gpuflow.runtime.partials import reduce_as_tree
+from gpuflow.runtime.plan import Bundle
 from gpuflow.runtime.tasks import Assignment, StoppedError, Tasks
 from gpukernels.device import Backend
 
 Report = Callable[[str, float], None]
 
+_LOOKS = ("audit", "audit_slab")
 _POLL_SECONDS = 0.02
 _SECONDS_TO_SAVE = 30
 # One running and one waiting. More would be tied to today's workers and pile up partials.
@@ -30,8 +32,8 @@ class Executor(Protocol):
     def submit(self, method: str, *arguments: Any) -> Any:
         """Start a task, first waiting for room. Raises the error of any earlier one."""
 
-    def merge_all(self, leaves: Iterable[Any], fan_in: int) -> Any:
-        """Merge partials in order."""
+    def reduce(self, bundle: Bundle) -> Any:
+        """Submit the bundle's leaves and their merges, and return the last."""
 
     def gather(self, handles: Sequence[Any]) -> list[Any]:
         """Wait for small results."""
@@ -53,13 +55,13 @@ class InProcess:
 
     def submit(self, method: str, *arguments: Any) -> Any:
         """Run a task and return its result."""
-        if method == "audit" and self._tasks.stop.is_set():
+        if method in _LOOKS and self._tasks.stop.is_set():
             raise StoppedError
         return getattr(self._tasks, method)(*arguments)
 
-    def merge_all(self, leaves: Iterable[Any], fan_in: int) -> Any:
+    def reduce(self, bundle: Bundle) -> Any:
         """With nothing running side by side, a chain holds fewer partials than a tree."""
-        return reduce(self._tasks.merge, leaves)
+        return reduce(self._tasks.merge, map(_leaf_maker(self, bundle), bundle.leaves))
 
     def gather(self, handles: Sequence[Any]) -> list[Any]:
         """The results are at hand."""
@@ -94,7 +96,9 @@ class OnCluster:
         self._job_name = assignment.job.name
         self._id = uuid.uuid4().hex[:12]
         self._plugin = worker.RunPlugin(f"gpuflow-{self._id}", assignment, backend, is_ours)
-        self._running: list[Future[Any]] = []
+        # Holding a task's arguments until it succeeds keeps their partials there to be saved if
+        # it fails. Dropping them then lets Dask free the memory.
+        self._running: dict[Future[Any], tuple[Any, ...]] = {}
         self._submitted = self._window = 0
         self._window_set_at = float("-inf")
         self._stopping = False
@@ -109,13 +113,13 @@ class OnCluster:
         with suppress(OSError, RuntimeError):
             if kind is not None:
                 self._client.sync(self._wind_down)
-                self._client.cancel(self._running)
+                self._client.cancel(list(self._running))
             self._client.unsubscribe_topic(self._plugin.name)
             self._client.unregister_worker_plugin(self._plugin.name)
 
     def submit(self, method: str, *arguments: Any) -> "Future[Any]":
         """Submit a task once the workers have room for it."""
-        reads = method in ("reduce", "audit")
+        reads = method in ("reduce", *_LOOKS)
         if reads:
             self._wait_until(lambda: len(self._running) < self._room())
         self._submitted += 1
@@ -129,12 +133,13 @@ class OnCluster:
             resources=self._slot,
             priority=0 if reads else 1,  # Merging and storing free memory.
         )
-        self._running.append(future)
+        self._running[future] = arguments
         return future
 
-    def merge_all(self, leaves: Iterable[Any], fan_in: int) -> Any:
+    def reduce(self, bundle: Bundle) -> Any:
         """Merge on the workers, as a tree."""
-        return reduce_as_tree(leaves, lambda *nodes: self.submit("merge", *nodes), fan_in)
+        merge = partial(self.submit, "merge")
+        return reduce_as_tree(bundle.leaves, _leaf_maker(self, bundle), merge, bundle.fan_in)
 
     def gather(self, handles: Sequence[Any]) -> list[Any]:
         """Wait for every task, and fetch these."""
@@ -159,11 +164,14 @@ class OnCluster:
         while True:
             if self._stopping:
                 raise StoppedError
-            # Dropping a finished future lets Dask free its partial once that is merged.
-            self._running = [future for future in self._running if not _has_finished(future)]
+            self._running = {f: held for f, held in self._running.items() if not _has_finished(f)}
             if condition():
                 return
             time.sleep(_POLL_SECONDS)
+
+
+def _leaf_maker(executor: Executor, bundle: Bundle) -> Callable[[range], Any]:
+    return partial(executor.submit, "reduce", bundle.group, bundle.parts, bundle.setting)
 
 
 def _has_finished(future: "Future[Any]") -> bool:

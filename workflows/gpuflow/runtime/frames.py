@@ -1,6 +1,5 @@
 """Work units and streaming for jobs that go through a stack of frames."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, pairwise
@@ -114,8 +113,7 @@ class FrameJob(Job):
         frames = self.region(parts, steps)[0]
         n_frames = frames.stop - frames.start
         share = prod(self.frame_shape(parts)) / prod(self.source.shape[1:])
-        group = self._groups[bisect_right(self._groups, parts.start, key=lambda g: g.start) - 1]
-        return Load(n_frames * share, n_frames * self.frame_bytes(group))
+        return Load(n_frames * share, n_frames * self.frame_bytes(self.units().group_of(parts)))
 
     def reader(self, parts: range, context: Context) -> Callable[[range], NDArray[Any]]:
         """Decode chunks side by side into two buffers in turn, pinned if a GPU will take them."""

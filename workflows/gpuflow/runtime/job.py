@@ -1,6 +1,7 @@
 """What a workflow tells the runtime."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -35,6 +36,10 @@ class Units:
 
     def __len__(self) -> int:
         return self.groups[-1].stop * self.n_steps
+
+    def group_of(self, parts: range) -> range:
+        """The group that holds `parts`."""
+        return self.groups[bisect_right(self.groups, parts.start, key=lambda g: g.start) - 1]
 
 
 class Load(NamedTuple):

@@ -1,13 +1,15 @@
 """Partial results and the tree in which they meet."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 from typing import TypeVar
 
+from gpuflow.runtime import stamps
 from gpuflow.runtime.job import Arrays, Job
 
+Item = TypeVar("Item")
 T = TypeVar("T")
 
 
@@ -53,27 +55,29 @@ def merge(job: Job, partials: Sequence[Partial]) -> Partial:
         partials[0].parts,
         range(partials[0].steps.start, partials[-1].steps.stop),
         [reduce(job.merge, pieces) for pieces in by_part],
-        stamp=reduce(int.__xor__, (partial.stamp for partial in partials)),
+        stamp=stamps.joined(partial.stamp for partial in partials),
         reused_steps=sum(partial.reused_steps for partial in partials),
         levels=1 + max(partial.levels for partial in partials),
         saved=all(partial.saved for partial in partials),
     )
 
 
-def reduce_as_tree(leaves: Iterable[T], combine: Callable[..., T], fan_in: int) -> T:
-    """Combine `leaves` in order, `fan_in` at a time, each as early as it can be.
+def reduce_as_tree(
+    items: Sequence[Item], leaf: Callable[[Item], T], combine: Callable[..., T], fan_in: int
+) -> T:
+    """Make a leaf of each item and combine them in order, up to `fan_in` at a time.
+
+    The walk is depth first, so each merge comes as early as it can and few partials wait.
 
     Examples
     --------
-    >>> reduce_as_tree("abcde", lambda *nodes: f"({' '.join(nodes)})", fan_in=2)
-    '(((a b) (c d)) e)'
+    >>> reduce_as_tree("abcde", str.upper, lambda *nodes: f"({' '.join(nodes)})", fan_in=2)
+    '(((A B) (C D)) E)'
     """
-    stack: list[T] = []
-    for count, leaf in enumerate(leaves, start=1):
-        stack.append(leaf)
-        while count % fan_in == 0:
-            stack[-fan_in:] = [combine(*stack[-fan_in:])]
-            count //= fan_in
-    while len(stack) > 1:
-        stack[-fan_in:] = [combine(*stack[-fan_in:])]
-    return stack[0]
+    if len(items) == 1:
+        return leaf(items[0])
+    size = 1
+    while size * fan_in < len(items):
+        size *= fan_in
+    branches = (items[start : start + size] for start in range(0, len(items), size))
+    return combine(*(reduce_as_tree(branch, leaf, combine, fan_in) for branch in branches))

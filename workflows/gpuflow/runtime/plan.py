@@ -10,6 +10,7 @@ from dask.utils import format_bytes
 from gpuflow.errors import PlanError
 from gpuflow.runtime.job import Job, Memory, Setting
 from gpuflow.runtime.ledger import Record
+from gpuflow.runtime.partials import reduce_as_tree
 from gpuflow.runtime.resources import Resources
 
 _PYTHON_BYTES = {"cpu": 400 << 20, "gpu": 1000 << 20}
@@ -40,6 +41,12 @@ class Bundle:
     def fan_in(self) -> int:
         """How many partials one merge takes."""
         return _fan_in(self.memory.partial)
+
+    def count_merges(self, in_process: bool) -> int:
+        """In one process partials are merged as a chain, on a cluster as a tree."""
+        if in_process:
+            return len(self.leaves) - 1
+        return reduce_as_tree(self.leaves, lambda _: 0, lambda *below: 1 + sum(below), self.fan_in)
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,7 +128,7 @@ def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan
         n_units=len(units),
         n_units_done=len(units) - sum(len(parts) * len(steps) for parts, steps in to_read),
         n_tasks=sum(len(bundle.leaves) for bundle in bundles),
-        n_merges=sum(-(-(len(bundle.leaves) - 1) // (bundle.fan_in - 1)) for bundle in bundles),
+        n_merges=sum(bundle.count_merges(resources.in_process) for bundle in bundles),
         bytes_read=sum(job.load(parts, steps).nbytes for parts, steps in to_read),
         host_memory=max((b.memory.host for b in bundles), key=_total, default={}),
         gpu_memory=max((b.memory.gpu for b in bundles), key=_total, default={}),

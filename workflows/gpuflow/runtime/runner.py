@@ -119,16 +119,18 @@ def _compute(
         interruption.divert_to(executor.request_stop)
 
         marks = [record for record in records if record.stored]
-        _audit(job, executor, marks, [g for g in job.units().groups if _marks_of(g, marks)])
+        _require_current(job, marks, executor)
         stored = _execute(job, plan, marks, executor, progress)
-        # Again at the end, in case the input changed while it was being read.
-        audit = _audit(job, executor, [*marks, *(s.mark for s in stored)], job.units().groups)
+        slabs = stamps.slabs(job.source)
+        audits = executor.gather([executor.submit("audit_slab", first) for first in slabs])
+        # Last, so that it vouches for the audits and for input that changed while it was read.
+        _require_current(job, [*marks, *(s.mark for s in stored)], executor)
 
     seconds = time.monotonic() - began
     reused = sum(len(m.parts) * len(m.steps) for m in marks) + sum(s.units_reused for s in stored)
     destination.finish(
         {
-            "input_stamp": f"{audit.stamp:032x}",
+            "input_stamp": f"{stamps.joined(audit.stamp for audit in audits):032x}",
             "versions": _versions(),
             "backend": resources.backend,
             "devices": resources.devices,
@@ -139,7 +141,7 @@ def _compute(
             "merge_levels": max((s.merge_levels for s in stored), default=0),
             "seconds": round(seconds, 3),
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-            "warnings": [*_missing_chunks(job, audit), *job.finish(destination.store)],
+            "warnings": [*_missing_chunks(job, audits), *job.finish(destination.store)],
         }
     )
     progress.say(f"Wrote {destination.out.location} in {seconds:.1f} s.")
@@ -197,48 +199,37 @@ def _execute(
     progress.begin(job.name, job.item, total, {progress_key(*d): job.load(*d).items for d in done})
     stored = None
     try:
-        handles = []
-        for bundle in plan.bundles:
-            leaves = (
-                executor.submit("reduce", bundle.group, bundle.parts, steps, bundle.setting)
-                for steps in bundle.leaves
-            )
-            handles.append(executor.submit("store", executor.merge_all(leaves, bundle.fan_in)))
+        handles = [executor.submit("store", executor.reduce(bundle)) for bundle in plan.bundles]
         stored = executor.gather(handles)
     finally:
         progress.end(complete=stored is not None)
     return stored
 
 
-def _marks_of(group: range, marks: Sequence[Record]) -> list[Record]:
-    return [mark for mark in marks if mark.parts.start in group]
-
-
-def _audit(
-    job: Job, executor: Executor, marks: Sequence[Record], groups: Sequence[range]
-) -> stamps.Audit:
-    """Check that the stored parts of `groups` were made from the input as it is now."""
-    steps = range(job.units().n_steps)
+def _require_current(job: Job, marks: Sequence[Record], executor: Executor) -> None:
+    """Check that stored parts were made from the input as it is now."""
+    units = job.units()
+    steps = range(units.n_steps)
     pieces = [steps[start : start + _STEPS_PER_AUDIT] for start in steps[::_STEPS_PER_AUDIT]]
+    recorded = [(units.group_of(mark.parts), mark.stamp) for mark in marks]
+    groups = list(dict.fromkeys(group for group, _ in recorded))
     handles = [executor.submit("audit", group, piece) for group in groups for piece in pieces]
-    answers = iter(executor.gather(handles))
-    audits = [stamps.combine(next(answers) for _ in pieces) for _ in groups]
-    for group, audit in zip(groups, audits, strict=True):
-        for mark in _marks_of(group, marks):
-            stamps.require_unchanged(job, mark.stamp, audit.stamp)
-    return stamps.combine(audits)
+    digests = iter(executor.gather(handles))
+    present = {group: stamps.joined(next(digests) for _ in pieces) for group in groups}
+    for group, stamp in recorded:
+        stamps.require_unchanged(job, stamp, present[group])
 
 
 def _require_same_input(job: Job, finished: dict[str, Any]) -> None:
-    units = job.units()
-    audit = stamps.combine(stamps.audit(job, g, range(units.n_steps)) for g in units.groups)
-    stamps.require_unchanged(job, int(finished["input_stamp"], 16), audit.stamp)
+    audits = (stamps.of_slab(job.source, first) for first in stamps.slabs(job.source))
+    present = stamps.joined(audit.stamp for audit in audits)
+    stamps.require_unchanged(job, int(finished["input_stamp"], 16), present)
 
 
-def _missing_chunks(job: Job, audit: stamps.Audit) -> Iterator[str]:
-    if audit.n_missing:
+def _missing_chunks(job: Job, audits: Sequence[stamps.Audit]) -> Iterator[str]:
+    if example := next((audit.missing for audit in audits if audit.missing), None):
         yield (
-            f"{job.source.location} lacks chunks, such as {audit.first_missing}, read as its fill "
+            f"{job.source.location} lacks chunks, such as {example}, which were read as its fill "
             "value; that is right only if they were left out for holding nothing else."
         )
 

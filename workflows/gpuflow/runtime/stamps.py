@@ -1,38 +1,51 @@
 """Digests of the input's state, so that a changed input never gives a stale result.
 
-Each step's objects are hashed, and the hashes are combined by XOR. The digest of a range of
-steps is thus the same however the range was divided among tasks.
+Pieces of the input are hashed and the hashes combined by XOR, so a digest is the same however
+the pieces were divided among tasks. Checkpoints are stamped by work unit. A finished result is
+stamped by *slab*, which stays the same if a later version divides the work differently.
 """
 
 import hashlib
 from collections.abc import Iterable
+from functools import reduce
+from operator import xor
 from typing import NamedTuple
 
 from gpuflow.errors import ResultConflictError
+from gpuflow.io.source import Source, Stamp
 from gpuflow.runtime.job import Job
+
+_SLAB_FRAMES = 1 << 16  # Part of the result format.
 
 
 class Audit(NamedTuple):
-    """The digest of some steps, and the objects among them that do not exist."""
+    """The digest of some slabs, and one of their objects that does not exist, if any."""
 
-    stamp: int = 0
-    n_missing: int = 0
-    first_missing: str | None = None
-
-
-def audit(job: Job, group: range, steps: range) -> Audit:
-    """Look at the stored objects behind `steps` of `group`, without reading them."""
-    return combine(_audit_step(job, group, step) for step in steps)
+    stamp: int
+    missing: str | None
 
 
-def combine(audits: Iterable[Audit]) -> Audit:
-    """One audit from those of disjoint units."""
-    stamp, n_missing, first_missing = Audit()
-    for other in audits:
-        stamp ^= other.stamp
-        n_missing += other.n_missing
-        first_missing = first_missing or other.first_missing
-    return Audit(stamp, n_missing, first_missing)
+def of_units(job: Job, group: range, steps: range) -> int:
+    """The digest of the stored objects behind `steps` of `group`."""
+    return joined(_digest((group.start, step), job.stamps(group, step)) for step in steps)
+
+
+def slabs(source: Source) -> range:
+    """The first frame of each slab."""
+    return range(0, source.shape[0], _SLAB_FRAMES)
+
+
+def of_slab(source: Source, first_frame: int) -> Audit:
+    """Look at the stored objects of one slab, without reading them."""
+    frames = slice(first_frame, min(first_frame + _SLAB_FRAMES, source.shape[0]))
+    stamps = list(source.stamps((frames, *(slice(0, n) for n in source.shape[1:]))))
+    missing = next((stamp.name for stamp in stamps if stamp.version is None), None)
+    return Audit(_digest(first_frame, stamps), missing)
+
+
+def joined(digests: Iterable[int]) -> int:
+    """One digest from those of disjoint pieces."""
+    return reduce(xor, digests, 0)
 
 
 def require_unchanged(job: Job, recorded: int, present: int) -> None:
@@ -44,9 +57,6 @@ def require_unchanged(job: Job, recorded: int, present: int) -> None:
         )
 
 
-def _audit_step(job: Job, group: range, step: int) -> Audit:
-    stamps = list(job.stamps(group, step))
-    text = repr((group.start, step, [stamp.version for stamp in stamps]))
-    digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
-    missing = [stamp.name for stamp in stamps if stamp.version is None]
-    return Audit(int.from_bytes(digest), len(missing), missing[0] if missing else None)
+def _digest(place: object, stamps: Iterable[Stamp]) -> int:
+    text = repr((place, [stamp.version for stamp in stamps]))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest())

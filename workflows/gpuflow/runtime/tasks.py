@@ -1,4 +1,4 @@
-"""The three kinds of task: reduce some steps, merge partials, and store the outcome."""
+"""What tasks do: reduce some steps, merge partials, store the outcome, and audit the input."""
 
 import threading
 import time
@@ -56,7 +56,7 @@ class Tasks:
         self._unsaved: weakref.WeakSet[Partial] = weakref.WeakSet()
         self.stop = threading.Event()
 
-    def reduce(self, group: range, parts: range, steps: range, setting: Setting) -> Partial:
+    def reduce(self, group: range, parts: range, setting: Setting, steps: range) -> Partial:
         """Stream `steps` of `parts` into one accumulator, continuing from a checkpoint if any."""
         earlier = self._resume(group, parts, steps)
         if earlier is not None and earlier.steps == steps:
@@ -107,9 +107,13 @@ class Tasks:
         mark = self._ledger.mark_stored(partial)
         return Stored(mark, partial.reused_steps * len(partial.parts), partial.levels)
 
-    def audit(self, group: range, steps: range) -> stamps.Audit:
-        """The present state of some input."""
-        return stamps.audit(self._job, group, steps)
+    def audit(self, group: range, steps: range) -> int:
+        """The present stamp of some units."""
+        return stamps.of_units(self._job, group, steps)
+
+    def audit_slab(self, first_frame: int) -> stamps.Audit:
+        """The present state of one slab of the source."""
+        return stamps.of_slab(self._job.source, first_frame)
 
     def save_waiting(self) -> None:
         """Checkpoint the finished partials that wait here to be merged."""
@@ -130,7 +134,7 @@ class Tasks:
         for record in self._ledger.records():
             begins_ours = record.steps.start == steps.start and record.steps.stop <= steps.stop
             if begins_ours and record.covers(parts) and not record.stored:
-                present = self.audit(group, record.steps).stamp
+                present = self.audit(group, record.steps)
                 stamps.require_unchanged(self._job, record.stamp, present)
                 if partial := self._ledger.load(record, parts):
                     return partial
@@ -144,7 +148,7 @@ class Tasks:
         def fetch(start: int) -> tuple[range, int, Any]:
             batch = range(start, min(start + context.batch_steps, steps.stop))
             # Stamped first: a change during the read then shows as a mismatch later.
-            return batch, self.audit(group, batch).stamp, read(batch)
+            return batch, self.audit(group, batch), read(batch)
 
         with ThreadPoolExecutor(1, thread_name_prefix="gpuflow-read") as thread:
             coming = thread.submit(fetch, steps.start)

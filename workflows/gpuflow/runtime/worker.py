@@ -51,7 +51,9 @@ class RunPlugin(WorkerPlugin):
                 await asyncio.to_thread(probe_gpu)
             except GpuUnavailableError:
                 offer = dict.fromkeys(offer, 0)
-        await worker.set_resources(**offer)
+        # Setting it again would make the scheduler forget what other runs are using.
+        if not offer.items() <= worker.state.total_resources.items():
+            await worker.set_resources(**offer)
 
     def teardown(self, worker: Worker) -> None:
         """End any task still running, and hand SIGTERM back."""

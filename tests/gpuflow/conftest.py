@@ -1,0 +1,75 @@
+import logging
+from contextlib import contextmanager
+
+import pytest
+from distributed import Client, LocalCluster, SchedulerPlugin
+
+from gpuflow.cli import main
+
+
+@pytest.fixture
+def threaded_cluster():
+    """Makes a cluster of workers in this process, which starts in a fraction of a second."""
+
+    @contextmanager
+    def start(n_workers, **options):
+        with (
+            LocalCluster(
+                n_workers=n_workers,
+                threads_per_worker=1,
+                processes=False,
+                protocol="tcp",
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                worker_dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+                **options,
+            ) as cluster,
+            Client(cluster, set_as_default=False) as client,
+        ):
+            yield client
+
+    return start
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command in this process, and returns its status, output and error output."""
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+class TaskWatcher(SchedulerPlugin):
+    """The scheduler's own account of which task ran where, and on whose results."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.inputs, self.workers = scheduler, {}, {}
+        scheduler.add_plugin(self)
+
+    def transition(self, key, start, finish, *arguments, **details):
+        if (start, finish) == ("processing", "memory"):
+            self.inputs[key] = [task.key for task in self.scheduler.tasks[key].dependencies]
+            self.workers[key] = details["worker"]
+
+    def named(self, prefix):
+        return [key for key in self.inputs if key[0].startswith(prefix)]
+
+    def merge_levels(self, key):
+        below = max(map(self.merge_levels, self.inputs[key]), default=0)
+        return below + key[0].startswith("merge")
+
+    def workers_below(self, key):
+        """The workers that read the input behind `key`."""
+        return set().union(*map(self.workers_below, self.inputs[key])) or {self.workers[key]}
+
+
+@pytest.fixture
+def watch():
+    return lambda client: TaskWatcher(client.cluster.scheduler)

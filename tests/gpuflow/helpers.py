@@ -1,0 +1,63 @@
+"""Inputs, independent answers and ways to run the command."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+
+def random_frames(shape=(40, 6, 10), dtype="uint16", high=20, seed=0):
+    return np.random.default_rng(seed).integers(0, high, shape).astype(dtype)
+
+
+def write_zarr(path, frames, chunks):
+    """A store from plain Zarr, not from gpuflow."""
+    array = zarr.create_array(str(path), shape=frames.shape, dtype=frames.dtype, chunks=chunks)
+    array[...] = frames
+    return path
+
+
+def brute_force(frames, n_bins, xmin, xmax):
+    edges = xmin + (np.arange(n_bins + 1) * (xmax - xmin)) / n_bins
+    edges[-1] = xmax
+    values = frames.astype(np.float64)
+    inside = (values[..., None] >= edges[:-1]) & (values[..., None] < edges[1:])
+    return {
+        "counts": inside.sum(axis=0),
+        "underflow": (values < xmin).sum(axis=0),
+        "overflow": (values >= xmax).sum(axis=0),
+        "invalid": np.isnan(values).sum(axis=0),
+    }
+
+
+def assert_histogram(result, frames, n_bins, xmin, xmax):
+    for name, expected in brute_force(frames, n_bins, xmin, xmax).items():
+        np.testing.assert_array_equal(result[name].compute(scheduler="sync"), expected, name)
+
+
+def files_under(folder):
+    """Every file's content and time, to show that nothing was touched."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def flip_a_bit(path, at=None):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if at is None else at] ^= 4
+    path.write_bytes(content)
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.02)
+    return outcome

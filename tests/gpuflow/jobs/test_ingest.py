@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpuflow
+from tests.gpuflow.helpers import random_frames, write_zarr
+
+
+@settings(max_examples=15)
+@given(data=st.data())
+def test_any_chunking_on_any_workers_copies_every_value(tmp_path_factory, threaded_cluster, data):
+    shape = data.draw(st.tuples(st.integers(1, 16), st.integers(1, 5), st.integers(1, 5)))
+    chunkings = st.tuples(*(st.integers(1, n + 1) for n in shape))
+    frames = random_frames(shape) + 1
+    folder = tmp_path_factory.mktemp("property")
+    source = write_zarr(folder / "in.zarr", frames, data.draw(chunkings))
+    chunks = data.draw(chunkings)
+
+    with threaded_cluster(data.draw(st.integers(1, 3))) as client:
+        gpuflow.ingest(source, folder / "out.zarr", chunks=chunks, client=client, quiet=True)
+
+    stored = zarr.open_array(folder / "out.zarr/frames", mode="r")
+    np.testing.assert_array_equal(stored[...], frames)
+    assert stored.chunks == tuple(map(min, chunks, shape))
+
+
+def test_default_layout(tmp_path):
+    result = gpuflow.ingest(np.zeros((60, 400, 400), np.uint16), tmp_path / "out.zarr", quiet=True)
+
+    stored = zarr.open_array(tmp_path / "out.zarr/frames", mode="r")
+    assert stored.chunks == (52, 400, 400)  # 16.6 MB
+    assert [codec.to_dict()["name"] for codec in stored.compressors] == ["blosc", "crc32c"]
+    assert stored.nchunks_initialized == 2  # although they hold only zeros
+    assert result.frames.dims == ("frame", "row", "col")
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        random_frames((5, 6, 7, 3), "uint8"),
+        random_frames((5, 6, 7), ">i4"),
+        np.float64([[[np.nan, -np.inf, 1e-310]]]),
+        np.zeros((0, 6, 7), np.uint16),
+    ],
+    ids=["colour", "big-endian", "special floats", "no frames"],
+)
+def test_values_and_dtype_are_kept(tmp_path, frames):
+    np.save(tmp_path / "in.npy", frames)
+    result = gpuflow.ingest(tmp_path / "in.npy", tmp_path / "out.zarr", chunks=2, quiet=True)
+    np.testing.assert_array_equal(result.frames, frames)
+    assert result.frames.dtype.name == frames.dtype.name
+
+
+@pytest.mark.parametrize("chunks", [0, (2, 2), (1, 2, -3), 1.5, "2"])
+def test_bad_chunks(tmp_path, chunks):
+    with pytest.raises(gpuflow.InputError, match="FRAMES or FRAMES ROWS COLS"):
+        gpuflow.ingest(random_frames(), tmp_path / "out.zarr", chunks=chunks)

@@ -1,0 +1,143 @@
+"""Choosing and using a cluster."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gpuflow
+from gpuflow.runtime import run
+from gpuflow.runtime.progress import Progress
+from gpukernels.device import GpuUnavailableError
+from tests.gpuflow.helpers import python, random_frames, wait_for, write_zarr
+from tests.gpuflow.sum_job import SumJob, added, assert_total
+
+FRAMES = random_frames((64, 3, 4)) + 1
+
+
+@pytest.fixture
+def store(tmp_path):
+    return write_zarr(tmp_path / "in.zarr", FRAMES, (1, 3, 4))
+
+
+def test_a_small_job_runs_in_process(store, tmp_path, capsys):
+    run(SumJob(store, log=tmp_path / "log"), tmp_path / "out.zarr")
+    assert {process_id for _, process_id in added(tmp_path / "log")} == {os.getpid()}
+    messages = capsys.readouterr().err
+    assert "Running on this process" in messages
+    assert re.search(r"64/64 \[\d\d:\d\d<\d\d:\d\d, .* frames/s\]", messages)
+
+
+def test_the_current_client_is_used_and_left_as_it_was(store, tmp_path, threaded_cluster):
+    with threaded_cluster(2) as client, client.as_current():
+        plugins = set(client.cluster.scheduler.worker_plugins)
+        assert len(run(SumJob(store), tmp_path / "a.zarr").devices) == 2
+        assert len(run(SumJob(store), tmp_path / "b.zarr", workers=0).devices) == 1
+        assert set(client.cluster.scheduler.worker_plugins) == plugins
+        wait_for(lambda: not client.cluster.scheduler.tasks)
+
+
+@pytest.mark.parametrize("option", ["scheduler", "scheduler_file"])
+def test_an_existing_scheduler(store, tmp_path, threaded_cluster, option):
+    with threaded_cluster(2) as client:
+        client.write_scheduler_file(tmp_path / "scheduler.json")
+        where = {
+            "scheduler": client.scheduler.address,
+            "scheduler_file": tmp_path / "scheduler.json",
+        }
+        result = run(SumJob(store), tmp_path / "out.zarr", **{option: where[option]})
+        assert client.submit(abs, -1).result() == 1
+    assert result.devices == ["CPU", "CPU"]
+    assert_total(result, FRAMES)
+
+
+def test_a_late_worker_finds_work(store, tmp_path, threaded_cluster, watch):
+    job = SumJob(store, log=tmp_path / "log", seconds_per_step=0.05)
+    with threaded_cluster(1) as client, ThreadPoolExecutor() as thread:
+        tasks = watch(client)
+        running = thread.submit(run, job, tmp_path / "out.zarr", client=client)
+        wait_for(lambda: added(tmp_path / "log"))
+        client.cluster.scale(2)
+        assert_total(running.result(), FRAMES)
+    assert len({tasks.workers[key] for key in tasks.named("sum")}) == 2
+
+
+def test_workers_report_progress_in_frames(store, tmp_path, threaded_cluster, monkeypatch):
+    totals = {}
+    monkeypatch.setattr(Progress, "update", lambda self, task, done: totals.update({task: done}))
+    with threaded_cluster(2) as client:
+        run(SumJob(store, tile=(2, 4)), tmp_path / "out.zarr", client=client)
+    assert sum(totals.values()) == pytest.approx(64)
+
+
+def test_progress_counts_a_repeated_task_once(capsys):
+    progress = Progress(quiet=False)
+    progress.begin("job", "frames", 100, reused={"a": 10})
+    for task, done in [("a", 10), ("b", 30), ("b", 10), ("b", 40)]:
+        progress.update(task, done)
+    progress.end(complete=False)
+    assert " 50/100 " in capsys.readouterr().err.split("\r")[-1]
+
+
+def test_a_report_stands_alone(store, tmp_path, threaded_cluster):
+    with threaded_cluster(1) as client:
+        run(SumJob(store), tmp_path / "out.zarr", client=client, report=tmp_path / "report.html")
+    report = (tmp_path / "report.html").read_text()
+    assert "merge-sum" in report
+    assert not re.search(r"<script[^>]* src=.http", report)
+
+
+def test_a_required_gpu_is_never_replaced_by_the_cpu(store, tmp_path, threaded_cluster):
+    with threaded_cluster(1) as client:
+        for where in ({"workers": 0}, {"workers": 2}, {"client": client}):
+            with pytest.raises(GpuUnavailableError, match="use --device cpu"):
+                run(SumJob(store), tmp_path / "out.zarr", device="gpu", **where)
+    assert not (tmp_path / "out.zarr").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda"}, "auto, gpu or cpu"),
+        ({"workers": -1}, "whole number"),
+        ({"workers": 2, "scheduler": "127.0.0.1:1"}, "give only one"),
+        ({"memory_limit": "lots"}, "such as 8GB"),
+        ({"memory_limit": 0}, "such as 8GB"),
+        ({"checkpoint_every": float("nan")}, "0 or more seconds"),
+        ({"report": "r.html", "workers": 0}, "at least one worker"),
+        ({"report": "no/such/folder/r.html"}, "folder that exists"),
+        ({"scheduler_file": "no-such-file.json"}, "start the scheduler first"),
+    ],
+)
+def test_bad_options(store, tmp_path, options, message):
+    with pytest.raises(gpuflow.GpuflowError, match=message):
+        run(SumJob(store), tmp_path / "out.zarr", **options)
+    assert not (tmp_path / "out.zarr").exists()
+
+
+def test_a_mistyped_option(store, tmp_path):
+    with pytest.raises(TypeError, match="Unknown option 'worker'"):
+        run(SumJob(store), tmp_path / "out.zarr", worker=2)
+
+
+def test_sampling_stacks_as_the_profiler_does_cannot_deadlock():
+    code = """
+import faulthandler, gc, sys, threading, time
+import gpuflow.runtime
+
+def churn():
+    while True:
+        threading.Thread(target=time.sleep, args=[0.001]).start()
+
+faulthandler.dump_traceback_later(30, exit=True)
+gc.freeze()
+gc.callbacks.append(lambda *_: time.sleep(0.001))  # Like Dask's, it lets other threads run.
+gc.set_threshold(1)
+threading.Thread(target=churn, daemon=True).start()
+for _ in range(200):
+    sys._current_frames()
+gc.callbacks.clear()
+"""
+    done = python("-c", code)
+    assert done.returncode == 0, done.stderr
