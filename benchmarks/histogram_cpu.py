@@ -105,7 +105,7 @@ def measure(
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
-    parser = argument_parser(__doc__, frames=2000, rows=400, cols=400, bins=1000, repeats=5)
+    parser = argument_parser(__doc__, frames=2000, rows=400, cols=400, bins=1000, repeats=9)
     settings = vars(parser.parse_args(argv))
     json_path = settings.pop("json")
     report = Report(

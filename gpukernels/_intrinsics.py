@@ -22,3 +22,13 @@ def prefetch(typing_context: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(arguments[0], pointer), *hints])
 
     return types.void(types.uint64), generate
+
+
+@intrinsic
+def shift_right(typing_context: Any, value: Any, bits: Any) -> Any:
+    """``value >> bits`` in their own unsigned type. Numba's operator widens both to 64 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.lshr(*arguments)
+
+    return value(value, value), generate

@@ -8,7 +8,7 @@ is the number of edges at or below it.
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,6 +76,34 @@ def slot_table(axis: Axis, dtype: np.dtype[Any]) -> NDArray[np.uint32]:
     """The slot of every value of an 8- or 16-bit dtype, indexed by the value's bits."""
     bits = np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}")
     return np.searchsorted(axis.edges(), bits.view(dtype), side="right").astype(np.uint32)
+
+
+class ShiftRule(NamedTuple):
+    """Slots by arithmetic, for bins that each hold a power of two of whole numbers.
+
+    With ``value = bits ^ sign_bit``, the slot is 0 below `lowest`, and otherwise
+    ``first_slot + min((value - lowest) >> shift, last_step)``.
+    """
+
+    sign_bit: int
+    lowest: int
+    shift: int
+    first_slot: int
+    last_step: int
+
+
+def shift_rule(table: NDArray[np.uint32], dtype: np.dtype[Any]) -> ShiftRule | None:
+    """The rule that gives every entry of `slot_table`, if there is one."""
+    sign_bit = len(table) // 2 if dtype.kind == "i" else 0
+    rising = np.roll(table, sign_bit)
+    lowest = int(np.argmax(rising > 0))
+    slots = rising[lowest:]
+    first_slot, last_slot = int(slots[0]), int(slots[-1])
+    shift = min(15, int(np.count_nonzero(slots == first_slot)).bit_length() - 1)
+    by_rule = np.minimum(first_slot + (np.arange(len(slots)) >> shift), last_slot)
+    if last_slot > np.iinfo(np.uint16).max or not np.array_equal(by_rule, slots):
+        return None
+    return ShiftRule(sign_bit, lowest, shift, first_slot, last_slot - first_slot)
 
 
 def nearest_edge_scale(axis: Axis) -> float:

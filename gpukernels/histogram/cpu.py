@@ -7,7 +7,7 @@ import numpy as np
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import for_each_span, threaded_copy
 from gpukernels.histogram import numba_kernels
-from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
+from gpukernels.histogram.axis import Axis, nearest_edge_scale, shift_rule, slot_table
 from gpukernels.histogram.counts import add_saturating, kernel_dtype
 
 _SAMPLES_WORTH_A_THREAD = 1 << 20
@@ -28,13 +28,15 @@ class CpuCounter:
     def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         """Get ready for frames of `dtype`."""
         self._batch = np.empty(batch_shape, dtype)  # costs nothing until it is written
+        self._kernel: Any
         self._binning: tuple[Any, ...]
-        if dtype.itemsize <= 2:
-            self._kernel: Any = numba_kernels.count_by_table
-            self._binning = (slot_table(self._axis, dtype),)
-        else:
+        if dtype.itemsize > 2:
             self._kernel = numba_kernels.count_by_edges
             self._binning = (self._axis.edges(), nearest_edge_scale(self._axis))
+        elif rule := shift_rule(table := slot_table(self._axis, dtype), dtype):
+            self._kernel, self._binning = numba_kernels.count_by_shift, (rule,)
+        else:
+            self._kernel, self._binning = numba_kernels.count_by_table, (table,)
 
     def add(self, frames: HostArray) -> None:
         """Count long, plain stacks where they lie; gather others into batches first."""
@@ -96,8 +98,10 @@ class CpuCounter:
         pieces = np.array_split(samples, passes)
 
         def count_pixels(start: int, stop: int) -> None:
+            panel = numba_kernels.new_panel(len(pieces[0]), self._axis.n_bins)
             for piece in pieces:
-                self._kernel(piece, start, stop, *self._binning, self._counts, self._outside)
+                output = (panel[: len(piece)], self._counts, self._outside)
+                self._kernel(piece, start, stop, *self._binning, *output)
 
         threads = min(self._threads, 1 + samples.size // _SAMPLES_WORTH_A_THREAD)
         for_each_span(count_pixels, samples.shape[1], numba_kernels.PANEL_PIXELS, threads)

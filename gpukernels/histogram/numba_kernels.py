@@ -1,9 +1,12 @@
 """Numba kernels for per-pixel histograms.
 
 Going frame by frame would miss the cache on every sample, because each pixel has its own
-counters. So a *panel* of neighbouring pixels is collected from all frames (it stays in L2), and
-counted a *group* of pixels at a time in 16-bit scratch (which stays in L1). The output is then
-touched once per pass.
+counters. So the slots of neighbouring pixels in all frames are collected in a *panel* (it stays
+in L2), and counted a *group* of pixels at a time in 16-bit scratch (which stays in L1). The output
+is then touched once per pass, and only between each pixel's lowest and highest slot.
+
+The three entry points differ in how they find a sample's slot. Each counts pixels `start` to
+`stop` of (n, pixels) `frames`, using a panel from `new_panel`.
 
 Indices are unsigned throughout: Numba then emits no check for negative ones, and loops vectorise.
 """
@@ -12,8 +15,9 @@ import numpy as np
 from numba import njit
 from numpy import uint64
 
-from gpukernels._intrinsics import prefetch
+from gpukernels._intrinsics import prefetch, shift_right
 from gpukernels.device.arrays import HostArray
+from gpukernels.histogram.axis import ShiftRule
 from gpukernels.histogram.counts import INVALID, MAX_FRAMES_PER_PASS, OVERFLOW, UNDERFLOW
 
 PANEL_PIXELS = 128
@@ -21,8 +25,6 @@ PANEL_PIXELS = 128
 # pixel would wait on its own last store.
 _GROUP_PIXELS = 8
 _CACHE_LINE = 64
-# Rows an odd number of cache lines long, so that a column spreads over all cache sets.
-_ROW_PADDING = 32
 # Frames lie too far apart for the hardware prefetcher to follow.
 _PREFETCH_FRAMES = 12
 # With fewer frames than n_bins over this, sweeping the scratch costs more than it saves.
@@ -37,25 +39,55 @@ def frames_per_pass(n_bins: int) -> int:
     return min(max(2048, 2 * n_bins), MAX_FRAMES_PER_PASS)
 
 
+def new_panel(n_frames: int, n_bins: int) -> HostArray:
+    """Room for `PANEL_PIXELS` slots a frame, padded so that a column spreads over the cache."""
+    dtype = np.dtype(np.uint16 if n_bins + 2 <= np.iinfo(np.uint16).max else np.uint32)
+    return np.zeros((n_frames, PANEL_PIXELS + _CACHE_LINE // dtype.itemsize), dtype)
+
+
+@_kernel
+def count_by_shift(
+    frames: HostArray,
+    start: int,
+    stop: int,
+    rule: ShiftRule,
+    panel: HostArray,
+    counts: HostArray,
+    outside: HostArray,
+) -> None:
+    """For 8- and 16-bit frames whose bins follow a `ShiftRule`, which vectorises in 16 bits."""
+    u16 = np.uint16
+    sign_bit, lowest = u16(rule.sign_bit), u16(rule.lowest)
+    first_slot, last_step, shift = u16(rule.first_slot), u16(rule.last_step), u16(rule.shift)
+    for first in range(start, stop, PANEL_PIXELS):
+        width = min(PANEL_PIXELS, stop - first)
+        for frame in range(uint64(len(frames))):
+            _prefetch_ahead(frames, frame, first)
+            for column in range(uint64(width)):
+                value = u16(frames[frame, uint64(first) + column] ^ sign_bit)
+                slot = u16(first_slot + min(shift_right(u16(value - lowest), shift), last_step))
+                panel[frame, column] = slot if value >= lowest else u16(0)
+        _count_panel(panel, first, width, counts, outside)
+
+
 @_kernel
 def count_by_table(
     frames: HostArray,
     start: int,
     stop: int,
     table: HostArray,
+    panel: HostArray,
     counts: HostArray,
     outside: HostArray,
 ) -> None:
-    """Count pixels `start` to `stop` of (n, pixels) 8- or 16-bit frames, given `slot_table`."""
-    panel = np.zeros((len(frames), PANEL_PIXELS + _ROW_PADDING), frames.dtype)
-    scratch = _new_scratch(len(frames), counts.shape[1])
+    """For any 8- and 16-bit frames, given `slot_table`."""
     for first in range(start, stop, PANEL_PIXELS):
         width = min(PANEL_PIXELS, stop - first)
         for frame in range(uint64(len(frames))):
             _prefetch_ahead(frames, frame, first)
             for column in range(uint64(width)):
-                panel[frame, column] = frames[frame, uint64(first) + column]
-        _count_panel(panel, table, first, width, scratch, counts, outside)
+                panel[frame, column] = table[frames[frame, uint64(first) + column]]
+        _count_panel(panel, first, width, counts, outside)
 
 
 @_kernel
@@ -65,14 +97,13 @@ def count_by_edges(
     stop: int,
     edges: HostArray,
     scale: float,
+    panel: HostArray,
     counts: HostArray,
     outside: HostArray,
 ) -> None:
-    """Count pixels `start` to `stop` of (n, pixels) frames, given `nearest_edge_scale`."""
+    """For wider frames, given `nearest_edge_scale`."""
     n_bins = counts.shape[1]
     xmin, invalid_slot = edges[0], np.uint32(n_bins + 2)
-    panel = np.zeros((len(frames), PANEL_PIXELS + _ROW_PADDING // 2), np.uint32)
-    scratch = _new_scratch(len(frames), n_bins)
     for first in range(start, stop, PANEL_PIXELS):
         width = min(PANEL_PIXELS, stop - first)
         for frame in range(uint64(len(frames))):
@@ -92,7 +123,7 @@ def count_by_edges(
                     value = np.float64(frames[frame, uint64(first) + column])
                     if value == value:
                         panel[frame, column] = _edges_at_or_below(edges, value)
-        _count_panel(panel, None, first, width, scratch, counts, outside)
+        _count_panel(panel, first, width, counts, outside)
 
 
 @_inline
@@ -117,76 +148,78 @@ def _prefetch_ahead(frames: HostArray, frame: int, first: int) -> None:
         prefetch(address + uint64(offset))
 
 
-@_inline
-def _new_scratch(n_frames: int, n_bins: int) -> HostArray:
-    """A row of slots for each pixel of a group, or no columns if counting directly is faster."""
-    pitch = -(-(n_bins + 3) // _ROW_PADDING) | 1
-    worthwhile = n_frames * _BINS_PER_FRAME_WORTH_SCRATCH >= n_bins
-    return np.zeros((_GROUP_PIXELS, pitch * _ROW_PADDING if worthwhile else 0), np.uint16)
-
-
 @_kernel
 def _count_panel(
-    panel: HostArray,
-    table: HostArray | None,
-    first: int,
-    width: int,
-    scratch: HostArray,
-    counts: HostArray,
-    outside: HostArray,
+    panel: HostArray, first: int, width: int, counts: HostArray, outside: HostArray
 ) -> None:
-    """Add a panel to the output. It holds indices into `table`, or slots if that is None."""
-    if not scratch.size:
-        _count_directly(panel, table, first, width, counts, outside)
+    """Add the first `width` columns of a panel to the output, from pixel `first` on."""
+    n_frames, n_bins = len(panel), counts.shape[1]
+    if n_frames * _BINS_PER_FRAME_WORTH_SCRATCH < n_bins:
+        _count_directly(panel, first, width, counts, outside)
         return
-    n_frames = uint64(len(panel))
-    group_bytes = _GROUP_PIXELS * counts.strides[0]
-    bytes_per_frame = uint64(min(_CACHE_LINE, group_bytes // len(panel) + 1))
+    # An odd number of cache lines a row spreads the same slot of each over the cache sets.
+    slots_per_line = _CACHE_LINE // 2
+    pitch = (-(-(n_bins + 3) // slots_per_line) | 1) * slots_per_line
+    scratch = np.zeros((_GROUP_PIXELS, pitch), np.uint16)
+    begins, ends = _bins_in_use(panel, n_bins)
+
     for group in range(0, width, _GROUP_PIXELS):
-        output = uint64(counts.ctypes.data) + uint64((first + group) * counts.strides[0])
-        for frame in range(n_frames):
-            # The memory bus is idle while we count: fetch the rows we are about to add to.
-            prefetch(output + frame * bytes_per_frame)
-            # A last, short group also counts stale columns, which are dropped below.
-            for lane in range(uint64(_GROUP_PIXELS)):
-                entry = panel[frame, uint64(group) + lane]
-                scratch[lane, entry if table is None else table[entry]] += np.uint16(1)
-        for lane in range(min(_GROUP_PIXELS, width - group)):
-            _add_slots(scratch, uint64(lane), uint64(first + group + lane), counts, outside)
-        scratch[:] = 0
+        for turn in range(_GROUP_PIXELS):
+            # The memory bus is idle while we count, so fetch each pixel's output in turn.
+            row = uint64(counts.ctypes.data) + uint64((first + group + turn) * counts.strides[0])
+            ahead = row + uint64(begins[group + turn] * counts.itemsize)
+            last = row + uint64(ends[group + turn] * counts.itemsize)
+            share = n_frames * turn // _GROUP_PIXELS, n_frames * (turn + 1) // _GROUP_PIXELS
+            for frame in range(uint64(share[0]), uint64(share[1])):
+                prefetch(min(ahead, last))
+                ahead += uint64(_CACHE_LINE)
+                # A last, short group also counts stale columns, which are dropped below.
+                for lane in range(uint64(_GROUP_PIXELS)):
+                    scratch[lane, panel[frame, uint64(group) + lane]] += np.uint16(1)
+        for column in range(group, min(group + _GROUP_PIXELS, width)):
+            own, pixel = uint64(column - group), uint64(first + column)
+            _move_bins(scratch, own, uint64(begins[column]), uint64(ends[column]), counts, pixel)
+            for kind, slot in ((UNDERFLOW, 0), (OVERFLOW, n_bins + 1), (INVALID, n_bins + 2)):
+                outside[kind, pixel] += scratch[own, slot]
+                scratch[own, slot] = 0
 
 
 @_inline
-def _add_slots(
-    scratch: HostArray, lane: uint64, pixel: uint64, counts: HostArray, outside: HostArray
+def _bins_in_use(panel: HostArray, n_bins: int) -> tuple[HostArray, HostArray]:
+    """For each column, the first bin that it hits and the one after its last."""
+    lowest, highest = panel[0].copy(), panel[0].copy()
+    for frame in range(uint64(len(panel))):
+        for column in range(uint64(PANEL_PIXELS)):
+            lowest[column] = min(lowest[column], panel[frame, column])
+            highest[column] = max(highest[column], panel[frame, column])
+    begins, ends = np.empty(PANEL_PIXELS, np.int64), np.empty(PANEL_PIXELS, np.int64)
+    for index in range(PANEL_PIXELS):
+        begins[index], ends[index] = max(lowest[index] - 1, 0), min(highest[index], n_bins)
+    return begins, ends
+
+
+@_inline
+def _move_bins(
+    scratch: HostArray, lane: uint64, begin: uint64, end: uint64, counts: HostArray, pixel: uint64
 ) -> None:
-    n_bins = uint64(counts.shape[1])
     counter = counts.dtype.type
-    for index in range(n_bins):
-        count = counts[pixel, index]
+    for index in range(begin, end):
+        count, slot = counts[pixel, index], index + uint64(1)
         room = counter(~count)
-        counts[pixel, index] = count + counter(min(scratch[lane, index + uint64(1)], room))
-    outside[UNDERFLOW, pixel] += scratch[lane, 0]
-    outside[OVERFLOW, pixel] += scratch[lane, n_bins + uint64(1)]
-    outside[INVALID, pixel] += scratch[lane, n_bins + uint64(2)]
+        counts[pixel, index] = count + counter(min(scratch[lane, slot], room))
+        scratch[lane, slot] = 0
 
 
 @_kernel
 def _count_directly(
-    panel: HostArray,
-    table: HostArray | None,
-    first: int,
-    width: int,
-    counts: HostArray,
-    outside: HostArray,
+    panel: HostArray, first: int, width: int, counts: HostArray, outside: HostArray
 ) -> None:
     n_bins = uint64(counts.shape[1])
     counter = counts.dtype.type
     for column in range(uint64(width)):
         pixel = uint64(first) + column
         for frame in range(uint64(len(panel))):
-            entry = panel[frame, column]
-            slot = uint64(entry if table is None else table[entry])
+            slot = uint64(panel[frame, column])
             index = slot - uint64(1)  # underflow wraps to beyond the bins
             if index < n_bins:
                 counts[pixel, index] += counter(counter(~counts[pixel, index]) != 0)

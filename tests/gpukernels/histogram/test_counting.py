@@ -1,14 +1,12 @@
 """Which bin a sample falls in, on both back ends."""
 
-from importlib.util import find_spec
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from gpukernels.histogram import Axis, PixelHistogram, SaturationWarning
-from gpukernels.histogram.axis import nearest_edge_scale
+from gpukernels.histogram.axis import nearest_edge_scale, shift_rule, slot_table
 from tests.gpukernels.histogram.reference import (
     DTYPE_PAIRS,
     assert_counts,
@@ -124,8 +122,6 @@ def test_bins_a_few_steps_of_float64_wide(device, n_bins, xmin, exponent):
 
 @pytest.mark.parametrize("xmax", [1, 16 * 5e-324], ids=["wide", "too narrow to invert"])
 def test_float64_denormals_are_not_zero(device, xmax):
-    if device == "gpu" and find_spec("gpu_emulator"):
-        pytest.skip("the emulator flushes float64 denormals, which a GPU keeps")
     frames = one_pixel(np.arange(-2, 20) * 5e-324, "f8")
     assert_counts(filled(frames, 4, 0, xmax, device=device), frames)
 
@@ -167,3 +163,30 @@ def test_threads_change_no_count(monkeypatch, dtype, threads):
     monkeypatch.setattr("gpukernels.histogram.cpu._SAMPLES_WORTH_A_THREAD", 1)
     frames = noise((30, 23, 57), dtype)
     assert_counts(filled(frames, 16, 2, 20, threads=threads, device="cpu"), frames)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "axis", "by_shift"),
+    [
+        ("u2", (1000, -0.5, 999.5), True),
+        ("u2", (100, -10.5, 89.5), True),
+        ("u2", (64, 1000, 1256), True),
+        ("u2", (2, 0, 65_536), True),
+        ("u2", (1, 0, 65_536), True),
+        ("u2", (4, 70_000, 70_004), True),
+        ("u2", (65_533, 1, 65_534), True),
+        ("u2", (65_536, 0, 65_536), False),
+        ("u2", (100, 0, 300), False),
+        ("i2", (512, -1024, 1024), True),
+        ("i2", (3, -40_000, -39_000), True),
+        ("i2", (100, -32_768, 32_767), False),
+        ("i1", (16, -64, 64), True),
+        ("u1", (300, -20, 280), True),
+        ("u1", (512, 0, 256), False),
+    ],
+)
+def test_every_small_integer_by_shift_and_by_table(dtype, axis, by_shift):
+    limits, bins = np.iinfo(dtype), Axis(*axis)
+    frames = one_pixel(np.arange(limits.min, limits.max + 1), dtype)
+    assert (shift_rule(slot_table(bins, frames.dtype), frames.dtype) is not None) == by_shift
+    assert_counts(filled(frames, *axis, device="cpu"), frames)

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Mapping
+from typing import Never
 
 from tqdm import tqdm
 
@@ -16,9 +17,10 @@ class Progress:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._lock = threading.Lock()
-        self._bar: tqdm[None] | None = None  # type: ignore[type-var]
+        self._bar: tqdm[Never] | None = None
         self._done_by_task: dict[str, float] = {}
         self._done = 0.0
+        self._total = 0
 
     def say(self, message: str) -> None:
         """Print a line."""
@@ -28,6 +30,7 @@ class Progress:
     def begin(self, name: str, item: str, total: int, reused: Mapping[str, float]) -> None:
         """Show the bar. `reused` has the items that earlier runs did, by task."""
         self._done_by_task, self._done = dict(reused), sum(reused.values())
+        self._total = total
         animated = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar = tqdm(
             desc=name,
@@ -57,5 +60,5 @@ class Progress:
             bar, self._bar = self._bar, None
         if bar is not None:
             if complete:
-                bar.update(bar.total - bar.n)
+                bar.update(self._total - bar.n)
             bar.close()

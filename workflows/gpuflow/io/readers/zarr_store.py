@@ -25,9 +25,9 @@ from gpuflow.io.readers.layout import (
     some,
     stack_layout,
 )
+from gpuflow.io.result import CREATOR, FORMAT_VERSION
 from gpuflow.io.source import Region, Stamp
 
-FORMAT_VERSION = 1
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 # Its last field is the length of the whole chunk.
 _BLOSC_HEADER = struct.Struct("<12xI")
@@ -172,7 +172,7 @@ def is_zarr(location: str) -> bool:
 
 
 def _is_ours(attributes: Mapping[str, Any]) -> bool:
-    return attributes.get("creator") == "gpuflow"
+    return attributes.get("creator") == CREATOR
 
 
 def check_finished(location: str, attributes: Mapping[str, Any]) -> None:
