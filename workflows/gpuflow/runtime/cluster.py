@@ -19,6 +19,12 @@ from gpuflow.runtime.options import Options
 from gpuflow.runtime.resources import Resources
 from gpukernels.device import cuda_install_command, find_gpus
 
+# Nannies make glibc return memory at once, so every decoded chunk would be paged in afresh.
+_KEEP_FREED_BUFFERS = {
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 32 << 20,
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 128 << 20,
+}
+
 
 class _HiddenMain:
     """While entered, new processes do not run the user's script again.
@@ -105,6 +111,7 @@ def local_client(resources: Resources) -> Iterator[Client]:
         "silence_logs": logging.CRITICAL,
     }
     with ExitStack() as stack:
+        stack.enter_context(dask.config.set(_KEEP_FREED_BUFFERS))
         stack.enter_context(_environment_restored())
         if resources.backend == "gpu":
             # The indices are NVML's. CUDA's own default order puts the fastest card first.
