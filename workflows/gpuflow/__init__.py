@@ -20,6 +20,7 @@ from gpuflow.errors import (
 from gpukernels import __version__
 
 if TYPE_CHECKING:
+    from gpuflow.io.exporters import export
     from gpuflow.io.readers import open_frames
     from gpuflow.io.result import open_result
     from gpuflow.jobs.histogram import pixel_histogram
@@ -39,6 +40,7 @@ __all__ = [
     "ResultConflictError",
     "RunOptions",
     "__version__",
+    "export",
     "ingest",
     "open_frames",
     "open_result",
@@ -50,7 +52,21 @@ __all__ = [
 _MODULES = {
     "Plan": "runtime",
     "RunOptions": "runtime",
+    "export": "io.exporters",
     "ingest": "jobs.ingest",
+    "measure_pedestal": "jobs.histogram",
+    "fit_peaks": "jobs.histogram",
+    "score_poses": "jobs.pose",
+    "track_pose": "jobs.pose",
+    "trace_streamlines": "jobs.streamlines",
+    "measure_hillslopes": "jobs.streamlines",
+    "streamline_summary": "jobs.streamlines",
+    "find_keypoints": "jobs.sift",
+    "frame_keypoints": "jobs.sift",
+    "align_stack": "jobs.sift",
+    "warp_stack": "jobs.sift",
+    "label_regions": "jobs.paint",
+    "paint_frames": "jobs.paint",
     "open_frames": "io.readers",
     "open_result": "io.result",
     "pixel_histogram": "jobs.histogram",

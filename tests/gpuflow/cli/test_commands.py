@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib.image import imread
 
 import gpuflow
-from gpuflow.cli import demo
+from gpuflow.demos import histogram as demo
 from gpukernels.device import find_gpus
 from tests.emulator.setup import without_stand_ins
 from tests.gpuflow.helpers import assert_histogram, files_under, flip_a_bit, python, random_frames
@@ -47,7 +47,7 @@ def test_a_dry_run_itemises_and_writes_nothing(command, tmp_path):
     before = files_under(tmp_path)
     status, plan, _ = command(*HISTOGRAM, "--dry-run", "--workers", 2)
     assert status == 0
-    for text in ("2 workers", "Tasks        3,", "Bytes read   1.41 kiB", "counts", "GPU memory"):
+    for text in ("2 workers", "Tasks        3,", "Bytes read   1.41 kiB", "counts"):
         assert text in plan
     assert files_under(tmp_path) == before
 

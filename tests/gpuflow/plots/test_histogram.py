@@ -7,7 +7,7 @@ import pytest
 from matplotlib.colors import to_rgba
 
 from gpuflow.errors import InputError
-from gpuflow.plots import plot_histogram
+from gpuflow.plots.histogram import plot_histogram
 from tests.gpuflow.plots.results import histogram_result
 
 pytestmark = pytest.mark.filterwarnings("error")

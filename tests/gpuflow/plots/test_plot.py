@@ -62,5 +62,5 @@ def test_a_bad_path_is_refused(name, message, tmp_path):
 
 @pytest.mark.parametrize("attrs", [{}, {"workflow": "other"}])
 def test_a_dataset_with_no_picture_is_refused(attrs):
-    with pytest.raises(InputError, match="give a result of histogram or ingest"):
+    with pytest.raises(InputError, match="give the result of a gpuflow command"):
         plot(xr.Dataset(attrs=attrs))

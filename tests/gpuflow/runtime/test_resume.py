@@ -7,7 +7,6 @@ import pytest
 import zarr
 
 import gpuflow
-from gpuflow.io.result import ResultStore
 from gpuflow.runtime import run
 from gpuflow.runtime.destination import claimed
 from gpuflow.runtime.ledger import Ledger
@@ -125,7 +124,7 @@ def test_a_damaged_checkpoint_is_redone(store, out):
 
 
 def test_no_damage_to_a_checkpoint_gives_wrong_data(out):
-    ledger = Ledger(ResultStore(out), "layout")
+    ledger = Ledger(f"{out}/_progress/stage")
     ledger.open()
     arrays = [{"a": np.arange(3), "b": np.ones(2)}, {"a": np.arange(2), "b": np.ones(1)}]
     ledger.save(Partial(range(2), range(4), arrays, stamp=1))

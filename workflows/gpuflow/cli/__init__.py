@@ -4,9 +4,12 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
 
 from gpuflow import GpuflowError, GpuflowWarning, __version__
-from gpuflow.cli import demo, inspection, jobs
+from gpuflow._families import FAMILIES
+from gpuflow.cli import demo, devices, results
 from gpuflow.cli.arguments import Parser
 
 __all__ = ["main"]
@@ -38,7 +41,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="gpuflow", description="Heavy imaging jobs on every GPU you have.")
     parser.add_argument("--version", action="version", version=f"gpuflow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (jobs, inspection, demo):
+    names = [f"gpuflow.cli.workflows.{name}" for name in ("ingest", *FAMILIES)]
+    workflows = [import_module(name) for name in names if find_spec(name)]
+    for module in (*workflows, results, devices, demo):
         module.add_commands(commands)
     return parser
 

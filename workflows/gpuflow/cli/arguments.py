@@ -42,7 +42,7 @@ def add_frames(parser: argparse.ArgumentParser, name: str) -> None:
     parser.add_argument(
         "source",
         metavar=name,
-        help="a Zarr store, an npy, npz, TIFF or binary file, or a folder or quoted glob of images",
+        help="a Zarr store, a file (npy, TIFF, HDF5, raw, binary), or a folder or glob of images",
     )
     parser.add_argument("out", metavar="OUT", help="the Zarr store to write")
     binary = parser.add_argument_group("headerless binary input")
@@ -93,6 +93,11 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="print only warnings and errors")
 
 
-def run_options_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The `RunOptions` that `add_run_options` described."""
-    return {k: v for k, v in vars(arguments).items() if k in gpuflow.RunOptions.__annotations__}
+def run_job(
+    job: Callable[..., object], source: object, arguments: argparse.Namespace, **parameters: Any
+) -> None:
+    """Call a workflow's function with the options that `add_run_options` described."""
+    options = {k: v for k, v in vars(arguments).items() if k in gpuflow.RunOptions.__annotations__}
+    outcome = job(source, arguments.out, **parameters, **options)
+    if arguments.dry_run:
+        print(outcome)

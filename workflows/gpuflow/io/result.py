@@ -1,11 +1,14 @@
 """Result stores: checksummed Zarr v3 groups that xarray opens. See docs/results.md."""
 
 import json
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from itertools import product
+from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,9 +16,10 @@ import zarr
 from numpy.typing import DTypeLike, NDArray
 from zarr.codecs import BloscCodec, Crc32cCodec
 
-from gpuflow.errors import DamagedDataError, InputError
+from gpuflow.errors import DamagedDataError, GpuflowError, InputError
 from gpuflow.io.paths import PathLike, absolute, filesystem
-from gpuflow.io.source import Region
+from gpuflow.io.pieces import Pieces
+from gpuflow.io.source import CHUNK_BYTES, Region
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -23,7 +27,14 @@ if TYPE_CHECKING:
 CREATOR = "gpuflow"
 FORMAT_VERSION = 1
 
+_UNFINISHED: dict[str, Any] = {
+    "creator": CREATOR,
+    "format_version": FORMAT_VERSION,
+    "complete": False,
+}
 _REMEDY = "restore it, or run the command again with --overwrite"
+# Chunks of zeros are stored too, so that a missing chunk is always a fault.
+_KEEP_EMPTY_CHUNKS: Any = {"write_empty_chunks": True}
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class Output:
     attrs
         CF attributes, such as ``units`` and ``long_name``.
     values
-        Set for a coordinate, which is written when the result is created.
+        Set for a small array that is written as soon as it is laid out.
     """
 
     name: str
@@ -47,20 +58,61 @@ class Output:
     chunks: tuple[int, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     values: NDArray[Any] | None = None
+    is_coordinate: bool = False
+
+    @classmethod
+    def of(cls, name: str, dims: tuple[str, ...], values: NDArray[Any], **attrs: Any) -> "Output":
+        """An array whose values are at hand. Text is stored as UTF-8 of any length."""
+        if values.dtype.kind in "OU":
+            values = values.astype(np.dtypes.StringDType())
+        rows = max(1, CHUNK_BYTES * len(values) // max(1, values.nbytes)) if values.ndim else 1
+        chunks = (*(min(rows, n) for n in values.shape[:1]), *values.shape[1:])
+        return cls(name, dims, values.shape, values.dtype, chunks, attrs, values)
 
     @classmethod
     def coordinate(
         cls, name: str, values: NDArray[Any], *, dim: str | None = None, **attrs: Any
     ) -> "Output":
         """A one-dimensional coordinate, along the dimension of its own name unless told."""
-        return cls(name, (dim or name,), values.shape, values.dtype, values.shape, attrs, values)
+        return replace(cls.of(name, (dim or name,), values, **attrs), is_coordinate=True)
+
+
+def flag_attributes(statuses: type[IntEnum]) -> dict[str, Any]:
+    """The CF attributes of an array of these statuses."""
+    return {
+        "flag_values": [int(status) for status in statuses],
+        "flag_meanings": " ".join(status.name.lower() for status in statuses),
+    }
+
+
+def as_json(value: Any) -> Any:
+    """`value` as it reads back from attributes. JSON has no NaN or infinity, so they are text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, float) and not isfinite(value):
+        return str(value)
+    return json.loads(json.dumps(value))
 
 
 class ResultStore:
-    """A result at a path or URL, finished or not. It holds no open files, so it can be pickled."""
+    """A result at a path or URL, finished or not. It holds no open files, so it can be pickled.
 
-    def __init__(self, location: PathLike) -> None:
+    Attributes
+    ----------
+    progress
+        The folder of work in progress, which goes when the result is complete.
+    pieces
+        For output that a later stage reads and whose size is not known beforehand.
+    """
+
+    def __init__(self, location: PathLike, stage_folder: str | None = None) -> None:
         self.location = absolute(location)
+        self.progress = f"{self.location}/_progress"
+        self.pieces = Pieces(f"{stage_folder or self.progress}/pieces")
 
     def attributes(self) -> dict[str, Any] | None:
         """The result's attributes, or None if gpuflow has written no result here."""
@@ -86,35 +138,58 @@ class ResultStore:
             raise InputError(f"{self.location} {problem}; give the OUT path of a gpuflow command.")
         return attributes
 
-    def create(self, attributes: Mapping[str, Any], outputs: Sequence[Output]) -> None:
-        """Lay out an unfinished result. The caller has made sure that nothing is lost."""
-        # The attributes go first, so that what an interruption leaves is known to be ours.
-        marks = {"creator": CREATOR, "format_version": FORMAT_VERSION, "complete": False}
-        group = zarr.create_group(
-            self.location, zarr_format=3, overwrite=True, attributes={**marks, **attributes}
+    def create(self, attributes: Mapping[str, Any]) -> None:
+        """Begin an unfinished result. The caller has made sure that nothing is lost."""
+        zarr.create_group(
+            self.location, zarr_format=3, overwrite=True, attributes={**_UNFINISHED, **attributes}
         )
+
+    def add(self, outputs: Sequence[Output]) -> None:
+        """Lay out arrays, replacing any of the same names."""
+        group = zarr.open_group(self.location, mode="r+", zarr_format=3, use_consolidated=False)
         for output in outputs:
             array = group.create_array(
                 output.name,
-                shape=output.shape,
+                shape=tuple(map(int, output.shape)),
                 dtype=np.dtype(output.dtype),
-                chunks=tuple(max(1, size) for size in output.chunks),
+                chunks=tuple(max(1, int(size)) for size in output.chunks),
                 compressors=[BloscCodec(cname="lz4", shuffle="bitshuffle"), Crc32cCodec()],
                 dimension_names=output.dims,
-                attributes={"creator": CREATOR, **output.attrs},
+                attributes={"creator": CREATOR, **as_json(output.attrs)},
+                overwrite=True,
             )
             if output.values is not None:
-                self.write(output.name, tuple(slice(0, n) for n in array.shape), output.values)
-        if extra := [o.name for o in outputs if o.values is not None and o.dims != (o.name,)]:
-            group.update_attributes({"coordinates": " ".join(extra)})
+                array.with_config(_KEEP_EMPTY_CHUNKS)[...] = output.values
+        if extra := {o.name for o in outputs if o.is_coordinate and o.dims != (o.name,)}:
+            extra.update(str(group.attrs.get("coordinates", "")).split())
+            group.update_attributes({"coordinates": " ".join(sorted(extra))})
         with _consolidating():
             zarr.consolidate_metadata(self.location)
 
     def write(self, name: str, region: Region, values: NDArray[Any]) -> None:
-        """Write whole chunks of one array."""
-        array = self.array(name, mode="r+")
-        # Chunks of zeros are stored too, so that a missing chunk is always a fault.
-        array.with_config({"write_empty_chunks": True})[region] = values
+        """Write whole chunks of one array. Axes that `region` leaves out are taken whole."""
+        self.array(name, mode="r+").with_config(_KEEP_EMPTY_CHUNKS)[region] = values
+
+    def read(self, name: str, region: Region = ()) -> NDArray[Any]:
+        """Read from one array, or raise `DamagedDataError`. Zarr reads a lost chunk as zeros."""
+        array = self.array(name)
+        system, path = filesystem(self.location)
+        region = (*region, *(slice(None),) * (array.ndim - len(region)))
+        spans = (range(n)[cut] for n, cut in zip(array.shape, region, strict=True))
+        touched = (
+            range(span.start // size, -(-span.stop // size)) if span else range(0)
+            for span, size in zip(spans, array.chunks, strict=True)
+        )
+        for index in product(*touched):
+            chunk = f"{name}/{array.metadata.encode_chunk_key(index)}"
+            if not system.exists(f"{path}/{chunk}"):
+                raise DamagedDataError(f"{self.location} has lost chunk {chunk}; {_REMEDY}.")
+        try:
+            return np.asarray(array[region])
+        except (ValueError, RuntimeError) as error:
+            raise DamagedDataError(
+                f"A chunk of {name} in {self.location} is damaged; {_REMEDY}."
+            ) from error
 
     def array(self, name: str, mode: str = "r") -> "zarr.Array[Any]":
         """One array of the result."""
@@ -125,6 +200,11 @@ class ResultStore:
         with _consolidating():
             group = zarr.open_group(self.location, mode="r+", zarr_format=3)
             group.update_attributes({**attributes, "complete": True})
+
+    def disown(self) -> None:
+        """Strip the result of what it was made from, so that no run trusts what it holds."""
+        group = zarr.open_group(self.location, mode="r+", zarr_format=3, use_consolidated=False)
+        group.attrs.put(_UNFINISHED)
 
     def verify(self, *, decode: bool) -> None:
         """Check that every chunk is there and, with `decode`, that it passes its checksum."""
@@ -149,6 +229,7 @@ def _consolidating() -> Iterator[None]:
     """xarray warns without consolidated metadata, and Zarr warns about writing it."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Consolidated metadata is currently not part")
+        warnings.filterwarnings("ignore", message="Object at .* is not recognized")
         yield
 
 
@@ -176,4 +257,22 @@ def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
         raise InputError(f"{store.location} is unfinished; run its command again to resume it.")
     store.verify(decode=verify)
     dataset: xr.Dataset = xr.open_zarr(store.location)
+    dataset.encoding["source"] = store.location
     return dataset
+
+
+def as_dataset(result: "xr.Dataset | PathLike") -> "xr.Dataset":
+    """A result that is given opened or by its path."""
+    return open_result(result) if isinstance(result, str | os.PathLike) else result
+
+
+@contextmanager
+def naming_damage(result: "xr.Dataset") -> Iterator[None]:
+    """If reading fails on a checksum, say which chunk it was. Zarr does not."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        location = result.encoding.get("source")
+        if location and not isinstance(error, GpuflowError):
+            ResultStore(location).verify(decode=True)
+        raise

@@ -1,7 +1,7 @@
 """The interface between every reader and the runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -52,6 +52,10 @@ class Source(ABC):
 
     #: False if `read` should get long regions, in order, from one thread.
     parallel = True
+    #: The sample value that marks lost data, if the format has one.
+    invalid_value: float | None = None
+    #: Sentences about the input that a job's user should see.
+    warnings: Sequence[str] = ()
 
     @abstractmethod
     def read(self, region: Region, out: NDArray[Any]) -> None:
@@ -75,6 +79,18 @@ class Source(ABC):
     def shared_through(self, folder: str) -> "Source":
         """A source that other processes can read. Data held in memory is written to `folder`."""
         return self
+
+    @property
+    def whole(self) -> Region:
+        """The region that holds everything."""
+        return tuple(slice(0, n) for n in self.shape)
+
+    def fetch(self, region: Region) -> NDArray[Any]:
+        """Read a region into a new array. Axes that it leaves out are taken whole."""
+        region = (*region, *self.whole[len(region) :])
+        out = np.empty([cut.stop - cut.start for cut in region], self.dtype)
+        self.read(region, out)
+        return out
 
     @property
     def nbytes(self) -> int:

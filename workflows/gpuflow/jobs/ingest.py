@@ -1,7 +1,6 @@
 """Copy frames into a chunked, checksummed Zarr store."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from math import prod
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Unpack
@@ -13,13 +12,11 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import CHUNK_BYTES, Source
 from gpuflow.runtime import (
-    Arrays,
     Context,
-    FrameJob,
+    FrameMap,
     Memory,
     Output,
     Plan,
-    ResultStore,
     RunOptions,
     Setting,
     run,
@@ -64,7 +61,7 @@ def ingest(
     return run(IngestJob(open_frames(source), chunks), out, **options)
 
 
-class IngestJob(FrameJob):
+class IngestJob(FrameMap):
     """Steps and bands end on the borders of the output's chunks, so each chunk has one writer."""
 
     name = "ingest"
@@ -84,7 +81,9 @@ class IngestJob(FrameJob):
         """The frames."""
         shape = self.source.shape
         dims = ("frame", "row", "col", "channel")[: len(shape)]
-        frames = Output("frames", dims, shape, self.source.dtype, self._chunks)
+        lost = self.source.invalid_value
+        attrs = {} if lost is None else {"invalid_value": lost}
+        frames = Output("frames", dims, shape, self.source.dtype, self._chunks, attrs)
         return [frames, *self.pixel_coordinates()]
 
     def batch_steps(self, parts: range, backend: Backend) -> int:
@@ -97,29 +96,9 @@ class IngestJob(FrameJob):
         encoding = _COPIES_WHILE_ENCODING * frames * self.frame_bytes(parts)
         return Memory({**self.reading_memory(parts, setting), "encoding": encoding})
 
-    def start(self, parts: range, context: Context) -> "_Copier":
+    def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
         """Batches go straight to the store."""
-        return _Copier(self, parts, context.result)
-
-    def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
-        """There is nothing to merge."""
-        return {}
-
-    def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
-        """There is nothing left to write."""
-
-
-@dataclass
-class _Copier:
-    job: IngestJob
-    parts: range
-    result: ResultStore
-
-    def add(self, steps: range, batch: NDArray[Any]) -> None:
-        self.result.write("frames", self.job.region(self.parts, steps), batch)
-
-    def snapshot(self) -> list[Arrays]:
-        return [{} for _ in self.parts]
+        return lambda steps, batch: context.result.write("frames", self.region(parts, steps), batch)
 
 
 def _chunk_shape(source: Source, chunks: int | Sequence[int] | None) -> tuple[int, ...]:

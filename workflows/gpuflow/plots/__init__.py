@@ -1,51 +1,47 @@
 """Pictures of results. Figures are made without pyplot, so they need no display."""
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
+from gpuflow._families import handler
 from gpuflow.errors import InputError
-from gpuflow.plots.frames import plot_frames
-from gpuflow.plots.histogram import plot_histogram
+from gpuflow.io.paths import PathLike
+from gpuflow.io.result import as_dataset, naming_damage
 
-__all__ = ["plot", "plot_frames", "plot_histogram"]
+__all__ = ["plot"]
 
-_PLOTTERS = {"histogram": plot_histogram, "ingest": plot_frames}
 _DOTS_PER_INCH = 150
 
 
-def plot(
-    result: xr.Dataset,
-    path: str | os.PathLike[str] | None = None,
-    *,
-    pixels: Sequence[tuple[int, int]] | None = None,
-) -> Figure:
+def plot(result: xr.Dataset | PathLike, path: PathLike | None = None, **options: Any) -> Figure:
     """Draw the picture that suits a result.
 
     Parameters
     ----------
     result
-        What a job returned, or its store opened with `xarray.open_zarr`.
+        What a job returned, or the path of its store.
     path
         Where to save the picture. Its suffix chooses the format, such as .png, .pdf or .svg.
-    pixels
-        ``(row, col)`` of pixels to mark. For a histogram, their spectra are drawn.
+    options
+        Where the workflow has them: ``pixels``, the ``(row, col)`` whose spectra are drawn;
+        ``frames``, the frames to show; ``source``, the job's input, if it has moved or was an
+        array in memory.
 
     Raises
     ------
     InputError
-        If the result has no picture, a pixel is outside the frame or `path` cannot be written.
+        If the result has no picture, an option does not suit it or `path` cannot be written.
     """
-    workflow = result.attrs.get("workflow")
-    if workflow not in _PLOTTERS:
-        found = f"a result of {workflow!r}" if workflow else "a dataset that names no workflow"
-        raise InputError(f"Cannot plot {found}; give a result of {' or '.join(_PLOTTERS)}.")
+    dataset = as_dataset(result)
+    options = {name: value for name, value in options.items() if value is not None}
+    plotter = handler("plot", "gpuflow.plots.{family}:PLOTTERS", dataset.attrs, options)
     target = None if path is None else _picture_path(path)  # before the long pass over the result
-    figure = _PLOTTERS[workflow](result, pixels)
+    with naming_damage(dataset):
+        figure: Figure = plotter(dataset, **options)
     if target is not None:
         try:
             figure.savefig(target, dpi=_DOTS_PER_INCH)
@@ -55,7 +51,7 @@ def plot(
     return figure
 
 
-def _picture_path(path: str | os.PathLike[str]) -> Path:
+def _picture_path(path: PathLike) -> Path:
     target = Path(path).expanduser()
     formats = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}  # PGF needs LaTeX
     if target.suffix[1:].lower() not in formats:

@@ -26,6 +26,7 @@ from gpuflow.plots._maps import (
     say,
     whole_ticks,
 )
+from gpuflow.plots.frames import plot_frames
 
 __all__ = ["plot_histogram"]
 
@@ -224,3 +225,6 @@ def _draw_spectra(
     else:
         axes.set_ylim(0, 1.08 * filled.max(initial=1))
         axes.yaxis.set_major_locator(whole_ticks())
+
+
+PLOTTERS = {"ingest": plot_frames, "histogram": plot_histogram}

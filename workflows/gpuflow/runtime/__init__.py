@@ -1,30 +1,40 @@
 """Planning, scheduling, merging, resuming and progress, written once for every job.
 
-To add a workflow, subclass `FrameJob` (or `Job`) and call `run`. See docs/architecture.md.
+To add a workflow, subclass `FrameJob`, `FrameMap`, `Job` or `Workflow`, and call `run`.
+See docs/architecture.md.
 """
 
-from gpuflow.io.result import Output, ResultStore
+from gpuflow.io.result import Output, ResultStore, flag_attributes
 from gpuflow.runtime import _frame_sampling
 from gpuflow.runtime.frames import FrameJob
 from gpuflow.runtime.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
+from gpuflow.runtime.mapping import Concatenation, FrameMap, MapJob
 from gpuflow.runtime.options import RunOptions
 from gpuflow.runtime.plan import Plan
 from gpuflow.runtime.runner import run
+from gpuflow.runtime.workflow import PENDING, Stages, Workflow
 
 __all__ = [
+    "PENDING",
     "Accumulator",
     "Arrays",
+    "Concatenation",
     "Context",
     "FrameJob",
+    "FrameMap",
     "Job",
     "Load",
+    "MapJob",
     "Memory",
     "Output",
     "Plan",
     "ResultStore",
     "RunOptions",
     "Setting",
+    "Stages",
     "Units",
+    "Workflow",
+    "flag_attributes",
     "run",
 ]
 

@@ -1,7 +1,5 @@
 """Decide whether an output is started, resumed, left alone or replaced, and keep it safe."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,9 +9,9 @@ import filelock
 
 from gpuflow.errors import InputError, ResultConflictError
 from gpuflow.io.paths import PathLike, filesystem, is_local
-from gpuflow.io.result import ResultStore
-from gpuflow.runtime.job import Job
-from gpuflow.runtime.ledger import Ledger, Record
+from gpuflow.io.result import ResultStore, as_json
+from gpuflow.runtime import stamps
+from gpuflow.runtime.workflow import Workflow
 
 
 class Destination:
@@ -27,29 +25,25 @@ class Destination:
     store
         Where the run writes.
     finished
-        The attributes of `store`, if it already holds this job's finished result.
+        The attributes of `store`, if it already holds this workflow's finished result.
+    resumes
+        Whether it holds an unfinished one.
     """
 
-    def __init__(self, job: Job, out: PathLike, overwrite: bool) -> None:
-        self._job = job
+    def __init__(self, workflow: Workflow, out: PathLike, overwrite: bool) -> None:
+        self._workflow = workflow
         self.out = ResultStore(out)
         self._replacement = ResultStore(f"{self.out.location}.replacement")
-        self._identity = _as_stored(
-            {
-                "workflow": job.name,
-                "parameters": job.parameters(),
-                "input": job.source.fingerprint(),
-            }
-        )
+        self._identity = _identity(workflow)
         self._protect_input(self.out)
         present = _ours_or_nothing(self.out)
         waiting = self._replacement.attributes()
 
-        self.store, found = self.out, None if overwrite else present
+        self.store, found = self.out, None if overwrite or _is_disowned(present) else present
         if overwrite and present and present["complete"]:
             self.store = self._replacement
             _ours_or_nothing(self.store)
-        elif not overwrite and waiting and not self._difference(waiting):
+        elif not (overwrite or _is_disowned(waiting)) and waiting and not self._difference(waiting):
             self.store, found = self._replacement, waiting
         self._protect_input(self.store)
         if found and (difference := self._difference(found)):
@@ -58,44 +52,47 @@ class Destination:
                 "use --overwrite to replace it, or choose another output."
             )
         self.finished = found if found and found["complete"] else None
-        self.ledger = Ledger(self.store, _layout(job))
-        self._resumes = found is not None and self.ledger.exists()
-
-    def records(self) -> list[Record]:
-        """What earlier runs have left for this one."""
-        if self.finished:
-            units = self._job.units()
-            return [Record(group, range(units.n_steps), 0, stored=True) for group in units.groups]
-        return self.ledger.records() if self._resumes else []
+        self.resumes = found is not None and not self.finished
 
     def begin(self) -> None:
-        """Lay the result out, unless there is one to resume."""
-        if not self._resumes:
-            if self.store is self.out and self._replacement.attributes():
-                # Left from replacing an earlier result. It has no claim to replace this one.
-                self._protect_input(self._replacement)
-                _remove_result(*filesystem(self._replacement.location))
-            self.store.create(self._identity, self._job.outputs())
-            self.ledger.open()
+        """Start the result, unless there is one to resume."""
+        if self.resumes:
+            return
+        if self.store is self.out and self._replacement.attributes():
+            # Left from replacing an earlier result. It has no claim to replace this one.
+            self._protect_input(self._replacement)
+            _remove_result(self._replacement)
+        if self.store.attributes():
+            _remove_result(self.store)
+        self.store.create(self._identity)
 
     def finish(self, provenance: Mapping[str, Any]) -> None:
         """Mark the result complete and put it in place."""
-        self.store.finish(_as_stored(provenance))
+        if _identity(self._workflow)["other_inputs"] != self._identity["other_inputs"]:
+            names = " or ".join(s.location for s in self._workflow.other_sources().values())
+            raise ResultConflictError(
+                f"{names} changed while it was read; use --overwrite to start afresh."
+            )
+        self.store.finish(as_json(provenance))
         self.settle()
 
     def settle(self) -> None:
         """Tidy up after a complete result. Safe to repeat after an interruption."""
-        self.ledger.clear()
+        _remove_progress(self.store)
         if self.store is not self.out:
             system, out = filesystem(self.out.location)
             if system.exists(out):
-                _remove_result(system, out)
+                _remove_result(self.out)
             system.mv(filesystem(self.store.location)[1], out, recursive=True)
 
     def _difference(self, attributes: Mapping[str, Any]) -> str | None:
         if attributes.get("workflow") != self._identity["workflow"]:
             return f"the {attributes.get('workflow')} workflow"
-        for section, label in (("parameters", "other parameters"), ("input", "another input")):
+        for section, label in (
+            ("parameters", "other parameters"),
+            ("input", "another input"),
+            ("other_inputs", "another or a changed input"),
+        ):
             theirs, ours = attributes[section], self._identity[section]
             changed = [key for key in {**ours, **theirs} if theirs.get(key) != ours.get(key)]
             if changed:
@@ -104,8 +101,8 @@ class Destination:
         return None
 
     def _protect_input(self, store: ResultStore) -> None:
-        source = self._job.source
-        for path in (source.location, *source.local_paths()):
+        sources = (self._workflow.source, *self._workflow.other_sources().values())
+        for path in (path for s in sources for path in (s.location, *s.local_paths())):
             if f"{path.partition('::')[0]}/".startswith(f"{store.location}/"):
                 raise InputError(f"{store.location} holds the input; choose another output.")
 
@@ -150,25 +147,36 @@ def _ours_or_nothing(store: ResultStore) -> dict[str, Any] | None:
     return attributes
 
 
-def _remove_result(system: Any, path: str) -> None:
+def _is_disowned(attributes: Mapping[str, Any] | None) -> bool:
+    return attributes is not None and "workflow" not in attributes
+
+
+def _remove_result(store: ResultStore) -> None:
     """The attributes go last, so that what an interruption leaves is still known to be ours."""
-    for entry in sorted(
-        system.ls(path, detail=False), key=lambda name: name.endswith("/zarr.json")
-    ):
+    system, path = filesystem(store.location)
+    if store.attributes():
+        store.disown()
+    entries = system.ls(path, detail=False)
+    for entry in sorted(entries, key=lambda name: name.endswith("/zarr.json")):
         system.rm(entry, recursive=True)
     if system.exists(path):
         system.rmdir(path)
 
 
-def _as_stored(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """As they will read back, with tuples turned to lists."""
-    stored: dict[str, Any] = json.loads(json.dumps(attributes))
-    return stored
+def _remove_progress(store: ResultStore) -> None:
+    system, path = filesystem(store.progress)
+    if system.exists(path):
+        system.rm(path, recursive=True)
 
 
-def _layout(job: Job) -> str:
-    """Differs if another version of the job divides its work or its output differently."""
-    units = job.units()
-    first = [job.load(group[:1], range(1)) for group in units.groups[:1]]
-    layout = (list(units.groups), units.n_steps, first, [(o.name, o.chunks) for o in job.outputs()])
-    return hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
+def _identity(workflow: Workflow) -> dict[str, Any]:
+    others = {
+        name: {**source.fingerprint(), "stamp": f"{stamps.summed_up(stamps.of_source(source)):x}"}
+        for name, source in workflow.other_sources().items()
+    }
+    return {
+        "workflow": workflow.name,
+        "parameters": as_json(workflow.parameters()),
+        "input": as_json(workflow.source.fingerprint()),
+        "other_inputs": as_json(others),
+    }

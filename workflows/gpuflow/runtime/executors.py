@@ -19,7 +19,6 @@ from gpukernels.device import Backend
 
 Report = Callable[[str, float], None]
 
-_LOOKS = ("audit", "audit_slab")
 _POLL_SECONDS = 0.02
 _SECONDS_TO_SAVE = 30
 # One running and one waiting. More would be tied to today's workers and pile up partials.
@@ -55,7 +54,7 @@ class InProcess:
 
     def submit(self, method: str, *arguments: Any) -> Any:
         """Run a task and return its result."""
-        if method in _LOOKS and self._tasks.stop.is_set():
+        if method == "audit" and self._tasks.stop.is_set():
             raise StoppedError
         return getattr(self._tasks, method)(*arguments)
 
@@ -119,7 +118,7 @@ class OnCluster:
 
     def submit(self, method: str, *arguments: Any) -> "Future[Any]":
         """Submit a task once the workers have room for it."""
-        reads = method in ("reduce", *_LOOKS)
+        reads = method in ("reduce", "audit")
         if reads:
             self._wait_until(lambda: len(self._running) < self._room())
         self._submitted += 1

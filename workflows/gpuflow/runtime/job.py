@@ -1,6 +1,6 @@
-"""What a workflow tells the runtime."""
+"""What a job tells the runtime."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from gpuflow.io.result import Output, ResultStore
-from gpuflow.io.source import Source, Stamp
+from gpuflow.io.source import Stamp
+from gpuflow.runtime.workflow import Stages, Workflow
 from gpukernels.device import Backend
 
 #: The partial result of one part: named host arrays, which can be saved without pickling.
@@ -93,31 +94,27 @@ class Accumulator(Protocol):
         """The partial result of each part so far. It need only be valid until the next `add`."""
 
 
-class Job(ABC):
-    """A workflow. It holds no scheduling, retry, progress or resume code.
+class Job(Workflow):
+    """One pass over work units. It holds no scheduling, retry, progress or resume code.
 
-    A job is pickled to each worker once. Its methods must be pure, since any task may run twice.
+    A job is pickled to each worker once. Any attribute that is a `Source` is first made readable
+    from there. Its methods must be pure, since any task may run twice.
 
     Attributes
     ----------
-    name
-        Names the workflow in results and on the dashboard.
     item
         What the progress bar counts.
-    uses_gpu
-        False if the job has no kernel, and so runs on the CPU whatever `device` says.
-    source
-        The input.
     """
 
-    name: str
     item = "frames"
-    uses_gpu = True
-    source: Source
 
-    @abstractmethod
-    def parameters(self) -> dict[str, Any]:
-        """As JSON data, all that decides the result besides `source`. Hash large values."""
+    def outline(self, fits: Callable[["Job"], bool]) -> Sequence["Job"]:
+        """Run alone, a job is its only stage."""
+        return [self]
+
+    def conduct(self, stages: Stages) -> None:
+        """Run alone, a job is its only stage."""
+        stages.compute(self)
 
     @abstractmethod
     def outputs(self) -> Sequence[Output]:

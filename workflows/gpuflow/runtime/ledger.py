@@ -3,18 +3,16 @@
 Every record is a file whose name says what it covers, and which appears whole or not at all.
 """
 
-import os
 import re
-import uuid
-import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+from numpy.typing import NDArray
 
-from gpuflow.io.paths import filesystem, is_local
-from gpuflow.io.result import ResultStore
+from gpuflow.errors import DamagedDataError
+from gpuflow.io.paths import filesystem
+from gpuflow.io.pieces import Pieces
 from gpuflow.runtime.partials import Partial
 
 _NAME = re.compile(r"parts(\d+)-(\d+)_steps(\d+)-(\d+)_([0-9a-f]{32})\.(npz|stored)")
@@ -29,10 +27,15 @@ class Record(NamedTuple):
     stored: bool = False
 
     @property
+    def stem(self) -> str:
+        """The file's name without its suffix."""
+        parts, steps = (f"{r.start}-{r.stop}" for r in (self.parts, self.steps))
+        return f"parts{parts}_steps{steps}_{self.stamp:032x}"
+
+    @property
     def name(self) -> str:
         """The file's name."""
-        parts, steps = (f"{r.start}-{r.stop}" for r in (self.parts, self.steps))
-        return f"parts{parts}_steps{steps}_{self.stamp:032x}.{'stored' if self.stored else 'npz'}"
+        return f"{self.stem}.{'stored' if self.stored else 'npz'}"
 
     def covers(self, parts: range) -> bool:
         """Whether all of `parts` are in it."""
@@ -40,17 +43,13 @@ class Record(NamedTuple):
 
 
 class Ledger:
-    """The records of one result. They live inside it and go when it is complete.
+    """The records of one stage. They live inside the result and go when it is complete."""
 
-    `layout` names the division into units, so that records of another are never seen.
-    """
-
-    def __init__(self, result: ResultStore, layout: str) -> None:
-        self._root = f"{result.location}/_progress"
-        self.folder = f"{self._root}/{layout}"
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
 
     def exists(self) -> bool:
-        """Whether `open` has been called for this layout."""
+        """Whether `open` has been called."""
         system, path = filesystem(self.folder)
         return bool(system.exists(f"{path}/opened"))
 
@@ -75,23 +74,12 @@ class Ledger:
     def save(self, partial: Partial) -> None:
         """Write a checkpoint, and drop the shorter ones that it continues."""
         record = Record(partial.parts, partial.steps, partial.stamp)
-        system, folder = filesystem(self.folder)
-        final = f"{folder}/{record.name}"
-        local = is_local(self.folder)
-        # An object store shows an upload only once it is whole.
-        draft = f"{folder}/{uuid.uuid4().hex}.draft" if local else final
         members = {
             f"{part}/{name}": array
             for part, arrays in zip(partial.parts, partial.arrays, strict=True)
             for name, array in arrays.items()
         }
-        with system.open(draft, "wb") as file:
-            np.savez(file, allow_pickle=False, count=len(members), **members)
-            if local:
-                file.flush()
-                os.fsync(file.fileno())
-        if local:
-            system.mv(draft, final)
+        Pieces(self.folder).save(record.stem, members)
         partial.saved = True
         self._remove(
             [
@@ -104,22 +92,13 @@ class Ledger:
 
     def load(self, record: Record, parts: range) -> Partial | None:
         """Read `parts` of a checkpoint, or None if it is gone or damaged and must be redone."""
-        system, folder = filesystem(self.folder)
-        arrays: list[dict[str, np.ndarray]] = [{} for _ in parts]
         try:
-            with system.open(f"{folder}/{record.name}") as file, zipfile.ZipFile(file) as archive:
-                members = [name for name in archive.namelist() if name != "count.npy"]
-                if len(members) != _read_array(archive, "count.npy"):
-                    return None
-                for member in members:
-                    part, _, name = member.removesuffix(".npy").partition("/")
-                    archive.open(member).close()  # compares the two copies of the name
-                    if int(part) in parts:
-                        arrays[int(part) - parts.start][name] = _read_array(archive, member)
-        except MemoryError:
-            raise
-        except Exception:  # Damage shows as any of a dozen errors, by where it lies.
+            members = Pieces(self.folder).load(record.stem, lambda key: _part_of(key) in parts)
+        except DamagedDataError:
             return None
+        arrays: list[dict[str, NDArray[Any]]] = [{} for _ in parts]
+        for key, array in members.items():
+            arrays[_part_of(key) - parts.start][key.partition("/")[2]] = array
         return Partial(parts, record.steps, arrays, record.stamp, len(record.steps), saved=True)
 
     def mark_stored(self, partial: Partial) -> Record:
@@ -131,8 +110,10 @@ class Ledger:
         return mark
 
     def clear(self) -> None:
-        """Remove the records of every layout."""
-        system, path = filesystem(self._root)
+        """Remove the folder. Whatever an interruption leaves of it does not count."""
+        system, path = filesystem(self.folder)
+        if self.exists():
+            system.rm_file(f"{path}/opened")
         if system.exists(path):
             system.rm(path, recursive=True)
 
@@ -143,9 +124,5 @@ class Ledger:
                 system.rm_file(f"{folder}/{record.name}")
 
 
-def _read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
-    with archive.open(member) as file:
-        array = np.lib.format.read_array(file, allow_pickle=False)
-        if file.read():  # Reading to the end checks the CRC.
-            raise ValueError(f"{member} is longer than its header says")
-    return array
+def _part_of(key: str) -> int:
+    return int(key.partition("/")[0])

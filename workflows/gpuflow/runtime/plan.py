@@ -11,7 +11,9 @@ from gpuflow.errors import PlanError
 from gpuflow.runtime.job import Job, Memory, Setting
 from gpuflow.runtime.ledger import Record
 from gpuflow.runtime.partials import reduce_as_tree
-from gpuflow.runtime.resources import Resources
+from gpuflow.runtime.resources import Resources, counted
+from gpuflow.runtime.workflow import Workflow
+from gpukernels.device import Backend
 
 _PYTHON_BYTES = {"cpu": 400 << 20, "gpu": 1000 << 20}
 # Dask pauses a worker at this share of its memory limit.
@@ -21,6 +23,9 @@ _USABLE_GPU_SHARE = 0.9
 # A merge moves a whole partial between workers, so a task reads many times that much.
 _INPUT_PER_PARTIAL = 64
 _MIN_TASK_BYTES = 4 << 30
+_TASK_CPU_SECONDS = {"cpu": 120, "gpu": 2400}
+_MERGED_BYTES_PER_SECOND = 5e6
+_MOST_ROUNDS = 256
 # Partials this small merge in milliseconds, so more tasks balance the load at no cost.
 _SMALL_PARTIAL_BYTES = 8 << 20
 _SMALL_TASKS_PER_WORKER = 8
@@ -63,6 +68,8 @@ class Plan:
         Decoded input bytes still to read.
     host_memory, gpu_memory
         Peak bytes per worker, by purpose.
+    stages
+        The jobs that these figures cover, if there are several.
     """
 
     description: str
@@ -75,19 +82,23 @@ class Plan:
     bytes_read: int
     host_memory: Mapping[str, int]
     gpu_memory: Mapping[str, int]
+    stages: Sequence[str] = ()
 
     def __repr__(self) -> str:
         rows = [
             ("Runs on", str(self.resources)),
+            *([("Stages", ", ".join(self.stages))] if self.stages else []),
             ("Work units", f"{self.n_units:,} ({self.n_units_done:,} already done)"),
-            ("Tasks", f"{self.n_tasks:,}, then {self.n_merges:,} merges"),
+            ("Tasks", f"{self.n_tasks:,}, then {counted(self.n_merges, 'merge')}"),
             ("Bytes read", format_bytes(self.bytes_read)),
         ]
         for name, needs, limit in (
             ("Host memory", self.host_memory, self.resources.host_memory),
             ("GPU memory", self.gpu_memory, self.resources.gpu_memory),
         ):
-            within = "" if limit is None or not needs else f" of {format_bytes(limit)} per worker"
+            if not needs:
+                continue
+            within = "" if limit is None else f" of {format_bytes(limit)} per worker"
             rows.append((name, format_bytes(sum(needs.values())) + within))
             rows += [("", f"{format_bytes(size):>12}  {what}") for what, size in needs.items()]
         return "\n".join([self.description, *(f"  {name:<13}{text}" for name, text in rows)])
@@ -96,15 +107,17 @@ class Plan:
 def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan:
     """Plan the units that `records` leave to do, or raise `PlanError`."""
     units = job.units()
-    merging = not resources.in_process or any(not record.stored for record in records)
-    fitter = _Fitter(job, resources, merging)
+    checkpointed = any(not record.stored for record in records)
+    fitter = _Fitter(
+        job, resources, units.n_steps > 1 and (checkpointed or not resources.in_process)
+    )
     pieces = [
         (group, parts)
         for group in units.groups
         for unfinished in _unfinished(group, records)
         for parts in fitter.split(unfinished)
     ]
-    bundles = []
+    bundles, cpu_seconds = [], job.cpu_seconds()
     for group, parts in pieces:
         setting = fitter.setting(parts, units.n_steps)
         memory = fitter.memory(parts, setting)
@@ -113,16 +126,16 @@ def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan
         gaps = _gaps(saved, units.n_steps)
         n_left = sum(map(len, gaps))
         n_bytes = sum(job.load(parts, gap).nbytes for gap in gaps)
-        n_tasks = _task_count(n_bytes, memory.partial, resources, len(pieces))
+        seconds = cpu_seconds * len(parts) * n_left / max(1, len(units))
+        n_tasks = _task_count(n_bytes, seconds, memory.partial, resources, len(pieces))
         for gap in gaps:
             leaves += _split(gap, round(n_tasks * len(gap) / n_left))
         leaves = sorted(leaves, key=lambda steps: steps.start) or [range(0)]
         bundles.append(Bundle(group, parts, leaves, saved, setting, memory))
 
     to_read = [(b.parts, steps) for b in bundles for steps in _gaps(b.saved, units.n_steps)]
-    shape = " x ".join(map(str, job.source.shape))
     return Plan(
-        description=f"{job.name} of {job.source.location} ({shape} {job.source.dtype})",
+        description=_description(job),
         resources=resources,
         bundles=bundles,
         n_units=len(units),
@@ -135,11 +148,44 @@ def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan
     )
 
 
+def combine_plans(workflow: Workflow, jobs: Sequence[Job], plans: Sequence[Plan]) -> Plan:
+    """The plan of a workflow, from those of its stages."""
+    return Plan(
+        description=_description(workflow),
+        resources=plans[0].resources,
+        bundles=[bundle for plan in plans for bundle in plan.bundles],
+        n_units=sum(plan.n_units for plan in plans),
+        n_units_done=sum(plan.n_units_done for plan in plans),
+        n_tasks=sum(plan.n_tasks for plan in plans),
+        n_merges=sum(plan.n_merges for plan in plans),
+        bytes_read=sum(plan.bytes_read for plan in plans),
+        host_memory=max((plan.host_memory for plan in plans), key=_total),
+        gpu_memory=max((plan.gpu_memory for plan in plans), key=_total),
+        stages=[job.name for job in jobs] if len(jobs) > 1 else (),
+    )
+
+
+def fits(job: Job, resources: Resources) -> bool:
+    """Whether `make_plan` would accept the job."""
+    try:
+        make_plan(job, resources, ())
+    except PlanError:
+        return False
+    return True
+
+
+def _description(workflow: Workflow) -> str:
+    source = workflow.source
+    shape = " x ".join(map(str, source.shape))
+    return f"{workflow.name} of {source.location} ({shape} {source.dtype})"
+
+
 class _Fitter:
     """Shortens batches first, and splits a group only if its accumulator cannot fit."""
 
     def __init__(self, job: Job, resources: Resources, merging: bool) -> None:
         self._job, self._resources, self._merging = job, resources, merging
+        self._backend: Backend = resources.backend if job.uses_gpu else "cpu"
 
     def split(self, parts: range) -> list[range]:
         shortest = self._setting(1)
@@ -149,7 +195,7 @@ class _Fitter:
         return _split(parts, -(-len(parts) // size))
 
     def setting(self, parts: range, n_steps: int) -> Setting:
-        wanted = min(self._job.batch_steps(parts, self._resources.backend), n_steps)
+        wanted = min(self._job.batch_steps(parts, self._backend), n_steps)
         longest = _largest(wanted, lambda n: not self._shortage(parts, self._setting(n)))
         return self._setting(max(1, longest))
 
@@ -158,11 +204,11 @@ class _Fitter:
         host = dict(needs.host)
         if self._merging and needs.partial:
             host["partial results to merge"] = _fan_in(needs.partial) * needs.partial
-        host["Python and libraries"] = _PYTHON_BYTES[setting.backend]
+        host["Python and libraries"] = _PYTHON_BYTES[self._resources.backend]
         return Memory(host, needs.gpu, needs.partial)
 
     def _setting(self, batch_steps: int) -> Setting:
-        return Setting(self._resources.backend, self._resources.threads, batch_steps)
+        return Setting(self._backend, self._resources.threads, batch_steps)
 
     def _shortage(self, parts: range, setting: Setting) -> str | None:
         memory, has = self.memory(parts, setting), self._resources
@@ -222,12 +268,17 @@ def _gaps(saved: Sequence[range], n_steps: int) -> list[range]:
     return [range(a, b) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b]
 
 
-def _task_count(n_bytes: int, partial_bytes: int, resources: Resources, n_bundles: int) -> int:
+def _task_count(
+    n_bytes: int, cpu_seconds: float, partial_bytes: int, resources: Resources, n_bundles: int
+) -> int:
     """Few tasks for a short job; for a long one, enough that late workers find work."""
     if resources.in_process:
         return 1
     workers = -(-len(resources.devices) // n_bundles)
     rounds = -(-n_bytes // (workers * max(_MIN_TASK_BYTES, _INPUT_PER_PARTIAL * partial_bytes)))
+    # Where the work is in the computing, few bytes can still be a long task.
+    longest = max(_TASK_CPU_SECONDS[resources.backend], partial_bytes / _MERGED_BYTES_PER_SECOND)
+    rounds = max(1, rounds, min(_MOST_ROUNDS, int(cpu_seconds / (workers * longest))))
     if partial_bytes <= _SMALL_PARTIAL_BYTES and n_bundles < _SMALL_TASKS_PER_WORKER:
         rounds = max(rounds, _SMALL_TASKS_PER_WORKER // n_bundles)
     return workers * rounds

@@ -43,16 +43,26 @@ def of_slab(source: Source, first_frame: int) -> Audit:
     return Audit(_digest(first_frame, stamps), missing)
 
 
+def of_source(source: Source) -> list[Audit]:
+    """Look at every slab."""
+    return [of_slab(source, first_frame) for first_frame in slabs(source)]
+
+
+def summed_up(audits: Iterable[Audit]) -> int:
+    """The digest of a whole source."""
+    return joined(audit.stamp for audit in audits)
+
+
 def joined(digests: Iterable[int]) -> int:
     """One digest from those of disjoint pieces."""
     return reduce(xor, digests, 0)
 
 
-def require_unchanged(job: Job, recorded: int, present: int) -> None:
+def require_unchanged(source: Source, recorded: int, present: int) -> None:
     """Refuse to go on with work done on an earlier state of the input."""
     if recorded != present:
         raise ResultConflictError(
-            f"{job.source.location} has changed since it was read for this result; "
+            f"{source.location} has changed since it was read for this result; "
             "use --overwrite to start afresh, or choose another output."
         )
 

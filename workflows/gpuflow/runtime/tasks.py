@@ -111,10 +111,6 @@ class Tasks:
         """The present stamp of some units."""
         return stamps.of_units(self._job, group, steps)
 
-    def audit_slab(self, first_frame: int) -> stamps.Audit:
-        """The present state of one slab of the source."""
-        return stamps.of_slab(self._job.source, first_frame)
-
     def save_waiting(self) -> None:
         """Checkpoint the finished partials that wait here to be merged."""
         for partial in list(self._unsaved):
@@ -135,7 +131,7 @@ class Tasks:
             begins_ours = record.steps.start == steps.start and record.steps.stop <= steps.stop
             if begins_ours and record.covers(parts) and not record.stored:
                 present = self.audit(group, record.steps)
-                stamps.require_unchanged(self._job, record.stamp, present)
+                stamps.require_unchanged(self._job.source, record.stamp, present)
                 if partial := self._ledger.load(record, parts):
                     return partial
         return None

@@ -1,4 +1,4 @@
-"""The commands that look at the machine or at a result."""
+"""The commands that look at a result."""
 
 import argparse
 from collections import Counter
@@ -9,11 +9,11 @@ from typing import Any
 import gpuflow
 from gpuflow.cli.arguments import Commands, add_command
 
+_LONGEST_VALUE = 100
+
 
 def add_commands(commands: Commands) -> None:
-    """Add ``devices``, ``info`` and ``plot``."""
-    add_command(commands, "devices", _devices)
-
+    """Add ``info``, ``plot`` and ``export``."""
     parser = add_command(commands, "info", _info)
     parser.add_argument("result", metavar="RESULT")
     parser.add_argument("--verify", action="store_true", help="read every chunk's checksum")
@@ -31,25 +31,22 @@ def add_commands(commands: Commands) -> None:
         metavar=("ROW", "COL"),
         help="show this pixel's spectrum; may be repeated",
     )
+    parser.add_argument(
+        "--frame", type=int, action="append", metavar="N", help="show this frame; may be repeated"
+    )
+    parser.add_argument("--source", metavar="FRAMES", help="the job's input, if it has moved")
     parser.add_argument("--overwrite", action="store_true", help="replace the picture if it exists")
 
-
-def _devices(arguments: argparse.Namespace) -> None:
-    """List the GPUs and CPU cores that jobs would use."""
-    from gpukernels.device import GpuUnavailableError, find_gpus, probe_gpu
-    from gpukernels.device.threads import default_threads
-
-    for gpu in find_gpus():
-        memory = "memory shared with the host"
-        if gpu.free_memory is not None and gpu.total_memory is not None:
-            memory = f"{gpu.free_memory / 2**30:.1f} of {gpu.total_memory / 2**30:.1f} GiB free"
-        capability = ".".join(map(str, gpu.capability))
-        print(f"GPU {gpu.selector}: {gpu.name}, compute capability {capability}, {memory}")
-    print(f"CPU: {default_threads()} threads")
-    try:
-        print(f"Jobs will use GPUs: a test kernel ran on {probe_gpu().name}.")
-    except GpuUnavailableError as error:
-        print(f"Jobs will use the CPU: {error}.")
+    parser = add_command(commands, "export", _export)
+    parser.add_argument("result", metavar="RESULT")
+    parser.add_argument(
+        "dest", metavar="DEST", help="a file, whose suffix chooses the format, or a folder"
+    )
+    parser.add_argument(
+        "--array", action="append", metavar="NAME", help="export this array; may be repeated"
+    )
+    parser.add_argument("--format", help="of the files in a folder, such as png or tga")
+    parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
 
 
 def _info(arguments: argparse.Namespace) -> None:
@@ -58,6 +55,8 @@ def _info(arguments: argparse.Namespace) -> None:
 
     store = ResultStore(arguments.result)
     attributes = store.require_attributes()
+    if "workflow" not in attributes:
+        raise gpuflow.InputError(f"{store.location} is half deleted; run its command again.")
     source = attributes["input"]
     rows = [
         ("Parameters", _pairs(attributes["parameters"])),
@@ -70,10 +69,25 @@ def _info(arguments: argparse.Namespace) -> None:
         for index, (name, array) in enumerate(sorted(result.data_vars.items())):
             dims = ", ".join(f"{dim}: {size}" for dim, size in array.sizes.items())
             rows.append(("" if index else "Arrays", f"{name} ({dims}) {array.dtype}"))
+        rows += _summary(attributes["summary"])
         rows += _provenance(attributes)
     print(f"{store.location}: {attributes['workflow']} result, {state}")
     for label, text in rows:
         print(f"  {label:<12}{text}")
+
+
+def _summary(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    import pandas as pd
+
+    lines = []
+    for name, fact in summary.items():
+        label = name.replace("_", " ")
+        if fact and isinstance(fact, list) and all(isinstance(row, dict) for row in fact):
+            table = pd.DataFrame(fact).to_string(index=False, float_format="{:.6g}".format)
+            lines += [f"{label}:", *(f"  {line}" for line in table.splitlines())]
+        else:
+            lines.append(f"{label}: {_pairs(fact) if isinstance(fact, dict) else _short(fact)}")
+    return (("" if index else "Summary", line) for index, line in enumerate(lines))
 
 
 def _provenance(attributes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -89,7 +103,12 @@ def _provenance(attributes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _pairs(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in values.items())
+    return ", ".join(f"{name} {_short(value)}" for name, value in values.items())
+
+
+def _short(value: object) -> str:
+    text = str(float(f"{value:.8g}") if isinstance(value, float) else value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
 
 
 def _by(shape: list[int]) -> str:
@@ -97,7 +116,7 @@ def _by(shape: list[int]) -> str:
 
 
 def _plot(arguments: argparse.Namespace) -> None:
-    """Draw a result: for a histogram, its count map and chosen pixels' spectra."""
+    """Draw the picture that suits a result."""
     from gpuflow.io.paths import absolute, is_local
 
     result = gpuflow.open_result(arguments.result)
@@ -107,10 +126,16 @@ def _plot(arguments: argparse.Namespace) -> None:
     if picture.exists() and not arguments.overwrite:
         raise gpuflow.InputError(f"{picture} exists; use --overwrite, or name another with -o.")
     pixels = arguments.pixel and [tuple(pixel) for pixel in arguments.pixel]
-    try:
-        gpuflow.plot(result, picture, pixels=pixels)
-    except (ValueError, RuntimeError) as error:
-        if not isinstance(error, gpuflow.GpuflowError):
-            gpuflow.open_result(location, verify=True)  # Zarr does not say which chunk failed.
-        raise
+    gpuflow.plot(result, picture, pixels=pixels, frames=arguments.frame, source=arguments.source)
     print(f"Wrote {picture}")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    """Write a result in a format that other programs read."""
+    options = {"arrays": arguments.array, "format": arguments.format}
+    files = gpuflow.export(
+        arguments.result, arguments.dest, overwrite=arguments.overwrite, **options
+    )
+    print(
+        f"Wrote {files[0]}" if len(files) == 1 else f"Wrote {len(files)} files to {arguments.dest}"
+    )

@@ -1,0 +1,1 @@
+"""The commands that run a workflow: a module for each family, with `add_commands`."""

@@ -1,0 +1,72 @@
+"""Where an export goes."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from gpuflow.errors import InputError
+from gpuflow.io.paths import PathLike, is_local
+
+
+class Target:
+    """Hands out drafts, which take their places only once the whole export has succeeded.
+
+    Attributes
+    ----------
+    path
+        The file or folder that the user named.
+    suffix
+        Its suffix in lower case, or ``""`` for a folder.
+    files
+        What has been asked for so far.
+    """
+
+    def __init__(self, dest: PathLike, overwrite: bool) -> None:
+        text = os.fspath(dest)
+        if not text or not is_local(text):
+            raise InputError(f"Cannot export to {text!r}; give a local file or folder.")
+        self.path = Path(text).expanduser()
+        self.suffix = "" if text.endswith("/") or self.path.is_dir() else self.path.suffix.lower()
+        self.files: list[Path] = []
+        self._folder = self.path.parent if self.suffix else self.path
+        self._overwrite = overwrite
+
+    def __enter__(self) -> Self:
+        # Beside the destination, so that moving a draft into place copies nothing.
+        beside = self._folder if self._folder.is_dir() else self.path.parent
+        try:
+            self._drafts = Path(tempfile.mkdtemp(prefix=".gpuflow-export-", dir=beside))
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {beside} ({error.strerror}); choose a folder that exists and "
+                "is writable."
+            ) from error
+        return self
+
+    def file(self, name: str | None = None) -> Path:
+        """The path to write: for `path` itself, or for the file `name` in the folder."""
+        final = self.path if name is None else self._folder / name
+        if (name is not None and final.name != name) or final in self.files:
+            raise InputError(f"{name!r} cannot name a file of this export; rename its input.")
+        if self._folder.is_file() or final.is_dir():
+            raise InputError(f"Cannot write the file {final}; choose another destination.")
+        if final.exists() and not self._overwrite:
+            raise InputError(f"{final} exists; use --overwrite, or choose another destination.")
+        self.files.append(final)
+        return self._drafts / final.name
+
+    def unknown_format(self, *choices: str) -> InputError:
+        """The error for a `suffix` that is not among `choices`, where ``""`` is a folder."""
+        names = ", ".join(choice or "a folder" for choice in choices)
+        return InputError(f"This result cannot be exported as {self.path}; choose from {names}.")
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is None:
+                self._folder.mkdir(exist_ok=True)
+                for final in self.files:
+                    (self._drafts / final.name).replace(final)
+        finally:
+            shutil.rmtree(self._drafts, ignore_errors=True)

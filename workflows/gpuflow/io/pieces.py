@@ -1,0 +1,74 @@
+"""Small sets of arrays that appear whole or not at all, for work in progress."""
+
+import os
+import uuid
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuflow.errors import DamagedDataError
+from gpuflow.io.paths import filesystem, is_local
+
+_COUNT = "_count"
+
+
+class Pieces:
+    """A folder of npz files. They are checksummed and hold no pickles."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def save(self, name: str, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Write a piece, replacing any of that name."""
+        system, folder = filesystem(self.folder)
+        final, local = f"{folder}/{name}.npz", is_local(self.folder)
+        # An object store shows an upload only once it is whole.
+        draft = f"{folder}/{uuid.uuid4().hex}.draft" if local else final
+        try:
+            if local:
+                system.makedirs(folder, exist_ok=True)
+            with system.open(draft, "wb") as file:
+                np.savez(file, allow_pickle=False, **{_COUNT: len(arrays)}, **arrays)
+                if local:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except BaseException:
+            with suppress(OSError):
+                system.rm_file(draft)
+            raise
+        if local:
+            system.mv(draft, final)
+
+    def load(
+        self, name: str, wanted: Callable[[str], bool] = lambda key: True
+    ) -> dict[str, NDArray[Any]]:
+        """Read the `wanted` arrays of a piece, or raise `DamagedDataError`."""
+        system, folder = filesystem(self.folder)
+        try:
+            with system.open(f"{folder}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
+                members = [member for member in archive.namelist() if member != f"{_COUNT}.npy"]
+                if len(members) != _read_array(archive, f"{_COUNT}.npy"):
+                    raise ValueError("an array is missing")
+                for member in members:
+                    archive.open(member).close()  # compares the two copies of the name
+                keys = (member.removesuffix(".npy") for member in members)
+                return {key: _read_array(archive, f"{key}.npy") for key in keys if wanted(key)}
+        except MemoryError:
+            raise
+        except Exception as error:  # Damage shows as any of a dozen errors, by where it lies.
+            raise DamagedDataError(
+                f"The saved work in {self.folder}/{name}.npz is missing or damaged; "
+                "run the command again with --overwrite."
+            ) from error
+
+
+def _read_array(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
+    with archive.open(member) as file:
+        array = np.lib.format.read_array(file, allow_pickle=False)
+        if file.read():  # Reading to the end checks the CRC.
+            raise ValueError(f"{member} is longer than its header says")
+    return array

@@ -1,0 +1,172 @@
+"""Run the stages of a workflow on the workers that were found for it."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed import Client
+
+from gpuflow.io.result import Output, ResultStore
+from gpuflow.io.source import Source
+from gpuflow.runtime import stamps
+from gpuflow.runtime.destination import Destination
+from gpuflow.runtime.executors import Executor, InProcess, OnCluster
+from gpuflow.runtime.interruption import Interruption
+from gpuflow.runtime.job import Job
+from gpuflow.runtime.ledger import Record
+from gpuflow.runtime.plan import Plan, fits, make_plan
+from gpuflow.runtime.progress import Progress
+from gpuflow.runtime.resources import Resources
+from gpuflow.runtime.stage import Stage
+from gpuflow.runtime.tasks import Assignment, Stored, progress_key
+
+_STEPS_PER_AUDIT = 10_000
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Where tasks run: on the cluster behind `client`, or in this process if that is None."""
+
+    resources: Resources
+    client: Client | None = None
+    is_ours: bool = False
+
+
+@dataclass
+class Account:
+    """What the stages have done, for the result's attributes."""
+
+    units: int = 0
+    units_reused: int = 0
+    tasks: int = 0
+    merge_levels: int = 0
+    summary: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Conductor:
+    """The `Stages` of one run."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        workers: Workers,
+        checkpoint_every: float,
+        progress: Progress,
+        interruption: Interruption,
+    ) -> None:
+        self._destination = destination
+        self._workers = workers
+        self._checkpoint_every = checkpoint_every
+        self._progress = progress
+        self._interruption = interruption
+        self._last: Stage | None = None
+        self._shared: dict[Source, Source] = {}
+        self.account = Account()
+
+    def compute(self, job: Job) -> ResultStore:
+        """Run a job into the result."""
+        return self._run(job, scratch=False)
+
+    def scratch(self, job: Job) -> ResultStore:
+        """Run a job into a store of its own."""
+        return self._run(job, scratch=True)
+
+    def fits(self, job: Job) -> bool:
+        """Whether the job can be planned."""
+        return fits(job, self._workers.resources)
+
+    def store(self, *outputs: Output) -> None:
+        """Write arrays from the client."""
+        self._destination.store.add(outputs)
+
+    def summarise(self, **facts: Any) -> None:
+        """Keep facts for the result's attributes."""
+        self.account.summary |= facts
+
+    def warn(self, message: str) -> None:
+        """Keep a warning for the result's attributes."""
+        if message not in self.account.warnings:
+            self.account.warnings.append(message)
+
+    def audit(self, source: Source) -> list[stamps.Audit]:
+        """The present state of a source. The workers share the looking if it is long."""
+        client, slabs = self._workers.client, stamps.slabs(source)
+        if client is None or len(slabs) == 1:
+            return stamps.of_source(source)
+        shared = [self._share(source)] * len(slabs)
+        return list(client.gather(client.map(stamps.of_slab, shared, slabs, pure=False)))
+
+    def _run(self, job: Job, *, scratch: bool) -> ResultStore:
+        stage = self._last = Stage(job, self._destination.store, self._last, scratch=scratch)
+        records = stage.records()
+        plan = make_plan(job, self._workers.resources, records)
+        if plan.n_units_done:
+            done = f"{plan.n_units_done:,} of {plan.n_units:,} work units are done"
+            self._progress.say(f"Resuming {job.name}: {done}.")
+        stage.begin()
+        marks = [record for record in records if record.stored]
+        executor = self._executor(job, stage)
+        with self._interruption.diverted_to(executor.request_stop), executor:
+            _require_current(job, marks, executor)
+            stored = self._execute(job, plan, marks, executor) if plan.bundles else []
+
+        account = self.account
+        account.units += plan.n_units
+        account.units_reused += sum(len(mark.parts) * len(mark.steps) for mark in marks)
+        account.units_reused += sum(part.units_reused for part in stored)
+        account.tasks += plan.n_tasks
+        account.merge_levels = max([account.merge_levels, *(s.merge_levels for s in stored)])
+        for message in job.finish(stage.store):
+            self.warn(message)
+        return stage.store
+
+    def _executor(self, job: Job, stage: Stage) -> Executor:
+        client = self._workers.client
+        if client is not None:
+            job = copy.copy(job)
+            for name, value in list(vars(job).items()):
+                if isinstance(value, Source):
+                    setattr(job, name, self._share(value))
+        assignment = Assignment(job, stage.store, stage.ledger, self._checkpoint_every)
+        if client is None:
+            return InProcess(assignment, self._progress.update)
+        backend = self._workers.resources.backend
+        return OnCluster(assignment, self._progress.update, client, backend, self._workers.is_ours)
+
+    def _share(self, source: Source) -> Source:
+        if source not in self._shared:
+            self._shared[source] = source.shared_through(self._destination.store.progress)
+        return self._shared[source]
+
+    def _execute(
+        self, job: Job, plan: Plan, marks: Sequence[Record], executor: Executor
+    ) -> list[Stored]:
+        units = job.units()
+        done = [(mark.parts, mark.steps) for mark in marks]
+        done += [(bundle.parts, steps) for bundle in plan.bundles for steps in bundle.saved]
+        total = round(sum(job.load(group, range(units.n_steps)).items for group in units.groups))
+        reused = {progress_key(*task): job.load(*task).items for task in done}
+        self._progress.begin(job.name, job.item, total, reused)
+        stored = None
+        try:
+            handles = [executor.submit("store", executor.reduce(bundle)) for bundle in plan.bundles]
+            stored = executor.gather(handles)
+        finally:
+            self._progress.end(complete=stored is not None)
+        return stored
+
+
+def _require_current(job: Job, marks: Sequence[Record], executor: Executor) -> None:
+    """Check that stored parts were made from the input as it is now."""
+    units = job.units()
+    steps = range(units.n_steps)
+    pieces = [steps[start : start + _STEPS_PER_AUDIT] for start in steps[::_STEPS_PER_AUDIT]]
+    recorded = [(units.group_of(mark.parts), mark.stamp) for mark in marks]
+    groups = list(dict.fromkeys(group for group, _ in recorded))
+    handles = [executor.submit("audit", group, piece) for group in groups for piece in pieces]
+    digests = iter(executor.gather(handles))
+    present = {group: stamps.joined(next(digests) for _ in pieces) for group in groups}
+    for group, stamp in recorded:
+        stamps.require_unchanged(job.source, stamp, present[group])

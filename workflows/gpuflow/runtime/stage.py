@@ -1,0 +1,67 @@
+"""Where one job of a workflow keeps its output and its progress."""
+
+import hashlib
+import json
+
+from gpuflow.io.paths import filesystem
+from gpuflow.io.result import ResultStore, as_json
+from gpuflow.runtime.job import Job
+from gpuflow.runtime.ledger import Ledger, Record
+
+
+class Stage:
+    """A job's place in an unfinished result. Creating this writes nothing.
+
+    Its folder is named by all that decides the work and its division, the earlier stages
+    included, so it never sees the records of a run that differed in any of that.
+    """
+
+    def __init__(
+        self, job: Job, result: ResultStore, earlier: "Stage | None", *, scratch: bool = False
+    ) -> None:
+        self._outputs = job.outputs()
+        self._result = result
+        self._scratch = scratch
+        units = job.units()
+        first = [job.load(group[:1], range(min(1, units.n_steps))) for group in units.groups[:1]]
+        layout = (list(units.groups), units.n_steps, first)
+        arrays = [(output.name, output.shape, output.chunks) for output in self._outputs]
+        parameters = json.dumps(as_json(job.parameters()), sort_keys=True)
+        text = repr((earlier and earlier.key, job.name, parameters, layout, arrays))
+        self.key: str = hashlib.sha256(text.encode()).hexdigest()[:16]
+        folder = f"{result.progress}/{self.key}"
+        self.ledger = Ledger(folder)
+        self.store = ResultStore(f"{folder}/store" if scratch else result.location, folder)
+
+    def records(self) -> list[Record]:
+        """What earlier runs have left for this stage."""
+        return self.ledger.records() if self._resumes() else []
+
+    def begin(self) -> None:
+        """Lay the stage's arrays out, unless there is work in them to resume."""
+        if self._resumes():
+            return
+        self.ledger.clear()
+        for claim in self._claims():
+            system, path = filesystem(claim)
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            system.pipe_file(path, self.key.encode())
+        if self._scratch:
+            self.store.create({})
+        self.store.add(self._outputs)
+        self.ledger.open()
+
+    def _claims(self) -> list[str]:
+        """Files that say which stage last laid out an array of the result.
+
+        A run with less memory may fill the same array by another stage. Records of the first
+        then describe chunks that are gone.
+        """
+        names = [] if self._scratch else [o.name for o in self._outputs if o.values is None]
+        return [f"{self._result.progress}/claims/{name}" for name in names]
+
+    def _resumes(self) -> bool:
+        return self.ledger.exists() and all(
+            system.exists(path) and system.cat_file(path) == self.key.encode()
+            for system, path in map(filesystem, self._claims())
+        )
