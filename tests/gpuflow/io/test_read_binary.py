@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gpuflow.errors import DamagedDataError, InputError
-from gpuflow.io.readers import binary, open_frames
+from gpuflow.io.readers import binary, files, open_frames
 from tests.gpuflow.io.test_read_arrays import assert_holds, noise, read, whole
 
 
@@ -18,7 +18,7 @@ from tests.gpuflow.io.test_read_arrays import assert_holds, noise, read, whole
 @pytest.mark.parametrize(("scratch", "gap"), [(1 << 20, 1 << 13), (1 << 20, 0), (40, 0), (450, 99)])
 def test_npy_by_every_way_of_reading(tmp_path, monkeypatch, order, dtype, scratch, gap):
     monkeypatch.setattr(binary, "_SCRATCH_BYTES", scratch)
-    monkeypatch.setattr(binary, "LOCAL_GAP_BYTES", gap)
+    monkeypatch.setattr(files, "LOCAL_GAP_BYTES", gap)
     frames = np.asarray(noise(dtype=dtype), order=order)
     np.save(tmp_path / "é 1.npy", frames)
     assert_holds(open_frames(tmp_path / "é 1.npy"), frames)
@@ -203,18 +203,9 @@ def test_mistyped_paths(tmp_path, path, message):
     assert sorted(file.name for file in tmp_path.rglob("*")) == ["dark.npy", "runs"]
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("a.h5", "HDF5.*h5py"),
-        ("a.NXS", "HDF5"),
-        ("a.zarr.zip", "unpack it"),
-        ("run_master_0.json", "slsDetector.*aare"),
-        ("run_d0_f0_0.raw", "slsDetector"),
-    ],
-)
-def test_formats_without_a_reader(tmp_path, name, message):
-    (tmp_path / name).write_bytes(bytes(8))
-    for source in (tmp_path, tmp_path / name, f"{tmp_path / name}::/entry/data"):
-        with pytest.raises(InputError, match=message):
+def test_archives_are_refused(tmp_path):
+    path = tmp_path / "a.zarr.zip"
+    path.write_bytes(bytes(8))
+    for source in (tmp_path, path, f"{path}::/entry/data"):
+        with pytest.raises(InputError, match="unpack it"):
             open_frames(source, frame_shape=(2, 2), dtype="u2")

@@ -23,6 +23,7 @@ _MAX_BYTES = 2**31
 _SAMPLE_LINES = 200
 _DELIMITERS = "\t;,| "  # On a tie the first wins.
 _NO_VALUE = {"na", "n/a", "#n/a", "null", "none", "-", "?"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "summe", "mean", "average"}
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
 
@@ -160,7 +161,7 @@ def _rows(name: str, text: str, delimiter: str, skip: int = 0) -> Iterator[_Row]
                 cells.pop()
             if any("\n" in cell and len(cell.split(delimiter)) > 2 for cell in cells):
                 raise csv.Error("a quoted cell spans what look like several rows")
-            if cells:
+            if cells and not cells[0].startswith("```"):
                 comment = cells[0] == "#" if delimiter == " " else cells[0].startswith("# ")
                 yield _Row(skip + reader.line_num, cells, comment)
     except csv.Error as error:
@@ -280,10 +281,13 @@ def _read_plain(text: str, layout: _Layout) -> npt.NDArray[np.float64] | None:
 def _read_cells(
     name: str, text: str, layout: _Layout, positions: list[int]
 ) -> npt.NDArray[np.float64]:
-    lines, cells = [], []
+    lines: list[int] = []
+    cells: list[str] = []
     for row in _rows(name, text, layout.delimiter, layout.lines_before_data):
         if row.comment:
             continue
+        if row.cells[0].casefold().rstrip(":") in _SUMMARIES:
+            raise InputError(f"{name}, line {row.line} looks like a summary row; remove it.")
         if len(row.cells) > layout.width or len(row.cells) <= max(positions):
             raise InputError(
                 f"{name}, line {row.line}: there are {len(row.cells)} values for {layout.width} "

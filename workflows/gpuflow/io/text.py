@@ -30,7 +30,7 @@ def read_text(path: PathLike, *, limit: int) -> str:
                 f"{location} has {size:,} bytes, over the limit of {limit:,} for this kind of "
                 "file; check that it is the right one."
             )
-        content = system.cat_file(inner)
+        content: bytes = system.cat_file(inner)
     except OSError as error:
         reason = error.strerror or type(error).__name__
         raise InputError(f"Cannot read {location} ({reason}); check the path.") from error

@@ -10,15 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpuflow.errors import InputError
-from gpuflow.io.paths import is_local
-from gpuflow.io.readers.files import FileSource, damaged, open_file, reading, size_of
+from gpuflow.io.readers.files import FileSource, damaged, gap_bytes, open_file, reading, size_of
 from gpuflow.io.readers.layout import Layout, stack_layout
 from gpuflow.io.source import Region
 
 _SCRATCH_BYTES = 4 << 20
-# Reading through a gap of this size costs about as much as one more request.
-LOCAL_GAP_BYTES = 8 << 10
-_REMOTE_GAP_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -101,9 +97,8 @@ class BinarySource(FileSource):
         self.block = block
 
     def _read_stored(self, selection: Region, out: NDArray[Any]) -> None:
-        gap = LOCAL_GAP_BYTES if is_local(self.file) else _REMOTE_GAP_BYTES
         with reading(self.location), open_file(self.file) as file:
-            self.block.read(file, selection, out, gap)
+            self.block.read(file, selection, out, gap_bytes(self.file))
 
     def fingerprint(self) -> dict[str, Any]:
         """Adds how the bytes are interpreted."""

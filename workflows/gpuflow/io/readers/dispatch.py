@@ -14,13 +14,15 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike, absolute, is_local
 from gpuflow.io.readers import listing, zarr_store
 from gpuflow.io.readers.binary import open_binary
-from gpuflow.io.readers.formats import format_by_content, format_by_name, refuse_unsupported
+from gpuflow.io.readers.formats import format_by_content, format_by_name, is_master, refuse_archive
+from gpuflow.io.readers.hdf5 import open_hdf5
 from gpuflow.io.readers.layout import some
 from gpuflow.io.readers.memory import ArraySource, open_array
 from gpuflow.io.readers.npy import open_npy
 from gpuflow.io.readers.npz import open_npz
 from gpuflow.io.readers.pictures import open_picture
 from gpuflow.io.readers.sequence import SequenceSource
+from gpuflow.io.readers.sls import open_raw_set
 from gpuflow.io.readers.tiff import open_tiff
 from gpuflow.io.source import Source
 
@@ -40,7 +42,7 @@ SourceLike: TypeAlias = Union[
     zarr.Group,
 ]
 
-# The formats that a sequence can be made of.
+# The formats that a folder of frames is made of.
 _READERS: dict[str, Callable[[str], Source]] = {
     "npy": open_npy,
     "TIFF": open_tiff,
@@ -78,9 +80,10 @@ def open_frames(
     Parameters
     ----------
     source
-        A path or fsspec URL of a Zarr store, an npy, npz, TIFF, image or headerless binary file;
-        a folder, glob or list of such files; or a NumPy, Dask, xarray or Zarr object.
-        ``path::name`` picks an array of a Zarr group or npz file. A `Source` is returned as it is.
+        A path or fsspec URL of a Zarr store, an HDF5, NeXus, npy, npz, TIFF, image or headerless
+        binary file, or the master file of an slsDetector raw set; a folder, glob or list of such
+        files; or a NumPy, Dask, xarray or Zarr object. ``path::name`` picks an array of a Zarr
+        group or of an HDF5 or npz file. A `Source` is returned as it is.
     frame_shape, dtype, offset
         For headerless binary only: ``(rows, cols)``, the pixel type with its byte order, and the
         number of bytes before the first frame.
@@ -131,7 +134,7 @@ def _split_name(text: str) -> tuple[str, str | None]:
 
 def _open_path(text: str, binary: _BinaryOptions) -> Source:
     if text.startswith(("zip://", "tar://")):
-        refuse_unsupported(text, "archive")
+        refuse_archive(text, "archive")
     text, name = _split_name(text)
     location = absolute(text)
     if zarr_store.is_zarr(location):
@@ -140,35 +143,66 @@ def _open_path(text: str, binary: _BinaryOptions) -> Source:
     kind = listing.kind_of(location)
     if kind == "file":
         # A link's own name says more than its target's.
-        return _open_file(location, binary, name, format_by_name(text))
+        form = format_by_name(text)
+        if form == "slsDetector" and format_by_name(location) != form:
+            location = listing.listed_files([text])[0]
+        return _open_file(location, binary, name, form)
     if kind is None and not listing.is_pattern(text):
         raise listing.not_found(location)
-    _refuse_name(location, name)
     if kind is not None:
-        return _open_found(location, listing.entries(location), binary)
+        _refuse_name(location, name)
+        return _open_folder(location, binary)
     files = listing.matches(location)
     if not files:
         raise InputError(f"No file matches {location}; check the pattern.")
     if binary.given or len(files) == 1:
-        return _open_sequence(location, files, binary)
+        return _open_sequence(location, files, binary, name)
+    if containers := _containers(files):
+        return _open_sequence(location, containers, binary, name)
+    _refuse_name(location, name)
     return _open_found(location, files, binary)
+
+
+def _containers(files: list[str]) -> list[str]:
+    """The master files among `files`, or else the HDF5 files unless there are images too."""
+    if masters := list(filter(is_master, files)):
+        return masters
+    forms = list(map(format_by_name, files))
+    if any(form in _READERS for form in forms):
+        return []
+    return [file for file, form in zip(files, forms, strict=True) if form == "HDF5"]
+
+
+def _open_folder(location: str, binary: _BinaryOptions) -> Source:
+    found = listing.entries(location)
+    containers = _containers(found)
+    if len(containers) > 1:
+        raise InputError(
+            f"{location} holds several runs ({some(list(map(listing.name_of, containers)))}); "
+            "give one of them, or a pattern in quotes to join them end to end."
+        )
+    return _open_file(containers[0], binary) if containers else _open_found(location, found, binary)
 
 
 def _refuse_name(location: str, name: str | None) -> None:
     if name is not None:
-        raise InputError(f"{location} is not a Zarr group or an npz file; leave out ::{name}.")
+        raise InputError(f"{location} is not a Zarr group, HDF5 or npz; leave out ::{name}.")
 
 
 def _open_file(
     location: str, binary: _BinaryOptions, name: str | None = None, form: str | None = None
 ) -> Source:
     form = form or format_by_name(location) or format_by_content(location, binary.given)
-    refuse_unsupported(location, form)
+    refuse_archive(location, form)
     if form is not None:
         binary.refuse_for(location)
     if form == "npz":
         return open_npz(location, name)
+    if form == "HDF5":
+        return open_hdf5(location, name)
     _refuse_name(location, name)
+    if form == "slsDetector":
+        return open_raw_set(location)
     if form is None:
         return open_binary(location, binary.frame_shape, binary.dtype, binary.offset)
     return _READERS[form](location)
@@ -180,7 +214,9 @@ def _open_found(location: str, found: list[str], binary: _BinaryOptions) -> Sour
     files = [file for file in found if forms[file] in _READERS]
     if not files:
         for file in found:
-            refuse_unsupported(file, forms[file])
+            refuse_archive(file, forms[file])
+            if forms[file] == "slsDetector":
+                return open_raw_set(file)  # It says which master file is missing.
         held = some([listing.name_of(file) for file in found], 5) or "nothing"
         raise InputError(
             f"{location} is not a Zarr store and has no {', '.join(_READERS)} files (found: "
@@ -208,9 +244,11 @@ def _open_list(paths: Sequence[Any], binary: _BinaryOptions) -> Source:
     return _open_sequence(f"{files[0]} ... {listing.name_of(files[-1])}", files, binary)
 
 
-def _open_sequence(location: str, files: list[str], binary: _BinaryOptions) -> Source:
+def _open_sequence(
+    location: str, files: list[str], binary: _BinaryOptions, name: str | None = None
+) -> Source:
     if len(files) == 1:
-        return _open_path(files[0], binary)
+        return _open_path(files[0] if name is None else f"{files[0]}::{name}", binary)
     for file in files:
         kind = listing.kind_of(file) if is_local(file) else "file"
         if kind is None:
@@ -218,6 +256,6 @@ def _open_sequence(location: str, files: list[str], binary: _BinaryOptions) -> S
         if kind != "file" or format_by_name(file) == "npz":
             raise InputError(
                 f"{file} cannot be one of several inputs; give it alone, or give only image, TIFF, "
-                "npy or binary files."
+                "npy, HDF5, master or binary files."
             )
-    return SequenceSource(location, files, partial(_open_file, binary=binary))
+    return SequenceSource(location, files, partial(_open_file, binary=binary, name=name))

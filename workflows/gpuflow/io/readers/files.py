@@ -14,6 +14,10 @@ from gpuflow.io.paths import filesystem, is_local, version_of
 from gpuflow.io.readers.layout import Layout, StoredSource
 from gpuflow.io.source import Region, Stamp
 
+LOCAL_GAP_BYTES = 8 << 10
+_REMOTE_GAP_BYTES = 1 << 20
+_MAX_AHEAD_BYTES = 16 << 20
+
 
 class _RemoteFile(io.RawIOBase):
     """Fetches just the bytes asked for; fsspec's own files read far ahead or share a position."""
@@ -51,11 +55,16 @@ class _RemoteFile(io.RawIOBase):
         return data
 
 
-def open_file(location: str) -> BinaryIO:
-    """A local or remote file, open for reading."""
+def open_file(location: str, ahead: int = 1 << 16) -> BinaryIO:
+    """A file, open for reading. A short read of a remote one fetches `ahead` bytes."""
     if is_local(location):
         return Path(location).open("rb")
-    return cast(BinaryIO, io.BufferedReader(_RemoteFile(location), 1 << 16))
+    return cast(BinaryIO, io.BufferedReader(_RemoteFile(location), min(ahead, _MAX_AHEAD_BYTES)))
+
+
+def gap_bytes(location: str) -> int:
+    """Reading through a gap of this size costs about as much as one more request."""
+    return LOCAL_GAP_BYTES if is_local(location) else _REMOTE_GAP_BYTES
 
 
 def size_of(file: BinaryIO) -> int:

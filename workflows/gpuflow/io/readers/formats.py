@@ -22,14 +22,13 @@ _BY_SUFFIX = {
 }
 _SIGNATURES = {b"\x93NUMPY": "npy", b"\x89PNG\r\n\x1a\n": "PNG", b"\x89HDF\r\n\x1a\n": "HDF5"}
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_SLS_NAME = re.compile(r"_master_\d+\.(json|raw)$|_d\d+_f\d+_\d+\.raw$")
-_REFUSALS = {
-    "archive": "is an archive or a compressed file; unpack it and give the path of its frames.",
-    "HDF5": "is an HDF5 or NeXus file, which gpuflow cannot read yet; save its frames as Zarr or "
-    "npy, or in Python pass dask.array.from_array(h5py.File(path)[dataset]).",
-    "slsDetector": "belongs to an slsDetector raw set, which gpuflow cannot read yet; load the "
-    "frames with aare and save them as Zarr or npy.",
-}
+_SLS_NAME = re.compile(r"_master_\d+\.(json|raw)$|_d\d+_f\d+_\d+\.raw$", re.IGNORECASE)
+_MASTER_NAME = re.compile(r"_master(_\d+\.(json|raw)|(_\d+)?\.(h5|hdf5|nxs))$", re.IGNORECASE)
+
+
+def is_master(location: str) -> bool:
+    """Whether a file's name says that it stands for a set of data files."""
+    return bool(_MASTER_NAME.search(location))
 
 
 def format_by_name(location: str) -> str | None:
@@ -49,7 +48,10 @@ def format_by_content(location: str, may_be_pixels: bool) -> str | None:
     return next((name for start, name in _SIGNATURES.items() if head.startswith(start)), None)
 
 
-def refuse_unsupported(location: str, name: str | None) -> None:
-    """Refuse a format that is known but has no reader."""
-    if name in _REFUSALS:
-        raise InputError(f"{location} {_REFUSALS[name]}")
+def refuse_archive(location: str, form: str | None) -> None:
+    """Refuse the one format that is known but has no reader."""
+    if form == "archive":
+        raise InputError(
+            f"{location} is an archive or a compressed file; unpack it and give the path of its "
+            "frames."
+        )

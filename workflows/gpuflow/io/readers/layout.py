@@ -1,9 +1,10 @@
 """How an array of any rank becomes a stack of frames."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,12 @@ def colour_from_names(names: Sequence[object] | None) -> bool | None:
     return True if last in _CHANNEL_NAMES else False if last in _COLUMN_NAMES else None
 
 
+def invalid_value_of(attributes: Mapping[str, Any]) -> float | None:
+    """The mark of lost data that `ingest` keeps with the frames."""
+    value = attributes.get("invalid_value")
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
 def choose_stack(location: str, arrays: Mapping[str, tuple[Sequence[int], np.dtype[Any]]]) -> str:
     """The name of the array that is meant, among those of a group or an archive."""
     if "frames" in arrays:
@@ -100,6 +107,33 @@ def some(names: Sequence[str], limit: int = 12) -> str:
     """A list that is short enough for a message."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def brief(warnings: Sequence[str], limit: int = 5) -> list[str]:
+    """The first few of a source's warnings, of which there may be one for each of many files."""
+    distinct = list(dict.fromkeys(warnings))
+    rest = len(distinct) - limit
+    return distinct[:limit] + [f"There are {rest} more warnings about the input."] * (rest > 0)
+
+
+def chunks_under(selection: Region, chunk: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """The index of each chunk that `selection` touches."""
+    pairs = zip(selection, chunk, strict=True)
+    return product(*(range(part.start // n, -(-part.stop // n)) for part, n in pairs))
+
+
+def overlap(
+    region: Region, corner: Sequence[int], shape: Sequence[int]
+) -> tuple[Region, Region] | None:
+    """What `region` shares with a box, counted from the box's corner and from the region's."""
+    in_box, in_region = [], []
+    for cut, start, length in zip(region, corner, shape, strict=True):
+        low, high = max(cut.start, start), min(cut.stop, start + length)
+        if high <= low:
+            return None
+        in_box.append(slice(low - start, high - start))
+        in_region.append(slice(low - cut.start, high - cut.start))
+    return tuple(in_box), tuple(in_region)
 
 
 class StoredSource(Source):

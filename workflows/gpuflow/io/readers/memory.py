@@ -14,7 +14,13 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError
 from gpuflow.io.paths import absolute, filesystem, is_local
 from gpuflow.io.readers.binary import BinarySource, Block
-from gpuflow.io.readers.layout import StoredSource, colour_from_names, some, stack_layout
+from gpuflow.io.readers.layout import (
+    StoredSource,
+    colour_from_names,
+    invalid_value_of,
+    some,
+    stack_layout,
+)
 from gpuflow.io.readers.zarr_store import check_finished
 from gpuflow.io.source import CHUNK_BYTES, Region, Source, Stamp
 
@@ -34,6 +40,7 @@ class ArraySource(StoredSource):
         self._array = array
         self._files = [file for file in map(absolute, files) if is_local(file)]
         self._digest: str | None = None
+        self.invalid_value = invalid_value_of(getattr(array, "attrs", {}))
         if chunks := getattr(array, "chunks", None):
             # Dask lists every chunk's length and Zarr gives one.
             self.chunks = self.layout.pick([max(1, int(np.max(axis))) for axis in chunks])
@@ -104,7 +111,7 @@ class _SharedCopy(BinarySource):
     def __init__(self, file: str, block: Block, original: Source) -> None:
         layout = stack_layout(file, block.shape, block.dtype, colour=len(block.shape) == 4)
         super().__init__(file, layout, block)
-        self.chunks = original.chunks
+        self.chunks, self.invalid_value = original.chunks, original.invalid_value
         self._fingerprint = original.fingerprint()
 
     def stamps(self, region: Region) -> Iterator[Stamp]:

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, cast
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
-from gpuflow.io.readers.binary import LOCAL_GAP_BYTES, BinarySource, Block
-from gpuflow.io.readers.files import FileSource, open_file, reading
+from gpuflow.io.readers.binary import BinarySource, Block
+from gpuflow.io.readers.files import LOCAL_GAP_BYTES, FileSource, open_file, reading
 from gpuflow.io.readers.layout import Layout, choose_stack, some, stack_layout
 from gpuflow.io.readers.npy import read_header
 from gpuflow.io.source import Region

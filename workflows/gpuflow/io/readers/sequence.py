@@ -6,13 +6,15 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import filesystem, is_local, version_of
-from gpuflow.io.source import Region, Source, Stamp, whole_frame_chunks
+from gpuflow.io.readers.layout import brief
+from gpuflow.io.source import CHUNK_BYTES, Region, Source, Stamp, whole_frame_chunks
 
 # Up to this many files are all opened at the start.
 _FEW_FILES = 100
@@ -38,11 +40,22 @@ class SequenceSource(Source):
 
         self._parts: list[Source] = []
         self._starts: Sequence[int] = range(len(files) + 1)
-        if len(files) <= _FEW_FILES or any(self._open(i).shape[0] != 1 for i in (0, 1, -1)):
+        # The stamp of a file would not cover the data files that it refers to.
+        linked = len(first.local_paths()) > 1
+        if (
+            linked
+            or len(files) <= _FEW_FILES
+            or any(self._open(i).shape[0] != 1 for i in (0, 1, -1))
+        ):
             self._parts = [first, *map(self._open, range(1, len(files)))]
             self._starts = [0, *accumulate(part.shape[0] for part in self._parts)]
         self.shape = (self._starts[-1], *first.shape[1:])
         self.chunks = whole_frame_chunks(self.shape, self.dtype)
+        if prod(first.chunks) * self.dtype.itemsize > CHUNK_BYTES:
+            self.chunks = (first.chunks[0], *self.shape[1:])
+        parts = self._parts or [first]
+        self.warnings = brief([warning for part in parts for warning in part.warnings])
+        self.invalid_value = next((p.invalid_value for p in parts if p.invalid_value), None)
 
     def _file(self, index: int) -> str:
         return self._prefix + self._names[index]
@@ -85,8 +98,14 @@ class SequenceSource(Source):
 
     def stamps(self, region: Region) -> Iterator[Stamp]:
         """The state of each file."""
-        for file in map(self._file, self._indices(region[0])):
-            yield Stamp(file, version_of(*filesystem(file)))
+        frames = region[0]
+        for index in self._indices(frames):
+            if self._parts:
+                start, stop = self._starts[index : index + 2]
+                within = slice(max(frames.start, start) - start, min(frames.stop, stop) - start)
+                yield from self._parts[index].stamps((within, *region[1:]))
+            else:
+                yield Stamp(self._file(index), version_of(*filesystem(self._file(index))))
 
     def fingerprint(self) -> dict[str, Any]:
         """Adds a hash of the files' names and of how each is read."""
@@ -97,4 +116,6 @@ class SequenceSource(Source):
 
     def local_paths(self) -> list[str]:
         """The files that are local."""
+        if self._parts:
+            return [path for part in self._parts for path in part.local_paths()]
         return list(filter(is_local, map(self._file, range(len(self._names)))))

@@ -5,7 +5,6 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,7 +20,9 @@ from gpuflow.io.readers.files import damaged, reading
 from gpuflow.io.readers.layout import (
     StoredSource,
     choose_stack,
+    chunks_under,
     colour_from_names,
+    invalid_value_of,
     some,
     stack_layout,
 )
@@ -50,6 +51,7 @@ class ZarrSource(StoredSource):
         self.chunks = self.layout.pick(self._inner_shape)
         self._sharded = array.shards is not None
         self._ours = _is_ours(array.attrs)
+        self.invalid_value = invalid_value_of(array.attrs)
         self._metadata = _metadata_of(array)
         self._ends_in_blosc = _last_codec(json.loads(self._metadata)) == "blosc"
 
@@ -77,7 +79,7 @@ class ZarrSource(StoredSource):
             array.get_basic_selection(selection, out=buffer, prototype=buffer_prototype)
         except Exception:
             # Zarr does not say which chunk failed.
-            for index in _grid(selection, self._inner_shape):
+            for index in chunks_under(selection, self._inner_shape):
                 part = tuple(
                     slice(i * n, (i + 1) * n) for i, n in zip(index, self._inner_shape, strict=True)
                 )
@@ -108,7 +110,9 @@ class ZarrSource(StoredSource):
                 raise damaged(self._chunk_name(key), "it is empty")
 
     def _keys(self, selection: Region) -> Iterator[str]:
-        return map(self._array.metadata.encode_chunk_key, _grid(selection, self._object_shape))
+        return map(
+            self._array.metadata.encode_chunk_key, chunks_under(selection, self._object_shape)
+        )
 
     def _chunk_name(self, key: str) -> str:
         return f"{'shard' if self._sharded else 'chunk'} {self.location}/{key}"
@@ -127,11 +131,6 @@ class ZarrSource(StoredSource):
     def local_paths(self) -> list[str]:
         """The array's folder, if it is local."""
         return [self.location] if is_local(self.location) else []
-
-
-def _grid(selection: Region, block: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    pairs = zip(selection, block, strict=True)
-    return product(*(range(part.start // n, -(-part.stop // n)) for part, n in pairs))
 
 
 def _metadata_of(array: Any) -> str:
