@@ -14,6 +14,7 @@ from gpuflow.io.paths import filesystem, is_local, version_of
 from gpuflow.io.readers.layout import Layout, StoredSource
 from gpuflow.io.source import Region, Stamp
 
+DEFLATE_RATIO = 1032
 LOCAL_GAP_BYTES = 8 << 10
 _REMOTE_GAP_BYTES = 1 << 20
 _MAX_AHEAD_BYTES = 16 << 20
@@ -79,6 +80,16 @@ def damaged(name: str, cause: object) -> DamagedDataError:
     """The error for an object that cannot be read."""
     reason = " ".join(str(cause).split()).rstrip(".") or type(cause).__name__
     return DamagedDataError(f"Cannot read {name} ({reason}); restore it or write it again.")
+
+
+def check_holds(name: str, claimed: int, stored: int, ratio: int | None = None) -> None:
+    """Refuse a header that claims more bytes than the `stored` ones can unpack to.
+
+    `ratio` is the most that the compression can achieve. Without it only the absurd is refused,
+    because some codecs store any blank image in a few bytes.
+    """
+    if claimed > (stored * ratio if ratio else max(64 << 20, stored << 17)):
+        raise damaged(name, f"its header claims {claimed} bytes, more than its {stored} can hold")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError
 from gpuflow.io.paths import filesystem, is_local, version_of
 from gpuflow.io.readers.binary import Block
-from gpuflow.io.readers.files import damaged, gap_bytes, open_file, reading
+from gpuflow.io.readers.files import check_holds, damaged, gap_bytes, open_file, reading
 from gpuflow.io.readers.hdf5_filters import Decoder, Pipeline, decoder_for
 from gpuflow.io.readers.hdf5_links import Files, Node, find_frames, h5py
 from gpuflow.io.readers.layout import StoredSource, brief, chunks_under, overlap, stack_layout
@@ -177,19 +177,22 @@ def _describe(files: Files, node: Node, warnings: list[str], depth: int = 0) -> 
         if not h5py().h5z.filter_avail(number):
             label = name.decode(errors="replace")[:40] or "unnamed"
             raise _unreadable(node, f"is compressed with HDF5 filter {number} ({label})")
-    if handle.size and not handle.id.get_storage_size():
+    stored = handle.id.get_storage_size()
+    if handle.size and not stored:
         raise damaged(node.location, f"it has shape {handle.shape} but no data was written")
     # HDF5 also has types that NumPy lacks, such as 12 bits in 16.
     plain = handle.id.get_type() == h5py().h5t.py_create(handle.dtype, logical=True)
     if not handle.chunks:
         return replace(dataset, offset=handle.id.get_offset() if plain else None)
+    chunk_bytes = prod(handle.chunks) * handle.dtype.itemsize
+    check_holds(node.location, chunk_bytes if handle.size else 0, stored)
     wanted = prod(-(-n // chunk) for n, chunk in zip(handle.shape, handle.chunks, strict=True))
     if (written := handle.id.get_num_chunks()) < wanted:
         warnings.append(
             f"Only {written} of the {wanted} chunks of {node.location} were written; the others "
             f"read as {handle.fillvalue}."
         )
-    if plain and prod(handle.chunks) * handle.dtype.itemsize >= _MIN_DIRECT_BYTES:
+    if plain and chunk_bytes >= _MIN_DIRECT_BYTES:
         return replace(dataset, pipeline=tuple((entry[0], entry[2]) for entry in filters))
     return dataset
 

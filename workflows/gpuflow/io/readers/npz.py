@@ -13,13 +13,22 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.readers.binary import BinarySource, Block
-from gpuflow.io.readers.files import LOCAL_GAP_BYTES, FileSource, open_file, reading
+from gpuflow.io.readers.files import (
+    DEFLATE_RATIO,
+    LOCAL_GAP_BYTES,
+    FileSource,
+    check_holds,
+    open_file,
+    reading,
+    size_of,
+)
 from gpuflow.io.readers.layout import Layout, choose_stack, some, stack_layout
 from gpuflow.io.readers.npy import read_header
 from gpuflow.io.source import Region
 
 # A member's local header: 26 bytes, then the lengths of its name and its extra field.
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: DEFLATE_RATIO}
 
 
 class _Cursor:
@@ -85,6 +94,8 @@ def open_npz(location: str, name: str | None) -> FileSource:
         block, info = blocks[name], archive.getinfo(f"{name}.npy")
         layout = stack_layout(f"{location}::{name}", block.shape, block.dtype)
         block.check_fits(f"{location}::{name}", info.file_size)
+        stored = min(info.compress_size, size_of(file))
+        check_holds(f"{location}::{name}", info.file_size, stored, _RATIOS.get(info.compress_type))
         if info.compress_type != zipfile.ZIP_STORED:
             return CompressedSource(location, layout, block, name)
         file.seek(info.header_offset)

@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, import_extra
-from gpuflow.io.readers.files import FileSource, open_file, reading
+from gpuflow.io.readers.files import (
+    DEFLATE_RATIO,
+    FileSource,
+    check_holds,
+    open_file,
+    reading,
+    size_of,
+)
 from gpuflow.io.readers.layout import stack_layout
 from gpuflow.io.source import Region
 
@@ -83,6 +90,8 @@ def open_picture(location: str) -> PictureSource:
         with _opened(location, file) as image:
             if image.format == "PNG" and image.n_frames > 1:
                 raise InputError(f"{location} is an animated PNG; save each frame as a file.")
+            # No format here packs tighter than a PNG with one bit for each pixel.
+            check_holds(location, image.width * image.height // 8, size_of(file), DEFLATE_RATIO)
             deep = _channels_if_16_bit(image, head)
             shape = (image.height, image.width, deep or _CHANNELS_OF_MODE[_mode(image)])
     dtype = np.dtype(np.uint16 if deep else np.uint8)

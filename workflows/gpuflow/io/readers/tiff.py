@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, import_extra
 from gpuflow.io.readers.binary import BinarySource, Block
-from gpuflow.io.readers.files import FileSource, open_file, reading, size_of
+from gpuflow.io.readers.files import FileSource, check_holds, open_file, reading, size_of
 from gpuflow.io.readers.layout import stack_layout
 from gpuflow.io.source import Region
 
@@ -42,7 +42,7 @@ class TiffSource(FileSource):
 
     def page(self, tiff: Any, index: int) -> Any:
         """A page that is whole and matches the first."""
-        page = _page_at(tiff, int(self._offsets[index]), index)
+        page = _page_at(self.file, tiff, int(self._offsets[index]), index)
         shape, dtype = _form(page)
         if (shape, dtype) != (self._page_shape, self.dtype):
             raise InputError(
@@ -99,12 +99,14 @@ def _page_offsets(tiff: Any) -> list[int]:
     return offsets or sorted(seen)
 
 
-def _page_at(tiff: Any, offset: int, index: int) -> Any:
+def _page_at(location: str, tiff: Any, offset: int, index: int) -> Any:
     tiff.filehandle.seek(offset)
     page = _tifffile().TiffPage(tiff, index=index)
     ends = [sum(piece) for piece in zip(page.dataoffsets, page.databytecounts, strict=False)]
     if len(ends) < prod(page.chunked) or max(ends, default=0) > tiff.filehandle.size:
         raise EOFError(f"page {index + 1} is cut short")
+    segment_bytes = prod(page.chunks) * int(np.min(page.bitspersample)) // 8
+    check_holds(f"page {index + 1} of {location}", segment_bytes, max(page.databytecounts))
     return page
 
 
@@ -184,7 +186,7 @@ def open_tiff(location: str) -> FileSource:
     """The pages of a TIFF file, without its thumbnails."""
     with _opened(location) as tiff:
         offsets = _page_offsets(tiff)
-        first = _page_at(tiff, offsets[0], 0)
+        first = _page_at(location, tiff, offsets[0], 0)
         if first.is_lsm or first.is_ndpi:
             raise InputError(
                 f"{location} is a Zeiss LSM or Hamamatsu NDPI file, which gpuflow cannot read; "

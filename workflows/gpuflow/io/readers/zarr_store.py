@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from math import prod
 from pathlib import Path
 from typing import Any, cast
 
@@ -30,6 +31,8 @@ from gpuflow.io.result import CREATOR, FORMAT_VERSION
 from gpuflow.io.source import Region, Stamp
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+_MAX_CHUNK_BYTES = 64 << 30
+_MAX_CHUNKS = 10**11
 # Its last field is the length of the whole chunk.
 _BLOSC_HEADER = struct.Struct("<12xI")
 
@@ -48,6 +51,12 @@ class ZarrSource(StoredSource):
             raise InputError(
                 f"{location} has chunks of varying size; write it again with regular chunks."
             ) from error
+        chunk_bytes = prod(self._inner_shape) * self.dtype.itemsize
+        if chunk_bytes > _MAX_CHUNK_BYTES or self.nbytes // chunk_bytes > _MAX_CHUNKS:
+            raise InputError(
+                f"{location} has shape {array.shape} in chunks of {self._inner_shape}; write it "
+                f"with at most {_MAX_CHUNKS:,} chunks of at most {_MAX_CHUNK_BYTES >> 30} GiB."
+            )
         self.chunks = self.layout.pick(self._inner_shape)
         self._sharded = array.shards is not None
         self._ours = _is_ours(array.attrs)
