@@ -1,0 +1,77 @@
+"""`label`: the public interface and validation, for both back ends."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpukernels.device import Device, select_backend
+from gpukernels.device.arrays import Array, is_device_array, load_cupy
+from gpukernels.regions import cuda_labelling
+from gpukernels.regions.tables import INT32_MAX
+
+
+def label(mask: ArrayLike | Array, *, dense: bool = True, device: Device = "auto") -> Any:
+    """Find the 4-connected regions of a mask, with their areas and boxes.
+
+    Regions are numbered as `scipy.ndimage.label` numbers them, on both back ends.
+
+    Parameters
+    ----------
+    mask
+        One frame (rows, cols) or a stack (frames, rows, cols), in which frames never connect.
+        Zero or False is blocked. A frame may have up to 2**31 - 1 pixels.
+    dense
+        False leaves out the label image, which is most of the cost. Areas, boxes and runs remain.
+    device
+        ``"gpu"``, ``"cpu"``, or ``"auto"`` for a GPU if one works.
+
+    Returns
+    -------
+    RegionIndex or StackIndex
+        For a frame or a stack. It holds CuPy arrays if `mask` is one.
+
+    Examples
+    --------
+    >>> index = label(np.array([[1, 0, 1], [1, 0, 0]], bool))
+    >>> index.labels
+    array([[1, 0, 2],
+           [1, 0, 0]], dtype=int32)
+    >>> int(index.areas[1]), index.boxes[2].tolist()
+    (2, [2, 0, 3, 1])
+    """
+    pixels = as_mask("mask", mask, (2, 3))
+    stack = pixels[None] if pixels.ndim == 2 else pixels
+    if select_backend(device, stack) == "gpu":
+        index = cuda_labelling.label_stack(stack, dense)
+    else:
+        from gpukernels.regions import cpu  # Numba takes a while to import.
+
+        index = cpu.label_stack(stack, dense)
+    return index[0] if pixels.ndim == 2 else index
+
+
+def as_mask(name: str, mask: Any, dimensions: tuple[int, ...]) -> Array:
+    """`mask` as bytes that are zero where it is, on the device that it is on."""
+    if isinstance(mask, np.ma.MaskedArray):
+        raise TypeError(f"The hidden pixels of {name} would count; pass {name}.filled(0).")
+    if not is_device_array(mask):
+        mask = np.asarray(mask)
+    if mask.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold booleans or real numbers, not {mask.dtype}.")
+    if mask.ndim not in dimensions:
+        shapes = " or ".join({2: "(rows, cols)", 3: "(frames, rows, cols)"}[n] for n in dimensions)
+        raise ValueError(f"{name} must have shape {shapes}, not {mask.shape}.")
+    rows, cols = mask.shape[-2:]
+    if max(rows * cols, rows, cols) > INT32_MAX:
+        raise ValueError(
+            f"A frame of {rows:,} x {cols:,} has more than {INT32_MAX:,} pixels; work on tiles."
+        )
+    if mask.dtype.itemsize == 1:
+        return mask.view(np.uint8)
+    if not is_device_array(mask):
+        return (mask != 0).view(np.uint8)
+    with mask.device:
+        is_open = load_cupy().empty(mask.shape, np.bool_)
+        load_cupy().copyto(is_open, mask, casting="unsafe")
+    return is_open.view(np.uint8)

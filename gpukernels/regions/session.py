@@ -1,0 +1,280 @@
+"""`Session`: the caches and the routing of one job."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
+from itertools import count
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpukernels.device import Device
+from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
+from gpukernels.regions import cuda_sampling
+from gpukernels.regions.guide import Guide
+from gpukernels.regions.index import RegionIndex
+from gpukernels.regions.labelling import as_mask, label
+from gpukernels.regions.routing import Router, WorkClass
+from gpukernels.regions.sampling import (
+    Request,
+    Sample,
+    as_samples,
+    pack_requests,
+    records_on_cpu,
+    records_on_gpu,
+)
+from gpukernels.regions.shifts import Shifts, check_search, find_shifts
+from gpukernels.regions.tables import BY_LABEL, DY, FIRST_RUN, LAST_RUN, Batch, GuideTables
+
+
+class Session:
+    """`label`, `sample` and `find_shifts` for one job, with caches and measured routing.
+
+    Results are NumPy arrays, and the same by every route. Close the session, or use it in a
+    ``with`` block, to free all that it holds.
+
+    With ``device="auto"`` and a GPU, work is classed by the bit lengths of its sizes. A new class
+    runs on both back ends, timed with its transfers, and goes to the GPU from then on if that
+    took under 0.9 of the CPU's time. After 8 trials of a kind, a class follows one that is a single
+    step away, or else stays on the CPU. If the GPU fails or disagrees, `GpuFallbackWarning` is
+    given once and the CPU does the rest. ``"gpu"`` never falls back.
+
+    Parameters
+    ----------
+    device
+        ``"gpu"``, ``"cpu"`` or ``"auto"``.
+    max_guides, max_guide_bytes
+        Bounds on the guides kept on the GPU; the least recently used goes first. A guide that is
+        larger by itself is used but not kept.
+    max_results
+        Bound on the remembered samples, outside a `stage`.
+
+    Examples
+    --------
+    >>> guide, request = Guide([[7, 7, 5]]), Request([(0, 0, 3)])
+    >>> with Session("cpu") as session:
+    ...     first, again = (session.sample(guide, [request]) for _ in range(2))
+    ...     {route: use["count"] for route, use in session.report()["sample"].items()}
+    {'cache': 1, 'cpu': 1}
+    """
+
+    def __init__(
+        self,
+        device: Device = "auto",
+        *,
+        max_guides: int = 16,
+        max_guide_bytes: int = 128 << 20,
+        max_results: int = 4096,
+    ) -> None:
+        if min(max_guides, max_guide_bytes, max_results) < 0:
+            raise ValueError("The bounds of a session's caches must be 0 or more.")
+        self._router = Router(device)
+        self._max_guides, self._max_guide_bytes = max_guides, max_guide_bytes
+        self._max_results = max_results
+        # Numbers stand for guides in the keys, so that a result keeps no guide alive.
+        self._numbers: WeakKeyDictionary[Guide, int] = WeakKeyDictionary()
+        self._unused_numbers = count()
+        self._guides: OrderedDict[int, GuideTables] = OrderedDict()
+        self._results: OrderedDict[Hashable, Sample] = OrderedDict()
+        self._stages = 0
+        self._may_hold_gpu_memory = self._router.mode != "cpu"
+        self._is_open = True
+        self._lock = threading.RLock()
+
+    @property
+    def fallback(self) -> str | None:
+        """Why the GPU was given up, if it was."""
+        return self._router.fallback
+
+    @property
+    def resident_guides(self) -> int:
+        """The number of guides on the GPU."""
+        return len(self._guides)
+
+    @property
+    def resident_bytes(self) -> int:
+        """The bytes that those guides take."""
+        return sum(array.nbytes for tables in self._guides.values() for array in tables)
+
+    @property
+    def cached_results(self) -> int:
+        """The number of remembered samples."""
+        return len(self._results)
+
+    def report(self) -> dict[str, dict[str, dict[str, float]]]:
+        """``report()[kind][route]`` has a ``count`` and ``seconds``.
+
+        The routes ``cpu`` and ``gpu`` count batches, trials included; ``cache`` counts requests.
+        """
+        report: dict[str, dict[str, dict[str, float]]] = {}
+        with self._lock:
+            for (kind, route), use in sorted(self._router.uses.items()):
+                report.setdefault(kind, {})[route] = asdict(use)
+        return report
+
+    @contextmanager
+    def stage(self) -> Iterator[None]:
+        """Forget no result within the block, so that a plan which asks again always advances."""
+        with self._open():
+            self._stages += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._stages -= 1
+                self._trim_results()
+
+    def label(self, mask: ArrayLike | Array, *, dense: bool = True) -> Any:
+        """As `gpukernels.regions.label`."""
+        pixels = as_mask("mask", to_host(mask) if is_device_array(mask) else mask, (2, 3))
+
+        def classify() -> WorkClass:
+            is_open = pixels != 0
+            transitions = int(np.count_nonzero(is_open[..., 1:] != is_open[..., :-1]))
+            return WorkClass("label", (pixels.size.bit_length(), transitions.bit_length()), dense)
+
+        on_cpu, on_gpu = (partial(label, pixels, dense=dense, device=to) for to in _ROUTES)
+        with self._open():
+            return self._router.run(classify, "label", on_cpu, on_gpu, _same_regions)
+
+    def find_shifts(
+        self,
+        lines: ArrayLike,
+        guide_lines: ArrayLike,
+        boxes: ArrayLike,
+        *,
+        margin: int = 24,
+        reach: int = 48,
+    ) -> Shifts:
+        """As `gpukernels.regions.find_shifts`."""
+        ours, theirs, windows = map(to_host, check_search(lines, guide_lines, boxes, margin, reach))
+
+        def classify() -> WorkClass:
+            searched = np.prod(windows[:, 2:] - windows[:, :2], axis=1, dtype=np.int64).sum()
+            return WorkClass(
+                "shifts", (len(windows).bit_length(), int(searched).bit_length()), reach
+            )
+
+        search = partial(find_shifts, ours, theirs, windows, margin=0, reach=reach)
+        on_cpu, on_gpu = (partial(search, device=to) for to in _ROUTES)
+        with self._open():
+            return self._router.run(classify, "shifts", on_cpu, on_gpu, _same_arrays)
+
+    def sample(
+        self, guide: Guide, requests: Iterable[Request], *, shifts: ArrayLike | Array | None = None
+    ) -> list[Sample]:
+        """As `gpukernels.regions.sample`. Shifts on the GPU are fetched, to form the key."""
+        batch, resident = pack_requests(guide, list(requests), shifts)
+        if resident is not None:
+            batch.requests[:, DY : DY + 2] += to_host(resident)
+        with self._open():
+            if guide not in self._numbers:
+                self._numbers[guide] = next(self._unused_numbers)
+            keys = [_key(self._numbers[guide], batch.runs, row) for row in batch.requests.tolist()]
+            missing = {key: row for row, key in enumerate(keys) if key not in self._results}
+            for by_label in (0, 1):
+                rows = [
+                    row for row in missing.values() if batch.requests[row, BY_LABEL] == by_label
+                ]
+                if rows:
+                    answers = self._sample(guide, _select(batch, rows))
+                    self._results.update(zip((keys[row] for row in rows), answers, strict=True))
+            if len(keys) > len(missing):
+                self._router.count("sample", "cache", len(keys) - len(missing))
+            for key in keys:
+                self._results.move_to_end(key)
+            samples = [self._results[key] for key in keys]
+            self._trim_results()
+        return samples
+
+    def close(self) -> None:
+        """Forget all guides and results, and return their memory to the card."""
+        with self._lock:
+            self._is_open = False
+            self._results.clear()
+            self._guides.clear()
+            if self._may_hold_gpu_memory:
+                cupy = load_cupy()
+                # After a fault every CUDA call fails, and that has been reported already.
+                with suppress(cupy.cuda.runtime.CUDARuntimeError):
+                    cupy.get_default_memory_pool().free_all_blocks()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._lock:
+            if not self._is_open:
+                raise ValueError("This session is closed; create a new one.")
+            try:
+                yield
+            finally:
+                if self.fallback:
+                    self._guides.clear()
+
+    def _sample(self, guide: Guide, batch: Batch) -> list[Sample]:
+        number = self._numbers[guide]
+        was_resident = number in self._guides
+        sizes = len(batch.requests).bit_length(), len(batch.runs).bit_length()
+        records = self._router.run(
+            lambda: WorkClass("sample", sizes, (bool(batch.requests[0, BY_LABEL]), was_resident)),
+            "sample",
+            lambda: records_on_cpu(guide, batch),
+            lambda: records_on_gpu(guide, self._on_gpu(guide), batch),
+            np.array_equal,
+            before_gpu=lambda: was_resident or self._guides.pop(number, None),
+        )
+        return as_samples(guide, batch, records)
+
+    def _on_gpu(self, guide: Guide) -> GuideTables:
+        number = self._numbers[guide]
+        if number in self._guides:
+            self._guides.move_to_end(number)
+            return self._guides[number]
+        if not self._max_guides or guide.nbytes > self._max_guide_bytes:
+            return cuda_sampling.upload_guide(guide.tables)
+        room = self._max_guide_bytes - guide.nbytes
+        while len(self._guides) >= self._max_guides or self.resident_bytes > room:
+            self._guides.popitem(last=False)
+        self._guides[number] = cuda_sampling.upload_guide(guide.tables)
+        return self._guides[number]
+
+    def _trim_results(self) -> None:
+        while not self._stages and len(self._results) > self._max_results:
+            self._results.popitem(last=False)
+
+
+_ROUTES: tuple[Device, Device] = ("cpu", "gpu")
+
+
+def _key(guide: int, runs: HostArray, request: list[int]) -> Hashable:
+    mask = runs[request[FIRST_RUN] : request[LAST_RUN]]
+    return guide, hashlib.blake2b(mask.tobytes(), digest_size=16).digest(), *request[DY:]
+
+
+def _select(batch: Batch, rows: list[int]) -> Batch:
+    requests = batch.requests[rows]
+    masks = [batch.runs[first:last] for first, last in requests[:, :DY]]
+    ends = np.cumsum([0, *map(len, masks)])
+    requests[:, FIRST_RUN], requests[:, LAST_RUN] = ends[:-1], ends[1:]
+    return Batch(np.concatenate(masks), requests)
+
+
+def _same_arrays(ours: Iterable[Any], theirs: Iterable[Any]) -> bool:
+    return all(np.array_equal(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+def _same_regions(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, RegionIndex):
+        return _same_arrays(vars(ours).values(), vars(theirs).values())
+    return all(map(_same_regions, ours, theirs))

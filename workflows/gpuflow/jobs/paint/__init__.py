@@ -1,0 +1,1 @@
+"""Region labelling, and painting line art from keys."""
