@@ -4,5 +4,9 @@ Each family is a subpackage, such as `gpukernels.histogram`. Importing one needs
 starts no CUDA.
 """
 
+from gpukernels._caches import use_writable_caches
+
 __version__ = "0.1.0"
 __all__ = ["__version__"]
+
+use_writable_caches()

@@ -1,12 +1,13 @@
 """CuPy, imported late, and moving arrays between host and device."""
 
 import sys
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukernels.device.kernel_cache import use_writable_kernel_cache
+from gpukernels._stopwatch import timed
 
 # CuPy is optional and ships no type information.
 DeviceArray: TypeAlias = Any
@@ -14,11 +15,11 @@ Stream: TypeAlias = Any
 HostArray: TypeAlias = NDArray[Any]
 Array: TypeAlias = HostArray | DeviceArray
 
+_BYTES_WORTH_TIMING = 1 << 20
+
 
 def load_cupy() -> Any:
     """Import CuPy. Call this only once the GPU back end has been chosen."""
-    if "cupy" not in sys.modules:
-        use_writable_kernel_cache()
     import cupy
 
     return cupy
@@ -48,8 +49,11 @@ def copy_to_device(target: DeviceArray, source: HostArray, stream: Stream) -> No
 def copy_to_host(target: HostArray, source: DeviceArray, stream: Stream) -> None:
     """Copy after the work queued on `stream`, and wait for it."""
     _require_twins(target, source)
-    source.data.copy_to_host_async(target.ctypes.data, target.nbytes, stream)
-    stream.synchronize()
+    if is_large := target.nbytes >= _BYTES_WORTH_TIMING:
+        stream.synchronize()  # so that waiting for kernels is not booked as copying
+    with timed("copying") if is_large else nullcontext():
+        source.data.copy_to_host_async(target.ctypes.data, target.nbytes, stream)
+        stream.synchronize()
 
 
 def fill_with_zeros(target: DeviceArray, stream: Stream) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukernels._stopwatch import timed
 from gpukernels.device.arrays import DeviceArray, HostArray, copy_to_device
 from gpukernels.device.pinning import is_pinned
 from gpukernels.device.threads import threaded_copy
@@ -52,13 +53,16 @@ class BatchUploader:
             place = slice(self._filled, self._filled + len(piece))
             if not self._filled:
                 self._copy_stream.wait_event(buffer.consumed)
+                if direct:  # We wait for the copy anyway; this part is the kernel's time.
+                    buffer.consumed.synchronize()
             source = piece if direct else self._stage(buffer, place, piece)
             copy_to_device(buffer.on_device[place], source, self._copy_stream)
             self._filled = place.stop
             if self._filled == batch_size:
                 self.flush(consume)
         if direct:
-            self._copy_stream.synchronize()
+            with timed("copying"):
+                self._copy_stream.synchronize()
 
     def flush(self, consume: Callable[[DeviceArray], None]) -> None:
         """Hand over the batch gathered so far."""
@@ -77,5 +81,6 @@ class BatchUploader:
         if buffer.staging is None:
             buffer.staging = self._workspace.pinned_empty(self._batch_shape, self._dtype)
         buffer.copied.synchronize()
-        threaded_copy(buffer.staging[place], piece, self._threads)
+        with timed("copying"):
+            threaded_copy(buffer.staging[place], piece, self._threads)
         return buffer.staging[place]

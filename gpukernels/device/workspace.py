@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpukernels._stopwatch import timed
 from gpukernels.device import pinning
 from gpukernels.device.arrays import (
     DeviceArray,
@@ -90,7 +91,7 @@ class Workspace:
         contiguous = np.ascontiguousarray(array)
         if pinning.is_partly_pinned(contiguous):
             contiguous = contiguous.copy()
-        with self.device:
+        with self.device, timed("copying"):
             copy_to_device(copy, contiguous, self.stream)
             self.stream.synchronize()
         return copy

@@ -23,10 +23,12 @@ if TYPE_CHECKING:
     from gpuflow.io.exporters import export
     from gpuflow.io.readers import open_frames
     from gpuflow.io.result import open_result
+    from gpuflow.jobs.custom import map_frames, reduce_frames
     from gpuflow.jobs.histogram import pixel_histogram
     from gpuflow.jobs.ingest import ingest
     from gpuflow.plots import plot
     from gpuflow.runtime import Plan, RunOptions
+    from gpuflow.runtime.submission import Submission, submit
 
 __all__ = [
     "ClusterError",
@@ -39,19 +41,27 @@ __all__ = [
     "PlanError",
     "ResultConflictError",
     "RunOptions",
+    "Submission",
     "__version__",
     "export",
     "ingest",
+    "map_frames",
     "open_frames",
     "open_result",
     "pixel_histogram",
     "plot",
+    "reduce_frames",
+    "submit",
 ]
 
 # Imported when first used: Dask, Numba and xarray take seconds that `gpuflow --help` should not.
 _MODULES = {
     "Plan": "runtime",
     "RunOptions": "runtime",
+    "Submission": "runtime.submission",
+    "submit": "runtime.submission",
+    "map_frames": "jobs.custom",
+    "reduce_frames": "jobs.custom",
     "export": "io.exporters",
     "ingest": "jobs.ingest",
     "measure_pedestal": "jobs.histogram",

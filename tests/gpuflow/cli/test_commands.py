@@ -150,3 +150,9 @@ sys.exit(gpuflow.cli.main(["ingest", "frames.tif", "tiff.zarr"]))
     assert done.returncode == 2, done.stderr
     assert done.stderr.endswith('pip install "gpuflow[tiff]"\n')
     assert_histogram(xr.open_zarr("out.zarr"), FRAMES, 8, -2, 14)
+
+
+@pytest.mark.cuda
+def test_a_dry_run_for_a_gpu_itemises_its_memory(command):
+    _, plan, _ = command(*HISTOGRAM, "--dry-run", "--device", "gpu")
+    assert "two batches of frames" in plan.partition("GPU memory")[2]

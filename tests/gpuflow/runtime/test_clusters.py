@@ -1,14 +1,19 @@
 """Choosing and using a cluster."""
 
+import html
 import os
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 import gpuflow
-from gpuflow.runtime import run
+from gpuflow.runtime import reporting, run
 from gpuflow.runtime.progress import Progress
+from gpuflow.runtime.resources import local_resources
+from gpukernels._stopwatch import Stopwatch, timed
 from gpukernels.device import GpuUnavailableError
 from tests.gpuflow.helpers import python, random_frames, wait_for, write_zarr
 from tests.gpuflow.sum_job import SumJob, added, assert_total
@@ -141,3 +146,63 @@ gc.callbacks.clear()
 """
     done = python("-c", code)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_dashboard_and_the_summary_say_where_the_time_goes(
+    store, tmp_path, threaded_cluster, capsys
+):
+    class SlowDisk(SumJob):
+        def reader(self, parts, context):
+            read = super().reader(parts, context)
+            return lambda steps: time.sleep(0.1) or read(steps)
+
+    with threaded_cluster(1) as client:
+        scheduler = client.cluster.scheduler
+        (worker,) = scheduler.workers.values()
+        job = gpuflow.submit(run, SlowDisk(store), tmp_path / "out", client=client)
+        wait_for(lambda: worker.metrics.get("frames/s") and worker.metrics.get("reading s"))
+        spent = job.result().task_seconds
+        assert ("sum",) in scheduler.extensions["spans"].spans_search_by_name
+    assert spent["reading"] >= 0.1
+    assert "The limit was " in capsys.readouterr().err
+    resources = local_resources("cpu", 0, None)
+    assert reporting.verdict({"reading": 3, "computing": 1}, resources) == (
+        "The limit was storage and decoding (reading 75%, computing 25%)."
+    )
+    assert reporting.verdict({"computing": 1}, resources).startswith("The limit was the CPU")
+
+
+def test_an_activity_within_another_is_not_counted_twice(monkeypatch):
+    monkeypatch.setattr(
+        "gpukernels._stopwatch.time", Mock(perf_counter=iter([0, 1, 4, 6]).__next__)
+    )
+    stopwatch = Stopwatch()
+    with stopwatch.timing("computing"), timed("copying"):
+        pass
+    assert stopwatch.seconds == {"computing": 3, "copying": 3}
+
+
+@pytest.mark.parametrize(
+    ("variable", "expected"),
+    [
+        ("SSH_CONNECTION", "ssh -N -L 8123:127.0.0.1:8123 ada@node7, then"),
+        ("SLURM_SUBMIT_HOST", "ssh -N -L 8123:127.0.0.1:8123 -J ada@login ada@node7, then"),
+        ("UNRELATED", "None"),
+    ],
+)
+def test_a_remote_session_gets_its_tunnel(monkeypatch, variable, expected):
+    monkeypatch.setattr(reporting.os, "environ", {variable: "login", "LOGNAME": "ada"})
+    monkeypatch.setattr(reporting.socket, "gethostname", lambda: "node7")
+    assert str(reporting.tunnel_command("http://127.0.0.1:8123/status")).startswith(expected)
+
+
+def test_file_names_stay_text_in_html(tmp_path, threaded_cluster):
+    job = SumJob(write_zarr(tmp_path / "<img src=x>.zarr", FRAMES, FRAMES.shape))
+    plan = run(job, tmp_path / "out", dry_run=True)._repr_html_()
+    with threaded_cluster(1) as client:
+        run(job, tmp_path / "out", client=client, report=tmp_path / "report.html")
+    # Bokeh escapes its whole document once, and puts the summary's text back as HTML.
+    report = html.unescape((tmp_path / "report.html").read_text())
+    for page in (plan, report):
+        assert "&lt;img src=x&gt;.zarr" in page
+        assert "<img src=x>" not in page

@@ -8,7 +8,7 @@ import zarr
 
 import gpuflow
 from gpuflow.runtime import run
-from gpuflow.runtime.destination import claimed
+from gpuflow.runtime.claim import claimed
 from gpuflow.runtime.ledger import Ledger
 from gpuflow.runtime.partials import Partial
 from tests.gpuflow.helpers import (
@@ -236,7 +236,10 @@ def test_overwrite_never_replaces_the_input_or_what_is_not_ours(store, tmp_path,
 
 
 def test_two_runs_cannot_write_one_output(store, out):
-    with claimed(out), pytest.raises(gpuflow.ResultConflictError, match="Another run is writing"):
+    with (
+        claimed(out, on_loss=print),
+        pytest.raises(gpuflow.ResultConflictError, match="Another run is writing"),
+    ):
         run(SumJob(store), out)
     assert_total(run(SumJob(store), out), FRAMES)
 

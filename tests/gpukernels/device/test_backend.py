@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gpukernels._caches import use_writable_caches
 from gpukernels.device import GpuUnavailableError, backend, probe, probe_gpu, select_backend
 from gpukernels.device.arrays import load_cupy
-from gpukernels.device.kernel_cache import use_writable_kernel_cache
 from tests.emulator.setup import without_stand_ins
 
 
@@ -121,7 +121,7 @@ def kernel_cache(monkeypatch, tmp_path):
     def choose(home, **variables):
         os.environ.pop("CUPY_CACHE_DIR", None)
         os.environ.update(variables, HOME=str(tmp_path / home))
-        use_writable_kernel_cache()
+        use_writable_caches()
         return os.environ.get("CUPY_CACHE_DIR")
 
     return choose

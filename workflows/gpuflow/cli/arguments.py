@@ -81,6 +81,12 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--scheduler-file", metavar="FILE", help="use the Dask scheduler that this file names")
     add("--memory-limit", metavar="SIZE", help="host memory per worker, such as 8GB")
     add(
+        "--no-tls",
+        dest="tls",
+        action="store_false",
+        help="start the local cluster without TLS: faster merges, but open to this machine's users",
+    )
+    add(
         "--checkpoint-every",
         type=float,
         default=60.0,

@@ -1,13 +1,16 @@
-"""The ``devices`` command."""
+"""The commands that prepare a machine or a cluster."""
 
 import argparse
+import shlex
 
 from gpuflow.cli.arguments import Commands, add_command
 
 
 def add_commands(commands: Commands) -> None:
-    """Add ``devices``."""
+    """Add ``devices`` and ``credentials``."""
     add_command(commands, "devices", _devices)
+    parser = add_command(commands, "credentials", _credentials)
+    parser.add_argument("folder", metavar="FOLDER", help="a new folder that every node can read")
 
 
 def _devices(arguments: argparse.Namespace) -> None:
@@ -26,3 +29,11 @@ def _devices(arguments: argparse.Namespace) -> None:
         print(f"Jobs will use GPUs: a test kernel ran on {probe_gpu().name}.")
     except GpuUnavailableError as error:
         print(f"Jobs will use the CPU: {error}.")
+
+
+def _credentials(arguments: argparse.Namespace) -> None:
+    """Write throw-away TLS credentials for a cluster that you start yourself."""
+    from gpuflow.runtime.security import write_credentials
+
+    folder = shlex.quote(str(write_credentials(arguments.folder)))
+    print(f"For the scheduler, the workers and the client: export DASK_CONFIG={folder}")

@@ -96,6 +96,8 @@ def _provenance(attributes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Devices", f"{devices}, as {fallback}" if fallback else devices
     work = ("units", "units_reused", "tasks", "merge_levels")
     yield "Work", _pairs({name: attributes[name] for name in work})
+    spent = attributes["task_seconds"].items()
+    yield "Task time", ", ".join(f"{activity} {seconds:.1f} s" for activity, seconds in spent)
     yield "Finished", f"{attributes['finished']}, after {attributes['seconds']:.1f} s"
     yield "Versions", _pairs({"format": attributes["format_version"], **attributes["versions"]})
     for warning in attributes["warnings"]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import DamagedDataError
 from gpuflow.io.paths import filesystem, is_local
+from gpukernels._stopwatch import timed
 
 _COUNT = "_count"
 
@@ -31,7 +32,7 @@ class Pieces:
         try:
             if local:
                 system.makedirs(folder, exist_ok=True)
-            with system.open(draft, "wb") as file:
+            with timed("writing"), system.open(draft, "wb") as file:
                 np.savez(file, allow_pickle=False, **{_COUNT: len(arrays)}, **arrays)
                 if local:
                     file.flush()

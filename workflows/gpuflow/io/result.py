@@ -16,10 +16,11 @@ import zarr
 from numpy.typing import DTypeLike, NDArray
 from zarr.codecs import BloscCodec, Crc32cCodec
 
-from gpuflow.errors import DamagedDataError, GpuflowError, InputError
+from gpuflow.errors import DamagedDataError, GpuflowError, InputError, ResultConflictError
 from gpuflow.io.paths import PathLike, absolute, filesystem
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.source import CHUNK_BYTES, Region
+from gpukernels._stopwatch import timed
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -112,6 +113,7 @@ class ResultStore:
     def __init__(self, location: PathLike, stage_folder: str | None = None) -> None:
         self.location = absolute(location)
         self.progress = f"{self.location}/_progress"
+        self._stage_folder = stage_folder
         self.pieces = Pieces(f"{stage_folder or self.progress}/pieces")
 
     def attributes(self) -> dict[str, Any] | None:
@@ -168,7 +170,18 @@ class ResultStore:
 
     def write(self, name: str, region: Region, values: NDArray[Any]) -> None:
         """Write whole chunks of one array. Axes that `region` leaves out are taken whole."""
-        self.array(name, mode="r+").with_config(_KEEP_EMPTY_CHUNKS)[region] = values
+        with timed("writing"):
+            self.require_claim()
+            self.array(name, mode="r+").with_config(_KEEP_EMPTY_CHUNKS)[region] = values
+
+    def require_claim(self) -> None:
+        """Stop a task that has outlived its run from writing into the work of the next."""
+        if self._stage_folder is not None:
+            system, path = filesystem(self._stage_folder)
+            if not system.exists(path):
+                raise ResultConflictError(
+                    f"{self.location} was removed or replaced during this run; run it again."
+                )
 
     def read(self, name: str, region: Region = ()) -> NDArray[Any]:
         """Read from one array, or raise `DamagedDataError`. Zarr reads a lost chunk as zeros."""

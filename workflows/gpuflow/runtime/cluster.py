@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import dask.config
-from distributed import Client, LocalCluster, Nanny
+from distributed import Client, LocalCluster, Nanny, Security
 from distributed.core import Status
 
 from gpuflow.errors import ClusterError, MissingExtraError
@@ -86,22 +86,27 @@ def _connect(options: Options) -> Client:
         raise ClusterError(f"There is no scheduler file {file}; start the scheduler first.")
     try:
         return Client(options.scheduler, scheduler_file=file, set_as_default=False)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise ClusterError(
             f"Cannot reach the scheduler at {options.scheduler or file} ({error}); "
-            "check the address and that it is running."
+            "check that it is running there and, for TLS, that DASK_CONFIG names its credentials."
         ) from error
 
 
 @contextmanager
-def local_client(resources: Resources) -> Iterator[Client]:
-    """Start a worker per GPU, or CPU workers, listening on loopback only."""
+def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
+    """Start a worker per GPU, or CPU workers, listening on loopback only.
+
+    A scheduler runs code for whoever connects, and other users share the loopback interface. With
+    `tls`, only this process and its workers have the credentials.
+    """
     settings: dict[str, Any] = {
         "n_workers": len(resources.devices),
         "threads_per_worker": 1,
         "memory_limit": resources.host_memory,
         "host": "127.0.0.1",
-        "protocol": "tcp",
+        "protocol": "tls" if tls else "tcp",
+        "security": tls or Security(require_encryption=False),
         "scheduler_port": 0,
         # The dashboard ignores `host`, and would listen on every interface.
         "dashboard_address": "127.0.0.1:0",

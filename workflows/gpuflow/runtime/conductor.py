@@ -1,6 +1,7 @@
 """Run the stages of a workflow on the workers that were found for it."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,7 @@ class Account:
     units_reused: int = 0
     tasks: int = 0
     merge_levels: int = 0
+    task_seconds: Counter[str] = field(default_factory=Counter)
     summary: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -111,6 +113,7 @@ class Conductor:
         with self._interruption.diverted_to(executor.request_stop), executor:
             _require_current(job, marks, executor)
             stored = self._execute(job, plan, marks, executor) if plan.bundles else []
+            self.account.task_seconds.update(executor.seconds())
 
         account = self.account
         account.units += plan.n_units

@@ -1,11 +1,8 @@
 """Decide whether an output is started, resumed, left alone or replaced, and keep it safe."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Mapping
+from fnmatch import fnmatch
 from typing import Any
-
-import filelock
 
 from gpuflow.errors import InputError, ResultConflictError
 from gpuflow.io.paths import PathLike, filesystem, is_local
@@ -80,10 +77,8 @@ class Destination:
         """Tidy up after a complete result. Safe to repeat after an interruption."""
         _remove_progress(self.store)
         if self.store is not self.out:
-            system, out = filesystem(self.out.location)
-            if system.exists(out):
-                _remove_result(self.out)
-            system.mv(filesystem(self.store.location)[1], out, recursive=True)
+            _remove_result(self.out)
+            _move_result(self.store, self.out)
 
     def _difference(self, attributes: Mapping[str, Any]) -> str | None:
         if attributes.get("workflow") != self._identity["workflow"]:
@@ -107,44 +102,21 @@ class Destination:
                 raise InputError(f"{store.location} holds the input; choose another output.")
 
 
-@contextmanager
-def claimed(out: PathLike) -> Iterator[None]:
-    """Keep other runs off a local output. The system drops the lock if this process dies."""
-    location = ResultStore(out).location
-    if not is_local(location):
-        yield
-        return
-    path = Path(location)
-    if not path.name:
-        raise InputError(f"{path} cannot hold a result; give a new path, such as out.zarr.")
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise ResultConflictError(
-            f"Another run is writing {location}; wait for it, or choose another output."
-        ) from error
-    except OSError as error:
-        raise InputError(
-            f"Cannot write in {path.parent} ({error.strerror}); choose another output."
-        ) from error
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
-        lock.release()
-
-
 def _ours_or_nothing(store: ResultStore) -> dict[str, Any] | None:
     attributes = store.attributes()
     system, path = filesystem(store.location)
-    if attributes is None and system.exists(path) and (system.isfile(path) or system.ls(path)):
+    if attributes is None and system.exists(path) and not _is_blank(system, path):
         raise ResultConflictError(
             f"{store.location} exists and is not a gpuflow result, so it is never replaced; "
             "choose another output, or remove it yourself."
         )
     return attributes
+
+
+def _is_blank(system: Any, path: str) -> bool:
+    """An empty folder, or one where a run was killed while Zarr wrote its first file."""
+    names = (name.rpartition("/")[2] for name in system.ls(path, detail=False))
+    return not system.isfile(path) and all(fnmatch(name, "zarr.*.partial") for name in names)
 
 
 def _is_disowned(attributes: Mapping[str, Any] | None) -> bool:
@@ -154,13 +126,28 @@ def _is_disowned(attributes: Mapping[str, Any] | None) -> bool:
 def _remove_result(store: ResultStore) -> None:
     """The attributes go last, so that what an interruption leaves is still known to be ours."""
     system, path = filesystem(store.location)
+    if not system.exists(path):
+        return
     if store.attributes():
         store.disown()
     entries = system.ls(path, detail=False)
     for entry in sorted(entries, key=lambda name: name.endswith("/zarr.json")):
         system.rm(entry, recursive=True)
-    if system.exists(path):
+    if is_local(store.location):
         system.rmdir(path)
+
+
+def _move_result(store: ResultStore, target: ResultStore) -> None:
+    (system, old), (_, new) = filesystem(store.location), filesystem(target.location)
+    if is_local(store.location):
+        system.mv(old, new, recursive=True)
+        return
+    # An object store can only copy. The target is ours from the start, and complete at the end.
+    target.create({})
+    keys = [key for key in system.find(old) if key != f"{old}/zarr.json"]
+    system.copy(keys, [new + key.removeprefix(old) for key in keys])
+    system.cp_file(f"{old}/zarr.json", f"{new}/zarr.json")
+    _remove_result(store)
 
 
 def _remove_progress(store: ResultStore) -> None:

@@ -3,15 +3,18 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial, reduce
 from typing import Any, Protocol, Self
 
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, span
 
-from gpuflow.errors import ClusterError
+from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.runtime import worker
+from gpuflow.runtime.fitness import Requirements
 from gpuflow.runtime.partials import reduce_as_tree
 from gpuflow.runtime.plan import Bundle
 from gpuflow.runtime.tasks import Assignment, StoppedError, Tasks
@@ -21,6 +24,8 @@ Report = Callable[[str, float], None]
 
 _POLL_SECONDS = 0.02
 _SECONDS_TO_SAVE = 30
+_SECONDS_TO_RESTART = 120
+_DROPPED = "The cluster dropped the job; run the same command again to resume."
 # One running and one waiting. More would be tied to today's workers and pile up partials.
 _TASKS_PER_WORKER = 2
 
@@ -36,6 +41,9 @@ class Executor(Protocol):
 
     def gather(self, handles: Sequence[Any]) -> list[Any]:
         """Wait for small results."""
+
+    def seconds(self) -> Mapping[str, float]:
+        """The time that tasks have spent, by activity."""
 
     def request_stop(self) -> None:
         """Make tasks save their work and raise `StoppedError`. Safe in a signal handler."""
@@ -66,6 +74,10 @@ class InProcess:
         """The results are at hand."""
         return list(handles)
 
+    def seconds(self) -> Mapping[str, float]:
+        """This process's stopwatch."""
+        return self._tasks.stopwatch.seconds
+
     def request_stop(self) -> None:
         """Stop at the next batch."""
         self._tasks.stop.set()
@@ -91,24 +103,41 @@ class OnCluster:
     ) -> None:
         self._client = client
         self._report = report
-        self._slot = worker.slot(backend)
+        self._is_ours = is_ours
         self._job_name = assignment.job.name
         self._id = uuid.uuid4().hex[:12]
-        self._plugin = worker.RunPlugin(f"gpuflow-{self._id}", assignment, backend, is_ours)
+        requirements = Requirements.of(assignment, backend)
+        self._plugin = worker.RunPlugin(f"gpuflow-{self._id}", assignment, requirements, is_ours)
+        self._unfit: dict[str, str] = {}
+        self._news: list[str] = []
+        self._last_had_workers = time.monotonic()
         # Holding a task's arguments until it succeeds keeps their partials there to be saved if
         # it fails. Dropping them then lets Dask free the memory.
         self._running: dict[Future[Any], tuple[Any, ...]] = {}
         self._submitted = self._window = 0
         self._window_set_at = float("-inf")
         self._stopping = False
+        self._exits = ExitStack()
 
     def __enter__(self) -> Self:
-        self._client.subscribe_topic(self._plugin.name, lambda event: self._report(*event[1]))
-        self._client.register_plugin(self._plugin, name=self._plugin.name)
+        self._client.subscribe_topic(self._plugin.name, lambda event: self._hear(*event[1]))
+        try:
+            self._client.register_plugin(self._plugin, name=self._plugin.name)
+            for address, problem in self._ask(worker.problem).items():
+                if problem:
+                    self._hear("unfit", address, problem)
+            self._room()
+        except BaseException:
+            self.__exit__(None)
+            raise
+        self._exits.enter_context(span(self._job_name))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        # If the cluster is gone there is nothing to tidy, and an earlier error says more.
+        self._exits.close()
+        if not self._is_connected():
+            return
+        # If the cluster is going there is nothing to tidy, and an earlier error says more.
         with suppress(OSError, RuntimeError):
             if kind is not None:
                 self._client.sync(self._wind_down)
@@ -129,7 +158,7 @@ class OnCluster:
             method,
             *arguments,
             key=(f"{label}-0{self._id}", self._submitted),
-            resources=self._slot,
+            resources=self._plugin.resources,
             priority=0 if reads else 1,  # Merging and storing free memory.
         )
         self._running[future] = arguments
@@ -145,6 +174,13 @@ class OnCluster:
         self._wait_until(lambda: not self._running)
         return list(self._client.gather(list(handles)))
 
+    def seconds(self) -> Mapping[str, float]:
+        """Summed over the workers that are still there."""
+        total: Counter[str] = Counter()
+        for spent in self._ask(worker.seconds).values():
+            total.update(spent)
+        return total
+
     def request_stop(self) -> None:
         """The next wait raises, and leaving the block then winds the workers down."""
         self._stopping = True
@@ -155,15 +191,54 @@ class OnCluster:
 
     def _room(self) -> int:
         if time.monotonic() - self._window_set_at > 1:
-            self._window = _TASKS_PER_WORKER * max(1, len(self._client.nthreads()))
+            self._window = _TASKS_PER_WORKER * max(1, self._count_usable_workers())
             self._window_set_at = time.monotonic()
         return self._window
+
+    def _count_usable_workers(self) -> int:
+        """Raises if the job would otherwise wait for ever."""
+        if not self._is_connected():
+            raise ClusterError(_DROPPED)
+        try:
+            present = set(self._client.nthreads())
+        except (OSError, RuntimeError) as error:
+            raise ClusterError(_DROPPED) from error
+        usable = present - set(self._unfit)
+        if usable:
+            self._last_had_workers = time.monotonic()
+        # A cluster that is not ours may be waiting in a queue for more.
+        gave_up = self._is_ours and time.monotonic() - self._last_had_workers > _SECONDS_TO_RESTART
+        if not usable and (gave_up or (present and not self._submitted)):
+            reasons = " and ".join(sorted({self._unfit[address] for address in present}))
+            raise ClusterError(f"No worker can run the job: {reasons or 'all have died'}.")
+        while self._news:
+            warnings.warn(self._news.pop(0), GpuflowWarning, stacklevel=2)
+        return len(usable)
+
+    def _is_connected(self) -> bool:
+        """A request to a scheduler that has gone would wait half a minute for it."""
+        stream = self._client.scheduler_comm
+        return self._client.status == "running" and stream is not None and not stream.closed()
+
+    def _hear(self, kind: str, *details: Any) -> None:
+        """Take in a worker's event. This runs in the client's own thread."""
+        if kind == "progress":
+            self._report(*details)
+        elif kind == "restart":
+            self._news.append("Worker {} is restarting: {}.".format(*details))
+        elif details[0] not in self._unfit:
+            self._unfit[details[0]] = details[1]
+            self._news.append("Worker {} gets no work: {}.".format(*details))
+
+    def _ask(self, question: Callable[..., Any]) -> dict[str, Any]:
+        return dict(self._client.run(question, run=self._plugin.name, on_error="ignore"))
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         while True:
             if self._stopping:
                 raise StoppedError
             self._running = {f: held for f, held in self._running.items() if not _has_finished(f)}
+            self._room()
             if condition():
                 return
             time.sleep(_POLL_SECONDS)
@@ -176,13 +251,14 @@ def _leaf_maker(executor: Executor, bundle: Bundle) -> Callable[[range], Any]:
 def _has_finished(future: "Future[Any]") -> bool:
     status = future.status
     if status == "cancelled":
-        raise ClusterError("The cluster dropped the job; run the same command again to resume.")
+        raise ClusterError(_DROPPED)
     if status == "error":
         try:
             future.result()
         except KilledWorker as error:
             raise ClusterError(
-                "Workers died repeatedly on one task, most likely for lack of memory; run again "
-                "with a --memory-limit that the machines can really give, to resume."
+                "Workers died repeatedly on one task, most likely for lack of memory or from a "
+                "GPU fault; resume with a --memory-limit that the machines can really give, or "
+                "with --device cpu."
             ) from error
     return bool(status == "finished")

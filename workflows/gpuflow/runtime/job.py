@@ -52,11 +52,18 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    """How a task runs. None of this may change its result."""
+    """How a task runs. None of this may change its result.
+
+    Attributes
+    ----------
+    gpu_share
+        Halved each time the GPU runs out of memory. Scale batches on the device by it.
+    """
 
     backend: Backend
     threads: int
     batch_steps: int
+    gpu_share: float = field(default=1.0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -69,10 +76,13 @@ class Context(Setting):
         For output that belongs to a single step and needs no merging. Such writes may be repeated.
     resources
         Closed when the task ends.
+    saved
+        For a `Job.sequential` job that resumes: the snapshot to continue from.
     """
 
     result: ResultStore
     resources: ExitStack
+    saved: Sequence[Arrays] | None = None
 
 
 @dataclass(frozen=True)
@@ -104,9 +114,13 @@ class Job(Workflow):
     ----------
     item
         What the progress bar counts.
+    sequential
+        True if each step needs the state that the one before left. A part's steps then run in
+        order in one task, nothing is merged, and `start` continues from `Context.saved`.
     """
 
     item = "frames"
+    sequential = False
 
     def outline(self, fits: Callable[["Job"], bool]) -> Sequence["Job"]:
         """Run alone, a job is its only stage."""

@@ -29,6 +29,8 @@ class RunOptions(TypedDict, total=False):
         Use an existing cluster.
     memory_limit
         Host memory per worker, in bytes or as text such as ``"8GB"``.
+    tls
+        Encrypt and authenticate a local cluster, with throw-away credentials. On by default.
     checkpoint_every
         Seconds between saves of a task's partial result. The default is 60.
     dry_run
@@ -47,6 +49,7 @@ class RunOptions(TypedDict, total=False):
     scheduler: str | None
     scheduler_file: PathLike | None
     memory_limit: int | str | None
+    tls: bool
     checkpoint_every: float
     dry_run: bool
     overwrite: bool
@@ -64,6 +67,7 @@ class Options:
     scheduler: str | None = None
     scheduler_file: PathLike | None = None
     memory_limit: int | str | None = None
+    tls: bool = True
     checkpoint_every: float = 60.0
     dry_run: bool = False
     overwrite: bool = False

@@ -62,6 +62,15 @@ def merge(job: Job, partials: Sequence[Partial]) -> Partial:
     )
 
 
+def continued(job: Job, saved: Partial, since: Partial) -> Partial:
+    """A checkpoint with the work done since. A sequential job's snapshot holds both already."""
+    if not job.sequential:
+        return merge(job, [saved, since])
+    steps = range(saved.steps.start, since.steps.stop)
+    stamp = stamps.joined([saved.stamp, since.stamp])
+    return Partial(since.parts, steps, since.arrays, stamp, saved.reused_steps)
+
+
 def reduce_as_tree(
     items: Sequence[Item], leaf: Callable[[Item], T], combine: Callable[..., T], fan_in: int
 ) -> T:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from html import escape
 from itertools import pairwise
 
 from dask.utils import format_bytes
@@ -85,6 +86,17 @@ class Plan:
     stages: Sequence[str] = ()
 
     def __repr__(self) -> str:
+        lines = (f"  {name:<13}{text}" for name, text in self._rows())
+        return "\n".join([self.description, *lines])
+
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align: left; white-space: pre">{1}</{0}>'.format
+        rows = (
+            f"<tr>{cell('th', name)}{cell('td', escape(text))}</tr>" for name, text in self._rows()
+        )
+        return f"<p><b>{escape(self.description)}</b></p><table>{''.join(rows)}</table>"
+
+    def _rows(self) -> list[tuple[str, str]]:
         rows = [
             ("Runs on", str(self.resources)),
             *([("Stages", ", ".join(self.stages))] if self.stages else []),
@@ -101,16 +113,15 @@ class Plan:
             within = "" if limit is None else f" of {format_bytes(limit)} per worker"
             rows.append((name, format_bytes(sum(needs.values())) + within))
             rows += [("", f"{format_bytes(size):>12}  {what}") for what, size in needs.items()]
-        return "\n".join([self.description, *(f"  {name:<13}{text}" for name, text in rows)])
+        return rows
 
 
 def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan:
     """Plan the units that `records` leave to do, or raise `PlanError`."""
     units = job.units()
     checkpointed = any(not record.stored for record in records)
-    fitter = _Fitter(
-        job, resources, units.n_steps > 1 and (checkpointed or not resources.in_process)
-    )
+    split_in_time = units.n_steps > 1 and not (resources.in_process or job.sequential)
+    fitter = _Fitter(job, resources, merging=checkpointed or split_in_time)
     pieces = [
         (group, parts)
         for group in units.groups
@@ -131,6 +142,8 @@ def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan
         for gap in gaps:
             leaves += _split(gap, round(n_tasks * len(gap) / n_left))
         leaves = sorted(leaves, key=lambda steps: steps.start) or [range(0)]
+        if job.sequential:
+            leaves = [range(units.n_steps)]
         bundles.append(Bundle(group, parts, leaves, saved, setting, memory))
 
     to_read = [(b.parts, steps) for b in bundles for steps in _gaps(b.saved, units.n_steps)]

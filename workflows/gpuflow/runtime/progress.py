@@ -1,5 +1,6 @@
 """What the user sees while a job runs."""
 
+import io
 import sys
 import threading
 from collections.abc import Mapping
@@ -7,15 +8,18 @@ from typing import Never
 
 from tqdm import tqdm
 
+from gpuflow.runtime import _notebook
+
 # A log file gets a line now and then instead of an animation.
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
 class Progress:
-    """Messages and a bar with rate and time left, on standard error."""
+    """Messages and a bar with rate and time left, on standard error or in a notebook."""
 
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
+        self._in_notebook = _notebook.is_active()
         self._lock = threading.Lock()
         self._bar: tqdm[Never] | None = None
         self._done_by_task: dict[str, float] = {}
@@ -24,15 +28,19 @@ class Progress:
 
     def say(self, message: str) -> None:
         """Print a line."""
-        if not self._quiet:
+        if self._quiet:
+            return
+        if self._in_notebook:
+            _notebook.say(message)
+        else:
             tqdm.write(message, file=sys.stderr)
 
     def begin(self, name: str, item: str, total: int, reused: Mapping[str, float]) -> None:
         """Show the bar. `reused` has the items that earlier runs did, by task."""
         self._done_by_task, self._done = dict(reused), sum(reused.values())
         self._total = total
-        animated = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._bar = tqdm(
+        animated = sys.stderr.isatty() or self._in_notebook
+        self._bar = (_notebook.Bar if self._in_notebook else tqdm)(
             desc=name,
             total=total,
             initial=round(self._done),
@@ -41,7 +49,7 @@ class Progress:
             maxinterval=_SECONDS_BETWEEN_LOG_LINES,
             smoothing=0,  # Batches arrive in bursts, so only the overall rate is steady.
             dynamic_ncols=True,
-            file=sys.stderr,
+            file=io.StringIO() if self._in_notebook else sys.stderr,
             disable=self._quiet,
         )
 

@@ -1,32 +1,30 @@
 """Run a workflow from start to finish."""
 
-import logging
 import platform
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Unpack
 
-from distributed import Client, performance_report
-
 from gpuflow.errors import GpuflowWarning
 from gpuflow.io.paths import PathLike
-from gpuflow.io.result import open_result
+from gpuflow.io.result import as_json, open_result
 from gpuflow.io.source import Source
 from gpuflow.runtime import stamps
+from gpuflow.runtime.claim import claimed
 from gpuflow.runtime.cluster import existing_client, local_client
 from gpuflow.runtime.conductor import Conductor, Workers
-from gpuflow.runtime.destination import Destination, claimed
-from gpuflow.runtime.interruption import Interruption, stop_at_once
+from gpuflow.runtime.destination import Destination
+from gpuflow.runtime.interruption import CURRENT, Interruption
 from gpuflow.runtime.ledger import Record
 from gpuflow.runtime.options import Options, RunOptions
 from gpuflow.runtime.plan import Plan, combine_plans, fits, make_plan
 from gpuflow.runtime.progress import Progress
+from gpuflow.runtime.reporting import announcement, html_report, verdict
 from gpuflow.runtime.resources import Resources, local_resources
 from gpuflow.runtime.stage import Stage
 from gpuflow.runtime.survey import survey
@@ -36,8 +34,6 @@ from gpukernels.device import Device
 
 if TYPE_CHECKING:
     import xarray as xr
-
-logger = logging.getLogger("gpuflow")
 
 # Starting workers takes about this long.
 _CPU_SECONDS_WORTH_A_CLUSTER = 10
@@ -58,10 +54,10 @@ def run(workflow: Workflow, out: PathLike, **options: Unpack[RunOptions]) -> "xr
 
     progress = Progress(checked.quiet)
     destination = Destination(workflow, out, checked.overwrite)
-    with Interruption() as interruption, ExitStack() as stack:
+    with CURRENT.get() or Interruption() as interruption, ExitStack() as stack:
         # A finished result needs no claim, and may be read-only.
         if not (destination.finished and destination.store is destination.out):
-            stack.enter_context(claimed(out))
+            stack.enter_context(claimed(out, on_loss=interruption.stop))
             destination = Destination(workflow, out, checked.overwrite)
         if destination.finished:
             _require_same_input(workflow.source, destination.finished)
@@ -110,15 +106,17 @@ def _compute(
     source = workflow.source
     with ExitStack() as stack:
         workers = _find_workers(workflow, destination, options, stack)
-        _announce(workers, progress)
+        for line in announcement(workers.resources, workers.client):
+            progress.say(line)
         destination.begin()
         if workers.client is not None and options.report is not None:
-            stack.enter_context(_reporting(workers.client, options.report))
+            heading = f"{workflow.name} of {source.location}\n{as_json(workflow.parameters())}"
+            stack.enter_context(html_report(workers.client, options.report, heading))
         stages = Conductor(destination, workers, options.checkpoint_every, progress, interruption)
         for each in (source, *workflow.other_sources().values()):
             for message in each.warnings:
                 stages.warn(message)
-        with interruption.diverted_to(stop_at_once):
+        with interruption.watching():
             before = stages.audit(source)
             for message in _missing_chunks(source, before):
                 stages.warn(message)
@@ -136,10 +134,11 @@ def _compute(
             "cpu_fallback": workers.resources.fallback,
             "seconds": round(seconds, 3),
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-            **asdict(stages.account),
+            **vars(stages.account),
         }
     )
-    progress.say(f"Wrote {destination.out.location} in {seconds:.1f} s.")
+    limit = verdict(stages.account.task_seconds, workers.resources)
+    progress.say(f"Wrote {destination.out.location} in {seconds:.1f} s. {limit}".rstrip())
 
 
 def _device(workflow: Workflow, options: Options) -> Device:
@@ -167,21 +166,10 @@ def _find_workers(
     _plan(workflow, destination, resources)
     if resources.in_process:
         return Workers(resources)
-    client = stack.enter_context(local_client(resources))
+    client = stack.enter_context(local_client(resources, tls=options.tls))
     if resources.backend == "gpu":
         resources = survey(client, options.device, options.memory_bytes)
     return Workers(resources, client, is_ours=True)
-
-
-def _announce(workers: Workers, progress: Progress) -> None:
-    resources, client = workers.resources, workers.client
-    if resources.fallback:
-        level = logging.WARNING if resources.gpu_passed_over else logging.INFO
-        logger.log(level, "Using the CPU: %s.", resources.fallback)
-    unremarkable = resources.fallback and not resources.gpu_passed_over
-    progress.say(f"Running on {resources}{f', as {resources.fallback}' if unremarkable else ''}.")
-    if client is not None and client.dashboard_link:
-        progress.say(f"Dashboard: {client.dashboard_link}")
 
 
 def _require_same_input(source: Source, finished: dict[str, Any]) -> None:
@@ -195,12 +183,6 @@ def _missing_chunks(source: Source, audits: Sequence[stamps.Audit]) -> Iterator[
             f"{source.location} lacks chunks, such as {example}, which were read as its fill "
             "value; that is right only if they were left out for holding nothing else."
         )
-
-
-@contextmanager
-def _reporting(client: Client, path: PathLike) -> Iterator[None]:
-    with client.as_current(), performance_report(str(path), mode="inline"):
-        yield
 
 
 def _versions() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Ask a cluster's workers what they have, and make each GPU prove itself."""
 
 import asyncio
+import pkgutil
 import socket
 import warnings
 from collections import Counter
@@ -11,6 +12,7 @@ from distributed.system import MEMORY_LIMIT
 
 from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.runtime.resources import Resources, refuse_or_fall_back
+from gpukernels import __version__
 from gpukernels.device import Device, GpuUnavailableError, WorkingGpu, find_gpus, probe_gpu
 from gpukernels.device.threads import default_threads
 
@@ -45,18 +47,17 @@ def survey(client: Client, device: Device, memory_limit: int | None) -> Resource
     """The resources of the workers that can do the job. Waits for a first worker."""
     try:
         client.wait_for_workers(1, timeout=_SECONDS_FOR_FIRST_WORKER)
-        answers: dict[str, _Answer] = client.run(_examine, device=device)
+        _require_our_version(client)
+        answers: dict[str, _Answer] = client.run(_examine, device=device, on_error="ignore")
     except TimeoutError as error:
         raise ClusterError("The cluster has no workers; start some and run again.") from error
-    except ImportError as error:
-        raise ClusterError(f"A worker cannot run gpuflow ({error}); install it there.") from error
 
+    if not answers:
+        raise ClusterError("The cluster's workers do not answer; restart them and run again.")
     gpus = {address: answer.gpu for address, answer in answers.items() if answer.gpu}
     failed = {address: answer for address, answer in answers.items() if answer.problem}
     fallback = None
     if gpus:
-        for address, answer in failed.items():
-            warnings.warn(f"Worker {address} gets no work: {answer.problem}.", GpuflowWarning, 2)
         _warn_about_shared_gpus([answers[address] for address in gpus])
     elif failed:
         reasons = " and ".join(sorted({str(answer.problem) for answer in failed.values()}))
@@ -73,6 +74,18 @@ def survey(client: Client, device: Device, memory_limit: int | None) -> Resource
         fallback=fallback,
         gpu_passed_over=bool(fallback) and any(answer.gpu_uuid for answer in usable),
     )
+
+
+def _require_our_version(client: Client) -> None:
+    # Asked with the standard library, since our own functions may not exist there.
+    found = client.run(pkgutil.resolve_name, "gpuflow:__version__", on_error="return")
+    for address, version in found.items():
+        if version != __version__ and not isinstance(version, OSError):
+            has = f"gpuflow {version}" if isinstance(version, str) else f"no gpuflow ({version})"
+            raise ClusterError(
+                f"Worker {address} has {has} and this client has gpuflow {__version__}; "
+                "install the same version on every worker."
+            )
 
 
 def _warn_about_shared_gpus(answers: list[_Answer]) -> None:

@@ -1,5 +1,6 @@
 """What tasks do: reduce some steps, merge partials, store the outcome, and audit the input."""
 
+import gc
 import threading
 import time
 import weakref
@@ -14,6 +15,12 @@ from gpuflow.runtime import partials, stamps
 from gpuflow.runtime.job import Context, Job, Setting
 from gpuflow.runtime.ledger import Ledger, Record
 from gpuflow.runtime.partials import Partial
+from gpukernels._stopwatch import Stopwatch, timed
+from gpukernels.device import GpuMemoryError
+
+#: What a task's time is booked to. Reading that overlaps with computing costs no time.
+ACTIVITIES = ("reading", "copying", "computing", "writing")
+_SMALLEST_GPU_SHARE = 1 / 64
 
 
 class StoppedError(Exception):
@@ -42,10 +49,16 @@ class Tasks:
     """Runs an assignment's tasks in this process.
 
     `report` is called with a task's key and the items it has done in all. A running total, unlike
-    increments, stays right when a task is repeated.
+    increments, stays right when a task is repeated. `is_abandoned` says whether the running
+    task's result is no longer wanted.
     """
 
-    def __init__(self, assignment: Assignment, report: Callable[[str, float], None]) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        report: Callable[[str, float], None],
+        is_abandoned: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._job = assignment.job
         self._result = assignment.result
         self._ledger = assignment.ledger
@@ -54,57 +67,43 @@ class Tasks:
         self._report = report
         self._began = time.monotonic()
         self._unsaved: weakref.WeakSet[Partial] = weakref.WeakSet()
+        self._is_abandoned = is_abandoned
         self.stop = threading.Event()
+        self.stopwatch = Stopwatch()
+        self.items_done = 0.0
 
     def reduce(self, group: range, parts: range, setting: Setting, steps: range) -> Partial:
         """Stream `steps` of `parts` into one accumulator, continuing from a checkpoint if any."""
-        earlier = self._resume(group, parts, steps)
-        if earlier is not None and earlier.steps == steps:
-            self._progress(parts, steps)
-            return earlier
-        todo = range(steps.start if earlier is None else earlier.steps.stop, steps.stop)
-        setting = replace(setting, batch_steps=max(1, min(setting.batch_steps, len(todo))))
-
-        with ExitStack() as resources:
-            context = Context(**vars(setting), result=self._result, resources=resources)
-            accumulator = self._job.start(parts, context)
-            done, stamp, saved_up_to, saved_at = todo[:0], 0, todo.start, time.monotonic()
-
-            def so_far() -> Partial:
-                ours = Partial(parts, done, accumulator.snapshot(), stamp)
-                return ours if earlier is None else partials.merge(self._job, [earlier, ours])
-
-            batches = self._read_ahead(group, parts, todo, context)
-            resources.callback(batches.close)
-            while done != todo:
-                # Between batches the accumulator is whole, so a failed read loses nothing.
-                try:
-                    if self.stop.is_set():
-                        raise StoppedError
-                    batch_steps, batch_stamp, batch = next(batches)
-                except Exception:
-                    if done.stop > saved_up_to:
-                        self._ledger.save(so_far())
+        while True:
+            try:
+                with self.stopwatch.timing("computing"):
+                    return self._reduce(group, parts, setting, steps)
+            except MemoryError as error:  # CuPy's own is one too
+                if setting.backend != "gpu":
                     raise
-                accumulator.add(batch_steps, batch)
-                done, stamp = range(todo.start, batch_steps.stop), stamp ^ batch_stamp
-                self._progress(parts, range(steps.start, done.stop))
-                if done != todo and time.monotonic() - saved_at >= self._interval:
-                    self._ledger.save(so_far())
-                    saved_up_to, saved_at = done.stop, time.monotonic()
-            return self._keep(so_far())
+                if setting.gpu_share <= _SMALLEST_GPU_SHARE:
+                    raise GpuMemoryError(
+                        f"The GPU is out of memory even for the smallest batch ({error}); free "
+                        "it or use --device cpu, and run the same command again to resume."
+                    ) from None
+            gc.collect()  # The failed attempt's device arrays may be caught in cycles.
+            fewer = max(1, min(setting.batch_steps, len(steps)) // 2)
+            setting = replace(setting, batch_steps=fewer, gpu_share=setting.gpu_share / 2)
 
     def merge(self, *adjacent: Partial) -> Partial:
         """Merge the partials of adjacent steps."""
-        return self._keep(partials.merge(self._job, adjacent))
+        with self.stopwatch.timing("computing"):
+            return self._keep(partials.merge(self._job, adjacent))
 
     def store(self, partial: Partial) -> Stored:
         """Write parts that have been reduced over all steps."""
         if len(partial.steps) != self._n_steps:
             raise RuntimeError(f"Only steps {partial.steps} of {self._n_steps} reached the result.")
-        for part, arrays in zip(partial.parts, partial.arrays, strict=True):
-            self._job.write(part, arrays, self._result)
-        mark = self._ledger.mark_stored(partial)
+        with self.stopwatch.timing("writing"):
+            for part, arrays in zip(partial.parts, partial.arrays, strict=True):
+                self._job.write(part, arrays, self._result)
+            self._result.require_claim()
+            mark = self._ledger.mark_stored(partial)
         return Stored(mark, partial.reused_steps * len(partial.parts), partial.levels)
 
     def audit(self, group: range, steps: range) -> int:
@@ -115,13 +114,60 @@ class Tasks:
         """Checkpoint the finished partials that wait here to be merged."""
         for partial in list(self._unsaved):
             if not partial.saved:
-                self._ledger.save(partial)
+                self._save(partial)
+
+    def _reduce(self, group: range, parts: range, setting: Setting, steps: range) -> Partial:
+        with timed("reading"):
+            earlier = self._resume(group, parts, steps)
+        if earlier is not None and earlier.steps == steps:
+            self._progress(parts, steps)
+            return earlier
+        todo = range(steps.start if earlier is None else earlier.steps.stop, steps.stop)
+        setting = replace(setting, batch_steps=max(1, min(setting.batch_steps, len(todo))))
+        saved = earlier.arrays if earlier is not None and self._job.sequential else None
+
+        with ExitStack() as resources:
+            context = Context(
+                **vars(setting), result=self._result, resources=resources, saved=saved
+            )
+            accumulator = self._job.start(parts, context)
+            done, stamp, saved_up_to, saved_at = todo[:0], 0, todo.start, time.monotonic()
+
+            def so_far() -> Partial:
+                ours = Partial(parts, done, accumulator.snapshot(), stamp)
+                return ours if earlier is None else partials.continued(self._job, earlier, ours)
+
+            batches = self._read_ahead(group, parts, todo, context)
+            resources.callback(batches.close)
+            while done != todo:
+                # Between batches the accumulator is whole, so a failed read loses nothing.
+                try:
+                    if self.stop.is_set() or self._is_abandoned():
+                        raise StoppedError
+                    with timed("reading"):
+                        batch_steps, batch_stamp, batch = next(batches)
+                except Exception:
+                    if done.stop > saved_up_to:
+                        self._save(so_far())
+                    raise
+                accumulator.add(batch_steps, batch)
+                done, stamp = range(todo.start, batch_steps.stop), stamp ^ batch_stamp
+                self.items_done += self._job.load(parts, batch_steps).items
+                self._progress(parts, range(steps.start, done.stop))
+                if done != todo and time.monotonic() - saved_at >= self._interval:
+                    self._save(so_far())
+                    saved_up_to, saved_at = done.stop, time.monotonic()
+            return self._keep(so_far())
+
+    def _save(self, partial: Partial) -> None:
+        self._result.require_claim()
+        self._ledger.save(partial)
 
     def _keep(self, partial: Partial) -> Partial:
         """Save a finished partial, unless the job is young or it is about to be stored."""
         if not partial.saved and len(partial.steps) < self._n_steps:
             if self.stop.is_set() or time.monotonic() - self._began >= self._interval:
-                self._ledger.save(partial)
+                self._save(partial)
             else:
                 self._unsaved.add(partial)
         return partial

@@ -1,63 +1,76 @@
 """A run as a Dask worker sees it."""
 
 import asyncio
+import hashlib
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from distributed import Reschedule, Worker, WorkerPlugin, get_worker
+from distributed.core import Status
 
-from gpuflow.runtime.tasks import Assignment, StoppedError, Tasks
-from gpukernels.device import Backend, GpuUnavailableError, probe_gpu
+from gpuflow.errors import GpuflowError
+from gpuflow.runtime.fitness import Requirements
+from gpuflow.runtime.tasks import ACTIVITIES, Assignment, StoppedError, Tasks
+from gpukernels.device import GpuUnavailableError, find_gpus, probe_gpu
 
 _SECONDS_TO_DIE = 10
-
-
-def slot(backend: Backend) -> dict[str, float]:
-    """The Dask resource that a task takes.
-
-    A worker gets one, once it has proved its device. It therefore runs one task at a time, with
-    all the threads and memory that the plan counts on.
-    """
-    return {f"gpuflow-{backend}": 1}
+_SLOT = "gpuflow"
 
 
 class RunPlugin(WorkerPlugin):
-    """Brings a run to every worker, including those that join or restart later."""
+    """Brings a run to every worker, including those that join or restart later.
 
-    def __init__(self, name: str, assignment: Assignment, backend: Backend, is_ours: bool) -> None:
+    It sends the client events: ``("progress", task, items)``, ``("unfit", address, reason)`` and
+    ``("restart", address, reason)``.
+
+    Attributes
+    ----------
+    resources
+        The Dask resources that a task takes. Each worker has one slot, so it runs one task at a
+        time, with all the threads and memory that the plan counts on. It gets the pass for this
+        result once it has met the `Requirements`.
+    """
+
+    def __init__(
+        self, name: str, assignment: Assignment, requirements: Requirements, is_ours: bool
+    ) -> None:
         self.name = name
         self._assignment = assignment
-        self._backend = backend
+        self._requirements = requirements
         self._is_ours = is_ours
+        result = assignment.result.location.partition("/_progress/")[0]
+        self._pass = f"gpuflow-{hashlib.sha256(result.encode()).hexdigest()[:8]}"
+        self.resources = {_SLOT: 1, self._pass: 1}
 
     async def setup(self, worker: Worker) -> None:
-        """Prove the device, then offer this worker for tasks."""
-        self.tasks = Tasks(self._assignment, lambda *news: worker.log_event(self.name, news))
+        """Check this worker, then offer it for tasks."""
+        self._worker = worker
+        self.tasks = Tasks(self._assignment, self._report, self._is_abandoned)
         self._busy = threading.Lock()
         self._terminating = self._has_saved = False
+        self._began = time.monotonic()
         self._earlier_handler: Any = None
         if threading.current_thread() is threading.main_thread():
             self._earlier_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
             if self._is_ours:
                 # Ctrl-C reaches the whole process group; the client winds the run down.
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
-        offer = slot(self._backend)
-        if self._backend == "gpu":
-            try:
-                await asyncio.to_thread(probe_gpu)
-            except GpuUnavailableError:
-                offer = dict.fromkeys(offer, 0)
-        # Setting it again would make the scheduler forget what other runs are using.
-        if not offer.items() <= worker.state.total_resources.items():
-            await worker.set_resources(**offer)
+        self._metrics = self._dashboard_columns()
+        worker.metrics.update(self._metrics)
+        await self._offer(await asyncio.to_thread(self._requirements.problem))
 
     def teardown(self, worker: Worker) -> None:
         """End any task still running, and hand SIGTERM back."""
         self.tasks.stop.set()
+        for name, metric in self._metrics.items():
+            if worker.metrics.get(name) is metric:
+                del worker.metrics[name]
         if (
             self._earlier_handler is not None
             and signal.getsignal(signal.SIGTERM) == self._on_sigterm
@@ -68,10 +81,16 @@ class RunPlugin(WorkerPlugin):
         """Run one task."""
         try:
             with self._busy:
+                self._task = self._worker.get_current_task()
                 return getattr(self.tasks, method)(*arguments)
         except StoppedError:
             if not self._terminating:
                 raise
+        except (GpuflowError, OSError):
+            raise
+        except Exception:
+            self._leave_if_the_gpu_is_lost()
+            raise
         # Only this worker is going. The job is not at fault, and continues elsewhere.
         time.sleep(_SECONDS_TO_DIE)
         raise Reschedule
@@ -81,6 +100,62 @@ class RunPlugin(WorkerPlugin):
         self.tasks.stop.set()
         with self._busy:
             self.tasks.save_waiting()
+
+    async def _offer(self, problem: str | None) -> None:
+        self.problem, worker = problem, self._worker
+        offer = {_SLOT: 1, self._pass: 0 if problem else 1}
+        # Setting one again would make the scheduler forget what other runs are using.
+        if changed := dict(offer.items() - worker.state.total_resources.items()):
+            await worker.set_resources(**changed)
+            if worker.status == Status.running:
+                # The scheduler looks at waiting tasks again only when a worker starts to run.
+                worker.status = Status.paused
+                worker.status = Status.running
+        if problem:
+            self._tell("unfit", worker.address, problem)
+
+    def _leave_if_the_gpu_is_lost(self) -> None:
+        """After a fault such as an illegal address, every CUDA call in this process fails."""
+        try:
+            if self._requirements.backend == "gpu":
+                probe_gpu()
+        except GpuUnavailableError as error:
+            with self._busy:
+                self.tasks.save_waiting()
+            self._leave(str(error))
+
+    def _leave(self, reason: str) -> NoReturn:
+        worker = self._worker
+        if worker.nanny:
+            self._tell("restart", worker.address, reason)
+            time.sleep(0.5)  # for the event to leave
+            os._exit(1)  # The nanny starts a fresh process, and the scheduler moves the task.
+        asyncio.run_coroutine_threadsafe(self._offer(reason), worker.loop.asyncio_loop).result()  # type: ignore[attr-defined]
+        raise Reschedule
+
+    def _is_abandoned(self) -> bool:
+        """Dask cannot interrupt a running task, even if the client has died."""
+        task = self._worker.state.tasks.get(self._task)
+        return task is None or task.state == "cancelled"
+
+    def _report(self, task: str, items: float) -> None:
+        self._tell("progress", task, items)
+
+    def _tell(self, *event: Any) -> None:
+        self._worker.log_event(self.name, event)
+
+    def _dashboard_columns(self) -> dict[str, Callable[[Worker], float]]:
+        def rate(worker: Worker) -> float:
+            return round(self.tasks.items_done / max(1.0, time.monotonic() - self._began), 1)
+
+        def seconds(activity: str, worker: Worker) -> float:
+            return round(self.tasks.stopwatch.seconds.get(activity, 0.0), 1)
+
+        columns: dict[str, Callable[[Worker], float]] = {f"{self._assignment.job.item}/s": rate}
+        columns |= {f"{activity} s": partial(seconds, activity) for activity in ACTIVITIES}
+        if self._requirements.backend == "gpu":
+            columns["GPU GiB"] = _gpu_gib_in_use
+        return columns
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         def save_and_go() -> None:
@@ -109,7 +184,22 @@ async def wind_down(dask_worker: Worker, run: str) -> None:
     await asyncio.to_thread(_plugin(dask_worker, run).wind_down)
 
 
+def problem(dask_worker: Worker, run: str) -> str | None:
+    """For `Client.run`: why this worker gets no work."""
+    return _plugin(dask_worker, run).problem
+
+
+def seconds(dask_worker: Worker, run: str) -> dict[str, float]:
+    """For `Client.run`: what this worker has spent its time on."""
+    return dict(_plugin(dask_worker, run).tasks.stopwatch.seconds)
+
+
 def _plugin(worker: Worker, run: str) -> RunPlugin:
     plugin = worker.plugins[run]
     assert isinstance(plugin, RunPlugin)
     return plugin
+
+
+def _gpu_gib_in_use(worker: Worker) -> float:
+    own = find_gpus()[:1]
+    return round(sum((gpu.total_memory or 0) - (gpu.free_memory or 0) for gpu in own) / 2**30, 2)
