@@ -1,0 +1,67 @@
+"""Checks of the arguments that several entry points share."""
+
+from math import isfinite
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from gpukernels.device.arrays import Array, is_device_array
+
+
+def as_array(values: ArrayLike | Array) -> Array:
+    """A CuPy array as it is, and anything else as a NumPy array."""
+    return values if is_device_array(values) else np.asarray(values)
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """`value` as an int, or an error that names it."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+    return int(value)
+
+
+def positive_number(name: str, value: object) -> float:
+    """`value` as a finite float above 0, or an error that names it."""
+    if not isinstance(value, Real) or not isfinite(value) or float(value) <= 0:
+        raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
+    return float(value)
+
+
+def ratio(value: object) -> float:
+    """`value` as a float, if it suits the ratio test."""
+    if not isinstance(value, Real) or not 0 < float(value) <= 1:
+        raise ValueError(f"ratio must be above 0 and at most 1, not {value!r}.")
+    return float(value)
+
+
+def real_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """`dtype` in native byte order, if it is one that pixels may have."""
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise ValueError(
+            f"Pixels must be real numbers of up to 64 bits, not {dtype}; convert them."
+        )
+    return dtype.newbyteorder("=")
+
+
+def image_shape(shape: Any) -> tuple[int, ...]:
+    """`shape` as a tuple, if it is that of a grey, RGB or RGBA image."""
+    sides = tuple(shape) if np.ndim(shape) == 1 else ()
+    if len(sides) not in (2, 3) or sides[2:] not in ((), (1,), (3,), (4,)):
+        raise ValueError(
+            f"An image must have the shape (rows, cols) or, for colour, (rows, cols, 3), not {shape}."
+        )
+    return tuple(whole_number("Each side of an image", side) for side in sides)
+
+
+def checked_mask(mask: ArrayLike | Array | None, shape: tuple[int, ...]) -> Array | None:
+    """`mask` as an array, if it suits images of `shape`."""
+    if mask is None:
+        return None
+    array = as_array(mask)
+    real_dtype(array.dtype)
+    if array.shape != shape[:2]:
+        raise ValueError(f"mask must have the shape {shape[:2]} of a frame, not {array.shape}.")
+    return array

@@ -1,0 +1,350 @@
+"""The detector on the GPU: buffers and launches. The host waits once for a batch's counts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpukernels.device import CudaModule, GpuMemoryError, Kernel, Workspace
+from gpukernels.device.arrays import (
+    Array,
+    DeviceArray,
+    Stream,
+    copy_to_host,
+    fill_with_zeros,
+    is_device_array,
+    load_cupy,
+)
+from gpukernels.device.launcher import device_limits
+from gpukernels.sift.gpu_frames import as_bytes, kind_of, require_gpu, upload
+from gpukernels.sift.records import KEYPOINT, DeviceKeypoints, Keypoints
+from gpukernels.sift.scale_space import (
+    EXTREMUM,
+    LEVELS,
+    MAX_ANGLES,
+    MAX_RADIUS,
+    SCALES,
+    Buffer,
+    Octave,
+    Settings,
+)
+
+
+def _module(name: str, *kernels: str, options: tuple[str, ...] = ()) -> CudaModule:
+    return CudaModule(Path(__file__).with_name(name), {k: [()] for k in kernels}, options)
+
+
+CONTRAST = _module("contrast.cu", "count_digits", "choose_digits", "stretch")
+PYRAMID = _module("pyramid.cu", "blur_level", "blur_small_octaves")
+EXTREMA = _module("extrema.cu", "find_extrema", "place_buckets", "sort_extrema")
+FEATURES = _module(
+    "features.cu",
+    "orient",
+    "number_keypoints",
+    "describe",
+    options=("--prec-div=false", "--prec-sqrt=false"),
+)
+
+_WARP = 32
+_TILE_WIDTH, _TILE_HEIGHT = 64, 32
+# One block gets through this many tiles of a level in about the time that a launch takes.
+_TILES_OF_A_SMALL_OCTAVE = 6
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_PIXELS_PER_COUNTING_THREAD = 16
+_SEARCH_WORDS = 3 + 256
+_TALLY_WORDS = 1 + 2 * 8192
+
+
+def _fixed_buffers(settings: Settings) -> dict[str, Buffer]:
+    n = settings.batch_size
+    return {
+        "pyramid": Buffer((n, settings.pyramid_size), np.float32),
+        "frames": Buffer((n, *settings.shape), settings.dtype),
+        "mask": Buffer(settings.shape[:2], np.uint8),
+        "tallies": Buffer((n, _TALLY_WORDS + -(-settings.pyramid_size // 32)), np.uint32),
+        "searches": Buffer((n, 2, _SEARCH_WORDS), np.uint64),
+        "ranges": Buffer((n, 2), np.float64),
+        "totals": Buffer((n, 2), np.uint32),
+        "octaves": Buffer((len(settings.octaves) + 1, 5), np.int64),
+        "taps": Buffer((LEVELS, MAX_RADIUS + 1), np.float32),
+    }
+
+
+def _keypoint_buffers(n_frames: int, capacity: int) -> dict[str, Buffer]:
+    slots = n_frames * capacity
+    return {
+        "extrema": Buffer((slots, EXTREMUM.itemsize // 8), np.int64),
+        "sorted extrema": Buffer((slots, EXTREMUM.itemsize // 8), np.int64),
+        "links": Buffer((slots,), np.uint32),
+        "angles": Buffer((slots, MAX_ANGLES), np.float32),
+        "angle counts": Buffer((slots,), np.uint32),
+        "first slots": Buffer((slots,), np.uint32),
+        "keypoints": Buffer((slots, KEYPOINT.itemsize // 4), np.uint32),
+    }
+
+
+def memory_needed(settings: Settings, capacity: int | None = None) -> dict[str, int]:
+    """Bytes of device memory by purpose."""
+    growing = _keypoint_buffers(settings.batch_size, capacity or settings.first_capacity)
+    return {name: buffer.nbytes for name, buffer in (_fixed_buffers(settings) | growing).items()}
+
+
+def free_memory() -> int:
+    """Bytes free on the current GPU, once CuPy's pool has returned what it is not using."""
+    cupy = load_cupy()
+    cupy.get_default_memory_pool().free_all_blocks()
+    return int(cupy.cuda.Device().mem_info[0])
+
+
+def _n_tiles(octave: Octave) -> int:
+    return -(-octave.height // _TILE_HEIGHT) * -(-octave.width // _TILE_WIDTH)
+
+
+class CudaDetector:
+    """Works on a batch of frames at a time, which lie along grid z."""
+
+    def __init__(
+        self, settings: Settings, max_block_size: int, memory_limit: int | None, profile: bool
+    ) -> None:
+        self._settings = settings
+        self._memory_limit = memory_limit
+        self._profile = profile
+        self._workspace = self._growing = workspace = Workspace()
+        self._limits = device_limits(workspace.device.id)
+        self._kernels = {
+            name: module.kernel(name)
+            for module in (CONTRAST, PYRAMID, EXTREMA, FEATURES)
+            for name in module.expressions
+        }
+        self._max_block = max_block_size
+        self._arrays = {n: workspace.empty(*b, n) for n, b in _fixed_buffers(settings).items()}
+        self._allocate_keypoints(settings.first_capacity)
+        self._first_tiles = [0, *accumulate(map(_n_tiles, settings.octaves))]
+        self._radii = [len(taps) - 1 for taps in settings.taps()]
+        self._upload_constants()
+        self._pyramid = (self._arrays["pyramid"], settings.pyramid_size, self._arrays["octaves"])
+        self._tallies = (self._arrays["tallies"], self._arrays["tallies"].shape[1])
+        self._channels = settings.shape[2] if len(settings.shape) == 3 else 1
+        self._kind = kind_of(settings.dtype)
+        #: Threads per block for each octave: a thread for each run of eight pixels of a tile.
+        self.block_sizes = tuple(
+            self._block("blur_level", 4 * min(octave.width + 2 * MAX_RADIUS, _TILE_WIDTH))
+            for octave in settings.octaves
+        )
+        self.seconds: dict[str, float] = {}
+        self._events: list[tuple[str, Any, Any]] = []
+
+    def detect(self, frames: Array, mask: Array | None) -> list[Keypoints]:
+        """The keypoints of each frame, on the side that the frames are."""
+        workspace = self._workspace
+        borrowed = [array for array in (frames, mask) if is_device_array(array)]
+        for array in borrowed:
+            require_gpu(array, workspace.device.id)
+        order = workspace.callers_stream() if borrowed else nullcontext(workspace.stream)
+        with workspace.device, order as stream:
+            self._stream: Stream = stream
+            found: list[Keypoints] = []
+            masking = self._take_mask(mask)
+            for start in range(0, len(frames), self._settings.batch_size):
+                found += self._detect(frames[start : start + self._settings.batch_size], masking)
+            self._read_clocks()
+        return found
+
+    def close(self) -> None:
+        """Wait for the GPU and release everything held on it."""
+        self._workspace.close()
+        self._growing.close()
+        self._arrays.clear()
+        del self._pyramid, self._tallies
+
+    def _upload_constants(self) -> None:
+        settings, stream = self._settings, self._workspace.stream
+        rows = zip((*settings.octaves, (0, 0, 0, 0)), self._first_tiles, strict=True)
+        taps = [np.pad(row, (0, MAX_RADIUS + 1 - len(row))) for row in settings.taps()]
+        low, high = settings.value_range or (0, 255)
+        constants = {
+            "octaves": [(*octave, first_tile) for octave, first_tile in rows],
+            "taps": taps,
+            "ranges": [(low, 255 / (high - low))] * settings.batch_size,
+        }
+        for name, values in constants.items():
+            upload(self._arrays[name], np.array(values), stream)
+        stream.synchronize()
+
+    def _allocate_keypoints(self, capacity: int) -> None:
+        needed = sum(memory_needed(self._settings, capacity).values())
+        if self._memory_limit is not None and needed > self._memory_limit:
+            raise GpuMemoryError(
+                f"Room for {capacity:,} keypoints a frame needs {needed:,} bytes and memory_limit "
+                f"is {self._memory_limit:,}; raise it or lower batch_size."
+            )
+        buffers = _keypoint_buffers(self._settings.batch_size, capacity)
+        self._capacity = 0  # If the allocation fails, the next call tries again.
+        for name in buffers:
+            self._arrays.pop(name, None)
+        self._growing = Workspace()
+        self._arrays |= {name: self._growing.empty(*b, name) for name, b in buffers.items()}
+        self._capacity = capacity
+
+    def _take_mask(self, mask: Array | None) -> tuple[DeviceArray, int, bool]:
+        if mask is not None and is_device_array(mask):
+            return as_bytes(mask), kind_of(mask.dtype), True
+        if mask is not None:
+            upload(self._arrays["mask"], mask != 0, self._stream)
+        return self._arrays["mask"], 0, mask is not None
+
+    def _detect(self, frames: Array, masking: tuple[DeviceArray, int, bool]) -> list[Keypoints]:
+        self._n_frames = n_frames = len(frames)
+        if not self._capacity:
+            self._allocate_keypoints(self._settings.first_capacity)
+        with self._stage("upload"):
+            pixels = (self._take_frames(frames), self._kind, self._channels)
+        with self._stage("contrast"):
+            self._stretch(pixels)
+        with self._stage("pyramid"):
+            self._build_pyramid()
+        totals = np.empty((n_frames, 2), np.uint32)
+        while True:
+            self._find_keypoints(pixels, masking)
+            copy_to_host(totals, self._arrays["totals"][:n_frames], self._stream)
+            n_extrema, n_keypoints = totals.T.tolist()
+            needed = max(*n_extrema, -(-sum(n_keypoints) // self._settings.batch_size))
+            if needed <= self._capacity:
+                break
+            self._allocate_keypoints(needed + needed // 2)
+        with self._stage("download"):
+            points = self._fetch(sum(n_keypoints), is_device_array(frames))
+        return [points[start:stop] for start, stop in pairwise([0, *accumulate(n_keypoints)])]
+
+    def _take_frames(self, frames: Array) -> DeviceArray:
+        own = self._arrays["frames"][: len(frames)]
+        if not is_device_array(frames):
+            upload(own, frames, self._stream)
+        elif frames.flags.c_contiguous:
+            own = frames
+        else:
+            load_cupy().copyto(own, frames)
+        return as_bytes(own)
+
+    def _stretch(self, pixels: tuple[DeviceArray, int, int]) -> None:
+        settings, ranges = self._settings, self._arrays["ranges"]
+        height, width = settings.shape[:2]
+        if settings.value_range is None:
+            # Colours are mixed in float64, and float16 is widened.
+            narrowest = 8 if self._channels > 1 else 4 if settings.dtype.kind == "f" else 1
+            key_bytes, searches = max(narrowest, settings.dtype.itemsize), self._arrays["searches"]
+            block = self._block("count_digits", 256)
+            blocks = self._resident(height * width, block * _PIXELS_PER_COUNTING_THREAD)
+            fill_with_zeros(searches, self._stream)
+            for done in range(key_bytes):
+                search = (key_bytes, done, searches)
+                self._launch("count_digits", (blocks, 2), block, *pixels, height * width, *search)
+                self._launch("choose_digits", (1, 1), _WARP, self._kind, *search, ranges)
+        block = self._block("stretch", min(width, 256))
+        how = (height, width, ranges, settings.upsample)
+        self._launch(
+            "stretch", (height * -(-width // block), 1), block, *pixels, *how, *self._pyramid
+        )
+
+    def _build_pyramid(self) -> None:
+        octaves, common = self._settings.octaves, (*self._pyramid, self._arrays["taps"])
+
+        def blur(first: int, stop: int, level: int) -> None:
+            tiles = self._first_tiles[stop] - self._first_tiles[first]
+            which = (self._first_tiles[first], level, self._radii[level])
+            self._launch("blur_level", (tiles, 1), self.block_sizes[first], *common, *which)
+
+        blur(0, 1, 0)
+        for number, octave in enumerate(octaves):
+            if _n_tiles(octave) <= _TILES_OF_A_SMALL_OCTAVE:
+                block = self._block("blur_small_octaves", self.block_sizes[number])
+                self._launch("blur_small_octaves", (1, 1), block, *common, number, len(octaves))
+                break
+            for level in range(1, SCALES + 1):
+                blur(number, number + 1, level)
+        for level in range(SCALES + 1, LEVELS):
+            blur(0, len(octaves), level)
+
+    def _find_keypoints(self, pixels: tuple[Any, ...], masking: tuple[Any, ...]) -> None:
+        settings, arrays, capacity = self._settings, self._arrays, self._capacity
+        found = (*self._tallies, arrays["extrema"], arrays["links"], capacity)
+        with self._stage("extrema"):
+            fill_with_zeros(arrays["tallies"][: self._n_frames], self._stream)
+            limits = (settings.min_peak, settings.max_curvature)
+            frame = (*pixels, *settings.shape[:2], settings.zoom, *masking)
+            launch = ((self._first_tiles[-1], 2), self._block("find_extrema", 256))
+            self._launch("find_extrema", *launch, *self._pyramid, *limits, *frame, *found)
+        with self._stage("sorting"):
+            self._launch("place_buckets", (1, 1), self._block("place_buckets", 512), *self._tallies)
+            block = self._block("sort_extrema", 128)
+            blocks = (-(-capacity // block), 1)
+            self._launch("sort_extrema", blocks, block, *found, arrays["sorted extrema"])
+        most = (capacity, min(settings.max_keypoints or 1 << 31, 1 << 31))
+        extrema = (
+            *self._pyramid,
+            *self._tallies,
+            arrays["sorted extrema"],
+            *most,
+            arrays["angles"],
+        )
+        numbering = (arrays["angle counts"], arrays["first slots"], arrays["totals"])
+        block = min(self._block(name, 128) for name in ("orient", "describe"))
+        warps = ((self._resident(min(most), block // _WARP), 1), block)
+        with self._stage("orientation"):
+            self._launch("orient", *warps, *extrema, arrays["angle counts"])
+            block = self._block("number_keypoints", min(*most, 1024))
+            self._launch("number_keypoints", (1, 1), block, *self._tallies, *most, *numbering)
+        with self._stage("descriptors"):
+            output = (
+                settings.zoom,
+                settings.root_sift,
+                arrays["keypoints"],
+                len(arrays["keypoints"]),
+            )
+            self._launch("describe", *warps, *extrema, *numbering, *output)
+
+    def _fetch(self, count: int, stay_on_device: bool) -> Keypoints:
+        words = self._arrays["keypoints"][:count]
+        if stay_on_device:
+            copy = load_cupy().empty(words.shape, words.dtype)
+            load_cupy().copyto(copy, words)
+            return DeviceKeypoints(copy)
+        points = np.empty(count, KEYPOINT)
+        if count:
+            copy_to_host(points.view(np.uint32), words, self._stream)
+        return points
+
+    def _block(self, name: str, wanted: int) -> int:
+        """Whole warps for `wanted` threads, within the user's, the device's and the kernel's limit."""
+        most = min(self._max_block, self._kernels[name].max_block)
+        return min(-(-wanted // _WARP), most // _WARP) * _WARP
+
+    def _resident(self, items: int, per_block: int) -> int:
+        """Blocks per frame for a kernel that strides: enough for the items, or to fill the GPU."""
+        filling = 2 * _BLOCKS_PER_MULTIPROCESSOR * self._limits.multiprocessors
+        return min(-(-items // per_block), -(-filling // self._n_frames))
+
+    def _launch(self, name: str, blocks: tuple[int, int], block: int, *arguments: Any) -> None:
+        kernel: Kernel = self._kernels[name]
+        kernel.launch(
+            *arguments, blocks=(*blocks, self._n_frames), block=block, stream=self._stream
+        )
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        if not self._profile:
+            yield
+            return
+        start = self._stream.record(load_cupy().cuda.Event())
+        yield
+        self._events.append((name, start, self._stream.record(load_cupy().cuda.Event())))
+
+    def _read_clocks(self) -> None:
+        events, self._events = self._events, []
+        for name, start, end in events:
+            end.synchronize()
+            elapsed = load_cupy().cuda.get_elapsed_time(start, end) / 1000
+            self.seconds[name] = self.seconds.get(name, 0.0) + elapsed

@@ -1,0 +1,195 @@
+"""Fit a transform to point pairs, some of them wrong. This is small work, and stays on the host."""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukernels.device.arrays import to_host
+from gpukernels.sift import checks
+from gpukernels.sift.records import on_host
+
+Model = Literal["translation", "rigid", "similarity", "affine", "homography"]
+Floats = NDArray[np.float64]
+
+#: The pairs that fix each model.
+MINIMAL_PAIRS = dict(zip(get_args(Model), (1, 2, 2, 3, 4), strict=True))
+
+_CONFIDENCE = 0.9999
+_MAX_TRIALS = 20_000
+_RESIDUALS_AT_A_TIME = 1 << 16
+_REFITS = 5
+# Points nearly on a line, or a map that nearly flattens the plane, fix nothing.
+_DEGENERATE = 1e-6
+
+
+class Fit(NamedTuple):
+    """A fitted transform. If the pairs fix none, it is the identity, with no inliers.
+
+    Attributes
+    ----------
+    matrix
+        (3, 3) float64. It maps ``(x, y, 1)`` of the source to the target.
+    inliers
+        For each pair, whether it lies within the threshold.
+    rms
+        The root mean square distance of the inliers, in pixels; NaN if there are none.
+    """
+
+    matrix: Floats
+    inliers: NDArray[np.bool_]
+    rms: float
+
+
+def fit_transform(
+    source: Any, target: Any, model: Model = "rigid", *, threshold: float = 3.0, seed: int = 0
+) -> Fit:
+    """Find the transform that takes most of `source` to `target`.
+
+    RANSAC finds the inliers. Five refits follow, in which a pair at distance r has the weight
+    ``1 / (1 + (r / median r)**2)``.
+
+    Parameters
+    ----------
+    source, target
+        Corresponding points: keypoints, or (n, 2) arrays of x and y.
+    model
+        ``"translation"``, ``"rigid"``, ``"similarity"``, ``"affine"`` or ``"homography"``.
+    threshold
+        The largest distance of an inlier, in pixels of the target.
+
+    Examples
+    --------
+    >>> fit = fit_transform([(0, 0), (9, 0), (0, 9), (5, 5)], [(2, 1), (11, 1), (2, 10), (40, 7)])
+    >>> fit.matrix[:2, 2].round(6), fit.inliers
+    (array([2., 1.]), array([ True,  True,  True, False]))
+    """
+    source, target = positions(source), positions(target)
+    if len(source) != len(target):
+        raise ValueError(
+            f"Give a target for each source point, not {len(target)} for {len(source)}."
+        )
+    require_model(model)
+    threshold = checks.positive_number("threshold", threshold)
+    with np.errstate(all="ignore"):  # Degenerate samples give NaN, and so no inliers.
+        matrix = _consensus(source, target, model, threshold, np.random.default_rng(seed))
+    return refit(source, target, matrix, model, threshold)
+
+
+def refit(source: Floats, target: Floats, matrix: Floats, model: Model, threshold: float) -> Fit:
+    """Improve `matrix` on the pairs within `threshold` of it."""
+    with np.errstate(all="ignore"):
+        distances = np.sqrt(_squared_distances(matrix[None], source, target)[0])
+        for _ in range(_REFITS):
+            inliers = distances < threshold
+            if inliers.sum() < MINIMAL_PAIRS[model]:
+                break
+            near = distances[inliers]
+            weights = 1 / (1 + (near / max(np.median(near), 1e-6)) ** 2)
+            better = _solve(source[None, inliers], target[None, inliers], weights[None], model)
+            if not np.isfinite(better).all():
+                break
+            matrix, distances = better[0], np.sqrt(_squared_distances(better, source, target)[0])
+    inliers = distances < threshold
+    if inliers.sum() < MINIMAL_PAIRS[model]:
+        return Fit(np.eye(3), np.zeros(len(source), bool), float("nan"))
+    return Fit(matrix, inliers, float(np.sqrt(np.mean(distances[inliers] ** 2))))
+
+
+def transform_points(matrix: Any, points: Any) -> Floats:
+    """Where a 3 x 3 `matrix` takes keypoints or (n, 2) positions."""
+    matrix = np.asarray(matrix, float)
+    mapped = positions(points) @ matrix[:, :2].T + matrix[:, 2]
+    return np.asarray(mapped[:, :2] / mapped[:, 2:])
+
+
+def positions(points: Any) -> Floats:
+    """The (n, 2) x and y of keypoints, or of anything of that shape."""
+    values = to_host(on_host(points))
+    if values.dtype.names:
+        values = np.column_stack([values["x"], values["y"]])
+    values = values.astype(float).reshape(values.shape if values.size else (0, 2))
+    if values.ndim != 2 or values.shape[1] != 2 or not np.isfinite(values).all():
+        raise ValueError(f"Points must be finite, and of shape (n, 2); these have {values.shape}.")
+    return values
+
+
+def require_model(model: str) -> None:
+    """Refuse a model that does not exist."""
+    if model not in MINIMAL_PAIRS:
+        raise ValueError(f"model must be one of {', '.join(MINIMAL_PAIRS)}, not {model!r}.")
+
+
+def _consensus(
+    source: Floats, target: Floats, model: Model, threshold: float, random: np.random.Generator
+) -> Floats:
+    """The best of many minimal fits, by the sum of squared distances cut off at the threshold."""
+    size, n_pairs = MINIMAL_PAIRS[model], len(source)
+    best, lowest = np.full((3, 3), np.nan), n_pairs * threshold**2
+    done, needed = 0, min(_MAX_TRIALS, 10 * n_pairs**size) if n_pairs >= size else 0
+    while done < needed:
+        at_once = max(16, min(done, _RESIDUALS_AT_A_TIME // n_pairs))
+        samples = random.integers(n_pairs, size=(at_once, size))
+        matrices = _solve(source[samples], target[samples], np.ones(samples.shape), model)
+        squares = _squared_distances(matrices, source, target)
+        costs = np.fmin(squares, threshold**2).sum(axis=1)
+        winner, done = np.argmin(costs), done + at_once
+        if costs[winner] < lowest:
+            best, lowest = matrices[winner], costs[winner]
+            all_good = np.mean(squares[winner] < threshold**2) ** size
+            needed = min(needed, np.log(1 - _CONFIDENCE) / np.log1p(-all_good))
+    return best
+
+
+def _squared_distances(matrices: Floats, source: Floats, target: Floats) -> Floats:
+    x, y, w = (matrices[:, :, :2] @ source.T + matrices[:, :, 2:]).transpose(1, 0, 2)
+    return np.asarray((x / w - target[:, 0]) ** 2 + (y / w - target[:, 1]) ** 2)
+
+
+def _solve(source: Floats, target: Floats, weights: Floats, model: Model) -> Floats:
+    """Weighted least squares for a stack of point sets. A set that fixes nothing gives NaN."""
+    weights = (weights / weights.sum(axis=1, keepdims=True))[:, None]
+    source_centre, target_centre = weights @ source, weights @ target
+    source, target = source - source_centre, target - target_centre
+    matrices = np.tile(np.eye(3), (len(source), 1, 1))
+    if model == "homography":
+        matrices = _centred_homography(source, target, weights)
+    elif model != "translation":
+        matrices[:, :2, :2] = _linear_part(source, target, weights, model)
+    matrices[:, :2] += target_centre.mT * matrices[:, 2:]
+    matrices[:, :, 2:] -= matrices[:, :, :2] @ source_centre.mT
+    matrices /= matrices[:, 2:, 2:]
+    matrices[~(np.abs(np.linalg.det(matrices)) > _DEGENERATE)] = np.nan
+    return matrices
+
+
+def _linear_part(source: Floats, target: Floats, weights: Floats, model: Model) -> Floats:
+    cross, spread = (target.mT * weights) @ source, (source.mT * weights) @ source
+    (xx, xy), (_, yy) = spread.transpose(1, 2, 0)
+    if model == "affine":
+        determinant = xx * yy - xy * xy
+        determinant[determinant <= _DEGENERATE * (xx + yy) ** 2] = np.nan
+        return np.asarray(cross @ (np.array([[yy, -xy], [-xy, xx]]) / determinant).T)
+    cosine, sine = cross[:, 0, 0] + cross[:, 1, 1], cross[:, 1, 0] - cross[:, 0, 1]
+    length = np.hypot(cosine, sine) if model == "rigid" else xx + yy
+    length[xx + yy < _DEGENERATE] = np.nan
+    return np.asarray(np.array([[cosine, -sine], [sine, cosine]]) / length).transpose(2, 0, 1)
+
+
+def _centred_homography(source: Floats, target: Floats, weights: Floats) -> Floats:
+    """The direct linear transform, on points scaled to unit spread."""
+    source_size, target_size = (
+        np.sqrt(weights @ (points**2).sum(axis=2, keepdims=True)) + _DEGENERATE
+        for points in (source, target)
+    )
+    source, target = source / source_size, target / target_size
+    lifted = np.concatenate([source, np.ones_like(source[..., :1])], axis=2)
+    blank = np.zeros_like(lifted)
+    for_x = np.concatenate([lifted, blank, -target[..., :1] * lifted], axis=2)
+    for_y = np.concatenate([blank, lifted, -target[..., 1:] * lifted], axis=2)
+    values, vectors = np.linalg.eigh((for_x.mT * weights) @ for_x + (for_y.mT * weights) @ for_y)
+    matrices: Floats = vectors[:, :, 0].reshape(-1, 3, 3)
+    matrices[values[:, 1] < _DEGENERATE**2] = np.nan
+    matrices[:, :2] *= target_size
+    matrices[:, :, :2] /= source_size
+    return matrices

@@ -1,0 +1,58 @@
+"""What the CUDA host code of this family shares: pixel kinds, and arrays on their way in."""
+
+from typing import Any
+
+import numpy as np
+
+from gpukernels.device.arrays import (
+    Array,
+    DeviceArray,
+    HostArray,
+    Stream,
+    copy_to_device,
+    is_device_array,
+    load_cupy,
+)
+from gpukernels.device.pinning import is_partly_pinned
+
+#: In the order of ``Kind`` in ``samples.cuh``.
+KINDS = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8")))
+
+
+def kind_of(dtype: np.dtype[Any]) -> int:
+    """The code of a dtype. Booleans are bytes."""
+    return 0 if dtype.kind == "b" else KINDS.index(dtype)
+
+
+def as_bytes(array: DeviceArray) -> DeviceArray:
+    """The contiguous bytes of a device array, copied on the current stream if it is strided."""
+    return load_cupy().ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def on_device(array: Array) -> DeviceArray:
+    """`array`, contiguous and on the current GPU. Any copy is made on the current stream."""
+    cupy = load_cupy()
+    if is_device_array(array):
+        require_gpu(array, cupy.cuda.Device().id)
+        return cupy.ascontiguousarray(array)
+    copy = cupy.empty(array.shape, array.dtype.newbyteorder("="))
+    if array.size:
+        stream = cupy.cuda.get_current_stream()
+        upload(copy, array, stream)
+        stream.synchronize()
+    return copy
+
+
+def upload(target: DeviceArray, source: HostArray, stream: Stream) -> None:
+    """Queue a copy from a host array of any layout, which must stay as it is until that has run."""
+    plain = np.ascontiguousarray(source, target.dtype)
+    copy_to_device(target, plain.copy() if is_partly_pinned(plain) else plain, stream)
+
+
+def require_gpu(array: DeviceArray, device_id: int) -> None:
+    """Refuse an array that lies on another GPU."""
+    if array.device.id != device_id:
+        raise ValueError(
+            f"The array is on GPU {array.device.id} and the work on GPU {device_id}; "
+            "create both while the same GPU is current."
+        )

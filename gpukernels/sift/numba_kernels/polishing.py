@@ -1,0 +1,128 @@
+"""The pixel work of the polish; polishing.py describes it. NaN marks pixels that do not count."""
+
+import numpy as np
+from numpy import float32, uint64
+
+from gpukernels.device.arrays import HostArray
+from gpukernels.sift.numba_kernels import exact_kernel, helper, kernel
+from gpukernels.sift.numba_kernels.vectors import load, store, total
+
+TERMS = 9
+_SPIKE = 4
+# Row p holds the coefficients of fraction**p for the pixels from -2 to 3: a cubic B-spline,
+# blurred by [1 2 1].
+_SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
+_WEIGHTS = np.array([np.convolve(row, [0.25, 0.5, 0.25, 0, 0]) for row in _SPLINE], float32)
+
+
+@exact_kernel
+def despike(image: HostArray, out: HostArray) -> None:
+    """Flatten the pixels that stand far outside the range of their neighbours. Skips the rim."""
+    one, two = uint64(1), uint64(2)
+    for y in range(1, len(image) - 1):
+        above, here, below, target = image[y - 1], image[y], image[y + 1], out[y]
+        for x in range(uint64(max(len(here) - 2, 0))):
+            low = high = here[x]
+            others = (above[x], above[x + one], above[x + two], here[x + two])
+            for value in (*others, below[x], below[x + one], below[x + two]):
+                low, high = value if value < low else low, value if value > high else high
+            own, slack = here[x + one], float32(_SPIKE) * (high - low)
+            is_spike = (own > high + slack) | (own < low - slack)
+            target[x + one] = float32(0.5) * (low + high) if is_spike else own
+
+
+@helper
+def _weights(fraction: float) -> object:
+    upper = load(_WEIGHTS, 16, 8) + load(_WEIGHTS, 24, 8) * fraction
+    return load(_WEIGHTS, 0, 8) + (load(_WEIGHTS, 8, 8) + upper * fraction) * fraction
+
+
+@kernel
+def resample(plane: HostArray, matrix: HostArray, scratch: HostArray, out: HostArray) -> None:
+    """``out(p) = plane(matrix @ p)``, smoothed. `scratch` holds 8 floats."""
+    height, width = plane.shape
+    for row in range(out.shape[0]):
+        x0, y0 = matrix[0, 1] * row + matrix[0, 2], matrix[1, 1] * row + matrix[1, 2]
+        for column in range(out.shape[1]):
+            x, y = matrix[0, 0] * column + x0, matrix[1, 0] * column + y0
+            if not (2 <= x < width - 5 and 2 <= y < height - 3):
+                out[row, column] = np.nan
+                continue
+            left, top = int(x), int(y)
+            store(scratch, 0, _weights(float32(y - top)))
+            at = (top - 2) * width + left - 2
+            columns = load(plane, at, 8) * scratch[0]
+            for k in range(1, 6):
+                columns = columns + load(plane, at + k * width, 8) * scratch[k]
+            out[row, column] = total(columns * _weights(float32(x - left)))
+
+
+@kernel
+def sum_products(
+    reference: HostArray,
+    moved: HostArray,
+    gain: float,
+    offset: float,
+    noise: float,
+    terms: HostArray,
+    sums: HostArray,
+) -> None:
+    """Add the weighted products of each pixel's terms to the upper triangle of `sums`.
+
+    `terms` is scratch for one row: (TERMS, width rounded up to 32), and starts as zeros.
+    """
+    height, width = reference.shape
+    pitch = terms.shape[1]
+    for y in range(1, height - 1):
+        _row_terms(reference, moved, y, float32(gain), float32(offset), float32(noise), terms)
+        for i in range(TERMS):
+            for j in range(i, TERMS):
+                products = load(terms, i * pitch, 32) * load(terms, j * pitch, 32)
+                for x in range(32, width, 32):
+                    pair = load(terms, i * pitch + x, 32) * load(terms, j * pitch + x, 32)
+                    products = products + pair
+                sums[i, j] += total(products)
+
+
+@helper
+def _row_terms(
+    reference: HostArray,
+    moved: HostArray,
+    y: int,
+    gain: float,
+    offset: float,
+    noise: float,
+    terms: HostArray,
+) -> None:
+    height, width = reference.shape
+    half, one, two, zero = float32(0.5), uint64(1), uint64(2), float32(0)
+    above, ours, below = reference[y - 1], reference[y], reference[y + 1]
+    over, theirs, under = moved[y - 1], moved[y], moved[y + 1]
+    gx, gy, level, weight, residual = terms[2], terms[5], terms[6], terms[7], terms[8]
+    count = uint64(max(width - 2, 0))
+    # Several short loops, because LLVM will not vectorise one over so many arrays.
+    for x in range(count):
+        ax, ay = (
+            half * gain * (ours[x + two] - ours[x]),
+            half * gain * (below[x + one] - above[x + one]),
+        )
+        bx, by = half * (theirs[x + two] - theirs[x]), half * (under[x + one] - over[x + one])
+        gx[x], gy[x] = half * (ax + bx), half * (ay + by)
+        a, b = ax * ax + ay * ay, bx * bx + by * by
+        weight[x] = a if a < b else b
+    for x in range(count):
+        difference = theirs[x + one] - gain * ours[x + one] - offset
+        root = float32(1) - difference * difference / (noise * noise + weight[x])
+        counts = root > gx[x] * zero + gy[x] * zero  # False for any NaN
+        weight[x] = root if counts else zero
+        residual[x] = root * difference if counts else zero
+    for x in range(count):
+        counts = weight[x] > 0
+        gx[x], gy[x] = weight[x] * gx[x] if counts else zero, weight[x] * gy[x] if counts else zero
+        level[x] = weight[x] * ours[x + one] if counts else zero
+    down = float32(y) - half * float32(height - 1)
+    for axis in (0, 3):
+        slopes, by_x, by_y = terms[axis + 2], terms[axis], terms[axis + 1]
+        for x in range(count):
+            by_x[x] = slopes[x] * (float32(np.int32(x)) - half * float32(width - 3))
+            by_y[x] = slopes[x] * down

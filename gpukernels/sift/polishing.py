@@ -1,0 +1,233 @@
+"""Refine a transform on the intensities of two images.
+
+Both images lose their hot pixels, and are sampled through the same smooth kernel, whose blur does
+not depend on the sub-pixel shift as bilinear interpolation's does. Gauss-Newton steps on their mean
+gradient then fit the motion with a gain and an offset. Each pixel has nine *terms*: the derivatives
+for the six affine numbers, the gain and the offset, and last its residual. Tukey's weight drops a
+pixel whose residual is more than noise and a shift of one pixel could explain.
+"""
+
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpukernels.device import Backend, CudaModule, Device, select_backend
+from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy, to_host
+from gpukernels.sift import checks, contrast
+from gpukernels.sift.fitting import Floats, Model, require_model, transform_points
+from gpukernels.sift.gpu_frames import as_bytes, kind_of, on_device
+from gpukernels.sift.warping import checked_matrices
+
+MODULE = CudaModule(
+    Path(__file__).with_name("polish.cu"),
+    {name: [()] for name in ("despike", "resample", "sum_products")},
+)
+
+_TERMS = 9
+_MAX_STEPS = 20
+_SETTLED_PIXELS = 1e-3
+_FEWEST_PIXELS = 100
+_TUKEY = 5.0
+_SAMPLES_FOR_SCALE = 1 << 13
+# Directions in the affine numbers (xx, xy, x shift, yx, yy, y shift) that each model may move in.
+_SHIFTS = [(0, 0, 1, 0, 0, 0), (0, 0, 0, 0, 0, 1)]
+_TURN, _GROWTH = (0, -1, 0, 1, 0, 0), (1, 0, 0, 0, 1, 0)
+_DIRECTIONS: dict[str, ArrayLike] = {
+    "translation": _SHIFTS,
+    "rigid": [*_SHIFTS, _TURN],
+    "similarity": [*_SHIFTS, _TURN, _GROWTH],
+    "affine": np.eye(6),
+}
+
+
+def polish(
+    reference: ArrayLike | Array,
+    image: ArrayLike | Array,
+    matrix: ArrayLike,
+    model: Model = "rigid",
+    *,
+    mask: ArrayLike | Array | None = None,
+    max_shift: float = 3.0,
+    device: Device = "auto",
+) -> Floats | None:
+    """Refine `matrix`, which maps `reference` to `image` to within about a pixel.
+
+    The two may differ in dtype, brightness and contrast. Hot and non-finite pixels are ignored.
+
+    Parameters
+    ----------
+    model
+        How the matrix may change. Any but ``"homography"``.
+    mask
+        Non-zero for the pixels to use, in both images.
+    max_shift
+        Give up once a corner has moved by this many pixels.
+
+    Returns
+    -------
+    The better matrix, or None if the images do not settle on one.
+    """
+    require_polishable(model)
+    start = checked_matrices(to_host(matrix)[None], 1)[0]
+    if start[2].tolist() != [0, 0, 1]:
+        raise ValueError(f"The last row of the matrix must be 0, 0, 1, not {start[2]}.")
+    images = [checks.as_array(each) for each in (reference, image)]
+    for each in images:
+        checks.real_dtype(each.dtype)
+        mask = checks.checked_mask(mask, checks.image_shape(each.shape))
+    max_shift = checks.positive_number("max_shift", max_shift)
+    polisher = Polisher(model, mask, select_backend(device, *images))
+    return polisher.refine(*map(polisher.prepare, images), start, max_shift)
+
+
+def require_polishable(model: str) -> None:
+    """Refuse a model that the polish cannot move in."""
+    require_model(model)
+    if model not in _DIRECTIONS:
+        raise ValueError(
+            f"The polish needs one of the models {', '.join(_DIRECTIONS)}, not {model}."
+        )
+
+
+class Polisher:
+    """The steps of `polish`, so that an image need be prepared only once."""
+
+    def __init__(self, model: Model, mask: Array | None, backend: Backend) -> None:
+        motions = np.array(_DIRECTIONS[model], float)
+        self._basis = np.zeros((len(motions) + 2, _TERMS - 1))
+        self._basis[:-2, :6], self._basis[-2:, 6:] = motions, np.eye(2)
+        self._is_rigid = model == "rigid"
+        self._pixels = _CudaPixels(mask) if backend == "gpu" else _CpuPixels(mask)
+
+    def prepare(self, image: Array) -> Array:
+        """A float32 plane without hot pixels, whose bulk has mean 0 and deviation 1."""
+        step = max(1, int((prod(image.shape[:2]) / _SAMPLES_FOR_SCALE) ** 0.5))
+        plain = image[..., 0] if image.shape[2:] == (1,) else image
+        sample = contrast.grey(to_host(plain[::step, ::step])).astype(float)
+        sample = np.sort(sample[np.isfinite(sample)])
+        if not len(sample):
+            return self._pixels.despike(plain, 0.0, 1.0)
+        bulk = sample.clip(sample[len(sample) // 20], sample[-1 - len(sample) // 20])
+        is_flat = bulk[0] == bulk[-1]
+        return self._pixels.despike(plain, bulk.mean(), 1.0 if is_flat else 1 / bulk.std())
+
+    def refine(
+        self, reference: Array, image: Array, start: Floats, max_shift: float
+    ) -> Floats | None:
+        """`polish` for two prepared planes."""
+        height, width = reference.shape
+        if min(*reference.shape, *image.shape) < 10:
+            return None
+        corners = [(0, 0), (width - 1, 0), (0, height - 1), (width - 1, height - 1)]
+        fixed = self._pixels.resample(reference, np.eye(3), reference.shape)
+        matrix, gain, offset, noise = start, 1.0, 0.0, 1.0
+        for done in range(_MAX_STEPS):
+            moved = self._pixels.resample(image, matrix, reference.shape)
+            sums = self._pixels.sum_products(fixed, moved, gain, offset, noise)
+            solution = self._solve(sums + np.triu(sums, 1).T)
+            if solution is None:
+                return None
+            step, deviation = solution
+            earlier, matrix = (
+                matrix,
+                matrix @ self._motion(-step[:6].reshape(2, 3), reference.shape),
+            )
+            gain, offset, noise = gain + step[6], offset + step[7], max(_TUKEY * deviation, 1e-3)
+            places = [transform_points(each, corners) for each in (matrix, earlier, start)]
+            if gain <= 0 or np.abs(places[0] - places[2]).max() > max_shift:
+                return None
+            if done and np.abs(places[0] - places[1]).max() < _SETTLED_PIXELS:
+                return matrix
+        return None
+
+    def _solve(self, sums: Floats) -> tuple[Floats, float] | None:
+        """The step in the eight numbers, and the deviation of the residuals after it."""
+        normal, right = self._basis @ sums[:-1, :-1] @ self._basis.T, self._basis @ sums[:-1, -1]
+        weight, scales = sums[-2, -2], np.sqrt(np.diag(normal))
+        if not (weight > _FEWEST_PIXELS and np.isfinite(sums).all() and scales.all()):
+            return None
+        scaled = normal / np.outer(scales, scales)
+        if np.linalg.cond(scaled) > 1e6:  # Stripes, say, fix the motion in only one direction.
+            return None
+        step = np.linalg.solve(scaled, right / scales) / scales
+        return step @ self._basis, float(np.sqrt(max(sums[-1, -1] - step @ right, 0) / weight))
+
+    def _motion(self, change: Floats, shape: tuple[int, int]) -> Floats:
+        """The matrix of a small change about the centre."""
+        motion, centre = np.eye(3), (np.array(shape[::-1]) - 1) / 2
+        motion[:2] += change
+        if self._is_rigid:
+            motion[:2, :2] /= np.hypot(*motion[0, :2])
+        motion[:2, 2] += centre - motion[:2, :2] @ centre
+        return motion
+
+
+class _CpuPixels:
+    def __init__(self, mask: Array | None) -> None:
+        from gpukernels.sift.numba_kernels import polishing
+
+        self._kernels = polishing
+        self._unused = None if mask is None else to_host(mask) == 0
+
+    def despike(self, image: HostArray, centre: float, scale: float) -> HostArray:
+        levels = contrast.grey(image)
+        with np.errstate(over="ignore", invalid="ignore"):
+            levels -= centre
+            levels *= scale
+            levels = np.ascontiguousarray(levels, np.float32)
+        plane = np.full_like(levels, np.nan)
+        self._kernels.despike(levels, plane)
+        if self._unused is not None:
+            plane[self._unused] = np.nan
+        return plane
+
+    def resample(self, plane: HostArray, matrix: Floats, shape: tuple[int, int]) -> HostArray:
+        out = np.empty(shape, np.float32)
+        self._kernels.resample(plane, np.ascontiguousarray(matrix), np.empty(8, np.float32), out)
+        return out
+
+    def sum_products(self, fixed: HostArray, moved: HostArray, *levels: float) -> Floats:
+        terms = np.zeros((_TERMS, -(-fixed.shape[1] // 32) * 32), np.float32)
+        sums = np.zeros((_TERMS, _TERMS))
+        self._kernels.sum_products(fixed, moved, *levels, terms, sums)
+        return sums
+
+
+class _CudaPixels:
+    def __init__(self, mask: Array | None) -> None:
+        self._cupy = load_cupy()
+        usable = on_device(np.ones(1, bool) if mask is None else mask)
+        self._mask = (as_bytes(usable), kind_of(usable.dtype), mask is not None)
+
+    def despike(self, image: Array, centre: float, scale: float) -> DeviceArray:
+        image, plane = on_device(image), self._cupy.empty(image.shape[:2], np.float32)
+        pixels = (as_bytes(image), kind_of(image.dtype), prod(image.shape[2:]), *plane.shape)
+        self._per_pixel("despike", plane, *pixels, centre, scale, *self._mask, plane)
+        return plane
+
+    def resample(self, plane: DeviceArray, matrix: Floats, shape: tuple[int, int]) -> DeviceArray:
+        out = self._cupy.empty(shape, np.float32)
+        self._per_pixel("resample", out, plane, *plane.shape, *matrix[:2].flat, out, *shape)
+        return out
+
+    def sum_products(self, fixed: DeviceArray, moved: DeviceArray, *levels: float) -> Floats:
+        upper = np.triu_indices(_TERMS)
+        rows = self._cupy.empty((len(fixed) - 2, len(upper[0])), np.float32)
+        MODULE.kernel("sum_products").launch(
+            *(fixed, moved, *fixed.shape, *levels, rows),
+            threads=32 * len(rows),
+            block=128,
+            stream=self._cupy.cuda.get_current_stream(),
+        )
+        sums = np.zeros((_TERMS, _TERMS))
+        sums[upper] = to_host(rows).sum(axis=0, dtype=float)
+        return sums
+
+    def _per_pixel(self, name: str, plane: DeviceArray, *arguments: Any) -> None:
+        stream = self._cupy.cuda.get_current_stream()
+        MODULE.kernel(name).launch(
+            *arguments, threads=plane.shape[::-1], block=(32, 8), stream=stream
+        )

@@ -1,0 +1,209 @@
+"""From two images to the transform between them: detect, match, fit and polish."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpukernels.device import Device, select_backend
+from gpukernels.device.arrays import Array, HostArray, to_host
+from gpukernels.sift import checks
+from gpukernels.sift.fitting import (
+    MINIMAL_PAIRS,
+    Fit,
+    Floats,
+    Model,
+    fit_transform,
+    require_model,
+)
+from gpukernels.sift.matching import match
+from gpukernels.sift.plan import SiftPlan
+from gpukernels.sift.polishing import Polisher, require_polishable
+from gpukernels.sift.records import Keypoints
+
+# With fewer inliers than this, the pattern of the spots may say more than their descriptors did.
+_CONVINCING_INLIERS = 30
+
+
+class Status(IntEnum):
+    """Whether a frame could be registered."""
+
+    OK = 0
+    NO_FEATURES = 1
+    TOO_FEW_INLIERS = 2
+
+
+class Registration(NamedTuple):
+    """How an image lies relative to a reference.
+
+    Attributes
+    ----------
+    matrix
+        Maps ``(x, y, 1)`` of the reference to the image. The identity unless `status` is OK.
+    matches, inliers, rms
+        The pairs of points, those that agree with the fit, and their distance from it in pixels.
+    polished
+        Whether the polish was asked for and settled.
+    """
+
+    matrix: Floats
+    status: Status
+    matches: int
+    inliers: int
+    rms: float
+    polished: bool
+
+
+@dataclass(eq=False)
+class View:
+    """An image with its keypoints. The image must not change while this is in use."""
+
+    image: Array
+    points: Keypoints
+    polisher: Polisher
+
+    @cached_property
+    def positions(self) -> Floats:
+        """The x and y of the keypoints."""
+        return np.column_stack([to_host(self.points[axis]) for axis in "xy"]).astype(float)
+
+    @cached_property
+    def plane(self) -> Array:
+        """The image as the polish takes it."""
+        return self.polisher.prepare(self.image)
+
+    @cached_property
+    def landmarks(self) -> tuple[Floats, Floats]:
+        """Two sets of points whose pattern may be known again: bright spots, and strong keypoints."""
+        from gpukernels.sift import spots  # SciPy takes a while to import.
+
+        responses = to_host(self.points["response"])
+        strong = self.positions[responses >= 0.5 * responses[:1].sum()][: 4 * spots.MOST_SPOTS]
+        return spots.find_spots(to_host(self.plane)), spots.distinct(strong)[: spots.MOST_SPOTS]
+
+
+class Aligner:
+    """Finds the transforms between images.
+
+    Keypoints are matched both ways and fitted robustly. Where that gives few inliers, as on beads
+    that all look alike, the pattern of the bright spots is tried too.
+
+    Parameters
+    ----------
+    model, threshold, seed
+        As in `fit_transform`.
+    ratio
+        As in `match`.
+    min_inliers
+        A fit with fewer is not trusted.
+    polish
+        Refine each fit on the intensities.
+    mask
+        Non-zero for the pixels to use, in every image.
+    detector
+        Options of `SiftPlan`. Here `root_sift` is on by default.
+
+    Examples
+    --------
+    >>> from scipy.ndimage import gaussian_filter
+    >>> scene = gaussian_filter(np.random.default_rng(0).random((100, 100)), 2)
+    >>> found = Aligner("translation", polish=True).register(scene[5:, 3:], scene[:-5, :-3])
+    >>> found.status.name, found.matrix[:2, 2].round(2)
+    ('OK', array([3., 5.]))
+    """
+
+    def __init__(
+        self,
+        model: Model = "rigid",
+        *,
+        ratio: float = 0.8,
+        threshold: float = 3.0,
+        min_inliers: int = 6,
+        polish: bool = False,
+        seed: int = 0,
+        mask: ArrayLike | Array | None = None,
+        device: Device = "auto",
+        threads: int | None = None,
+        **detector: Any,
+    ) -> None:
+        (require_polishable if polish else require_model)(model)
+        self._model = model
+        self._ratio = checks.ratio(ratio)
+        self._threshold = checks.positive_number("threshold", threshold)
+        self._min_inliers = checks.whole_number("min_inliers", min_inliers, MINIMAL_PAIRS[model])
+        self._polish, self._seed = polish, checks.whole_number("seed", seed, 0)
+        self._mask = None if mask is None else checks.as_array(mask)
+        backend = select_backend(device, mask)
+        self._where: dict[str, Any] = {"device": backend, "threads": threads}
+        self._detector = {"root_sift": True, **detector}
+        self._polisher = Polisher(model if polish else "affine", self._mask, backend)
+        self._plan: SiftPlan | None = None
+
+    def views(self, frames: ArrayLike | Array) -> list[View]:
+        """Find the keypoints of a stack of frames, so that `register` can use them many times."""
+        stack = checks.as_array(frames)
+        layout = (stack.shape[1:], checks.real_dtype(stack.dtype))
+        if self._plan is None or layout != (self._plan.shape, self._plan.dtype):
+            self.close()
+            self._plan = SiftPlan(*layout, **self._detector, **self._where)
+        found = self._plan.keypoints_batch(stack, self._mask)
+        return [View(stack[k], points, self._polisher) for k, points in enumerate(found)]
+
+    def register(
+        self, reference: View | ArrayLike | Array, image: View | ArrayLike | Array
+    ) -> Registration:
+        """The transform from `reference` to `image`, each an image or one of `views`."""
+        ours, theirs = self._view(reference), self._view(image)
+        pairs = self.pairs(ours, theirs)
+        matched = ours.positions[pairs[:, 0]], theirs.positions[pairs[:, 1]]
+        fit = fit_transform(*matched, self._model, threshold=self._threshold, seed=self._seed)
+        if fit.inliers.sum() < max(_CONVINCING_INLIERS, self._min_inliers):
+            fit = min([fit, *self._pattern_fits(ours, theirs)], key=self._uncertainty)
+        figures = (len(fit.inliers), int(fit.inliers.sum()), fit.rms)
+        if fit.inliers.sum() < self._min_inliers:
+            status = Status.TOO_FEW_INLIERS if self.has_features(theirs) else Status.NO_FEATURES
+            return Registration(np.eye(3), status, *figures, polished=False)
+        better = None
+        if self._polish:
+            better = self._polisher.refine(ours.plane, theirs.plane, fit.matrix, self._threshold)
+        matrix = fit.matrix if better is None else better
+        return Registration(matrix, Status.OK, *figures, polished=better is not None)
+
+    def pairs(self, reference: View, image: View) -> HostArray:
+        """The (m, 2) matching keypoints. A place with several angles counts once."""
+        options = {"mutual": True, **self._where}
+        pairs = to_host(match(reference.points, image.points, self._ratio, **options).pairs)
+        places = reference.positions[pairs[:, 0]] @ [1, 1j]
+        return np.asarray(pairs[np.sort(np.unique(places, return_index=True)[1])])
+
+    def has_features(self, view: View) -> bool:
+        """Whether an image has enough keypoints or spots to be registered at all."""
+        return len(view.points) >= self._min_inliers or len(view.landmarks[0]) >= self._min_inliers
+
+    def close(self) -> None:
+        """Release the detector's buffers."""
+        if self._plan is not None:
+            self._plan.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _view(self, image: View | ArrayLike | Array) -> View:
+        return image if isinstance(image, View) else self.views(checks.as_array(image)[None])[0]
+
+    def _pattern_fits(self, ours: View, theirs: View) -> list[Fit]:
+        from gpukernels.sift.spots import fit_pattern
+
+        sets = zip(ours.landmarks, theirs.landmarks, strict=True)
+        return [fit for both in sets if (fit := fit_pattern(*both, self._model)) is not None]
+
+    def _uncertainty(self, fit: Fit) -> tuple[bool, float]:
+        """Orders fits: the trusted by their standard error, then the rest by their inliers."""
+        count = int(fit.inliers.sum())
+        return (True, -count) if count < self._min_inliers else (False, fit.rms / count**0.5)

@@ -1,0 +1,153 @@
+"""Resample images through a transform, on either back end."""
+
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import ArrayLike
+
+from gpukernels.device import CudaModule, Device, select_backend
+from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
+from gpukernels.device.threads import default_threads, for_each_span
+from gpukernels.sift import checks
+from gpukernels.sift.gpu_frames import as_bytes, kind_of, on_device
+
+MODULE = CudaModule(Path(__file__).with_name("warp.cu"), {"warp_frames": [()]})
+
+_MAX_FRAMES_PER_LAUNCH = 65_535
+_PIXELS_WORTH_A_THREAD = 1 << 17
+
+
+def warp(image: ArrayLike | Array, matrix: ArrayLike, **options: Any) -> Any:
+    """Resample one image: ``output(p) = image(matrix @ p)``. The options are `warp_batch`'s.
+
+    Examples
+    --------
+    >>> half_right = [[1, 0, 0.5], [0, 1, 0], [0, 0, 1]]
+    >>> warp(np.uint16([[10, 20, 40]]), half_right, fill=7)
+    array([[15, 30,  7]], dtype=uint16)
+    """
+    return warp_batch(checks.as_array(image)[None], to_host(matrix)[None], **options)[0]
+
+
+def warp_batch(
+    frames: ArrayLike | Array,
+    matrices: ArrayLike,
+    *,
+    fill: float = 0,
+    margin: int = 0,
+    shape: tuple[int, int] | None = None,
+    device: Device = "auto",
+    threads: int | None = None,
+) -> Any:
+    """Resample each frame bilinearly through its matrix, keeping the dtype. Integers are rounded.
+
+    Parameters
+    ----------
+    frames
+        (n, rows, cols), or with a last axis of colours.
+    matrices
+        (n, 3, 3). Each maps ``(x, y, 1)`` of the output to its frame, as a fit from a reference to
+        that frame does.
+    fill
+        The value of output pixels that fall outside the frame.
+    margin
+        Pixels to add on every side, so that what has drifted out of view is kept.
+    shape
+        The rows and columns of the output, before the margin. By default, those of a frame.
+    """
+    stack = checks.as_array(frames)
+    sides, dtype = checks.image_shape(stack.shape[1:]), checks.real_dtype(stack.dtype)
+    margin = checks.whole_number("margin", margin, 0)
+    rows, cols = (
+        side + 2 * margin for side in checks.image_shape(sides if shape is None else shape)[:2]
+    )
+    shifted = checked_matrices(matrices, len(stack)) @ [[1, 0, -margin], [0, 1, -margin], [0, 0, 1]]
+    filler = fill_value(fill, dtype)
+    threads = default_threads() if threads is None else checks.whole_number("threads", threads)
+    out_shape = (len(stack), rows, cols, *sides[2:])
+    n_bytes, free = prod(out_shape) * dtype.itemsize, psutil.virtual_memory().available
+    if n_bytes > free and not is_device_array(stack):
+        raise MemoryError(
+            f"The output needs {n_bytes:,} bytes and {free:,} are free; use a smaller margin or "
+            "fewer frames."
+        )
+    if select_backend(device, stack) == "cpu":
+        return _warp_on_cpu(stack, shifted, filler, out_shape, threads)
+    out = _warp_on_gpu(stack, shifted, filler, out_shape)
+    return out if is_device_array(stack) else to_host(out)
+
+
+def checked_matrices(matrices: ArrayLike, count: int) -> HostArray:
+    """`matrices` as float64, if there is a finite one for each of `count` frames."""
+    values = to_host(matrices).astype(float)
+    if values.shape != (count, 3, 3):
+        raise ValueError(
+            f"Give a 3 x 3 matrix for each of {count} frames, not shape {values.shape}."
+        )
+    if not np.isfinite(values).all():
+        raise ValueError("A matrix holds NaN or infinity; give finite numbers.")
+    return values
+
+
+def fill_value(fill: float, dtype: np.dtype[Any]) -> HostArray:
+    """`fill` as an array of one pixel, if `dtype` can hold it."""
+    given = np.array([fill])
+    if given.shape == (1,) and given.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            value = given.astype(dtype)
+        is_rounded = dtype.kind == "f" and np.isfinite(value[0]) == np.isfinite(given[0])
+        if is_rounded or value.item() == given.item():
+            return value
+    raise ValueError(f"fill must be a value that {dtype} can hold, not {fill!r}.")
+
+
+def _ceiling(dtype: np.dtype[Any]) -> float:
+    """For integers, the largest float64 that they hold."""
+    if dtype.kind == "f":
+        return 0.0
+    top = 1 if dtype.kind == "b" else np.iinfo(dtype).max
+    return float(top if float(top) == top else np.nextafter(float(top), 0))
+
+
+def _warp_on_cpu(
+    frames: HostArray, matrices: HostArray, fill: HostArray, shape: tuple[int, ...], threads: int
+) -> HostArray:
+    from gpukernels.sift.numba_kernels.warping import warp_rows
+
+    # Numba has no float16, and would not round to a boolean.
+    working = {"e": np.dtype("f4"), "?": np.dtype("u1")}.get(fill.dtype.char, fill.dtype)
+    out = np.empty(shape, working)
+    constants = (fill.astype(working), _ceiling(fill.dtype))
+    for frame, matrix, target in zip(frames, matrices, out, strict=True):
+        image = np.atleast_3d(np.require(frame, working, "CA")).view()
+        image.flags.writeable = False  # One compiled version then serves all callers.
+        work = partial(warp_rows, image, matrix, *constants, out=np.atleast_3d(target))
+        for_each_span(work, shape[1], max(1, _PIXELS_WORTH_A_THREAD // shape[2]), threads)
+    return out.astype(fill.dtype, copy=False)
+
+
+def _warp_on_gpu(
+    frames: Array, matrices: HostArray, fill: HostArray, shape: tuple[int, ...]
+) -> Any:
+    cupy, dtype = load_cupy(), fill.dtype
+    out = cupy.empty(shape, dtype)
+    for start in range(0, len(out), _MAX_FRAMES_PER_LAUNCH):
+        part = slice(start, start + _MAX_FRAMES_PER_LAUNCH)
+        pixels = (
+            as_bytes(on_device(frames[part])),
+            kind_of(dtype),
+            dtype.itemsize,
+            prod(shape[3:]),
+        )
+        how = (on_device(matrices[part]), as_bytes(on_device(fill)), _ceiling(dtype))
+        MODULE.kernel("warp_frames").launch(
+            *(*pixels, *frames.shape[1:3], *how, as_bytes(out[part]), *shape[1:3]),
+            threads=(shape[2], shape[1], len(out[part])),
+            block=(32, 8),
+            stream=cupy.cuda.get_current_stream(),
+        )
+    return out
