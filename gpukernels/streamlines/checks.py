@@ -1,0 +1,89 @@
+"""Validation that the public functions share."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukernels.device.arrays import Array, HostArray, is_device_array, to_host
+
+
+def whole_number(name: str, value: object, least: int = 1, most: int = 2**63 - 1) -> int:
+    """`value` as an int, if it is one within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be from {least:,} to {most:,}, not {value}.")
+    return int(value)
+
+
+def real_number(name: str, value: object, least: float, most: float = math.inf) -> float:
+    """`value` as a float, if it is a finite one within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        bounds = f"finite and at least {least:g}" if most == math.inf else f"{least:g} to {most:g}"
+        raise ValueError(f"{name} must be {bounds}, not {value}.")
+    return float(value)
+
+
+def positive_number(name: str, value: object) -> float:
+    """`value` as a float, if it is finite and above zero."""
+    if isinstance(value, Real) and not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and above 0, not {value}.")
+    return real_number(name, value, 0)
+
+
+def pixel_sides(pixel_size: Any) -> tuple[float, float]:
+    """``(dx, dy)`` from one number or two. Their signs are kept."""
+    sides = np.atleast_1d(pixel_size)
+    if sides.shape not in ((1,), (2,)) or sides.dtype.kind not in "iuf":
+        raise TypeError(f"pixel_size must be a number or (dx, dy), not {pixel_size!r}.")
+    dx, dy = float(sides[0]), float(sides[-1])
+    if not all(1e-30 < abs(side) < 1e30 for side in (dx, dy)) or not 1e-3 <= abs(dx / dy) <= 1e3:
+        raise ValueError(
+            f"pixel_size must be finite and not 0, with sides at most 1,000 to 1, not {pixel_size}."
+        )
+    return dx, dy
+
+
+def raster_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """`shape`, if a raster can have it."""
+    if len(shape) != 2 or min(shape) < 2:
+        raise ValueError(f"A raster needs two dimensions, each of 2 cells or more, not {shape}.")
+    return shape[0], shape[1]
+
+
+def real_array(name: str, values: Any) -> HostArray:
+    """`values` in host memory, with any mask kept."""
+    array = values if isinstance(values, np.ma.MaskedArray) else to_host(values)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
+    return array
+
+
+def as_mask(name: str, values: Any, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    """True where `values` is neither zero, NaN nor masked."""
+    array = values.filled(0) if isinstance(values, np.ma.MaskedArray) else to_host(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold booleans or numbers, not {array.dtype}.")
+    if array.shape != shape:
+        raise ValueError(f"{name} must have the raster's shape {shape}, not {array.shape}.")
+    mask: NDArray[np.bool_] = (array != 0) & (array == array)
+    return mask
+
+
+def as_seeds(seeds: Any) -> Array:
+    """``(n, 2)`` real numbers, left on the device if they are there."""
+    if not is_device_array(seeds):
+        seeds = real_array("seeds", seeds)
+        if isinstance(seeds, np.ma.MaskedArray):
+            seeds = np.ma.filled(seeds.astype(np.float64), np.nan)
+        seeds = seeds.reshape(0, 2) if seeds.shape == (0,) else seeds
+    elif seeds.dtype.kind not in "iuf":
+        raise TypeError(f"seeds must hold real numbers, not {seeds.dtype}.")
+    if seeds.ndim != 2 or seeds.shape[1] != 2:
+        raise ValueError(f"seeds must have shape (n, 2), as column and row, not {seeds.shape}.")
+    return seeds

@@ -1,0 +1,1 @@
+"""Numba kernels: filling (`flood`), building the field (`terrain`) and tracing (`advance`)."""

@@ -1,0 +1,280 @@
+"""Trace lines across one window on one thread.
+
+A line is one long chain of dependent operations, so `N_LANES` of them advance together, a *turn*
+at a time. A turn is a few short passes over the lanes, which the processor can overlap. No pass
+branches on what a line is doing: every lane works out both a Heun step and a piece of a rescue,
+and keeps one. Lanes from `live` up are idle, and stay where they are.
+"""
+
+from numba import njit
+from numpy import float32, int32, uint64
+
+from gpukernels._lanes import WIDTH, Lanes, bits, convert, load, round_to_even, select, store
+from gpukernels.device.arrays import HostArray
+from gpukernels.streamlines.layout import (
+    BESIDE_BLOCKED,
+    BLOCKED,
+    FRACTION_BITS,
+    HALF,
+    HALO,
+    MOMENT_SHIFT,
+    NO_NEIGHBOUR,
+    ONE,
+    PATH_SHIFT,
+    RUNNING,
+    STATUS,
+    UP_SHIFT,
+    Rules,
+)
+from gpukernels.streamlines.numba_kernels.flight import (
+    N_LANES,
+    Flight,
+    enter,
+    helper,
+    leave,
+    settle,
+)
+from gpukernels.streamlines.numba_kernels.simd import gather, lowest_bit, sqrt, xor
+
+# A sample whose squared length is below this has no direction.
+_VANISHING = 2.0**-80
+
+_inline = njit(error_model="numpy", _nrt=False, forceinline=True)
+
+
+@njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+def advance(
+    lines: HostArray,
+    origin: tuple[int, int],
+    vectors: HostArray,
+    cells: HostArray,
+    rules: Rules,
+    sums: HostArray,
+    deltas: HostArray,
+    scratch: HostArray,
+) -> None:
+    """Advance the running `lines`, all in the window, until each ends or leaves it.
+
+    `origin` is the position of the halo's corner. `sums` (cells, 2) and `deltas` (steps, 2) are
+    left out if empty. `scratch` is one zeroed record of `FLIGHT_DTYPE`.
+    """
+    lanes = scratch[0]
+    for lane in range(N_LANES):
+        lanes.x[lane] = lanes.y[lane] = HALO * ONE
+    live = waiting = 0
+    while True:
+        while live < N_LANES and waiting < len(lines):
+            line = lines[waiting]
+            if line[STATUS] == RUNNING and enter(lanes, live, line, origin, cells, rules):
+                lanes.line[live] = waiting
+                live += 1
+            waiting += 1
+        if not live:
+            return
+
+        _probe(lanes, live, vectors, rules)
+        _choose_moves(lanes, live, vectors, rules)
+        doubtful = _look_ahead(lanes, live, cells, rules)
+        while doubtful:
+            settle(lanes, lowest_bit(doubtful), cells, rules)
+            doubtful &= doubtful - uint64(1)
+        if len(deltas):
+            _record(lanes, live, deltas)
+        done = _move(lanes, live, cells, rules)
+        _deposit(lanes, live, sums)
+
+        # The last lane fills each gap. Going down, it has always been seen to already.
+        lane = live
+        while done:
+            lane -= 1
+            if done >> uint64(lane):
+                done ^= uint64(1) << uint64(lane)
+                leave(lanes, lane, lines[lanes.line[lane]], origin)
+                live -= 1
+                if lane < live:
+                    last = lines[lanes.line[live]]
+                    leave(lanes, live, last, origin)
+                    enter(lanes, lane, last, origin, cells, rules)
+                    lanes.line[lane] = lanes.line[live]
+                lanes.status[live] = 0
+
+
+@_inline
+def _probe(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
+    """Heun's first sample, and the place of the second."""
+    for at in range(0, live, WIDTH):
+        x, y = load(lanes.x, at), load(lanes.y, at)
+        u, v = _sample(lanes, at, vectors, x, y, rules, 0)
+        x += _nearest(u * rules.step)
+        y += _nearest(v * rules.step)
+        store(lanes.u, at, u)
+        store(lanes.v, at, v)
+        store(lanes.probe_x, at, x)
+        store(lanes.probe_y, at, y)
+        store(lanes.corner, at, _cell(x - HALF, y - HALF, vectors))
+
+
+@_inline
+def _choose_moves(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
+    """Heun's step or a piece of a rescue. A rescue with nowhere to go gives no move."""
+    for at in range(0, live, WIDTH):
+        probe_x, probe_y = load(lanes.probe_x, at), load(lanes.probe_y, at)
+        u, v = _sample(lanes, at, vectors, probe_x, probe_y, rules, 1)
+        store(lanes.u, at, load(lanes.u, at) + u)
+        store(lanes.v, at, load(lanes.v, at) + v)
+
+    neighbour_shift = 0 if rules.sign > 0 else UP_SHIFT
+    for at in range(0, live, WIDTH):
+        x, y, countdown = load(lanes.x, at), load(lanes.y, at), load(lanes.countdown, at)
+        u, v = load(lanes.u, at), load(lanes.v, at)
+        rescuing = (countdown == 0) | (u * u + v * v < 1)
+
+        aim_x, aim_y = load(lanes.aim_x, at), load(lanes.aim_y, at)
+        neighbour = load(lanes.flags, at) >> neighbour_shift & 15
+        has_neighbour = (neighbour < NO_NEIGHBOUR) | (neighbour > NO_NEIGHBOUR)
+        takes_aim = rescuing & ((aim_x | aim_y) == 0) & has_neighbour
+        aim_x = select(takes_aim, ((neighbour & 3) << FRACTION_BITS) - HALF - (x & ONE - 1), aim_x)
+        aim_y = select(takes_aim, (neighbour >> 2 << FRACTION_BITS) - HALF - (y & ONE - 1), aim_y)
+        to_x, to_y = _real(aim_x), _real(aim_y)
+        distance = sqrt(to_x * to_x + to_y * to_y)
+        share = select(distance > rules.step, rules.step / distance, 1)
+
+        half_step = rules.step * float32(0.5)
+        running = load(lanes.status, at) == RUNNING
+        move_x = select(running, _nearest(select(rescuing, to_x * share, u * half_step)), 0)
+        move_y = select(running, _nearest(select(rescuing, to_y * share, v * half_step)), 0)
+        store(lanes.move_x, at, move_x)
+        store(lanes.move_y, at, move_y)
+        store(lanes.aim_x, at, select(rescuing, aim_x - move_x, 0))
+        store(lanes.aim_y, at, select(rescuing, aim_y - move_y, 0))
+        # A negative countdown, as on a field without heights, never reaches a check.
+        store(lanes.countdown, at, select(rescuing, 0, select(countdown > 0, countdown - 1, -1)))
+        store(lanes.next_cell, at, _cell(x + move_x, y + move_y, vectors))
+
+
+@_inline
+def _look_ahead(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
+    """Measure each move and read the cell it ends in. Returns the lanes to `settle`, as bits."""
+    doubtful = uint64(0)
+    for at in range(0, live, WIDTH):
+        x, y = load(lanes.x, at), load(lanes.y, at)
+        move_x, move_y = load(lanes.move_x, at), load(lanes.move_y, at)
+        across, along = _real(move_x) * rules.x_scale, _real(move_y) * rules.y_scale
+        piece = _nearest(sqrt(across * across + along * along))
+        height, flags = gather(cells, lanes.next_cell, at, 0, 2)
+        store(lanes.piece, at, piece)
+        store(lanes.next_height, at, height * rules.sign)
+        store(lanes.next_flags, at, flags)
+
+        diagonal = (xor(x, x + move_x) >= ONE) & (xor(y, y + move_y) >= ONE)
+        obstacles = flags & BLOCKED | select(diagonal, flags & BESIDE_BLOCKED, 0)
+        may_end = (obstacles > 0) | ((move_x | move_y) == 0) | (piece >= load(lanes.room, at))
+        doubtful |= uint64(bits(may_end)) << uint64(at)
+    return doubtful & ~uint64(0) >> uint64(N_LANES - live)
+
+
+@_inline
+def _move(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
+    """Move, and check the height where that is due. Returns the lanes that are done, as bits."""
+    done = uint64(0)
+    right, bottom = (cells.shape[1] - HALO) * ONE, (cells.shape[0] - HALO) * ONE
+    for at in range(0, live, WIDTH):
+        x, y = load(lanes.x, at), load(lanes.y, at)
+        move_x, move_y = load(lanes.move_x, at), load(lanes.move_y, at)
+        store(lanes.middle_cell, at, _cell(x + (move_x >> 1), y + (move_y >> 1), cells))
+        x += move_x
+        y += move_y
+        store(lanes.x, at, x)
+        store(lanes.y, at, y)
+        store(lanes.corner, at, _cell(x - HALF, y - HALF, cells))
+        store(lanes.flags, at, load(lanes.next_flags, at))
+        store(lanes.room, at, load(lanes.room, at) - load(lanes.piece, at))
+        steps = load(lanes.steps, at)
+        store(lanes.steps, at, select((move_x | move_y) == 0, steps, steps + 1))
+
+        countdown, mark = load(lanes.countdown, at), load(lanes.mark, at)
+        height = load(lanes.next_height, at)
+        due = (countdown | load(lanes.aim_x, at) | load(lanes.aim_y, at)) == 0
+        lower = due & (height < mark)
+        store(lanes.mark, at, select(lower, height, mark))
+        store(lanes.countdown, at, select(lower, rules.check_interval, countdown))
+
+        away = (x < HALO * ONE) | (y < HALO * ONE) | (x >= right) | (y >= bottom)
+        done |= uint64(bits(away | (load(lanes.status, at) > RUNNING))) << uint64(at)
+    return done & ~uint64(0) >> uint64(N_LANES - live)
+
+
+@_inline
+def _deposit(lanes: Flight, live: int, sums: HostArray) -> None:
+    """Credit each piece, and its moment about the seed, to the cell of its midpoint."""
+    if len(sums):
+        for lane in range(uint64(live)):
+            piece, cell = uint64(lanes.piece[lane]), uint64(lanes.middle_cell[lane])
+            moment = piece * (uint64(2 * lanes.length[lane]) + piece)
+            sums[cell, 0] += piece
+            sums[cell, 1] += moment + uint64(1 << MOMENT_SHIFT) >> uint64(MOMENT_SHIFT + 1)
+    for lane in range(uint64(live)):
+        lanes.length[lane] += lanes.piece[lane]
+
+
+@helper
+def _record(lanes: Flight, live: int, deltas: HostArray) -> None:
+    """Differences of rounded positions, so that decoding never drifts."""
+    for lane in range(live):
+        move_x, move_y = lanes.move_x[lane], lanes.move_y[lane]
+        at = lanes.path[lane] + lanes.steps[lane]
+        if (move_x or move_y) and at < lanes.path_end[lane]:
+            x, y = lanes.x[lane] + (1 << PATH_SHIFT - 1), lanes.y[lane] + (1 << PATH_SHIFT - 1)
+            deltas[at, 0] = (x + move_x >> PATH_SHIFT) - (x >> PATH_SHIFT)
+            deltas[at, 1] = (y + move_y >> PATH_SHIFT) - (y >> PATH_SHIFT)
+
+
+@_inline
+def _sample(
+    lanes: Flight, at: int, vectors: HostArray, x: Lanes, y: Lanes, rules: Rules, stage: int
+) -> tuple[Lanes, Lanes]:
+    """The field's direction at positions whose upper left cell centre is `lanes.corner`."""
+    right = _real(x - HALF & ONE - 1) * (1 / ONE)
+    down = _real(y - HALF & ONE - 1) * (1 / ONE)
+    u00, v00, u01, v01 = gather(vectors, lanes.corner, at, 0, 4)
+    u10, v10, u11, v11 = gather(vectors, lanes.corner, at, vectors.shape[1], 4)
+    u0, v0 = u00 + (u10 - u00) * down, v00 + (v10 - v00) * down
+    u1, v1 = u01 + (u11 - u01) * down, v01 + (v11 - v01) * down
+    u, v = _with_length(u0 + (u1 - u0) * right, v0 + (v1 - v0) * right, float32(rules.sign))
+    if rules.jitter > 0:
+        counter = (load(lanes.steps, at) << 1) + stage + load(lanes.key_low, at)
+        noise = _scramble(xor(_scramble(counter), load(lanes.key_high, at)))
+        u += (_real(noise & 0xFFFF) - 32767.5) * 2.0**-16 * rules.jitter
+        v += (_real(noise >> 16 & 0xFFFF) - 32767.5) * 2.0**-16 * rules.jitter
+        u, v = _with_length(u, v, float32(1))
+    return u, v
+
+
+@_inline
+def _with_length(u: Lanes, v: Lanes, length: float32) -> tuple[Lanes, Lanes]:
+    squared = u * u + v * v
+    scale = select(squared > _VANISHING, length / sqrt(squared), 0)
+    return u * scale, v * scale
+
+
+@_inline
+def _scramble(word: Lanes) -> Lanes:
+    """MurmurHash3's finaliser. The masks undo the sign that shifting lanes brings in."""
+    word = xor(word, word >> 16 & 0xFFFF) * 0x85EBCA6B
+    word = xor(word, word >> 13 & 0x7FFFF) * 0xC2B2AE35
+    return xor(word, word >> 16 & 0xFFFF)
+
+
+@_inline
+def _cell(x: Lanes, y: Lanes, raster: HostArray) -> Lanes:
+    return (y >> FRACTION_BITS) * raster.shape[1] + (x >> FRACTION_BITS)
+
+
+@_inline
+def _real(whole: Lanes) -> Lanes:
+    return convert(whole, float32)
+
+
+@_inline
+def _nearest(real: Lanes) -> Lanes:
+    return convert(round_to_even(real), int32)
