@@ -1,7 +1,26 @@
-"""A histogram for every pixel of a frame stack."""
+"""A histogram for every pixel of a frame stack, the pedestal before it and the peak fit after."""
 
 from gpukernels.histogram.axis import Axis
+from gpukernels.histogram.corrections import Corrections, Drift
 from gpukernels.histogram.counts import SaturationWarning, add_saturating
+from gpukernels.histogram.dark_sums import DarkStatistics, DarkSums
 from gpukernels.histogram.histogram import PixelHistogram
+from gpukernels.histogram.model import FitStatus, peak_model
+from gpukernels.histogram.peaks import PeakFit, fit_peaks
+from gpukernels.histogram.pedestal import Pedestal
 
-__all__ = ["Axis", "PixelHistogram", "SaturationWarning", "add_saturating"]
+__all__ = [
+    "Axis",
+    "Corrections",
+    "DarkStatistics",
+    "DarkSums",
+    "Drift",
+    "FitStatus",
+    "PeakFit",
+    "Pedestal",
+    "PixelHistogram",
+    "SaturationWarning",
+    "add_saturating",
+    "fit_peaks",
+    "peak_model",
+]

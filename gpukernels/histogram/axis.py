@@ -72,10 +72,12 @@ class Axis:
         return halves[:-1] + halves[1:]
 
 
-def slot_table(axis: Axis, dtype: np.dtype[Any]) -> NDArray[np.uint32]:
+def slot_table(axis: Axis, dtype: np.dtype[Any], invalid: float = math.nan) -> NDArray[np.uint32]:
     """The slot of every value of an 8- or 16-bit dtype, indexed by the value's bits."""
     bits = np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}")
-    return np.searchsorted(axis.edges(), bits.view(dtype), side="right").astype(np.uint32)
+    table = np.searchsorted(axis.edges(), bits.view(dtype), side="right").astype(np.uint32)
+    table[bits.view(dtype) == invalid] = axis.n_bins + 2
+    return table
 
 
 class ShiftRule(NamedTuple):

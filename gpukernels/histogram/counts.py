@@ -1,5 +1,6 @@
 """The dtypes of frames and counts, and counting that stops at a dtype's maximum."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,11 @@ def counter_dtype(storage_dtype: np.dtype[Any]) -> np.dtype[Any]:
 def kernel_dtype(frame_dtype: np.dtype[Any]) -> np.dtype[Any]:
     """What kernels see: 8- and 16-bit samples only index a table, so their sign is irrelevant."""
     return np.dtype(f"u{frame_dtype.itemsize}") if frame_dtype.itemsize <= 2 else frame_dtype
+
+
+def bits_of(value: float, dtype: np.dtype[Any]) -> int:
+    """A value of an 8- or 16-bit dtype as `kernel_dtype` shows it, or -1 for NaN."""
+    return -1 if math.isnan(value) else int(value) % (1 << 8 * dtype.itemsize)
 
 
 def add_saturating(first: HostArray, second: HostArray) -> HostArray:

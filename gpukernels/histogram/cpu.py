@@ -6,9 +6,10 @@ import numpy as np
 
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import for_each_span, threaded_copy
-from gpukernels.histogram import numba_kernels
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, shift_rule, slot_table
-from gpukernels.histogram.counts import add_saturating, kernel_dtype
+from gpukernels.histogram.corrections import Maps
+from gpukernels.histogram.counts import add_saturating, bits_of, kernel_dtype
+from gpukernels.histogram.numba_kernels import corrected, counting
 
 _SAMPLES_WORTH_A_THREAD = 1 << 20
 _COUNTERS_PER_MERGE_STEP = 1 << 18
@@ -17,31 +18,41 @@ _COUNTERS_PER_MERGE_STEP = 1 << 18
 class CpuCounter:
     """Holds the counts in host memory."""
 
-    def __init__(self, n_pixels: int, axis: Axis, dtype: np.dtype[Any], threads: int) -> None:
+    def __init__(
+        self, n_pixels: int, axis: Axis, dtype: np.dtype[Any], maps: Maps | None, threads: int
+    ) -> None:
         self._axis = axis
+        self._first_maps = maps
+        self._maps = maps._replace(pedestal=maps.pedestal.copy()) if maps and maps.weight else maps
         self._threads = threads
         self._counts = np.zeros((n_pixels, axis.n_bins), dtype)
         self._outside = np.zeros((3, n_pixels), np.uint64)
         self._batch: HostArray = np.empty(0)
         self._gathered = 0
 
-    def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        """Get ready for frames of `dtype`."""
+    def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any], invalid: float) -> None:
+        """Get ready for frames of `dtype`, in which the value `invalid` is not data."""
         self._batch = np.empty(batch_shape, dtype)  # costs nothing until it is written
+        self._sample_dtype = dtype if self._maps else kernel_dtype(dtype)
         self._kernel: Any
         self._binning: tuple[Any, ...]
-        if dtype.itemsize > 2:
-            self._kernel = numba_kernels.count_by_edges
-            self._binning = (self._axis.edges(), nearest_edge_scale(self._axis))
-        elif rule := shift_rule(table := slot_table(self._axis, dtype), dtype):
-            self._kernel, self._binning = numba_kernels.count_by_shift, (rule,)
+        by_edges = (invalid, self._axis.edges(), nearest_edge_scale(self._axis))
+        if self._maps:
+            self._kernel, self._binning = corrected.count_corrected, (self._maps, *by_edges)
+        elif dtype.itemsize > 2:
+            self._kernel, self._binning = counting.count_by_edges, by_edges
+        elif rule := shift_rule(slot_table(self._axis, dtype), dtype):
+            self._kernel, self._binning = counting.count_by_shift, (rule, bits_of(invalid, dtype))
         else:
-            self._kernel, self._binning = numba_kernels.count_by_table, (table,)
+            table = slot_table(self._axis, dtype, invalid)
+            self._kernel, self._binning = counting.count_by_table, (table,)
 
     def add(self, frames: HostArray) -> None:
         """Count long, plain stacks where they lie; gather others into batches first."""
         plain = frames.flags.c_contiguous and frames.flags.aligned and frames.dtype.isnative
         if plain and 2 * len(frames) >= len(self._batch):
+            if self._maps and self._maps.weight:
+                self._flush()  # a tracked pedestal must see the frames in order
             self._count(frames)
             return
         while len(frames):
@@ -55,6 +66,13 @@ class CpuCounter:
         """The live (pixels, n_bins) counts and (3, pixels) samples outside the bins."""
         self._flush()
         return self._counts, self._outside
+
+    def running_total(self) -> HostArray:
+        """A copy of the tracked pedestal's total, (pixels,)."""
+        assert self._maps
+        self._flush()
+        total: HostArray = self._maps.pedestal[0].copy()
+        return total
 
     def samples_kept(self) -> HostArray:
         """Per pixel, the sum of all counters."""
@@ -82,6 +100,8 @@ class CpuCounter:
         self._gathered = 0
         self._counts[...] = 0
         self._outside[...] = 0
+        if self._maps and self._first_maps:
+            self._maps.pedestal[0] = self._first_maps.pedestal[0]
 
     def close(self) -> None:
         """Nothing is held but ordinary arrays."""
@@ -92,16 +112,16 @@ class CpuCounter:
             self._count(self._batch[:gathered])
 
     def _count(self, frames: HostArray) -> None:
-        samples = frames.reshape(len(frames), -1).view(kernel_dtype(frames.dtype))
+        samples = frames.reshape(len(frames), -1).view(self._sample_dtype)
         samples.flags.writeable = False  # one compiled version then serves all callers
-        passes = -(-len(samples) // numba_kernels.frames_per_pass(self._axis.n_bins))
+        passes = -(-len(samples) // counting.frames_per_pass(self._axis.n_bins))
         pieces = np.array_split(samples, passes)
 
         def count_pixels(start: int, stop: int) -> None:
-            panel = numba_kernels.new_panel(len(pieces[0]), self._axis.n_bins)
+            panel = counting.new_panel(len(pieces[0]), self._axis.n_bins)
             for piece in pieces:
                 output = (panel[: len(piece)], self._counts, self._outside)
                 self._kernel(piece, start, stop, *self._binning, *output)
 
         threads = min(self._threads, 1 + samples.size // _SAMPLES_WORTH_A_THREAD)
-        for_each_span(count_pixels, samples.shape[1], numba_kernels.PANEL_PIXELS, threads)
+        for_each_span(count_pixels, samples.shape[1], counting.PANEL_PIXELS, threads)

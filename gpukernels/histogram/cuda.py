@@ -1,4 +1,4 @@
-"""Per-pixel counting on the GPU: the host side of ``histogram.cu``."""
+"""Per-pixel counting on the GPU: the host side of ``histogram.cu`` and ``corrected.cu``."""
 
 from itertools import product
 from pathlib import Path
@@ -12,6 +12,7 @@ from gpukernels.device.arrays import (
     DeviceArray,
     HostArray,
     Stream,
+    copy_to_device,
     copy_to_host,
     fill_with_zeros,
     is_device_array,
@@ -22,7 +23,8 @@ from gpukernels.device.pinning import is_partly_pinned
 from gpukernels.device.signature import cuda_type
 from gpukernels.device.uploader import BatchUploader
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
-from gpukernels.histogram.counts import MAX_FRAMES_PER_PASS, kernel_dtype
+from gpukernels.histogram.corrections import Maps
+from gpukernels.histogram.counts import FRAME_DTYPES, MAX_FRAMES_PER_PASS, kernel_dtype
 
 _SAMPLES = ("u8", "u16", "u32", "i32", "float", "double")
 _COUNTS = ("u8", "u16", "u32", "u64")
@@ -34,6 +36,11 @@ MODULE = CudaModule(
         "count_in_tiles": product(_SAMPLES, _COUNTS),
         "add_counts": product(_COUNTS),
     },
+)
+_EACH_FRAME_TYPE = [(cuda_type(dtype),) for dtype in FRAME_DTYPES]
+CORRECTED = CudaModule(
+    Path(__file__).with_name("corrected.cu"),
+    {"correct_in_place": _EACH_FRAME_TYPE, "correct_in_tiles": _EACH_FRAME_TYPE},
 )
 
 _TILE_PIXELS = 32
@@ -56,7 +63,13 @@ class CudaCounter:
     """Holds the counts in device memory."""
 
     def __init__(
-        self, n_pixels: int, axis: Axis, dtype: np.dtype[Any], threads: int, budget: int | None
+        self,
+        n_pixels: int,
+        axis: Axis,
+        dtype: np.dtype[Any],
+        maps: Maps | None,
+        threads: int,
+        budget: int | None,
     ) -> None:
         self._axis = axis
         self._threads = threads
@@ -68,20 +81,34 @@ class CudaCounter:
         self._tile_bytes = (axis.n_bins + 4) // 2 * _TILE_PIXELS * 4
         self._uploader: BatchUploader | None = None
         self._highest_possible_count = 0
+        self._maps = maps
+        self._is_tracking = bool(maps and maps.weight)
+        self._on_device = [
+            workspace.upload(plane, "the correction maps")
+            for plane in ((maps.pedestal, maps.gain, maps.gate) if maps else ())
+        ]
 
-    def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        """Get ready for frames of `dtype`."""
-        self._batch_shape, self._dtype = batch_shape, dtype
-        table = slot_table(self._axis, dtype) if dtype.itemsize <= 2 else np.zeros(1, np.uint32)
-        self._table = self._workspace.upload(table, "the table of bins")
-        types = cuda_type(kernel_dtype(dtype)), cuda_type(self._counts.dtype)
+    def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any], invalid: float) -> None:
+        """Get ready for frames of `dtype`, in which the value `invalid` is not data."""
+        self._batch_shape, self._dtype, self._invalid = batch_shape, dtype, invalid
+        self._sample_dtype = dtype if self._maps else kernel_dtype(dtype)
         with self._workspace.device:
+            if self._maps:
+                self._in_place = CORRECTED.kernel("correct_in_place", cuda_type(dtype))
+                self._in_tiles = CORRECTED.kernel("correct_in_tiles", cuda_type(dtype))
+                return
+            by_table = dtype.itemsize <= 2
+            table = slot_table(self._axis, dtype, invalid) if by_table else np.zeros(1, np.uint32)
+            self._table = self._workspace.upload(table, "the table of bins")
+            types = cuda_type(self._sample_dtype), cuda_type(self._counts.dtype)
             self._in_place = MODULE.kernel("count_in_place", *types)
             self._in_tiles = MODULE.kernel("count_in_tiles", *types)
 
     def add(self, frames: Array) -> None:
         """Queue `frames` for counting. They may be overwritten once this returns."""
         if is_device_array(frames):
+            if self._is_tracking:
+                self.totals()  # a tracked pedestal must see waiting frames first
             self._add_from_device(frames)
             return
         with self._workspace.device:
@@ -98,6 +125,11 @@ class CudaCounter:
                 self._uploader.flush(self._count_batch)
             with self._workspace.callers_stream():
                 return self._counts, self._outside
+
+    def running_total(self) -> HostArray:
+        """A copy of the tracked pedestal's total, (pixels,)."""
+        self.totals()
+        return to_host(self._on_device[0][0])
 
     def samples_kept(self) -> HostArray:
         """Per pixel, the sum of all counters."""
@@ -149,12 +181,15 @@ class CudaCounter:
                 self._uploader.flush(lambda batch: None)
             fill_with_zeros(self._counts, self._workspace.stream)
             fill_with_zeros(self._outside, self._workspace.stream)
+            if self._maps and self._is_tracking:
+                copy_to_device(self._on_device[0], self._maps.pedestal, self._workspace.stream)
         self._highest_possible_count = 0
 
     def close(self) -> None:
         """Wait for the GPU and release everything held on it."""
         self._workspace.close()
         self._counts = self._outside = self._edges = self._table = self._uploader = None
+        self._on_device = []
 
     def _require_own_gpu(self, array: DeviceArray, subject: str) -> None:
         if array.device.id != self._workspace.device.id:
@@ -195,7 +230,7 @@ class CudaCounter:
         self._count(frames, self._workspace.stream)
 
     def _count(self, frames: DeviceArray, stream: Stream) -> None:
-        samples = frames.view(kernel_dtype(frames.dtype))
+        samples = frames.view(self._sample_dtype)
         for start in range(0, len(samples), MAX_FRAMES_PER_PASS):
             batch = samples[start : start + MAX_FRAMES_PER_PASS]
             key = (self._in_tiles.name, self._counts.shape, len(batch))
@@ -206,7 +241,8 @@ class CudaCounter:
         """The shapes worth timing, the likeliest first."""
         shapes = [LaunchShape(False, block) for block in self._in_place.fitting_blocks(128)]
         if (
-            self._tile_bytes <= self._in_tiles.max_shared_bytes
+            not self._is_tracking  # a tile's warps take frames out of order
+            and self._tile_bytes <= self._in_tiles.max_shared_bytes
             and n_frames * _BINS_PER_FRAME_WORTH_TILES >= self._axis.n_bins
         ):
             blocks = self._in_tiles.fitting_blocks(512, 256, 1024)
@@ -216,8 +252,18 @@ class CudaCounter:
     def _launch(self, batch: DeviceArray, shape: LaunchShape, stream: Stream) -> None:
         n_pixels, n_bins = self._counts.shape
         self._highest_possible_count += len(batch)
-        binning = (self._table, self._edges, self._scale, n_bins)
-        arguments = (batch, len(batch), n_pixels, *binning, self._counts, self._outside)
+        reading: tuple[Any, ...]
+        counters: tuple[Any, ...]
+        tracking: tuple[Any, ...] = ()
+        if maps := self._maps:
+            pedestal, gain, gate = self._on_device
+            reading = (pedestal, gain, len(maps.pedestal) > 1, maps.has_gain)
+            tracking = (gate, maps.weight)
+            counters = (self._counts.view(np.uint8), self._counts.dtype.itemsize)
+        else:
+            reading, counters = (self._table,), (self._counts,)
+        binning = (self._invalid, self._edges, self._scale, n_bins)
+        arguments = (batch, len(batch), n_pixels, *reading, *binning, *counters, self._outside)
         if shape.tiled:
             self._in_tiles.launch(
                 *arguments,
@@ -229,5 +275,10 @@ class CudaCounter:
         else:
             may_saturate = self._highest_possible_count > np.iinfo(self._counts.dtype).max
             self._in_place.launch(
-                *arguments, may_saturate, threads=n_pixels, block=shape.block, stream=stream
+                *arguments,
+                may_saturate,
+                *tracking,
+                threads=n_pixels,
+                block=shape.block,
+                stream=stream,
             )

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,6 +12,14 @@ from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array
 from gpukernels.device.threads import default_threads
 from gpukernels.histogram.axis import Axis, positive_integer
+from gpukernels.histogram.corrections import (
+    Corrections,
+    Drift,
+    invalid_sample,
+    kernel_maps,
+    needs_maps,
+    require_stage_bits,
+)
 from gpukernels.histogram.counts import (
     FRAME_DTYPES,
     INVALID,
@@ -23,6 +32,7 @@ from gpukernels.histogram.counts import (
     one_of,
 )
 from gpukernels.histogram.cuda import CudaCounter
+from gpukernels.histogram.frames import accept_dtype, as_stack
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu import CpuCounter
@@ -56,6 +66,8 @@ class PixelHistogram:
     dtype
         The frames' dtype: an 8-, 16- or 32-bit integer, float32 or float64. By default, that of
         the first frames. Frames of any other dtype are refused, never converted.
+    corrections
+        A pedestal, gain, mask or invalid value to apply while counting. See `Corrections`.
     storage_dtype
         The dtype of `values`: uint8, uint16, uint32, uint64, float32 or float64. Integer counts
         stop at their maximum. Float counts are kept as uint64 and rounded when read.
@@ -89,6 +101,7 @@ class PixelHistogram:
         xmax: float,
         dtype: DTypeLike | None = None,
         *,
+        corrections: Corrections | None = None,
         storage_dtype: DTypeLike = "uint32",
         batch_size: int | None = None,
         device: Device = "auto",
@@ -105,6 +118,13 @@ class PixelHistogram:
         threads = default_threads() if threads is None else positive_integer("threads", threads)
         if gpu_memory_limit is not None:
             gpu_memory_limit = positive_integer("gpu_memory_limit", gpu_memory_limit)
+        if not isinstance(corrections, Corrections | None):
+            raise TypeError(f"corrections must be Corrections, not {type(corrections).__name__}.")
+        self._corrections = wanted = corrections or Corrections()
+        maps = kernel_maps(wanted, self._frame_shape) if needs_maps(wanted) else None
+        self._has_stages = maps is not None and len(maps.pedestal) > 1
+        if self._dtype is not None:
+            self._accept_dtype(self._dtype)
         self._backend = select_backend(device)
         self._n_frames = 0
         self._is_prepared = self._results_on_device = False
@@ -114,11 +134,11 @@ class PixelHistogram:
         counters = counter_dtype(self._storage_dtype)
         self._open_counter: CpuCounter | CudaCounter | None
         if self._backend == "gpu":
-            self._open_counter = CudaCounter(*layout, counters, threads, gpu_memory_limit)
+            self._open_counter = CudaCounter(*layout, counters, maps, threads, gpu_memory_limit)
         else:
             from gpukernels.histogram import cpu  # Numba takes a while to import.
 
-            self._open_counter = cpu.CpuCounter(*layout, counters, threads)
+            self._open_counter = cpu.CpuCounter(*layout, counters, maps, threads)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -178,7 +198,8 @@ class PixelHistogram:
             if not self._is_prepared:
                 frame_bytes = self._frame_shape[0] * self._frame_shape[1] * dtype.itemsize
                 batch_size = self._batch_size or default_batch_size(frame_bytes, self._backend)
-                counter.prepare((batch_size, *self._frame_shape), dtype)
+                invalid = invalid_sample(self._corrections.invalid_value, dtype)
+                counter.prepare((batch_size, *self._frame_shape), dtype, invalid)
                 self._dtype, self._is_prepared = dtype, True
             if len(stack):
                 counter.add(stack)
@@ -224,7 +245,7 @@ class PixelHistogram:
         return self._outside(OVERFLOW)
 
     def invalid(self) -> Array:
-        """NaN samples, as ``(rows, cols)`` uint64."""
+        """Samples that were NaN or that `corrections` ruled out, as ``(rows, cols)`` uint64."""
         return self._outside(INVALID)
 
     def saturated(self) -> Array:
@@ -234,8 +255,26 @@ class PixelHistogram:
             gpu = self._gpu_for_results()
             return gpu.as_result(lost) if gpu else lost
 
+    def drift(self) -> Drift:
+        """The tracked pedestal as it stands. Another histogram can carry on from it."""
+        with self._lock:
+            if self._corrections.drift is None:
+                raise ValueError("No pedestal is tracked; pass Corrections(drift=...).")
+            total = self._counter.running_total().reshape(self._frame_shape)
+            return replace(self._corrections.drift, total=total)
+
+    def pedestal_mean(self) -> Array:
+        """The tracked pedestal, as ``(rows, cols)`` float64. It is NaN for invalid pixels."""
+        with self._lock:
+            drift = self.drift()
+            mean = np.asarray(drift.total) * (1 / drift.n_darks)
+            gpu = self._gpu_for_results()
+            return gpu.as_result(mean) if gpu else mean
+
     def merge(self, other: "PixelHistogram") -> Self:
         """Add the counts of `other`, which is left as it is and may be on either back end.
+
+        The corrections may differ, as between runs with their own darks. Ours stay as they are.
 
         Raises
         ------
@@ -256,7 +295,7 @@ class PixelHistogram:
         return self
 
     def reset(self) -> None:
-        """Set every count to zero. Buffers stay allocated and registered."""
+        """Set every count to zero, and a tracked pedestal to its start. Buffers are kept."""
         with self._lock:
             self._counter.reset()
             self._n_frames = 0
@@ -308,31 +347,14 @@ class PixelHistogram:
         return self._open_counter
 
     def _as_stack(self, frames: Any) -> Array:
-        if isinstance(frames, np.ma.MaskedArray):
-            raise TypeError("A mask would be ignored; pass float frames with NaN where masked.")
-        if is_device_array(frames):
-            select_backend(self._backend, frames)
-        else:
-            frames = np.asarray(frames)
-        if frames.shape == self._frame_shape:
-            return frames[None]
-        if frames.shape[1:] != self._frame_shape:
-            rows, cols = self._frame_shape
-            raise ValueError(
-                f"Frames must have shape (n, {rows}, {cols}) or ({rows}, {cols}), "
-                f"not {frames.shape}."
-            )
-        return frames
+        return as_stack(frames, self._frame_shape, self._backend)
 
     def _accept_dtype(self, given: np.dtype[Any]) -> np.dtype[Any]:
-        if self._dtype is None:
-            return one_of("The frames' dtype", given, FRAME_DTYPES)
-        if given.name != self._dtype.name:
-            raise TypeError(
-                f"This histogram takes {self._dtype} frames, not {given.name}; "
-                "convert them yourself or create one with their dtype."
-            )
-        return self._dtype
+        dtype = accept_dtype(given, self._dtype, "histogram")
+        invalid_sample(self._corrections.invalid_value, dtype)
+        if self._has_stages:
+            require_stage_bits(dtype)
+        return dtype
 
     def _check_output(self, out: Array) -> None:
         if is_device_array(out):

@@ -86,3 +86,34 @@ def counted_many_times(frame, times, **options):
         if digit == "1":
             histogram.fill_histogram(frame)
     return histogram
+
+
+def corrected(frames, pedestal=None, gain=None, invalid_value=None, gain_stages=False):
+    """The float64 values that static corrections should bin."""
+    stage = np.array([0, 1, 3, 2])[frames >> 14] if gain_stages else np.zeros(frames.shape, int)
+    values = (frames & 0x3FFF if gain_stages else frames).astype(np.float64)
+
+    def by_stage(planes, neutral):
+        table = np.full((4, *frames.shape[1:]), np.nan)
+        if planes is None:
+            table[:3] = neutral
+        else:
+            planes = np.reshape(planes, (-1, *frames.shape[1:]))
+            table[: len(planes)] = planes
+        return np.take_along_axis(table, stage, axis=0)
+
+    offset, divisor = by_stage(pedestal, 0), by_stage(gain, 1)
+    valid = np.isfinite(offset) & np.isfinite(divisor) & (divisor != 0) & (frames != invalid_value)
+    with np.errstate(all="ignore"):
+        return np.where(valid, (values - offset) / divisor, np.nan)
+
+
+def tracked(frames, drift):
+    """The residuals, as float64, and the final total."""
+    total, residuals = np.array(drift.total, np.float64), []
+    gate = np.float32(drift.n_sigma) * np.float32(drift.noise)
+    for frame in frames:
+        mean = total * (1 / drift.n_darks)
+        residuals.append(frame.astype(np.float32) - mean.astype(np.float32))
+        total = np.where(np.abs(residuals[-1]) < gate, total + (frame - mean), total)
+    return np.array(residuals, np.float64), total

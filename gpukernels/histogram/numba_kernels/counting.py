@@ -51,23 +51,34 @@ def count_by_shift(
     start: int,
     stop: int,
     rule: ShiftRule,
+    invalid_bits: int,
     panel: HostArray,
     counts: HostArray,
     outside: HostArray,
 ) -> None:
-    """For 8- and 16-bit frames whose bins follow a `ShiftRule`, which vectorises in 16 bits."""
+    """For 8- and 16-bit frames whose bins follow a `ShiftRule`, which vectorises in 16 bits.
+
+    `invalid_bits` is the sample to count as invalid, or -1.
+    """
     u16 = np.uint16
+    invalid, invalid_slot = u16(invalid_bits), panel.dtype.type(counts.shape[1] + 2)
     sign_bit, lowest = u16(rule.sign_bit), u16(rule.lowest)
     first_slot, last_step, shift = u16(rule.first_slot), u16(rule.last_step), u16(rule.shift)
     for first in range(start, stop, PANEL_PIXELS):
         width = min(PANEL_PIXELS, stop - first)
         for frame in range(uint64(len(frames))):
-            _prefetch_ahead(frames, frame, first)
+            prefetch_ahead(frames, frame, first)
             for column in range(uint64(width)):
                 value = u16(frames[frame, uint64(first) + column] ^ sign_bit)
                 slot = u16(first_slot + min(shift_right(u16(value - lowest), shift), last_step))
                 panel[frame, column] = slot if value >= lowest else u16(0)
-        _count_panel(panel, first, width, counts, outside)
+            if invalid_bits >= 0:
+                for column in range(uint64(width)):
+                    # No slot is higher. A store that may be skipped would not vectorise.
+                    is_invalid = frames[frame, uint64(first) + column] == invalid
+                    mark = invalid_slot if is_invalid else panel.dtype.type(0)
+                    panel[frame, column] = max(panel[frame, column], mark)
+        count_panel(panel, first, width, counts, outside)
 
 
 @_kernel
@@ -84,10 +95,10 @@ def count_by_table(
     for first in range(start, stop, PANEL_PIXELS):
         width = min(PANEL_PIXELS, stop - first)
         for frame in range(uint64(len(frames))):
-            _prefetch_ahead(frames, frame, first)
+            prefetch_ahead(frames, frame, first)
             for column in range(uint64(width)):
                 panel[frame, column] = table[frames[frame, uint64(first) + column]]
-        _count_panel(panel, first, width, counts, outside)
+        count_panel(panel, first, width, counts, outside)
 
 
 @_kernel
@@ -95,35 +106,46 @@ def count_by_edges(
     frames: HostArray,
     start: int,
     stop: int,
+    invalid: float,
     edges: HostArray,
     scale: float,
     panel: HostArray,
     counts: HostArray,
     outside: HostArray,
 ) -> None:
-    """For wider frames, given `nearest_edge_scale`."""
-    n_bins = counts.shape[1]
-    xmin, invalid_slot = edges[0], np.uint32(n_bins + 2)
+    """For wider frames, given `nearest_edge_scale` and a value to count as `invalid`."""
+    values = np.empty(PANEL_PIXELS)
     for first in range(start, stop, PANEL_PIXELS):
         width = min(PANEL_PIXELS, stop - first)
         for frame in range(uint64(len(frames))):
-            _prefetch_ahead(frames, frame, first)
-            # Two loops: the first vectorises, which the look-up in the second would prevent.
+            prefetch_ahead(frames, frame, first)
             for column in range(uint64(width)):
-                position = (np.float64(frames[frame, uint64(first) + column]) - xmin) * scale
-                position = position if position > 0 else 0.0  # NaN too
-                panel[frame, column] = np.int32(min(position, np.float64(n_bins)) + 0.5)
-            for column in range(uint64(width)):
-                value = np.float64(frames[frame, uint64(first) + column])
-                nearest = panel[frame, column]
-                slot = nearest + np.uint32(value >= edges[nearest])
-                panel[frame, column] = slot if value == value else invalid_slot
-            if scale == 0:
-                for column in range(uint64(width)):
-                    value = np.float64(frames[frame, uint64(first) + column])
-                    if value == value:
-                        panel[frame, column] = _edges_at_or_below(edges, value)
-        _count_panel(panel, first, width, counts, outside)
+                sample = np.float64(frames[frame, uint64(first) + column])
+                values[column] = np.nan if sample == invalid else sample
+            slots_of_row(values, uint64(width), edges, scale, panel, frame)
+        count_panel(panel, first, width, counts, outside)
+
+
+@_inline
+def slots_of_row(
+    values: HostArray, width: uint64, edges: HostArray, scale: float, panel: HostArray, frame: int
+) -> None:
+    """Fill one frame's row of a panel with the slots of float64 `values`."""
+    n_bins = np.float64(len(edges) - 1)
+    xmin, xmax = edges[0], edges[len(edges) - 1]
+    for column in range(width):
+        value = values[column]
+        position = (value - xmin) * scale
+        position = position if position > 0 else 0.0  # NaN too
+        nearest = np.rint(position if position < n_bins else n_bins)
+        # The formula of `Axis.edges`. It vectorises, which a look-up would prevent.
+        edge = xmin + (nearest * (xmax - xmin)) / n_bins if nearest < n_bins else xmax
+        slot = nearest + (1.0 if value >= edge else 0.0)
+        panel[frame, column] = np.int32(slot if value == value else n_bins + 2)
+    if scale == 0:
+        for column in range(width):
+            if values[column] == values[column]:
+                panel[frame, column] = _edges_at_or_below(edges, values[column])
 
 
 @_inline
@@ -139,7 +161,8 @@ def _edges_at_or_below(edges: HostArray, value: np.float64) -> int:
 
 
 @_inline
-def _prefetch_ahead(frames: HostArray, frame: int, first: int) -> None:
+def prefetch_ahead(frames: HostArray, frame: int, first: int) -> None:
+    """Start loading a panel's samples of a later frame."""
     row = uint64(frames.ctypes.data) + uint64(frame + uint64(_PREFETCH_FRAMES)) * uint64(
         frames.strides[0]
     )
@@ -149,7 +172,7 @@ def _prefetch_ahead(frames: HostArray, frame: int, first: int) -> None:
 
 
 @_kernel
-def _count_panel(
+def count_panel(
     panel: HostArray, first: int, width: int, counts: HostArray, outside: HostArray
 ) -> None:
     """Add the first `width` columns of a panel to the output, from pixel `first` on."""

@@ -1,0 +1,209 @@
+"""What is done to a sample before it is binned, and the form in which the kernels get it."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gpukernels.device.arrays import Array, HostArray, to_host
+from gpukernels.histogram.axis import positive_integer
+
+N_STAGES = 3
+# A JUNGFRAU sample is two stage bits (00, 01 or 11) above a 14-bit ADC value.
+ADC_RANGE = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """A pedestal that follows slow drift, starting from `n_darks` dark frames.
+
+    For each frame in turn, with ``mean = total * (1 / n_darks)``, the residual
+    ``float32(value) - float32(mean)`` is binned. If its magnitude is below ``n_sigma * noise``
+    (in float32), ``value - mean`` is added to `total`.
+
+    Parameters
+    ----------
+    total
+        ``(rows, cols)``: the sum of the dark frames.
+    n_darks
+        Their number, which is also how many frames the pedestal remembers.
+    noise
+        ``(rows, cols)``: their standard deviation. It stays fixed.
+    n_sigma
+        The width of the gate. 0 freezes the pedestal.
+    """
+
+    total: ArrayLike | Array
+    n_darks: int
+    noise: ArrayLike | Array
+    n_sigma: float = 1.0
+
+    def __post_init__(self) -> None:
+        if positive_integer("n_darks", self.n_darks) < 2:
+            raise ValueError("Drift tracking needs at least 2 dark frames, to know the noise.")
+        if not isinstance(self.n_sigma, Real):
+            raise TypeError(f"n_sigma must be a number, not {self.n_sigma!r}.")
+        if not 0 <= self.n_sigma < math.inf:
+            raise ValueError(f"n_sigma must be finite and at least 0, not {self.n_sigma}.")
+
+    @classmethod
+    def from_darks(cls, darks: ArrayLike | Array, n_sigma: float = 1.0, **options: Any) -> Self:
+        """Start from a stack of dark frames. `options` go to `Pedestal`."""
+        from gpukernels.histogram.pedestal import Pedestal  # which imports this module
+
+        shape = darks.shape if hasattr(darks, "shape") else np.shape(darks)
+        if len(shape) != 3:
+            raise ValueError(f"Dark frames must have shape (n, rows, cols), not {shape}.")
+        with Pedestal(*shape[1:], **options) as pedestal:
+            pedestal.add(darks)
+            dark = pedestal.sums().statistics()
+        total = np.where(dark.count[0] == shape[0], dark.total[0], dark.mean[0] * shape[0])
+        return cls(total, shape[0], dark.noise[0], n_sigma)
+
+
+@dataclass(frozen=True, eq=False)
+class Corrections:
+    """Have `PixelHistogram` bin ``(value - pedestal) / gain``, computed in float64.
+
+    Parameters
+    ----------
+    pedestal, gain
+        Maps ``(rows, cols)``, or ``(3, rows, cols)`` with a plane per gain stage. A gain may be
+        negative. Where a gain is zero or an entry is not finite, samples are invalid.
+    mask
+        ``(rows, cols)``. All samples of a pixel are invalid where it is not zero.
+    invalid_value
+        A raw value that marks a sample as invalid, such as 0xFFFF for lost packets.
+    gain_stages
+        Read uint16 samples as JUNGFRAU's: top bits 00, 01 and 11 choose stage 0, 1 or 2, 10 is
+        invalid, and the low 14 bits are the value. A map with three planes implies it. A map of
+        one plane then describes stage 0, and samples of the other stages are invalid.
+    drift
+        A moving pedestal. It takes the place of `pedestal`, or of its stage 0.
+
+    Examples
+    --------
+    >>> from gpukernels.histogram import PixelHistogram
+    >>> in_kev = Corrections(pedestal=[[1000.0]], gain=[[40.0]], invalid_value=0xFFFF)
+    >>> histogram = PixelHistogram(1, 1, n_bins=3, xmin=0, xmax=12, corrections=in_kev)
+    >>> histogram.fill_histogram(np.uint16([1002, 1322, 1400, 0xFFFF]).reshape(-1, 1, 1))
+    >>> histogram.values(), histogram.invalid()
+    (array([[[1, 0, 2]]], dtype=uint32), array([[1]], dtype=uint64))
+    """
+
+    pedestal: ArrayLike | Array | None = None
+    gain: ArrayLike | Array | None = None
+    mask: ArrayLike | Array | None = None
+    invalid_value: float | None = None
+    gain_stages: bool = False
+    drift: Drift | None = None
+
+
+class Maps(NamedTuple):
+    """`Corrections` for the kernels. Maps are float64, and NaN in `pedestal` marks the invalid.
+
+    Attributes
+    ----------
+    pedestal, gain
+        (stages, pixels). When tracking, ``pedestal[0]`` is the running total, which kernels update.
+    gate
+        (pixels,) when tracking: ``n_sigma * noise``.
+    weight
+        ``1 / n_darks`` when tracking, and otherwise 0.
+    """
+
+    pedestal: HostArray
+    gain: HostArray
+    has_gain: bool
+    gate: HostArray
+    weight: float
+
+
+def kernel_maps(corrections: Corrections, shape: tuple[int, int]) -> Maps:
+    """Check `corrections` against a frame's shape, and copy them."""
+    pedestal = _planes("pedestal", corrections.pedestal, shape)
+    gain = _planes("gain", corrections.gain, shape)
+    staged = corrections.gain_stages or any(len(m) > 1 for m in (pedestal, gain) if m is not None)
+    full_shape = (N_STAGES if staged else 1, shape[0] * shape[1])
+    gate, weight = np.zeros(1), 0.0
+    if drift := corrections.drift:
+        if pedestal is not None and len(pedestal) == 1:
+            raise ValueError("Drift tracking brings its own pedestal; give one or the other.")
+        total = _plane("drift.total", drift.total, shape)
+        pedestal = total[None] if pedestal is None else np.vstack([total, pedestal[1:]])
+        noise = _plane("drift.noise", drift.noise, shape)
+        pedestal[0, ~np.isfinite(noise)] = np.nan
+        with np.errstate(over="ignore", invalid="ignore"):
+            gate = (np.float32(drift.n_sigma) * noise.astype(np.float32)).astype(np.float64)
+        weight = 1 / drift.n_darks
+    pedestal, gain = _all_stages(pedestal, full_shape, 0.0), _all_stages(gain, full_shape, 1.0)
+    unusable = ~(np.isfinite(pedestal) & np.isfinite(gain)) | (gain == 0)
+    if corrections.mask is not None:
+        unusable |= _plane("mask", corrections.mask, shape) != 0
+    pedestal[unusable], gain[unusable] = np.nan, 1.0
+    return Maps(pedestal, gain, corrections.gain is not None, gate, weight)
+
+
+def needs_maps(corrections: Corrections) -> bool:
+    """Whether there is more to do than to spot the invalid value."""
+    given = (corrections.pedestal, corrections.gain, corrections.mask, corrections.drift)
+    return corrections.gain_stages or any(item is not None for item in given)
+
+
+def invalid_sample(value: float | None, dtype: np.dtype[Any]) -> float:
+    """`value` as frames of `dtype` hold it. None becomes NaN, which equals nothing."""
+    if value is None:
+        return math.nan
+    if not isinstance(value, Real):
+        raise TypeError(f"invalid_value must be a number, not {value!r}.")
+    if dtype.kind == "f":
+        if not float(np.finfo(dtype).max) < abs(value) < math.inf:
+            return float(dtype.type(value))
+    elif np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value):
+        return float(value)
+    raise ValueError(f"{dtype} frames cannot hold the invalid_value {value}; give one they can.")
+
+
+def require_stage_bits(dtype: np.dtype[Any]) -> None:
+    """Refuse frames that cannot carry JUNGFRAU's stage bits."""
+    if dtype.name != "uint16":
+        raise TypeError(f"Gain stages are read from raw uint16 frames, not from {dtype}.")
+
+
+def _numbers(name: str, values: Any) -> NDArray[np.float64]:
+    if isinstance(values, np.ma.MaskedArray):
+        values = np.ma.filled(values.astype(np.float64), np.nan)
+    array = to_host(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be an array of real numbers, not of {array.dtype}.")
+    return array.astype(np.float64, order="C")
+
+
+def _plane(name: str, values: Any, shape: tuple[int, int]) -> NDArray[np.float64]:
+    array = _numbers(name, values)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have a frame's shape {shape}, not {array.shape}.")
+    return array.reshape(-1)
+
+
+def _planes(name: str, values: Any, shape: tuple[int, int]) -> NDArray[np.float64] | None:
+    if values is None:
+        return None
+    array = _numbers(name, values)
+    if array.shape not in (shape, (N_STAGES, *shape)):
+        raise ValueError(
+            f"{name} must have shape {shape}, or {(N_STAGES, *shape)} for gain stages, "
+            f"not {array.shape}."
+        )
+    return array.reshape(-1, shape[0] * shape[1])
+
+
+def _all_stages(
+    planes: NDArray[np.float64] | None, shape: tuple[int, int], neutral: float
+) -> NDArray[np.float64]:
+    if planes is None:
+        return np.full(shape, neutral)
+    return np.pad(planes, ((0, shape[0] - len(planes)), (0, 0)), constant_values=np.nan)

@@ -1,0 +1,124 @@
+"""The Numba kernel for dark runs. `dark_sums` describes digits, terms and levels.
+
+A strip of pixels goes through all frames with its sums in float64, which is exact for whole
+numbers below 2**53 and vectorises better than 64-bit integer products.
+"""
+
+import math
+
+import numpy as np
+from numba import njit
+from numpy import uint64
+
+from gpukernels.device.arrays import HostArray
+from gpukernels.histogram.corrections import ADC_RANGE
+from gpukernels.histogram.dark_sums import DIGIT_BITS
+from gpukernels.histogram.numba_kernels.counting import PANEL_PIXELS, prefetch_ahead
+
+MAX_FRAMES_PER_CALL = 1 << 20
+_BASE = float(1 << DIGIT_BITS)
+
+_kernel = njit(nogil=True, cache=True, error_model="numpy")
+_inline = njit(inline="always", error_model="numpy")
+
+
+@_kernel
+def sum_darks(
+    frames: HostArray,
+    start: int,
+    stop: int,
+    invalid: float,
+    n_digits: int,
+    is_float: bool,
+    terms: HostArray,
+    level: HostArray,
+) -> None:
+    """Add pixels `start` to `stop` of (n, pixels) `frames` to (stages, terms, pixels) `terms`."""
+    n_stages, n_terms, _ = terms.shape
+    sums = np.zeros((n_stages, n_terms, PANEL_PIXELS))
+    digits = np.empty((n_digits + 1, PANEL_PIXELS))
+    scale = np.empty(PANEL_PIXELS)
+    for first in range(start, stop, PANEL_PIXELS):
+        at, width = uint64(first), uint64(min(PANEL_PIXELS, stop - first))
+        if is_float:
+            _raise_levels(frames, at, width, invalid, n_digits, terms, level, scale)
+        for column in range(width):
+            scale[column] = math.ldexp(1.0, -DIGIT_BITS * level[at + column])
+        for frame in range(uint64(len(frames))):
+            prefetch_ahead(frames, frame, first)
+            for stage in range(uint64(n_stages)):
+                lowest, highest, offset = -np.inf, np.inf, 0.0
+                if n_stages > 1:
+                    offset = (stage + stage // uint64(2)) * float(ADC_RANGE)
+                    lowest, highest = offset - 1, offset + ADC_RANGE
+                any_valid = False
+                for column in range(width):
+                    sample = np.float64(frames[frame, at + column])
+                    is_valid = (sample > lowest) & (sample < highest) & (sample != invalid)
+                    any_valid |= is_valid
+                    sums[stage, 0, column] += 1.0 if is_valid else 0.0
+                    digits[0, column] = (sample - offset if is_valid else 0.0) * scale[column]
+                if any_valid:
+                    _add_digits(digits, width, sums, stage)
+        for stage in range(uint64(n_stages)):
+            for term in range(uint64(n_terms)):
+                for column in range(width):
+                    terms[stage, term, at + column] += np.int64(sums[stage, term, column])
+                    sums[stage, term, column] = 0
+
+
+@_inline
+def _add_digits(digits: HostArray, width: uint64, sums: HostArray, stage: uint64) -> None:
+    """Split the scaled samples in ``digits[0]``, and add all their terms but the count."""
+    one, n_digits = uint64(1), uint64(len(digits) - 1)
+    term = n_digits + one
+    for j in range(n_digits):
+        for column in range(width):
+            rest = digits[j, column]
+            digits[j, column] = digit = np.trunc(rest)
+            digits[j + one, column] = (rest - digit) * _BASE
+        for column in range(width):
+            sums[stage, j + one, column] += digits[j, column]
+        for i in range(j + one):
+            for column in range(width):
+                sums[stage, term, column] += digits[i, column] * digits[j, column]
+            term += one
+
+
+@_inline
+def _raise_levels(
+    frames: HostArray,
+    at: uint64,
+    width: uint64,
+    invalid: float,
+    n_digits: int,
+    terms: HostArray,
+    level: HostArray,
+    largest: HostArray,
+) -> None:
+    for column in range(width):
+        largest[column] = 0
+    for frame in range(uint64(len(frames))):
+        prefetch_ahead(frames, frame, int(at))
+        for column in range(width):
+            sample = np.float64(frames[frame, at + column])
+            size = abs(sample) if (abs(sample) < np.inf) & (sample != invalid) else 0.0
+            largest[column] = max(largest[column], size)
+    for column in range(width):
+        pixel = at + column
+        needed = (math.frexp(largest[column])[1] - 1) // DIGIT_BITS
+        if largest[column] and needed > level[pixel]:
+            _move_digits_down(terms, pixel, n_digits, needed - level[pixel])
+            level[pixel] = needed
+
+
+@_kernel
+def _move_digits_down(terms: HostArray, pixel: uint64, n_digits: int, steps: int) -> None:
+    pairs = 1 + n_digits
+    for j in range(n_digits - 1, -1, -1):
+        old = j - steps
+        terms[0, 1 + j, pixel] = terms[0, 1 + old, pixel] if old >= 0 else 0
+        for i in range(j + 1):
+            source = pairs + old * (old + 1) // 2 + i - steps
+            kept = terms[0, source, pixel] if i >= steps else 0
+            terms[0, pairs + j * (j + 1) // 2 + i, pixel] = kept

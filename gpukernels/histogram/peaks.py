@@ -1,0 +1,207 @@
+"""`fit_peaks`: one peak in every pixel's histogram, on either back end."""
+
+from itertools import product
+from math import prod
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpukernels.device import CudaModule, Device, select_backend
+from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
+from gpukernels.device.signature import cuda_type
+from gpukernels.device.threads import default_threads, for_each_span
+from gpukernels.histogram.axis import Axis, positive_integer
+from gpukernels.histogram.counts import STORAGE_DTYPES, one_of
+from gpukernels.histogram.model import FREE_PARAMETERS, N_OUTPUTS
+
+Model = Literal["charge-sharing", "gaussian"]
+
+_COUNT_DTYPES = (*STORAGE_DTYPES, "int32", "int64")
+
+MODULE = CudaModule(
+    Path(__file__).with_name("peaks.cu"),
+    {"accumulate_bins": product(map(cuda_type, _COUNT_DTYPES)), "fit_pixels": [()]},
+)
+
+GPU_BATCH_BYTES = 256 << 20
+_CPU_BATCH_BYTES = 256 << 10
+
+
+class PeakFit(NamedTuple):
+    """The fit of each pixel. All but `status` are float64, and NaN unless `status` is 0.
+
+    Attributes
+    ----------
+    mu, sigma, amplitude, sharing, p0, p1
+        The arguments of `peak_model`, in the units of the axis and counts per bin.
+    mu_error, sigma_error, amplitude_error, sharing_error, p0_error, p1_error
+        Standard errors, from Fisher's information. What the model leaves out, or what ends on
+        its bound of zero, is taken as known.
+    chi2
+        The likelihood-ratio chi-squared: twice the log of the ratio to a perfect model.
+    status
+        uint8: a `FitStatus`.
+    """
+
+    mu: Array
+    sigma: Array
+    amplitude: Array
+    sharing: Array
+    p0: Array
+    p1: Array
+    mu_error: Array
+    sigma_error: Array
+    amplitude_error: Array
+    sharing_error: Array
+    p0_error: Array
+    p1_error: Array
+    chi2: Array
+    status: Array
+
+
+def window_bins(axis: Axis, window: tuple[float, float] | None, model: str) -> slice:
+    """The bins whose centres lie in `window`, or a ValueError if `model` needs more."""
+    if not isinstance(model, str) or model not in FREE_PARAMETERS:
+        raise ValueError(f"model must be one of {', '.join(FREE_PARAMETERS)}, not {model!r}.")
+    window = (axis.xmin, axis.xmax) if window is None else window
+    if np.shape(window) != (2,) or not all(isinstance(end, Real) for end in window):
+        raise TypeError(f"window must be two numbers, low and high, not {window!r}.")
+    low, high = window
+    centers = axis.centers()
+    inside = np.flatnonzero((low <= centers) & (centers <= high))
+    if len(inside) < (needed := FREE_PARAMETERS[model] + 2):
+        raise ValueError(
+            f"The window {low:g} to {high:g} holds {len(inside)} of the bins on "
+            f"[{axis.xmin:g}, {axis.xmax:g}), and the {model} model needs {needed}; "
+            "give one that spans the peak, low end first."
+        )
+    return slice(int(inside[0]), int(inside[-1]) + 1)
+
+
+def fit_peaks(
+    counts: ArrayLike | Array,
+    axis: Axis,
+    window: tuple[float, float] | None = None,
+    *,
+    model: Model = "charge-sharing",
+    device: Device = "auto",
+    threads: int | None = None,
+    batch_size: int | None = None,
+) -> PeakFit:
+    """Fit `peak_model` to the most distinct peak of each histogram, by Poisson likelihood.
+
+    Starting values are found for each pixel. The step and the background are kept from going
+    below zero. A pixel's result does not depend on the others, and the back ends agree to far
+    less than the quoted errors.
+
+    Parameters
+    ----------
+    counts
+        ``(..., n_bins)``, as from `PixelHistogram.values`.
+    axis
+        Their bins.
+    window
+        ``(low, high)``: only bins whose centres lie in it are fitted. Leave out the noise peak,
+        and reach three sigma or more to each side of the peak.
+    model
+        ``"charge-sharing"`` has all six parameters; ``"gaussian"`` has no step or background.
+    device, threads
+        As for `PixelHistogram`.
+    batch_size
+        Pixels that a GPU fits at once. The default takes 256 MiB of scratch.
+
+    Returns
+    -------
+    PeakFit
+        Arrays of shape ``counts.shape[:-1]``, on the GPU if `counts` is.
+
+    Examples
+    --------
+    >>> from gpukernels.histogram import peak_model
+    >>> axis = Axis(n_bins=100, xmin=100, xmax=200)
+    >>> counts = peak_model(axis.centers(), [[140], [155]], sigma=8, amplitude=100, sharing=0.2)
+    >>> fit = fit_peaks(counts, axis)
+    >>> fit.mu.round(1), fit.mu_error.round(1)
+    (array([140., 155.]), array([0.2, 0.2]))
+    """
+    if not isinstance(axis, Axis):
+        raise TypeError(f"axis must be an Axis(n_bins, xmin, xmax), not {type(axis).__name__}.")
+    if isinstance(counts, np.ma.MaskedArray):
+        raise TypeError("A mask would be ignored; pass counts that are zero in masked pixels.")
+    spectra: Array = counts if is_device_array(counts) else np.asarray(counts)
+    one_of("The dtype of counts", spectra.dtype, _COUNT_DTYPES)
+    if spectra.shape[-1:] != (axis.n_bins,):
+        raise ValueError(f"counts must have shape (..., {axis.n_bins}), not {spectra.shape}.")
+    bins = window_bins(axis, window, model)
+    threads = positive_integer("threads", default_threads() if threads is None else threads)
+    if batch_size is None:
+        batch_size = max(1, GPU_BATCH_BYTES // (8 * (bins.stop - bins.start + 1)))
+    batch_size = positive_integer("batch_size", batch_size)
+    bin_width = (axis.xmax - axis.xmin) / axis.n_bins
+    settings = (FREE_PARAMETERS[model], float(axis.centers()[bins.start]), bin_width)
+
+    shape = spectra.shape[:-1]
+    if select_backend(device, spectra) == "gpu":
+        results, status = _fit_on_gpu(spectra, bins, settings, batch_size)
+    else:
+        results, status = _fit_on_cpu(_window_rows(spectra, bins), settings, threads)
+    columns = [results[output] for output in range(N_OUTPUTS)]
+    return PeakFit._make(column.reshape(shape) for column in (*columns, status))
+
+
+def _window_rows(counts: HostArray, bins: slice) -> HostArray:
+    return counts[..., bins].reshape(-1, bins.stop - bins.start)
+
+
+def _fit_on_cpu(
+    rows: HostArray, settings: tuple[Any, ...], threads: int
+) -> tuple[HostArray, HostArray]:
+    from gpukernels.histogram.numba_kernels import fitting  # Numba takes a while to import.
+
+    results, status = np.empty((N_OUTPUTS, len(rows))), np.empty(len(rows), np.uint8)
+    step = max(1, _CPU_BATCH_BYTES // (8 * rows.shape[1]))
+
+    def fit_span(start: int, stop: int) -> None:
+        for first in range(start, stop, step):
+            part = slice(first, min(first + step, stop))
+            block = rows[part].astype(np.float64, order="C")
+            fitted = np.empty((len(block), N_OUTPUTS))
+            fitting.fit_pixels(block, *settings, fitted, status[part])
+            results[:, part] = fitted.T
+
+    for_each_span(fit_span, len(rows), step, threads)
+    return results, status
+
+
+def _fit_on_gpu(
+    counts: Array, bins: slice, settings: tuple[Any, ...], batch_size: int
+) -> tuple[Array, Array]:
+    cupy, on_device = load_cupy(), is_device_array(counts)
+    n_pixels, n_bins = prod(counts.shape[:-1]), bins.stop - bins.start
+    accumulate = MODULE.kernel("accumulate_bins", cuda_type(counts.dtype.name))
+    fit = MODULE.kernel("fit_pixels")
+    if on_device:
+        rows = cupy.ascontiguousarray(counts).reshape(n_pixels, counts.shape[-1])
+        first_bin = bins.start
+    else:  # only the window crosses the link
+        rows, first_bin = _window_rows(counts, bins), 0
+    # Everything is queued on the caller's stream, so CuPy's pool may have it back at any time.
+    stream = cupy.cuda.get_current_stream()
+    results, status = cupy.empty((N_OUTPUTS, n_pixels), np.float64), cupy.empty(n_pixels, np.uint8)
+    running = cupy.empty((n_bins + 1) * min(batch_size, n_pixels), np.float64)
+    for start in range(0, n_pixels, batch_size):
+        batch = rows[start : start + batch_size]
+        if not on_device:
+            batch = cupy.asarray(np.ascontiguousarray(batch, counts.dtype.name))
+        size, pitch = batch.shape
+        accumulate.launch(
+            batch, size, pitch, first_bin, n_bins, running, threads=size, stream=stream
+        )
+        outputs = (start, n_pixels, results, status)
+        fit.launch(
+            running, size, n_bins, *settings, *outputs, threads=size, block=64, stream=stream
+        )
+    return (results, status) if on_device else (to_host(results), to_host(status))

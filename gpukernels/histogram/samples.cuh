@@ -1,0 +1,81 @@
+// Reading one pixel's samples from frames (n_frames, n_pixels).
+#include "../device/types.cuh"
+
+// A JUNGFRAU sample is two stage bits (00, 01 or 11) above a 14-bit ADC value.
+constexpr u32 ADC_RANGE = 1 << 14;
+
+__device__ __forceinline__ double not_a_number() { return double(__uint_as_float(0x7fc00000u)); }
+
+template <typename Sample>
+__device__ __forceinline__ double widen(Sample sample) {
+    return double(sample);
+}
+
+// CuPy compiles with flush-to-zero, which would move a tiny negative sample into a bin at 0.
+template <>
+__device__ __forceinline__ double widen(float sample) {
+    const u32 bits = __float_as_uint(sample);
+    if (bits & 0x7f800000u) return double(sample);
+    const double magnitude = double(bits & 0x007fffffu) * 0x1p-149;
+    return bits >> 31 ? -magnitude : magnitude;
+}
+
+template <typename Sample>
+__device__ __forceinline__ double value_or_nan(Sample sample, double invalid) {
+    const double value = widen(sample);
+    return value == invalid ? not_a_number() : value;
+}
+
+// Only 16-bit samples are ever `staged`.
+template <typename Sample>
+__device__ __forceinline__ u32 stage_bits(Sample sample, bool staged) {
+    if constexpr (sizeof(Sample) == 2) return staged ? u16(sample) / ADC_RANGE : 0;
+    else return 0;
+}
+
+// Calls visit(sample) for frames first, first + step, ... of one pixel, in that order. A thread
+// issues IN_FLIGHT loads before it uses the first, to hide memory latency.
+template <u32 IN_FLIGHT, typename Sample, typename Visit>
+__device__ __forceinline__ void for_each_sample(
+    const Sample* __restrict__ pixel, u64 n_pixels, u32 first, u32 step, u32 n_frames, Visit visit
+) {
+    const u64 stride = step * n_pixels;
+    u64 offset = first * n_pixels;
+    u32 frame = first;
+    if constexpr (IN_FLIGHT > 1) {
+#pragma unroll 1
+        for (; frame + (IN_FLIGHT - 1) * step < n_frames; frame += IN_FLIGHT * step) {
+            Sample samples[IN_FLIGHT];
+#pragma unroll
+            for (u32 k = 0; k < IN_FLIGHT; ++k, offset += stride) samples[k] = pixel[offset];
+#pragma unroll
+            for (u32 k = 0; k < IN_FLIGHT; ++k) visit(samples[k]);
+        }
+    }
+#pragma unroll 1
+    for (; frame < n_frames; frame += step, offset += stride) visit(pixel[offset]);
+}
+
+// The same for a long `visit`, of which there is then one copy. The loaded samples queue up in
+// registers, and moving them costs little beside the visit.
+template <u32 IN_FLIGHT, typename Sample, typename Visit>
+__device__ __forceinline__ void for_each_sample_rolled(
+    const Sample* __restrict__ pixel, u64 n_pixels, u32 first, u32 step, u32 n_frames, Visit visit
+) {
+    const u64 stride = step * n_pixels;
+    u64 offset = first * n_pixels;
+#pragma unroll 1
+    for (u32 frame = first; frame < n_frames;) {
+        Sample queue[IN_FLIGHT];
+#pragma unroll
+        for (u32 k = 0; k < IN_FLIGHT; ++k, offset += stride)
+            queue[k] = frame + k * step < n_frames ? pixel[offset] : Sample(0);
+        const u32 stop = min(n_frames, frame + IN_FLIGHT * step);
+#pragma unroll 1
+        for (; frame < stop; frame += step) {
+            visit(queue[0]);
+#pragma unroll
+            for (u32 k = 1; k < IN_FLIGHT; ++k) queue[k - 1] = queue[k];
+        }
+    }
+}
