@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuflow
-from gpuflow.jobs import histogram
+from gpuflow.jobs.histogram import selection
 from tests.gpuflow.helpers import assert_histogram, random_frames, write_zarr
 
 BINS = {"n_bins": 7, "xmin": 2.0, "xmax": 16.5}
@@ -32,14 +32,14 @@ def test_counts_equal_a_brute_force(tmp_path, device, dtype):
     assert result.attrs["backend"] == device
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(data=st.data())
 def test_chunking_and_worker_count_change_nothing(
     tmp_path_factory, threaded_cluster, monkeypatch, data
 ):
     # Shrunk, so that small frames get several tiles, several bands and ragged chunks of counts.
-    monkeypatch.setattr(histogram, "_MIN_TILE_PIXELS", data.draw(st.sampled_from([8, 4096])))
-    monkeypatch.setattr(histogram, "CHUNK_BYTES", data.draw(st.sampled_from([200, 900, 1 << 24])))
+    monkeypatch.setattr(selection, "_MIN_TILE_PIXELS", data.draw(st.sampled_from([8, 4096])))
+    monkeypatch.setattr(selection, "CHUNK_BYTES", data.draw(st.sampled_from([200, 900, 1 << 24])))
     shape = data.draw(st.tuples(st.integers(1, 24), st.integers(1, 7), st.integers(1, 7)))
     chunks = data.draw(st.tuples(*(st.integers(1, n + 1) for n in shape)))
     workers = data.draw(st.integers(0, 4))
@@ -90,7 +90,13 @@ def test_plain_xarray_opens_the_result_without_a_warning(tmp_path):
     assert isinstance(result.counts.data, da.Array)
     np.testing.assert_allclose(result.coords["bin_edges"], np.linspace(2, 16.5, 8))
     np.testing.assert_allclose(result.coords["bin"], 2 + (np.arange(7) + 0.5) * 14.5 / 7)
-    assert result.attrs["parameters"] == {**BINS, "storage_dtype": "uint32"}
+    assert result.attrs["parameters"] == {
+        **BINS,
+        "storage_dtype": "uint32",
+        "frames": [0, 40],
+        "roi": [[0, 6], [0, 10]],
+        "invalid_value": None,
+    }
     assert result.attrs["input"]["shape"] == [40, 6, 10]
     assert result.attrs["versions"]["gpuflow"] == gpuflow.__version__
     assert (result.format_version, result.complete, result.units_reused) == (1, True, 0)

@@ -1,4 +1,4 @@
-"""Histograms of simulated detector frames."""
+"""From simulated single-photon frames to gain, noise and bad-pixel maps."""
 
 from pathlib import Path
 from typing import Any
@@ -7,29 +7,67 @@ import numpy as np
 
 import gpuflow
 from gpuflow.demos import confirm
-from gpuflow.jobs.simulation import photon_frames
+from gpuflow.jobs.histogram import BadPixel, fit_peaks, measure_pedestal, pixel_histogram
+from gpuflow.jobs.simulation import CU_K_ALPHA, Detector
 
-_SHAPE = (4000, 128, 128)
-_N_BINS = 512
+_SHAPE = (10_000, 64, 96)
+_N_DARKS = 1000
+_BINS: dict[str, Any] = {"n_bins": 200, "xmin": -50, "xmax": 350}
+_WINDOW = (90, 210)
 _CHECKED_PIXELS = 256
 
 
 def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
-    """Histogram each pixel, and compare some with NumPy."""
-    stack, out = folder / "frames.zarr", folder / "histogram.zarr"
-    print(
-        f"Simulating {_SHAPE[0]} frames of a {_SHAPE[1]} x {_SHAPE[2]} X-ray detector.", flush=True
+    """Calibrate a simulated detector, and compare the result with what was put in."""
+    n_frames, rows, cols = _SHAPE
+    darks, stack, pedestal, histogram, fit = (
+        folder / f"{name}.zarr" for name in ("darks", "frames", "pedestal", "histogram", "fit")
     )
-    frames = photon_frames(_SHAPE)
-    gpuflow.ingest(frames, stack, chunks=250, workers=0, overwrite=True, quiet=True)
-    gpuflow.pixel_histogram(stack, out, n_bins=_N_BINS, xmin=-0.5, xmax=_N_BINS - 0.5, **options)
+    print(
+        f"Simulating {_N_DARKS:,} dark and {n_frames:,} lit frames of a {rows} x {cols} "
+        "X-ray detector.",
+        flush=True,
+    )
+    detector = Detector(rows, cols)
+    frames = detector.frames(n_frames)
+    for run, store in ((detector.darks(_N_DARKS), darks), (frames, stack)):
+        gpuflow.ingest(run, store, chunks=500, workers=0, overwrite=True, quiet=True)
 
-    counts = np.asarray(gpuflow.open_result(out)["counts"])
-    pixels = np.random.default_rng(0).integers(frames.shape[1:], size=(_CHECKED_PIXELS, 2))
-    expected = [np.bincount(frames[:, r, c], minlength=_N_BINS)[:_N_BINS] for r, c in pixels]
+    measure_pedestal(darks, pedestal, **options)
+    pixel_histogram(stack, histogram, pedestal=pedestal, **_BINS, **options)
+    fit_peaks(histogram, fit, window=_WINDOW, energy=CU_K_ALPHA, **options)
+
+    _check_counts(frames, _read(pedestal, "pedestal"), _read(histogram, "counts"))
+    healthy = detector.faults == 0
+    misses = (_read(fit, "gain") - detector.gain)[healthy]
+    rms = np.sqrt(np.mean((misses / detector.gain[healthy]) ** 2))
+    confirm(rms < 0.005, f"The gains are within {rms:.2%} (rms) of the true ones.")
+    pulls = np.sqrt(np.mean((misses / _read(fit, "gain_error")[healthy]) ** 2))
+    confirm(0.8 < pulls < 1.25, f"Their scatter is {pulls:.2f} times the quoted errors.")
+    bad = _read(fit, "bad_pixels")
+    planted = ", ".join(
+        f"{np.count_nonzero(detector.faults == kind)} {kind.name}".lower()
+        for kind in (BadPixel.DEAD, BadPixel.HOT, BadPixel.NOISY)
+    )
     confirm(
-        np.array_equal(counts[tuple(pixels.T)], expected),
+        np.array_equal(bad & detector.faults, detector.faults) and not bad[healthy].any(),
+        f"The planted bad pixels ({planted}) were all found, and no others.",
+    )
+    gpuflow.plot(fit, folder / "fit.png")
+    return fit, folder / "fit.png"
+
+
+def _read(result: Path, name: str) -> np.ndarray[Any, Any]:
+    return gpuflow.open_result(result)[name].compute(scheduler="sync").to_numpy()
+
+
+def _check_counts(frames: Any, pedestal: Any, counts: Any) -> None:
+    rows, cols = np.random.default_rng(0).integers(frames.shape[1:], size=(_CHECKED_PIXELS, 2)).T
+    n_bins = _BINS["n_bins"]
+    edges = np.linspace(_BINS["xmin"], _BINS["xmax"], n_bins + 1)
+    slots = np.searchsorted(edges, frames[:, rows, cols] - pedestal[rows, cols], side="right")
+    expected = [np.bincount(pixel, minlength=n_bins + 2)[1:-1] for pixel in slots.T]
+    confirm(
+        np.array_equal(counts[rows, cols], expected),
         f"The counts of {_CHECKED_PIXELS} random pixels equal NumPy's.",
     )
-    gpuflow.plot(out, folder / "histogram.png")
-    return out, folder / "histogram.png"

@@ -16,19 +16,14 @@ from numpy.typing import NDArray
 from gpuflow.plots._maps import (
     Pixel,
     add_colour_bar,
-    checked_pixels,
     describe_stack,
-    draw_map,
     map_aspect,
-    mark_pixels,
     pixel_colours,
     robust_limits,
     say,
     whole_ticks,
 )
-from gpuflow.plots.frames import plot_frames
-
-__all__ = ["plot_histogram"]
+from gpuflow.plots.histogram._region import Region, frames_used
 
 _OUTSIDE = ("underflow", "overflow", "invalid")
 _MAX_THREADS = 8  # each holds a chunk of the counts
@@ -69,7 +64,8 @@ def plot_histogram(result: xr.Dataset, pixels: Sequence[tuple[int, int]] | None 
     InputError
         If a pixel is outside the frame.
     """
-    asked = None if pixels is None else checked_pixels(pixels, result)
+    region = Region(result)
+    asked = None if pixels is None else region.indices(pixels)
     counts = result["counts"].transpose("row", "col", "bin").data
     if not isinstance(counts, da.Array):
         counts = da.from_array(counts, chunks=("auto", -1, -1), name=False)
@@ -79,11 +75,11 @@ def plot_histogram(result: xr.Dataset, pixels: Sequence[tuple[int, int]] | None 
     lazy_spectra = (counts[row, col].map_blocks(np.copy) for row, col in chosen)
     edges, *spectra = _compute(result["bin_edges"].data, *lazy_spectra)
 
-    n_frames = int(result.attrs["input"]["shape"][0])
+    n_frames = frames_used(result)
     figure, panels = _layout(*summary.mean.shape)
     figure.suptitle(_title(n_frames, summary))
-    _draw_maps(panels, summary, list(chosen))
-    labels = [f"({row}, {col}) {role}".strip() for (row, col), role in chosen.items()]
+    _draw_maps(panels, region, summary, list(chosen))
+    labels = [f"{region.pixel(index)} {role}".strip() for index, role in chosen.items()]
     _draw_spectra(panels["spectra"], edges, spectra, labels)
     if not any(spectrum.any() for spectrum in spectra):
         if summary.in_bins.any():
@@ -171,25 +167,25 @@ def _layout(rows: int, cols: int) -> tuple[Figure, dict[str, Axes]]:
     }
 
 
-def _draw_maps(panels: dict[str, Axes], summary: _Summary, pixels: Sequence[Pixel]) -> None:
+def _draw_maps(
+    panels: dict[str, Axes], region: Region, summary: _Summary, pixels: Sequence[Pixel]
+) -> None:
     in_bins, mean = summary.in_bins, summary.mean
     # A flat map is scaled from zero, so that it reads as full rather than as middling.
     is_flat = in_bins.min() == in_bins.max()
     limits = (0.0, max(1.0, in_bins.max())) if is_flat else robust_limits(in_bins)
-    image = draw_map(panels["counts"], in_bins, "Samples in the bins", limits)
+    image = region.draw(panels["counts"], in_bins, "Samples in the bins", limits, pixels)
     add_colour_bar(panels["counts"], image, in_bins, "Samples")
     if is_flat:
         panels["counts"].set_title(f"Samples in the bins: {in_bins.max():,.0f} in every pixel")
 
-    image = draw_map(panels["mean"], mean, "Mean value", robust_limits(mean))
+    image = region.draw(panels["mean"], mean, "Mean value", robust_limits(mean), pixels)
     if in_bins.any():
         add_colour_bar(panels["mean"], image, mean, "Value")
         if not in_bins.all():
             panels["mean"].set_title("Mean value (tinted: no samples)")
     else:
         say(panels["mean"], "No samples")
-    mark_pixels(panels["counts"], pixels)
-    mark_pixels(panels["mean"], pixels)
 
 
 def _draw_spectra(
@@ -225,6 +221,3 @@ def _draw_spectra(
     else:
         axes.set_ylim(0, 1.08 * filled.max(initial=1))
         axes.yaxis.set_major_locator(whole_ticks())
-
-
-PLOTTERS = {"ingest": plot_frames, "histogram": plot_histogram}

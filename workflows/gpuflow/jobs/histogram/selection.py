@@ -1,0 +1,213 @@
+"""Which samples a job takes: a range of frames, a region of interest, and valid values."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuflow.errors import GpuflowError, InputError
+from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.source import CHUNK_BYTES, Region, Source, Stamp
+from gpuflow.runtime import FrameJob, Output, Units
+from gpukernels.histogram.corrections import invalid_sample
+from gpukernels.histogram.counts import FRAME_DTYPES, one_of
+
+#: ``(start, stop)`` or a slice, without the stop, and with negative numbers from the end.
+Span: TypeAlias = slice | Sequence[int | None]
+InvalidValue: TypeAlias = float | Literal["auto", "max"] | None
+
+_MIN_TILE_PIXELS = 4096
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    """Pass on what the kernels say about bad arguments."""
+    try:
+        yield
+    except GpuflowError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The samples of `source` to use. Ranges are in its coordinates."""
+
+    source: Source
+    frames: range
+    rows: range
+    cols: range
+    invalid_value: float | None
+
+    @property
+    def frame_shape(self) -> tuple[int, int]:
+        """That of the region of interest."""
+        return len(self.rows), len(self.cols)
+
+
+def select(
+    source: SourceLike,
+    frames: Span | None = None,
+    roi: Sequence[Span] | None = None,
+    invalid_value: InvalidValue = "auto",
+) -> Selection:
+    """Open a stack of detector frames, and check the choice of samples against it."""
+    stack = open_frames(source)
+    if len(stack.shape) != 3:
+        raise InputError(
+            f"{stack.location} has shape {stack.shape}, but this job needs (frame, row, col); "
+            "pick one colour channel."
+        )
+    if roi is not None and not (isinstance(roi, Sequence) and len(roi) == 2):
+        raise InputError(f"Give roi as ((first row, stop), (first column, stop)), not {roi!r}.")
+    spans = zip(("frames", "rows", "columns"), (frames, *(roi or (None, None))), strict=True)
+    along, rows, cols = (_within(*span, n) for span, n in zip(spans, stack.shape, strict=True))
+    with as_input_errors():
+        one_of(f"The dtype of {stack.location}", stack.dtype, FRAME_DTYPES)
+        invalid = invalid_sample(_invalid_value(stack, invalid_value), stack.dtype)
+    return Selection(stack, along, rows, cols, None if np.isnan(invalid) else invalid)
+
+
+def _within(name: str, span: Span | None, length: int) -> range:
+    if span is None:
+        return range(length)
+    try:
+        is_plain_slice = isinstance(span, slice) and span.step in (None, 1)
+        ends: Any = (span.start, span.stop) if isinstance(span, slice) and is_plain_slice else span
+        start, stop = (None if end is None else operator.index(end) for end in ends)
+    except (TypeError, ValueError):
+        raise InputError(f"Give the {name} as whole numbers (start, stop), not {span!r}.") from None
+    chosen = range(length)[start:stop]
+    if not chosen or any(abs(end or 0) > length for end in (start, stop)):
+        raise InputError(
+            f"Cannot take {name} {start or 0} to {length if stop is None else stop} of {length}; "
+            f"give a start below the stop, which is excluded and at most {length}."
+        )
+    return chosen
+
+
+def _invalid_value(source: Source, given: InvalidValue) -> float | None:
+    if not isinstance(given, str):
+        return given
+    if given == "auto":
+        return source.invalid_value
+    if given == "max":
+        return float((np.finfo if source.dtype.kind == "f" else np.iinfo)(source.dtype).max)
+    raise InputError(f"invalid_value must be a number, 'auto', 'max' or None, not {given!r}.")
+
+
+class Cropped(Source):
+    """A region of interest of another source."""
+
+    def __init__(self, source: Source, rows: range, cols: range) -> None:
+        self._source, self._rows, self._cols = source, rows, cols
+        self.location, self.dtype, self.parallel = source.location, source.dtype, source.parallel
+        self.invalid_value, self.warnings = source.invalid_value, source.warnings
+        self.shape = (source.shape[0], len(rows), len(cols))
+        # Off the chunks' grid, any cut would decode a chunk twice. They then count as one.
+        self.chunks = (
+            source.chunks[0],
+            *(
+                (-(-span.stop // size) - span.start // size) * size if span.start % size else size
+                for span, size in zip((rows, cols), source.chunks[1:], strict=True)
+            ),
+        )
+
+    def read(self, region: Region, out: NDArray[Any]) -> None:
+        """Read from the whole."""
+        self._source.read(self._shifted(region), out)
+
+    def stamps(self, region: Region) -> Iterator[Stamp]:
+        """Those of the whole."""
+        return self._source.stamps(self._shifted(region))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """That of the whole. The region is one of the job's parameters."""
+        return self._source.fingerprint()
+
+    def local_paths(self) -> list[str]:
+        """Those of the whole."""
+        return self._source.local_paths()
+
+    def shared_through(self, folder: str) -> Source:
+        """The same region of the shared whole."""
+        return Cropped(self._source.shared_through(folder), self._rows, self._cols)
+
+    def _shifted(self, region: Region) -> Region:
+        frames, rows, cols = region
+        cuts = self._rows[rows], self._cols[cols]
+        return (frames, *(slice(cut.start, cut.stop) for cut in cuts))
+
+
+class SelectionJob(FrameJob):
+    """Steps and tiles follow the source's chunks, and each band is a row of chunks of the output.
+
+    Attributes
+    ----------
+    band, chunk
+        Rows and columns of a band, and of a chunk of `bytes_per_pixel`.
+    """
+
+    def __init__(self, selection: Selection, bytes_per_pixel: int) -> None:
+        source = selection.source
+        if selection.frame_shape != source.shape[1:]:
+            source = Cropped(source, selection.rows, selection.cols)
+        self.frames, self.rows, self.cols = selection.frames, selection.rows, selection.cols
+        self.invalid_value = selection.invalid_value
+        (n_rows, n_cols), tile = source.shape[1:], _tile(source)
+        pixels_per_chunk = max(1, CHUNK_BYTES // bytes_per_pixel)
+        self.band = _even_piece(tile[0], n_rows, max(1, pixels_per_chunk // tile[1])), tile[1]
+        self.chunk = self.band[0], _even_piece(tile[1], n_cols, pixels_per_chunk)
+        super().__init__(source, tile=tile, band_rows=self.band[0])
+        self._first_step = self.frames.start // self.step_frames
+
+    def parameters(self) -> dict[str, Any]:
+        """The selection."""
+        frames, *roi = ([span.start, span.stop] for span in (self.frames, self.rows, self.cols))
+        return {"frames": frames, "roi": roi, "invalid_value": self.invalid_value}
+
+    def cpu_seconds(self) -> float:
+        """Only the chosen frames are read."""
+        return super().cpu_seconds() * len(self.frames) / max(1, self.source.shape[0])
+
+    def units(self) -> Units:
+        """Only the steps that hold chosen frames."""
+        n_steps = -(-self.frames.stop // self.step_frames) - self._first_step
+        return replace(super().units(), n_steps=n_steps)
+
+    def region(self, parts: range, steps: range) -> Region:
+        """The first and the last step may be cut short."""
+        ends = ((self._first_step + step) * self.step_frames for step in (steps.start, steps.stop))
+        frames = (min(max(end, self.frames.start), self.frames.stop) for end in ends)
+        return (slice(*frames), *self.pixels(parts))
+
+    def pixel_coordinates(self) -> list[Output]:
+        """Rows and columns of the whole frame."""
+        spans = {"row": self.rows, "col": self.cols}
+        return [Output.coordinate(name, np.array(at), units="pixel") for name, at in spans.items()]
+
+    def band_slices(self, parts: range) -> list[slice]:
+        """The rows of each part within a batch."""
+        top = self.pixels(parts)[0].start
+        bands = (self.pixels(range(part, part + 1))[0] for part in parts)
+        return [slice(band.start - top, band.stop - top) for band in bands]
+
+
+def _tile(source: Source) -> tuple[int, int]:
+    """The source's chunk, or a block of them if one is too small to be worth a task."""
+    _, n_rows, n_cols = source.shape
+    rows, cols = min(n_rows, source.chunks[1]), min(n_cols, source.chunks[2])
+    cols = min(n_cols, cols * -(-_MIN_TILE_PIXELS // (rows * cols)))
+    return min(n_rows, rows * -(-_MIN_TILE_PIXELS // (rows * cols))), cols
+
+
+def _even_piece(tile: int, whole: int, most: int) -> int:
+    """A chunk length up to `most` whose multiples include every border between tiles."""
+    if tile == whole:
+        return min(tile, most)
+    return next(size for size in range(min(tile, most), 0, -1) if tile % size == 0)
