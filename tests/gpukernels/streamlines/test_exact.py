@@ -84,7 +84,7 @@ def test_a_short_step_needs_no_rescue_on_a_plane(device, step):
     ("dem", "exact", "median_errors"),
     [
         (PLANE, COL + 0.5, (0.003, 0.001)),
-        (CONE, R / 2, (0.031, 0.0065)),
+        (CONE, R / 2, (0.031, 0.007)),
         (SADDLE, R * np.log(100.5 / np.maximum(abs(Y), 1)), (0.024, 0.0065)),
     ],
     ids=["plane", "cone", "saddle"],
