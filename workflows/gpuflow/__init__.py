@@ -70,6 +70,7 @@ _MODULES = {
     "track_pose": "jobs.pose",
     "trace_streamlines": "jobs.streamlines",
     "measure_hillslopes": "jobs.streamlines",
+    "streamline_paths": "jobs.streamlines",
     "streamline_summary": "jobs.streamlines",
     "find_keypoints": "jobs.sift",
     "frame_keypoints": "jobs.sift",

@@ -120,13 +120,15 @@ def test_devices_with_gpus(command):
 
 
 def test_the_demo(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "_SHAPE", (500, 16, 16))
+    monkeypatch.setattr(demo, "_SHAPE", (10_000, 20, 20))
     status, _, messages = command("demo")
     assert status == 0
     assert "Dashboard: http://127.0.0.1:" in messages
-    frames = xr.open_zarr("gpuflow-demo/frames.zarr").frames.values
-    assert_histogram(xr.open_zarr("gpuflow-demo/histogram.zarr"), frames, 512, -0.5, 511.5)
-    assert imread("gpuflow-demo/histogram.png").std() > 0
+    frames = xr.open_zarr("gpuflow-demo/frames.zarr").frames
+    histogram = xr.open_zarr("gpuflow-demo/histogram.zarr")
+    counted = histogram.counts.sum("bin") + histogram.underflow + histogram.overflow
+    assert ((counted + histogram.invalid).values == len(frames)).all()
+    assert imread("gpuflow-demo/fit.png").std() > 0
 
 
 def test_help_imports_nothing_heavy():

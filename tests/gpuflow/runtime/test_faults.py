@@ -1,8 +1,10 @@
 """Faults of GPUs, workers, disks and other runs."""
 
 import json
+import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -129,7 +131,7 @@ def test_another_version_or_no_access_is_reported_before_work(store, tmp_path, m
 def test_a_submitted_job_is_cancelled_and_resumed(store, tmp_path):
     log, out = tmp_path / "log", tmp_path / "out"
     first = gpuflow.submit(run, SumJob(store, log=log, seconds_per_step=0.5), out)
-    wait_for(lambda: added(log))
+    wait_for(lambda: first.progress > 0)
     assert first.status == "running"
     assert first.cancel()
     with pytest.raises(CancelledError, match="run it again to resume"):
@@ -246,3 +248,27 @@ def test_a_sequential_job_is_never_split_and_resumes(store, tmp_path, threaded_c
         result = run(Running(store), tmp_path / "out", client=client)
     assert_total(result, expected[None])
     assert (result.tasks, result.units_reused) == (1, 30)
+
+
+class DyingInAMerge(SumJob):
+    def merge(self, earlier, later):
+        if not (flag := Path(f"{self.log}.died")).exists():
+            flag.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().merge(earlier, later)
+
+
+class DyingOnArrival(SumJob):
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if multiprocessing.parent_process() and not (flag := Path(f"{self.log}.died")).exists():
+            flag.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("kind", [DyingInAMerge, DyingOnArrival])
+def test_a_worker_killed_outside_a_task_costs_no_reading(store, tmp_path, kind):
+    job = kind(store, log=tmp_path / "log")
+    assert_total(run(job, tmp_path / "out", workers=1, checkpoint_every=0), FRAMES)
+    assert (tmp_path / "log.died").exists()
+    assert sorted(step for step, _ in added(job.log)) == list(range(len(FRAMES)))

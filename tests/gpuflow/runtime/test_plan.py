@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuflow
-from gpuflow.jobs.histogram import HistogramJob
+from gpuflow.jobs.histogram.counting import HistogramJob
+from gpuflow.jobs.histogram.selection import select
 from gpuflow.runtime.ledger import Record
 from gpuflow.runtime.partials import Partial, merge, reduce_as_tree
 from gpuflow.runtime.plan import make_plan
@@ -22,7 +23,7 @@ GIB = 2**30
 def job_on_empty_store(folder, n_frames=2000, chunks=(50, 400, 400)):
     zarr.create_array(folder / "in.zarr", shape=(n_frames, 400, 400), dtype="u2", chunks=chunks)
     source = gpuflow.open_frames(folder / "in.zarr")
-    return HistogramJob(source, Axis(1000, 0, 1000), np.dtype("uint32"))
+    return HistogramJob(select(source), Axis(1000, 0, 1000), np.dtype("uint32"))
 
 
 def cpus(workers, memory=64 * GIB):

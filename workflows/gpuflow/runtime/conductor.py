@@ -1,6 +1,7 @@
 """Run the stages of a workflow on the workers that were found for it."""
 
 import copy
+import uuid
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -98,7 +99,9 @@ class Conductor:
         if client is None or len(slabs) == 1:
             return stamps.of_source(source)
         shared = [self._share(source)] * len(slabs)
-        return list(client.gather(client.map(stamps.of_slab, shared, slabs, pure=False)))
+        run = uuid.uuid4().hex
+        keys = [(f"check-input-0{run}", first) for first in slabs]
+        return list(client.gather(client.map(stamps.of_slab, shared, slabs, key=keys)))
 
     def _run(self, job: Job, *, scratch: bool) -> ResultStore:
         stage = self._last = Stage(job, self._destination.store, self._last, scratch=scratch)

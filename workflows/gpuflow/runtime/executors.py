@@ -25,6 +25,7 @@ Report = Callable[[str, float], None]
 _POLL_SECONDS = 0.02
 _SECONDS_TO_SAVE = 30
 _SECONDS_TO_RESTART = 120
+_ATTEMPTS_TO_REGISTER = 5
 _DROPPED = "The cluster dropped the job; run the same command again to resume."
 # One running and one waiting. More would be tied to today's workers and pile up partials.
 _TASKS_PER_WORKER = 2
@@ -122,7 +123,7 @@ class OnCluster:
     def __enter__(self) -> Self:
         self._client.subscribe_topic(self._plugin.name, lambda event: self._hear(*event[1]))
         try:
-            self._client.register_plugin(self._plugin, name=self._plugin.name)
+            self._register()
             for address, problem in self._ask(worker.problem).items():
                 if problem:
                     self._hear("unfit", address, problem)
@@ -184,6 +185,16 @@ class OnCluster:
     def request_stop(self) -> None:
         """The next wait raises, and leaving the block then winds the workers down."""
         self._stopping = True
+
+    def _register(self) -> None:
+        for attempts_left in reversed(range(_ATTEMPTS_TO_REGISTER)):
+            try:
+                self._client.register_plugin(self._plugin, name=self._plugin.name)
+                return
+            except OSError as error:  # A worker has died, and the scheduler has yet to notice.
+                if not (attempts_left and self._is_connected()):
+                    raise ClusterError(_DROPPED) from error
+                time.sleep(0.5)
 
     async def _wind_down(self) -> None:
         asking = self._client.run(worker.wind_down, run=self._plugin.name, on_error="ignore")

@@ -4,7 +4,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Self
 
@@ -83,7 +82,3 @@ class Interruption:
                 raise KeyboardInterrupt from None
         if kind is StoppedError and self._reason is not None:
             raise self._reason from None
-
-
-#: Set by `submit`, so that it can stop the runs of its thread.
-CURRENT: ContextVar[Interruption | None] = ContextVar("interruption", default=None)

@@ -26,6 +26,11 @@ class Progress:
         self._done = 0.0
         self._total = 0
 
+    @property
+    def share_done(self) -> float:
+        """Of the present bar, from 0 to 1."""
+        return min(1.0, self._done / max(1, self._total))
+
     def say(self, message: str) -> None:
         """Print a line."""
         if self._quiet:

@@ -19,7 +19,7 @@ from gpuflow.runtime.claim import claimed
 from gpuflow.runtime.cluster import existing_client, local_client
 from gpuflow.runtime.conductor import Conductor, Workers
 from gpuflow.runtime.destination import Destination
-from gpuflow.runtime.interruption import CURRENT, Interruption
+from gpuflow.runtime.interruption import Interruption
 from gpuflow.runtime.ledger import Record
 from gpuflow.runtime.options import Options, RunOptions
 from gpuflow.runtime.plan import Plan, combine_plans, fits, make_plan
@@ -27,6 +27,7 @@ from gpuflow.runtime.progress import Progress
 from gpuflow.runtime.reporting import announcement, html_report, verdict
 from gpuflow.runtime.resources import Resources, local_resources
 from gpuflow.runtime.stage import Stage
+from gpuflow.runtime.submission import CURRENT, Controls
 from gpuflow.runtime.survey import survey
 from gpuflow.runtime.workflow import Workflow
 from gpukernels import __version__
@@ -52,9 +53,10 @@ def run(workflow: Workflow, out: PathLike, **options: Unpack[RunOptions]) -> "xr
     if checked.dry_run:
         return _dry_run(workflow, out, checked)
 
-    progress = Progress(checked.quiet)
+    controls = CURRENT.get() or Controls()
+    progress = controls.progress = Progress(checked.quiet)
     destination = Destination(workflow, out, checked.overwrite)
-    with CURRENT.get() or Interruption() as interruption, ExitStack() as stack:
+    with controls.interruption as interruption, ExitStack() as stack:
         # A finished result needs no claim, and may be read-only.
         if not (destination.finished and destination.store is destination.out):
             stack.enter_context(claimed(out, on_loss=interruption.stop))

@@ -4,13 +4,26 @@ import atexit
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
 from typing import Generic, ParamSpec, TypeVar
 
-from gpuflow.runtime.interruption import CURRENT, Interruption
+from gpuflow.runtime.interruption import Interruption
+from gpuflow.runtime.progress import Progress
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+@dataclass
+class Controls:
+    """What a run shares with the `Submission` that started it."""
+
+    interruption: Interruption = field(default_factory=Interruption)
+    progress: Progress | None = None
+
+
+CURRENT: ContextVar[Controls | None] = ContextVar("gpuflow_controls", default=None)
 
 
 class Submission(Generic[T]):
@@ -19,7 +32,7 @@ class Submission(Generic[T]):
     def __init__(self, name: str, call: Callable[[], T]) -> None:
         self._name = name
         self._outcome: Future[T] = Future()
-        self._interruption = Interruption()
+        self._controls = Controls()
         # The copy keeps a notebook's output in the cell that submitted the job.
         self._thread = threading.Thread(
             target=copy_context().run, args=(self._run, call), name="gpuflow-job", daemon=True
@@ -36,6 +49,13 @@ class Submission(Generic[T]):
         if error is None:
             return "finished"
         return "cancelled" if isinstance(error, CancelledError) else "failed"
+
+    @property
+    def progress(self) -> float:
+        """How far the present stage is, from 0 to 1."""
+        if self.status == "finished":
+            return 1.0
+        return 0.0 if self._controls.progress is None else self._controls.progress.share_done
 
     def done(self) -> bool:
         """Whether it has ended, in whatever way."""
@@ -54,7 +74,7 @@ class Submission(Generic[T]):
 
         Running the same job again resumes it.
         """
-        self._interruption.stop(
+        self._controls.interruption.stop(
             CancelledError(f"{self._name} was cancelled; run it again to resume.")
         )
         self._thread.join()
@@ -64,7 +84,7 @@ class Submission(Generic[T]):
         return f"<Submission of {self._name}: {self.status}>"
 
     def _run(self, call: Callable[[], T]) -> None:
-        CURRENT.set(self._interruption)
+        CURRENT.set(self._controls)
         try:
             self._outcome.set_result(call())
         except BaseException as error:

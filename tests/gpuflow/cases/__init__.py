@@ -1,0 +1,31 @@
+"""A small command for every workflow, for the promises that the runtime makes for all of them.
+
+Each module has ``CASES``: by name, a function ``build(folder, scale=1)`` that writes an input and
+returns the command's arguments, with ``"{out}"`` for the output.
+"""
+
+import pkgutil
+from importlib import import_module
+
+import numpy as np
+
+import gpuflow
+
+
+def all_cases():
+    modules = (import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
+    return {name: build for module in modules for name, build in module.CASES.items()}
+
+
+def with_output(arguments, out, *more):
+    return [str(out if argument == "{out}" else argument) for argument in (*arguments, *more)]
+
+
+def assert_same_bits(path, expected_path):
+    result, expected = (gpuflow.open_result(p, verify=True) for p in (path, expected_path))
+    assert set(result.variables) == set(expected.variables)
+    for name in expected.variables:
+        ours, theirs = (r[name].compute(scheduler="sync").values for r in (result, expected))
+        np.testing.assert_array_equal(ours, theirs, name, strict=True)
+        if theirs.dtype.kind == "f":
+            assert ours.tobytes() == theirs.tobytes(), name

@@ -1,0 +1,90 @@
+"""The runtime's promises, held against each workflow."""
+
+import signal
+import sys
+import tracemalloc
+from types import SimpleNamespace
+
+import pytest
+
+import gpuflow
+from gpuflow._families import FAMILIES
+from gpuflow.cli import main
+from gpuflow.runtime import runner
+from tests.gpuflow.cases import all_cases, assert_same_bits, with_output
+from tests.gpuflow.helpers import python
+
+CASES = all_cases()
+
+# The command, in batches of one step, killed just before its second checkpoint or stored part.
+KILLED_MIDWAY = """
+import os, signal, sys
+from gpuflow.cli import main
+from gpuflow.runtime.ledger import Ledger
+
+def die_at_the_second(method, calls=[]):
+    def counted(*arguments):
+        calls.append(method)
+        if len(calls) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return method(*arguments)
+    return counted
+
+Ledger.save, Ledger.mark_stored = map(die_at_the_second, (Ledger.save, Ledger.mark_stored))
+from gpuflow.runtime.plan import _Fitter
+_Fitter.setting = lambda self, parts, n_steps: self._setting(1)
+main(sys.argv[1:])
+"""
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    arguments = [*CASES[request.param](folder), "--device", "cpu", "--quiet"]
+    assert main(with_output(arguments, folder / "undisturbed", "--workers", 0)) == 0
+    return SimpleNamespace(arguments=arguments, undisturbed=folder / "undisturbed")
+
+
+def test_every_workflow_has_a_case():
+    assert {workflow for family in FAMILIES.values() for workflow in family} <= set(CASES)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_killed_run_resumes_on_other_workers_with_the_same_bits(case, tmp_path, threaded_cluster):
+    arguments = with_output(case.arguments, tmp_path / "out")
+    killed = python("-c", KILLED_MIDWAY, *arguments, "--workers", 0, "--checkpoint-every", 0)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    with pytest.raises(gpuflow.InputError, match="unfinished"):
+        gpuflow.open_result(tmp_path / "out")
+
+    with threaded_cluster(2) as client:
+        assert main([*arguments, "--scheduler", client.scheduler.address]) == 0
+
+    assert_same_bits(tmp_path / "out", case.undisturbed)
+    assert gpuflow.open_result(tmp_path / "out").attrs["units_reused"] > 0
+
+
+def test_the_plan_covers_what_a_run_allocates(case, tmp_path, monkeypatch):
+    plans, make = [], runner._plan
+    monkeypatch.setattr(runner, "_plan", lambda *given: plans.append(make(*given)))
+    tracemalloc.start()
+    try:
+        assert main(with_output(case.arguments, tmp_path / "out", "--workers", 0)) == 0
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    planned = {**plans[0].host_memory, "Python and libraries": 4 << 20}  # for objects, not arrays
+    assert peak <= sum(planned.values())
+
+
+def test_a_result_is_described_drawn_and_exported(case, tmp_path, command):
+    status, text, _ = command("info", case.undisturbed)
+    assert (status, "result, complete" in text) == (0, True)
+    assert command("plot", case.undisturbed, "-o", tmp_path / "picture.png")[0] == 0
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+    assert command("export", case.undisturbed, tmp_path / "files")[0] == 0
+    files = {path: path.stat().st_mtime_ns for path in (tmp_path / "files").iterdir()}
+    status, _, message = command("export", case.undisturbed, tmp_path / "files")
+    assert (status, "--overwrite" in message) == (2, True)
+    assert files == {path: path.stat().st_mtime_ns for path in (tmp_path / "files").iterdir()} != {}
