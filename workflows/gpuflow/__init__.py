@@ -71,6 +71,7 @@ _MODULES = {
     "trace_streamlines": "jobs.streamlines",
     "measure_hillslopes": "jobs.streamlines",
     "streamline_paths": "jobs.streamlines",
+    "load_rig": "io.rigs",
     "streamline_summary": "jobs.streamlines",
     "find_keypoints": "jobs.sift",
     "frame_keypoints": "jobs.sift",

@@ -1,7 +1,7 @@
 """The interface between every reader and the runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -56,6 +56,8 @@ class Source(ABC):
     invalid_value: float | None = None
     #: Sentences about the input that a job's user should see.
     warnings: Sequence[str] = ()
+    #: The user's own attributes of the stored array.
+    attrs: Mapping[str, Any] = {}
 
     @abstractmethod
     def read(self, region: Region, out: NDArray[Any]) -> None:

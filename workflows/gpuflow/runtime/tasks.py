@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -110,11 +110,13 @@ class Tasks:
         """The present stamp of some units."""
         return stamps.of_units(self._job, group, steps)
 
-    def save_waiting(self) -> None:
-        """Checkpoint the finished partials that wait here to be merged."""
-        for partial in list(self._unsaved):
-            if not partial.saved:
-                self._save(partial)
+    def save_waiting(self, idle: AbstractContextManager[object] | None = None) -> None:
+        """Checkpoint the finished partials that wait here to be merged, once `idle` is entered."""
+        waiting = set(self._unsaved)  # A closing worker drops them while we wait.
+        with idle or nullcontext():
+            for partial in waiting.union(self._unsaved):
+                if not partial.saved:
+                    self._save(partial)
 
     def _reduce(self, group: range, parts: range, setting: Setting, steps: range) -> Partial:
         with timed("reading"):

@@ -65,9 +65,11 @@ class RunPlugin(WorkerPlugin):
         worker.metrics.update(self._metrics)
         await self._offer(await asyncio.to_thread(self._requirements.problem))
 
-    def teardown(self, worker: Worker) -> None:
+    async def teardown(self, worker: Worker) -> None:
         """End any task still running, and hand SIGTERM back."""
         self.tasks.stop.set()
+        if worker.status == Status.closing:  # Its nanny or its scheduler was told to end.
+            await asyncio.to_thread(self.wind_down)
         for name, metric in self._metrics.items():
             if worker.metrics.get(name) is metric:
                 del worker.metrics[name]
@@ -98,8 +100,7 @@ class RunPlugin(WorkerPlugin):
     def wind_down(self) -> None:
         """Stop at the next batch, and return once all that this worker has done is saved."""
         self.tasks.stop.set()
-        with self._busy:
-            self.tasks.save_waiting()
+        self.tasks.save_waiting(self._busy)
 
     async def _offer(self, problem: str | None) -> None:
         self.problem, worker = problem, self._worker
@@ -120,8 +121,7 @@ class RunPlugin(WorkerPlugin):
             if self._requirements.backend == "gpu":
                 probe_gpu()
         except GpuUnavailableError as error:
-            with self._busy:
-                self.tasks.save_waiting()
+            self.tasks.save_waiting(self._busy)
             self._leave(str(error))
 
     def _leave(self, reason: str) -> NoReturn:

@@ -19,8 +19,6 @@ class Target:
         The file or folder that the user named.
     suffix
         Its suffix in lower case, or ``""`` for a folder.
-    files
-        What has been asked for so far.
     """
 
     def __init__(self, dest: PathLike, overwrite: bool) -> None:
@@ -29,7 +27,7 @@ class Target:
             raise InputError(f"Cannot export to {text!r}; give a local file or folder.")
         self.path = Path(text).expanduser()
         self.suffix = "" if text.endswith("/") or self.path.is_dir() else self.path.suffix.lower()
-        self.files: list[Path] = []
+        self._drafted: dict[Path, Path] = {}
         self._folder = self.path.parent if self.suffix else self.path
         self._overwrite = overwrite
 
@@ -46,16 +44,23 @@ class Target:
         return self
 
     def file(self, name: str | None = None) -> Path:
-        """The path to write: for `path` itself, or for the file `name` in the folder."""
+        """The path to write: for `path` itself, or for a relative `name` in the folder."""
         final = self.path if name is None else self._folder / name
-        if (name is not None and final.name != name) or final in self.files:
+        escapes = name is not None and {"", ".", ".."}.intersection(name.split("/"))
+        if escapes or final in self._drafted:
             raise InputError(f"{name!r} cannot name a file of this export; rename its input.")
-        if self._folder.is_file() or final.is_dir():
+        if final.is_dir() or any(folder.is_file() for folder in final.parents):
             raise InputError(f"Cannot write the file {final}; choose another destination.")
         if final.exists() and not self._overwrite:
             raise InputError(f"{final} exists; use --overwrite, or choose another destination.")
-        self.files.append(final)
-        return self._drafts / final.name
+        draft = self._drafted[final] = self._drafts / final.relative_to(self._folder)
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        return draft
+
+    @property
+    def files(self) -> list[Path]:
+        """What has been asked for so far."""
+        return list(self._drafted)
 
     def unknown_format(self, *choices: str) -> InputError:
         """The error for a `suffix` that is not among `choices`, where ``""`` is a folder."""
@@ -65,8 +70,8 @@ class Target:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         try:
             if kind is None:
-                self._folder.mkdir(exist_ok=True)
-                for final in self.files:
-                    (self._drafts / final.name).replace(final)
+                for final, draft in self._drafted.items():
+                    final.parent.mkdir(parents=True, exist_ok=True)
+                    draft.replace(final)
         finally:
             shutil.rmtree(self._drafts, ignore_errors=True)
