@@ -1,0 +1,71 @@
+"""Choose the back end, and cut work into passes that fit its memory."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpukernels.device import Backend, Device, select_backend
+from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
+from gpukernels.device.threads import default_threads
+from gpukernels.pose.cameras import Camera, View, whole_number
+from gpukernels.pose.cuda import CudaEngine, spill_bytes
+from gpukernels.pose.rig import Model, Rig, model_of
+
+if TYPE_CHECKING:
+    from gpukernels.pose.cpu import CpuEngine
+
+Engine: TypeAlias = "CpuEngine | CudaEngine"
+
+#: The working memory of one pass, unless the caller chooses.
+PASS_BYTES = 128 << 20
+
+
+def open_engine(
+    device: Device, model: Model | None, view: View | None, threads: int | None, *inputs: object
+) -> Engine:
+    """The engine for `device` and the arrays that it will get."""
+    threads = default_threads() if threads is None else whole_number("threads", threads, 1)
+    if select_backend(device, *inputs) == "gpu":
+        return CudaEngine(model, view)
+    from gpukernels.pose.cpu import CpuEngine  # Numba takes a while to import.
+
+    return CpuEngine(model, view, threads)
+
+
+def numbers(name: str, values: Any) -> Array:
+    """`values` as an array of real numbers, on the host or the current GPU."""
+    array = values if is_device_array(values) else np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
+    if is_device_array(values) and values.device.id != load_cupy().cuda.runtime.getDevice():
+        raise ValueError(f"{name} is on GPU {values.device.id}; make that the current GPU.")
+    return array
+
+
+def spans(length: int, item_bytes: int, budget: int) -> Iterator[slice]:
+    """Cut `length` items into runs that fit `budget`, and hold at least one."""
+    step = max(1, budget // max(1, item_bytes))
+    return (slice(at, min(at + step, length)) for at in range(0, length, step))
+
+
+def new_result(shape: tuple[int, ...], dtype: DTypeLike, *inputs: object) -> Array:
+    """An uninitialised array, on the GPU if any of `inputs` is."""
+    return (load_cupy() if any(map(is_device_array, inputs)) else np).empty(shape, dtype)
+
+
+def deliver(target: Array, values: Array) -> None:
+    """Copy one pass's `values` into part of a `new_result`."""
+    if is_device_array(target):
+        load_cupy().copyto(target, values)
+    else:
+        target[...] = to_host(values)
+
+
+def scratch_bytes(rig: Rig, camera: Camera, backend: Backend, threads: int) -> int:
+    """The most that an engine holds for drawing, however many poses there are."""
+    image, model = 4 * camera.shape[0] * (camera.shape[1] + 8), sum(x.nbytes for x in model_of(rig))
+    if backend == "gpu":
+        return model + image + spill_bytes(len(rig.vertices), rig.n_joints)
+    return model + 2 * image + threads * (10 * image + 192 * len(rig.vertices) + (1 << 20))

@@ -1,0 +1,174 @@
+"""Find the animal in a height frame, and cut out the window that the tracker looks at."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import ndimage
+
+from gpukernels.device.arrays import HostArray
+from gpukernels.pose.cameras import HeightCamera
+from gpukernels.pose.rendering import rasterize, skin
+from gpukernels.pose.rig import Rig
+from gpukernels.pose.settings import Freedom
+
+# Relative to the model: the side of a window and of a cell, and the least area that is an animal.
+_WINDOW_LENGTHS = 1.5
+_CELL_LENGTHS = 0.05
+_SMALLEST_AREA = 0.15
+_SILHOUETTE_PIXELS = 128
+
+
+class Blob(NamedTuple):
+    """A shape above the floor, in pixels from the centre of its image, with y up.
+
+    Attributes
+    ----------
+    angle
+        Of its long axis, in degrees. Either end may be the head.
+    heights
+        Of its valid pixels.
+    """
+
+    x: float
+    y: float
+    angle: float
+    area: float
+    heights: HostArray
+
+
+class Clip(NamedTuple):
+    """Consecutive frames, each cut down to a window around the animal.
+
+    Attributes
+    ----------
+    offset
+        (frames, 2): the window's centre in the world.
+    guess
+        (frames, 4): the blob's x and y in the world, its median height and its angle.
+    evidence
+        The cost of leaving the blob unexplained; 0 in an empty frame.
+    """
+
+    windows: HostArray
+    offset: HostArray
+    guess: HostArray
+    evidence: HostArray
+
+    def take(self, frames: slice) -> "Clip":
+        """Some of the frames."""
+        return Clip(*(column[frames] for column in self))
+
+
+def blob_of(heights: HostArray, mask: HostArray) -> Blob:
+    """The moments of the pixels in `mask`."""
+    rows, cols = np.nonzero(mask)
+    x, y = cols + 0.5 - mask.shape[1] / 2, mask.shape[0] / 2 - rows - 0.5
+    dx, dy = x - x.mean(), y - y.mean()
+    angle = np.degrees(np.arctan2(2 * (dx * dy).sum(), (dx * dx - dy * dy).sum()) / 2)
+    return Blob(float(x.mean()), float(y.mean()), float(angle), len(x), heights[rows, cols])
+
+
+def find_blob(
+    heights: HostArray, min_height: float, cell: int = 1, area: float | None = None
+) -> Blob | None:
+    """The blob whose area is nearest to `area`, or else the largest. NaN is missing.
+
+    Blobs are made of `cell`-wide squares whose neighbourhood is mostly above `min_height`. That
+    bridges missing pixels, and drops speckle and cables.
+    """
+    valid = np.isfinite(heights)
+    above = valid & (heights > min_height)
+    n_above, n_valid = _neighbours(above, cell), _neighbours(valid, cell)
+    labels, count = ndimage.label((2 * n_above > n_valid) & (n_above >= 2 * cell * cell))
+    if not count:
+        return None
+    areas = np.bincount(labels.ravel())[1:] * cell * cell
+    chosen = areas.argmax() if area is None else np.abs(np.log(areas / area)).argmin()
+    spans = ndimage.find_objects(labels, chosen + 1)[chosen]
+    cells = tuple(slice(max(0, span.start - 1), span.stop + 1) for span in spans)
+    box = tuple(slice(span.start * cell, span.stop * cell) for span in cells)
+    inner = heights[box]
+    grown = ndimage.binary_dilation(labels[cells] == chosen + 1).repeat(cell, 0).repeat(cell, 1)
+    grown = grown[: inner.shape[0], : inner.shape[1]]
+    if np.count_nonzero(grown & above[box]) < max(1, _SMALLEST_AREA * (area or 0)):
+        return None
+    blob = blob_of(inner, grown & above[box])
+    x, y = _centre_of((box[0].start, box[1].start), inner.shape, heights.shape)
+    valid_share = np.count_nonzero(grown & valid[box]) / np.count_nonzero(grown)
+    return blob._replace(x=blob.x + x, y=blob.y + y, area=blob.area / valid_share)
+
+
+def silhouette(rig: Rig, pose: HostArray) -> tuple[float, Blob]:
+    """The model's longest extent, and its outline from above in world units about its origin."""
+    vertices = skin(rig, pose, device="cpu").astype(np.float64) - (*pose[:2], 0)
+    low, high = vertices.min(axis=0), vertices.max(axis=0)
+    length = float((high - low).max())
+    if length > 0:
+        size, origin = length / (_SILHOUETTE_PIXELS - 2), (*(low + high)[:2] / 2, low[2] - length)
+        camera = HeightCamera((_SILHOUETTE_PIXELS,) * 2, size)
+        image = rasterize(vertices - origin, rig.faces, camera, device="cpu")
+        if image.any():
+            blob = blob_of(image + origin[2], image > 0)
+            x, y = blob.x * size + origin[0], blob.y * size + origin[1]
+            return length, blob._replace(x=x, y=y, area=blob.area * size**2)
+    raise ValueError("The rig covers nothing seen from above; check its faces, and that z is up.")
+
+
+class Finder:
+    """Looks for a rig of a known scale in a camera's frames.
+
+    Attributes
+    ----------
+    base, outline
+        The pose before any fitting, and its `silhouette`.
+    window
+        The camera that sees just a window.
+    """
+
+    def __init__(self, freedom: Freedom, camera: HeightCamera, scale: ArrayLike) -> None:
+        self.freedom, self.base = freedom, freedom.scaled_base(scale)
+        length, self.outline = silhouette(freedom.rig, self.base)
+        pixels = length / camera.pixel_size
+        side = 8 * max(2, int(np.ceil(_WINDOW_LENGTHS * pixels / 8)))
+        rows, cols = camera.shape
+        self.window = HeightCamera((min(side, rows), min(side, cols)), camera.pixel_size)
+        self._cell = int(np.clip(round(_CELL_LENGTHS * pixels), 1, min(rows, cols)))
+
+    def cut(self, frames: Iterable[HostArray], n_frames: int) -> Clip:
+        """Find the animal in each of `frames`, which need not stay in memory."""
+        shape, size, settings = self.window.shape, self.window.pixel_size, self.freedom.settings
+        windows = np.zeros((n_frames, *shape), np.float32)
+        clip = Clip(windows, np.zeros((n_frames, 2)), np.zeros((n_frames, 4)), np.zeros(n_frames))
+        for index, frame in enumerate(frames):
+            blob = find_blob(frame, settings.min_height, self._cell, self.outline.area / size**2)
+            if blob is None:
+                continue
+            room = np.subtract(frame.shape, shape)
+            top, left = np.clip(np.rint(room / 2 + (-blob.y, blob.x)), 0, room).astype(int)
+            windows[index] = frame[top : top + shape[0], left : left + shape[1]]
+            clip.offset[index] = np.multiply(_centre_of((top, left), shape, frame.shape), size)
+            clip.guess[index] = blob.x * size, blob.y * size, np.median(blob.heights), blob.angle
+            clip.evidence[index] = np.minimum(blob.heights, settings.tau).sum(dtype=np.float64)
+        return clip
+
+
+def _centre_of(
+    corner: tuple[int, int], shape: tuple[int, ...], whole: tuple[int, ...]
+) -> tuple[float, float]:
+    return corner[1] + (shape[1] - whole[1]) / 2, (whole[0] - shape[0]) / 2 - corner[0]
+
+
+def _neighbours(mask: HostArray, cell: int) -> HostArray:
+    """For each cell, the set pixels in it and in the eight around it."""
+    rows, cols = (-(-side // cell) for side in mask.shape)
+    strips, cells = np.zeros((rows, mask.shape[1]), np.uint16), np.zeros((rows + 2, cols + 2), int)
+    for start in range(cell):
+        strips[: len(mask[start::cell])] += mask[start::cell]
+    for start in range(cell):
+        some = strips[:, start::cell]
+        cells[1:-1, 1 : 1 + some.shape[1]] += some
+    columns = cells[:-2] + cells[1:-1] + cells[2:]
+    counts: HostArray = columns[:, :-2] + columns[:, 1:-1] + columns[:, 2:]
+    return counts

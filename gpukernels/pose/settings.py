@@ -1,0 +1,177 @@
+"""What the tracker may change, and how hard it tries."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpukernels.device.arrays import HostArray
+from gpukernels.pose.cameras import positive_number, whole_number
+from gpukernels.pose.records import Strategy
+from gpukernels.pose.rendering import skin
+from gpukernels.pose.rig import FIRST_JOINT, SCALE, YAW, Rig, finite_array
+
+_ROOT_STEPS = (1.5, 1.5, 0.5, 3.0, 3.0, 4.0)
+_SCALE_STEP = 0.02  # of the scale
+_JOINT_STEP = 3.0
+_JOINT_LIMIT = 60.0
+_DEFAULT_JOINTS = 6
+_MAX_DIMENSIONS = 512
+# Over a search the covariance is renewed about this often: faster, and it shrinks before the mean
+# has arrived. Sixteen samples can do that for so many dimensions, and less for more.
+_RENEWALS, _BLEND_RANGE, _BLEND_DIMENSIONS = 12, (0.2, 0.5), 15
+
+
+@dataclass(frozen=True)
+class TrackSettings:
+    """The tracker's options. Lengths are in mm and angles in degrees; the defaults suit a mouse.
+
+    Attributes
+    ----------
+    free
+        The names of the parameters to fit; see `Rig.parameter_index`. By default ``tx``, ``ty``,
+        ``tz``, ``rz`` and the two bending axes of up to six joints, those that move the mesh most.
+    fixed
+        Values for parameters that are not free. The rest stay at 0.
+    steps
+        By name, how far a parameter typically moves in a frame. The defaults are 1.5 for ``tx``
+        and ``ty``, 0.5 for ``tz``, 4 for ``rz`` and 3 for other angles.
+    limits
+        By name, ``(lowest, highest)``. Joints are kept within 60 degrees unless told.
+    tau, cull
+        As for `score`.
+    population, generations
+        A search scores their product of poses. The population is a multiple of 4.
+    min_height
+        What stands higher than this is the animal, not the floor.
+    max_misfit
+        A frame is lost if the best fit leaves more than this share of the animal unexplained.
+    segment, overlap
+        The video is cut into runs of `segment` frames that are tracked side by side. Each starts
+        `overlap` frames early, where its heading is checked against the one before.
+    seed
+        Chooses the random numbers, which otherwise depend only on the frame's number.
+    """
+
+    free: Sequence[str] | None = None
+    fixed: Mapping[str, float] = field(default_factory=dict)
+    steps: Mapping[str, float] = field(default_factory=dict)
+    limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    tau: float = 10.0
+    cull: bool = False
+    population: int = 64
+    generations: int = 32
+    min_height: float = 6.0
+    max_misfit: float = 0.5
+    segment: int = 128
+    overlap: int = 8
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        positive_number("tau", self.tau, may_be_infinite=True)
+        positive_number("min_height", self.min_height)
+        positive_number("max_misfit", self.max_misfit, may_be_infinite=True)
+        if whole_number("population", self.population, 4, 1024) % 4:
+            raise ValueError(f"population must be a multiple of 4, not {self.population}.")
+        whole_number("generations", self.generations, 1, 10_000)
+        whole_number("overlap", self.overlap, 1, whole_number("segment", self.segment, 1, 100_000))
+        whole_number("seed", self.seed, 0, 2**63)
+
+
+class Freedom:
+    """`TrackSettings` resolved for one rig, as arrays over the entries of a pose.
+
+    Attributes
+    ----------
+    free
+        The entries that are fitted, in order.
+    base
+        The fixed values, with a scale of 1.
+    """
+
+    def __init__(self, rig: Rig, settings: TrackSettings) -> None:
+        self.rig, self.settings = rig, settings
+        names = settings.free.split(",") if isinstance(settings.free, str) else settings.free
+        if names is None:
+            fixed = set(map(rig.parameter_index, settings.fixed))
+            self.free = [entry for entry in _default_free(rig) if entry not in fixed]
+        else:
+            self.free = sorted({rig.parameter_index(name.strip()) for name in names})
+        whole_number("The number of free parameters", len(self.free), 1, _MAX_DIMENSIONS)
+
+        self.base = rig.rest_pose()
+        for name, value in settings.fixed.items():
+            entry = rig.parameter_index(name)
+            if entry in self.free or entry in range(FIRST_JOINT)[SCALE]:
+                raise ValueError(f"{name} is free or a scale, so it cannot be among the fixed.")
+            self.base[entry] = finite_array(f"The fixed {name}", [value], (1,))[0]
+
+        self._steps = np.full(rig.pose_length, _JOINT_STEP)
+        self._steps[:FIRST_JOINT] = *_ROOT_STEPS, *[np.nan] * 3  # those follow the scale
+        for name, step in settings.steps.items():
+            self._steps[self._free_entry(name)] = positive_number(f"The step of {name}", step)
+
+        self.limits = np.tile([-_JOINT_LIMIT, _JOINT_LIMIT], (rig.pose_length, 1))
+        self.limits[:FIRST_JOINT] = -np.inf, np.inf
+        for name, pair in settings.limits.items():
+            if np.shape(pair) != (2,) or not (isinstance(pair[0], Real) and pair[0] < pair[1]):
+                raise ValueError(f"The limits of {name} must be (lowest, highest), not {pair!r}.")
+            self.limits[self._free_entry(name)] = pair
+
+    def scaled_base(self, scale: ArrayLike) -> HostArray:
+        """`base` at a scale."""
+        pose = self.base.copy()
+        pose[SCALE] = checked_scale(scale)
+        return pose
+
+    def strategy(self, scale: HostArray, also_free: Sequence[Sequence[int]] = ()) -> Strategy:
+        """The search at a scale. The entries of each of `also_free` move as one more dimension."""
+        extra = {entry for group in also_free for entry in group}
+        groups = [*([entry] for entry in self.free if entry not in extra), *also_free]
+        driver = np.full(len(self.base), -1, np.int32)
+        for dimension, group in enumerate(groups):
+            driver[list(group)] = dimension
+        entry = np.array([group[0] for group in groups], np.int32)
+        steps = self._steps.copy()
+        steps[SCALE] = np.where(np.isnan(steps[SCALE]), _SCALE_STEP * scale, steps[SCALE])
+        population, generations = int(self.settings.population), int(self.settings.generations)
+        weights = np.log(population // 4 + 0.5) - np.log(np.arange(population // 4) + 1)
+        blend = float(np.clip(_RENEWALS / generations, *_BLEND_RANGE))
+        blend *= min(1, _BLEND_DIMENSIONS / len(groups) * population / 64)
+        return Strategy(
+            driver, entry, steps[entry], weights / weights.sum(), blend, population, generations
+        )
+
+    def _free_entry(self, name: str) -> int:
+        if (entry := self.rig.parameter_index(name)) not in self.free:
+            raise ValueError(f"{name} has a step or limits but is not free; add it to free.")
+        return entry
+
+
+def checked_scale(scale: ArrayLike) -> HostArray:
+    """One factor or three, as three."""
+    if np.shape(scale) not in ((), (1,), (3,)):
+        raise ValueError(f"scale must be one number or three, not {scale!r}.")
+    return np.array([positive_number("scale", s) for s in np.broadcast_to(scale, 3).tolist()])
+
+
+def _default_free(rig: Rig) -> list[int]:
+    carried = np.bincount(rig.joint_index.ravel(), rig.joint_weight.ravel(), rig.n_joints)
+    for joint in reversed(np.flatnonzero(rig.parents >= 0)):
+        carried[rig.parents[joint]] += carried[joint]
+    # A joint that carries the whole mesh would only repeat the root's rotation.
+    joints = np.flatnonzero((carried > 0) & (carried < 0.95 * len(rig.vertices)))
+    rest = skin(rig, rig.rest_pose(), device="cpu")
+    motion = np.zeros((rig.n_joints, 3))
+    for joint in joints.tolist():
+        bent = rig.rest_pose() + 10 * np.eye(3, rig.pose_length, FIRST_JOINT + 3 * joint)
+        motion[joint] = np.square(skin(rig, bent, device="cpu") - rest).sum(axis=(1, 2))
+    chosen = joints[np.argsort(-motion[joints].sum(axis=1), kind="stable")[:_DEFAULT_JOINTS]]
+    bends = [
+        int(FIRST_JOINT + 3 * joint + axis)
+        for joint in chosen
+        for axis in np.argsort(motion[joint], kind="stable")[1:]  # the least is the twist
+    ]
+    return [0, 1, 2, YAW, *sorted(bends)]

@@ -1,0 +1,162 @@
+"""What both workflows start from: frames, a rig, a camera and a floor."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpuflow.errors import GpuflowError, InputError
+from gpuflow.io.depth import Conversion, estimate_floor
+from gpuflow.io.paths import PathLike
+from gpuflow.io.pose_results import scene_outputs
+from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.rigs import load_rig
+from gpuflow.io.source import Source
+from gpuflow.runtime import Stages
+from gpukernels.device.arrays import HostArray
+from gpukernels.pose import Camera, HeightCamera, PinholeCamera, Rig
+from gpukernels.pose.cameras import positive_number
+from gpukernels.pose.tracking import sample_frames
+
+RigLike: TypeAlias = Rig | PathLike
+FloorLike: TypeAlias = float | SourceLike | None
+
+# Frames whose median is above this many mm cannot be heights with a floor at 0.
+_LEAST_DISTANCE = 100.0
+# On one core, measured: to draw one face of one pose, and to compare a drawing with a frame.
+SECONDS_PER_FACE, SECONDS_PER_COMPARISON = 7e-9, 4e-7
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    """Pass on what the kernels say about their arguments as the user's to put right."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if isinstance(error, GpuflowError):
+            raise
+        raise InputError(str(error)) from None
+
+
+def digest(*arrays: Any) -> str:
+    """A hash of arrays, for a job's parameters."""
+    hashed = hashlib.sha256()
+    for array in arrays:
+        values = np.ascontiguousarray("none" if array is None else array)
+        hashed.update(f"{values.dtype}{values.shape}".encode() + values.tobytes())
+    return hashed.hexdigest()
+
+
+class Scene:
+    """The checked inputs. It stays in the client; jobs take what they need of it."""
+
+    def __init__(
+        self,
+        source: SourceLike,
+        rig: RigLike,
+        pixel_size: float | None,
+        camera: Camera | None,
+        floor: FloorLike,
+        unit: float,
+        mask: SourceLike | None,
+    ) -> None:
+        self.source = open_frames(source)
+        self.files: dict[str, Source] = {}
+        if len(self.source.shape) != 3 or not self.source.shape[0]:
+            raise InputError(
+                f"{self.source.location} has shape {self.source.shape}; give at least one depth "
+                "frame, with one value a pixel."
+            )
+        if not isinstance(rig, Rig | str | os.PathLike):
+            raise InputError(f"rig must be a Rig or the path of one, not {type(rig).__name__}.")
+        self.rig = rig if isinstance(rig, Rig) else load_rig(rig)
+        with as_input_errors():
+            self.camera = self._camera(pixel_size, camera)
+            valid = None if mask is None else self._image("mask", mask) != 0
+            unit = positive_number("unit", unit)
+            self.plain = Conversion(unit, None, valid, self.source.invalid_value)
+            self._floor = self._checked_floor(floor)
+
+    def parameters(self) -> dict[str, Any]:
+        """The scene's share of a workflow's parameters."""
+        camera = {k: v for k, v in vars(self.camera).items() if k != "shape"}
+        if isinstance(self.camera, PinholeCamera):
+            camera["world_to_camera"] = self.camera.world_to_camera.tolist()
+            camera["background"] = digest(self.camera.background)
+        floor: Any = self._floor
+        mask = self.plain.mask
+        if isinstance(floor, np.ndarray):
+            floor = digest(floor) if floor.ndim else float(floor)
+        return {
+            "rig": digest(*self.rig.arrays().values()),
+            **camera,
+            "floor": floor,
+            "unit": self.plain.unit,
+            "mask": None if mask is None else digest(mask),
+        }
+
+    def settle(self, stages: Stages) -> tuple[Camera, Conversion]:
+        """Find the floor, and keep in the result all that is needed to draw its poses again."""
+        camera, conversion, floor = self.camera, self.plain, self._find_floor()
+        if floor is not None:
+            stages.summarise(floor_distance_mm=round(float(np.nanmedian(floor)), 2))
+            if isinstance(camera, PinholeCamera):
+                arguments: dict[str, Any] = {**vars(camera), "background": floor}
+                camera = PinholeCamera(**arguments)
+            else:
+                conversion = replace(conversion, floor=floor)
+        stages.store(*scene_outputs(self.rig, camera, conversion))
+        return camera, conversion
+
+    def _find_floor(self) -> HostArray | None:
+        if not isinstance(self._floor, str):
+            return self._floor
+        if self._floor == "auto" and isinstance(self.camera, PinholeCamera):
+            return None
+        numbers = sample_frames(self.source.shape[0])
+        sample = np.array(
+            [self.plain(self.source.fetch((slice(at, at + 1),))[0]) for at in numbers]
+        )
+        valid = np.isfinite(sample)
+        if self._floor == "auto" and 2 * np.count_nonzero(sample > _LEAST_DISTANCE) <= valid.sum():
+            return None
+        sample[~valid | (sample == 0)] = np.nan
+        if np.isnan(sample).all():
+            raise InputError("The sampled frames have no valid pixel; give the floor's distance.")
+        return estimate_floor(sample)
+
+    def _camera(self, pixel_size: float | None, camera: Camera | None) -> Camera:
+        shape = self.source.shape[1], self.source.shape[2]
+        if camera is None and pixel_size is not None:
+            return HeightCamera(shape, pixel_size)
+        if not isinstance(camera, Camera) or pixel_size is not None:
+            raise InputError("Give either a pixel size or a camera, and not both.")
+        if camera.shape != shape:
+            raise InputError(f"The camera has shape {camera.shape}; give it the frames' {shape}.")
+        return camera
+
+    def _checked_floor(self, floor: FloorLike) -> HostArray | str | None:
+        if floor is None or (isinstance(floor, str) and floor in ("auto", "estimate", "none")):
+            return None if floor == "none" else floor
+        if isinstance(floor, Real):
+            return np.array(positive_number("floor", floor), np.float32)
+        image = self._image("floor", floor).astype(np.float32)
+        known = np.isfinite(image) & (image > 0)
+        if not known.any():
+            raise InputError("The floor image holds no distance above 0; give it in mm.")
+        return np.where(known, image, np.float32(np.nan))
+
+    def _image(self, name: str, given: Any) -> HostArray:
+        source = open_frames(given)
+        if source.shape != (1, *self.source.shape[1:]):
+            raise InputError(
+                f"The {name} has shape {source.shape}; give one image of {self.source.shape[1:]}."
+            )
+        if source.local_paths():
+            self.files[name] = source
+        return np.asarray(source.fetch(())[0])

@@ -1,0 +1,128 @@
+"""The ``track-pose`` workflow."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuflow.errors import InputError
+from gpuflow.io.paths import PathLike
+from gpuflow.io.readers import SourceLike
+from gpuflow.io.source import Source
+from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene, as_input_errors
+from gpuflow.jobs.pose.track_jobs import FitScale, JoinSegments, TrackSegments
+from gpuflow.runtime import PENDING, Job, Output, Plan, Stages, Workflow, run
+from gpukernels.pose import HeightCamera, TrackSettings, TrackStatus
+from gpukernels.pose.foreground import Finder, silhouette
+from gpukernels.pose.rig import YAW
+from gpukernels.pose.settings import Freedom, checked_scale
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+# For planning, until the scale is known: an animal's length in mm.
+_USUAL_LENGTH = 100.0
+_FLIP_DEGREES = 120.0
+
+
+def track_pose(
+    source: SourceLike,
+    out: PathLike,
+    *,
+    rig: RigLike,
+    pixel_size: float,
+    scale: ArrayLike | None = None,
+    stretch: bool = False,
+    floor: FloorLike = "auto",
+    unit: float = 1.0,
+    mask: SourceLike | None = None,
+    **options: Any,
+) -> "xr.Dataset | Plan":
+    """Fit a rig to every frame of an overhead depth video of one animal.
+
+    Parameters
+    ----------
+    rig, pixel_size, floor, unit, mask
+        As for `score_poses`.
+    scale
+        One factor or three, from the rig's units to mm. By default it is fitted on 15 frames.
+    stretch
+        Fit a scale for each axis, rather than one for all.
+    options
+        The fields of `gpukernels.pose.TrackSettings`, such as ``free``, ``steps``, ``limits`` and
+        ``generations``, and those of `RunOptions`.
+
+    Returns
+    -------
+    xarray.Dataset
+        By frame: ``pose``, ``joints``, ``cost``, ``misfit``, ``status`` and ``evaluations``, as
+        in `gpukernels.pose.Track`. Also the ``scale``.
+    """
+    scene = Scene(source, rig, pixel_size, None, floor, unit, mask)
+    if stretch and scale is not None:
+        raise InputError("stretch fits the scale; leave out either it or the scale.")
+    with as_input_errors():
+        given = {f.name: options.pop(f.name) for f in fields(TrackSettings) if f.name in options}
+        freedom = Freedom(scene.rig, TrackSettings(**given))
+        workflow = _TrackPose(
+            scene, freedom, None if scale is None else checked_scale(scale), stretch
+        )
+    return run(workflow, out, **options)
+
+
+class _TrackPose(Workflow):
+    name = "track-pose"
+
+    def __init__(self, scene: Scene, freedom: Freedom, scale: Any, stretch: bool) -> None:
+        assert isinstance(scene.camera, HeightCamera)
+        self.source, self._scene, self._camera = scene.source, scene, scene.camera
+        self._freedom, self._scale, self._stretch = freedom, scale, bool(stretch)
+        if scale is None:
+            scale = _USUAL_LENGTH / silhouette(scene.rig, freedom.base)[0]
+        finder = Finder(freedom, self._camera, scale)
+        self._foreseen = TrackSegments(self.source, scene.plain, finder)
+
+    def parameters(self) -> dict[str, Any]:
+        free = [self._scene.rig.parameter_names[entry] for entry in self._freedom.free]
+        own = {"free": free, "scale": self._scale, "stretch": self._stretch}
+        return self._scene.parameters() | asdict(self._freedom.settings) | own
+
+    def other_sources(self) -> Mapping[str, Source]:
+        return self._scene.files
+
+    def cpu_seconds(self) -> float:
+        return self._foreseen.cpu_seconds()
+
+    def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
+        plain, finder = self._scene.plain, self._foreseen.finder
+        fitting = [FitScale(self.source, plain, finder, self._stretch)] * (self._scale is None)
+        return [*fitting, self._foreseen, JoinSegments(self.source, plain, finder, PENDING.pieces)]
+
+    def conduct(self, stages: Stages) -> None:
+        _, conversion = self._scene.settle(stages)
+        scale = self._scale
+        if scale is None:
+            fitting = FitScale(self.source, conversion, self._foreseen.finder, self._stretch)
+            scale = stages.scratch(fitting).read("scale")
+        given = self.source, conversion, Finder(self._freedom, self._camera, scale)
+        segments = stages.scratch(TrackSegments(*given))
+        result = stages.compute(JoinSegments(*given, segments.pieces))
+        stages.store(Output.of("scale", ("axis",), scale, long_name="mm per unit of the rig"))
+
+        status = result.read("status")
+        counts = {kind.name.lower(): int((status == kind).sum()) for kind in TrackStatus}
+        stages.summarise(scale=np.round(scale, 4).tolist(), **counts)
+        if 10 * counts["tracked"] < 9 * len(status):
+            stages.warn(
+                f"Of {len(status):,} frames, {counts['empty']:,} are empty and {counts['lost']:,} "
+                "fit badly; if the animal is in view, check the floor, pixel size and scale."
+            )
+        yaw = result.read("pose", (slice(None), slice(YAW, YAW + 1))).ravel()
+        flips = (np.abs(np.diff(yaw)) > _FLIP_DEGREES) & (status[:-1] == TrackStatus.TRACKED)
+        if flips.any():
+            stages.warn(
+                f"The heading reverses within one frame {flips.sum():,} times, first at frame "
+                f"{flips.argmax() + 1}; plot those frames to see which way is right."
+            )
