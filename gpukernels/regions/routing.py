@@ -45,12 +45,14 @@ class RouteUse:
 class Router:
     """Chooses back ends for one job. `Session` describes the rules."""
 
-    def __init__(self, device: Device, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, device: Device, warn: bool = True, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         backend = select_backend(device)
         self.mode: Device = "auto" if (device, backend) == ("auto", "gpu") else backend
         self.fallback: str | None = None
         self.uses: dict[tuple[str, str], RouteUse] = {}
-        self._clock = clock
+        self._warn, self._clock = warn, clock
         self._measured: dict[WorkClass, Backend] = {}
 
     def run(
@@ -124,4 +126,5 @@ class Router:
 
     def _give_up(self, reason: str) -> None:
         self.mode, self.fallback = "cpu", reason
-        warnings.warn(f"Finishing on the CPU: {reason}.", GpuFallbackWarning, stacklevel=2)
+        if self._warn:
+            warnings.warn(f"Finishing on the CPU: {reason}.", GpuFallbackWarning, stacklevel=2)

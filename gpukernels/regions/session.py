@@ -54,6 +54,8 @@ class Session:
         larger by itself is used but not kept.
     max_results
         Bound on the remembered samples, outside a `stage`.
+    warn
+        False leaves it to the caller to report `fallback`.
 
     Examples
     --------
@@ -71,10 +73,11 @@ class Session:
         max_guides: int = 16,
         max_guide_bytes: int = 128 << 20,
         max_results: int = 4096,
+        warn: bool = True,
     ) -> None:
         if min(max_guides, max_guide_bytes, max_results) < 0:
             raise ValueError("The bounds of a session's caches must be 0 or more.")
-        self._router = Router(device)
+        self._router = Router(device, warn)
         self._max_guides, self._max_guide_bytes = max_guides, max_guide_bytes
         self._max_results = max_results
         # Numbers stand for guides in the keys, so that a result keeps no guide alive.

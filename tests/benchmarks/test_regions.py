@@ -1,0 +1,38 @@
+import json
+
+import numpy as np
+import pytest
+import regions_cpu
+import regions_gpu
+
+
+def test_the_cpu_benchmark_compares_with_both_peers(tmp_path):
+    pytest.importorskip("cc3d")
+    sizes = ["--rows", "60", "--cols", "90", "--repeats", "1"]
+    regions_cpu.main([*sizes, "--json", str(tmp_path / "report.json")])
+    report = json.loads((tmp_path / "report.json").read_text())
+    for rows, target in zip(report["tables"].values(), report["targets"], strict=True):
+        seconds = {row["contender"]: row["median_s"] for row in rows}
+        assert target["measured"] == min(seconds["cc3d"], seconds["OpenCV"]) / seconds["gpukernels"]
+
+
+def test_only_the_numbers_of_regions_may_differ():
+    ours = np.array([[[1, 0, 2, 2]]])
+    assert regions_gpu.same_regions(ours, np.array([[[9, 0, 4, 4]]]))
+    for other in ([1, 0, 1, 1], [1, 0, 2, 3], [0, 1, 2, 2]):
+        assert not regions_gpu.same_regions(ours, np.array([[other]]))
+
+
+@pytest.mark.cuda
+def test_the_gpu_check_passes_and_gives_no_rates(tmp_path):
+    regions_gpu.main(["--check", "--json", str(tmp_path / "report.json")])
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [row["data"] for row in report["tables"]["labels agree"]] == ["line art", "50% noise"]
+    assert report["targets"] == []
+
+
+@pytest.mark.emulator
+def test_the_emulator_gives_no_figures(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        regions_gpu.main([])
+    assert "emulated" in capsys.readouterr().err

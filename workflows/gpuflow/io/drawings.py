@@ -1,0 +1,258 @@
+"""Numbered drawings and their keys, read as 8-bit RGBA."""
+
+import copy
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.io.paths import PathLike, absolute
+from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.readers.formats import format_by_name
+from gpuflow.io.readers.listing import (
+    entries,
+    is_pattern,
+    kind_of,
+    listed_files,
+    matches,
+    name_of,
+    not_found,
+)
+from gpuflow.io.source import Region, Source, Stamp
+
+KeysLike: TypeAlias = PathLike | Sequence[PathLike] | Mapping[int, Any]
+
+_PICTURES = ("PNG", "TGA", "TIFF", "BMP", "JPEG")
+_ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
+_LAST_NUMBER = re.compile(r"([0-9]+)[^0-9]*$")
+_MOST_DIGITS = 18
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """One picture: a file, or a frame of a stack. `cut` is its sub-folder, or "" without one."""
+
+    cut: str
+    number: int
+    name: str
+    source: Source
+    frame: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Rows and columns."""
+        return self.source.shape[1:3]
+
+    @property
+    def stem(self) -> str:
+        """The name without its suffix."""
+        return self.name.rpartition(".")[0] or self.name
+
+    def __str__(self) -> str:
+        is_file = format_by_name(self.source.location) in _PICTURES and self.source.shape[0] == 1
+        return self.source.location if is_file else f"{self.source.location} (number {self.number})"
+
+    def read(self) -> NDArray[np.uint8]:
+        """(rows, cols, 4) RGBA."""
+        pixels = np.atleast_3d(self.source.fetch((slice(self.frame, self.frame + 1),))[0])
+        if pixels.dtype != np.uint8:
+            pixels = np.rint(pixels * np.float32(255 if pixels.dtype == bool else 1 / 257))
+        if pixels.shape[2] == 4:
+            return pixels.astype(np.uint8, copy=False)
+        rgba = np.empty((*self.shape, 4), np.uint8)
+        rgba[..., :3] = pixels[..., : 3 if pixels.shape[2] == 3 else 1]
+        rgba[..., 3] = pixels[..., 1] if pixels.shape[2] == 2 else 255
+        return rgba
+
+
+class Drawings(Source):
+    """Drawings in order of cut and number. Those of a smaller cut are padded with zeros."""
+
+    def __init__(self, location: str, items: Sequence[Drawing]) -> None:
+        self.location = location
+        self.items = sorted(items, key=lambda item: (item.cut, item.number))
+        for before, item in zip(self.items, self.items[1:], strict=False):
+            if (item.cut, item.number) == (before.cut, before.number):
+                raise InputError(
+                    f"{before} and {item} both have the number {item.number}; keep one, or put "
+                    "each sequence in a sub-folder of its own."
+                )
+            if item.cut == before.cut:
+                _require_same_size(item, before)
+        rows, cols = (max(item.shape[axis] for item in self.items) for axis in (0, 1))
+        self.shape, self.dtype = (len(self.items), rows, cols, 4), np.dtype(np.uint8)
+        self.chunks = (1, *self.shape[1:])
+
+    def cuts(self) -> dict[str, range]:
+        """The frames of each cut."""
+        names = [item.cut for item in self.items]
+        return {n: range(names.index(n), names.index(n) + names.count(n)) for n in sorted({*names})}
+
+    def read(self, region: Region, out: NDArray[Any]) -> None:
+        """Fill `out` with `region`."""
+        for item, target in zip(self.items[region[0]], out, strict=True):
+            pixels = item.read()[region[1:]]
+            target[...] = 0
+            target[: len(pixels), : pixels.shape[1]] = pixels
+
+    def stamps(self, region: Region) -> Iterator[Stamp]:
+        """The state of each drawing."""
+        for item in self.items[region[0]]:
+            frame = slice(item.frame, item.frame + 1)
+            yield from item.source.stamps((frame, *item.source.whole[1:]))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Adds a hash of the numbers and of where each drawing comes from."""
+        numbers = [(item.cut, item.number, item.name) for item in self.items]
+        described = json.dumps([numbers, [source.fingerprint() for source in self._sources()]])
+        digest = hashlib.sha256(described.encode()).hexdigest()
+        return super().fingerprint() | {"drawings_sha256": digest}
+
+    def local_paths(self) -> list[str]:
+        """The files that are local."""
+        return [path for source in self._sources() for path in source.local_paths()]
+
+    def shared_through(self, folder: str) -> "Drawings":
+        """Drawings held in memory are written to `folder`."""
+        readable = {source: source.shared_through(folder) for source in self._sources()}
+        shared = copy.copy(self)
+        shared.items = [replace(item, source=readable[item.source]) for item in self.items]
+        return shared
+
+    def _sources(self) -> list[Source]:
+        return list(dict.fromkeys(item.source for item in self.items))
+
+
+def open_drawings(lines: SourceLike) -> Drawings:
+    """Numbered pictures; a folder with such a folder for each cut; or a stack, numbered from 1."""
+    if isinstance(lines, Drawings):
+        return lines
+    if files := _picture_files(lines):
+        return Drawings(_location(lines), [_open_picture(cut, file) for cut, file in files])
+    stack = _checked(open_frames(lines))
+    if not stack.shape[0]:
+        raise InputError(f"{stack.location} holds no drawings; give at least one.")
+    items = [Drawing("", n + 1, f"{n + 1:04d}", stack, n) for n in range(stack.shape[0])]
+    return Drawings(stack.location, items)
+
+
+def open_keys(keys: KeysLike, drawings: Drawings) -> Drawings:
+    """The keys of `drawings`: numbered pictures, or ``{number: picture}`` for a single cut.
+
+    With several cuts, a key belongs to the cut that its folder is named after.
+    """
+    cuts = drawings.cuts()
+    if isinstance(keys, Mapping):
+        location, items = "keys by number", [_numbered_key(*entry) for entry in keys.items()]
+    else:
+        location = _location(keys)
+        items = [_open_picture(cut, file) for cut, file in _picture_files(keys)]
+    if not items:
+        raise InputError(
+            f"There is no key in {location}; give a painted picture that has its drawing's "
+            "number in its name."
+        )
+    by_number = {(item.cut, item.number): item for item in drawings.items}
+    for index, key in enumerate(items):
+        folder = name_of(key.source.location.rpartition("/")[0])
+        cut = next(iter(cuts)) if len(cuts) == 1 and not key.cut else folder
+        items[index] = key = replace(key, cut="" if "" in cuts else cut)
+        if (key.cut, key.number) not in by_number:
+            where = f" in a cut named {key.cut}" if key.cut else ""
+            raise InputError(
+                f"The key {key} has no drawing numbered {key.number}{where}; rename it or leave "
+                "it out."
+            )
+        _require_same_size(key, by_number[key.cut, key.number])
+    for cut in sorted(cuts.keys() - {key.cut for key in items}):
+        raise InputError(f"The cut {cut} has no key; put one in a folder {cut} under {location}.")
+    return Drawings(location, items)
+
+
+def _as_paths(given: object) -> list[Any]:
+    paths = list(given) if isinstance(given, list | tuple) else [given]
+    return paths if all(isinstance(path, str | os.PathLike) for path in paths) else []
+
+
+def _location(given: object) -> str:
+    paths = _as_paths(given)
+    return absolute(paths[0]) if paths else f"this {type(given).__name__}"
+
+
+def _picture_files(given: object) -> list[tuple[str, str]]:
+    """The cut and the location of each picture; none if `given` is something else."""
+    files = []
+    for path in _as_paths(given):
+        location = absolute(path)
+        kind = kind_of(location)
+        if kind == "directory":
+            files += _pictures_in(location)
+        elif kind == "file":
+            files += [("", file) for file in listed_files([path]) if _is_picture(file)]
+        elif is_pattern(location):
+            files += [("", file) for file in matches(location) if _is_picture(file)]
+        elif "::" not in location:
+            raise not_found(location)
+    is_stack = len(files) == 1 and open_frames(files[0][1]).shape[0] > 1
+    return [] if is_stack else files
+
+
+def _pictures_in(folder: str) -> list[tuple[str, str]]:
+    found = entries(folder)
+    if pictures := [("", file) for file in found if _is_picture(file)]:
+        return pictures
+    if _ZARR_MARKS & set(map(name_of, found)) or kind_of(f"{folder}/.zarray"):
+        return []
+    cuts = [entry for entry in found if kind_of(entry) == "directory"]
+    return [(name_of(cut), file) for cut in cuts for file in entries(cut) if _is_picture(file)]
+
+
+def _is_picture(file: str) -> bool:
+    return format_by_name(file) in _PICTURES
+
+
+def _open_picture(cut: str, file: str) -> Drawing:
+    number = _LAST_NUMBER.search(name_of(file).rpartition(".")[0])
+    if not number or len(number[1]) > _MOST_DIGITS:
+        raise InputError(f"{file} has no number in its name; name it like A0001.png or move it.")
+    return Drawing(cut, int(number[1]), name_of(file), _one_picture(file))
+
+
+def _numbered_key(number: object, picture: Any) -> Drawing:
+    if not isinstance(number, Integral):
+        raise InputError(f"Keys must be given by their drawing's number, not by {number!r}.")
+    is_path = isinstance(picture, str | os.PathLike)
+    source = _one_picture(picture if is_path else np.asarray(picture)[None])
+    return Drawing("", int(number), str(number), source)
+
+
+def _one_picture(picture: Any) -> Source:
+    source = _checked(open_frames(picture))
+    if source.shape[0] != 1:
+        raise InputError(f"{source.location} holds {source.shape[0]} pictures; give one a file.")
+    return source
+
+
+def _checked(source: Source) -> Source:
+    if source.dtype not in (np.uint8, np.uint16, np.bool_) or source.shape[3:] > (4,):
+        raise InputError(
+            f"{source.location} holds {source.dtype} frames of {source.shape[1:]}; convert it to "
+            "grey, RGB or RGBA of 8 or 16 bits."
+        )
+    return source
+
+
+def _require_same_size(item: Drawing, model: Drawing) -> None:
+    if item.shape != model.shape:
+        raise InputError(
+            f"{item} is {item.shape[1]} x {item.shape[0]} pixels but {model} is {model.shape[1]} x "
+            f"{model.shape[0]}; give the drawings and keys of a cut one size."
+        )

@@ -1,0 +1,89 @@
+"""Painted cels as PNG or TGA, and the tables of `paint` and `label` as CSV."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from gpuflow.errors import InputError, import_extra
+from gpuflow.io.exporters.target import Target
+from gpuflow.io.tables import write_table
+
+__all__ = ["EXPORTERS"]
+
+_SAVE_OPTIONS = {"png": {}, "tga": {"compression": "tga_rle"}}
+
+
+def _export_cels(result: xr.Dataset, target: Target, format: str | None = None) -> None:
+    """A folder gets each cel under its drawing's name, and ``doubts.csv``, which can go alone."""
+    if target.suffix not in ("", ".csv"):
+        raise target.unknown_format("", ".csv")
+    if format is not None and format.lower() not in _SAVE_OPTIONS:
+        raise InputError(f"Cels cannot be written as {format!r}; choose png or tga.")
+    write_table(target.file(None if target.suffix else "doubts.csv"), _doubts(result))
+    if target.suffix:
+        return
+    pillow = import_extra("PIL.Image", "images", "Writing PNG or TGA")
+    cuts, files, heights, widths = (result[n].values for n in ("cut", "file", "height", "width"))
+    paths = [
+        target.file(_cel_name(cut, Path(file), format))
+        for cut, file in zip(cuts, files, strict=True)
+    ]
+    for frame, path in enumerate(paths):
+        cel = result["painted"][frame, : heights[frame], : widths[frame]]
+        pixels = cel.compute(scheduler="synchronous").to_numpy()
+        # Where white stands for paper, painting programs expect no alpha channel.
+        pixels = pixels[..., :3] if pixels[..., 3].min() == 255 else pixels
+        pillow.fromarray(pixels).save(path, **_SAVE_OPTIONS[path.suffix[1:].lower()])
+
+
+def _cel_name(cut: str, drawing: Path, format: str | None) -> str:
+    own = drawing.suffix[1:].lower()
+    chosen = (format or (own if own in _SAVE_OPTIONS else "png")).lower()
+    name = drawing.name if chosen == own else f"{drawing.stem}.{chosen}"
+    return f"{cut}/{name}" if cut else name
+
+
+def _doubts(result: xr.Dataset) -> pd.DataFrame:
+    frames, flags = result["doubt_index"].values, result["doubt_reason"].attrs
+    reasons = dict(zip(flags["flag_values"], flags["flag_meanings"].split(), strict=True))
+    guesses = result["doubt_guess"].values
+    return pd.DataFrame(
+        {
+            "cut": result["cut"].values[frames].tolist(),
+            "frame": result["doubt_frame"].values,
+            "file": result["file"].values[frames].tolist(),
+            **_sides(result["doubt_box"]),
+            "area": result["doubt_area"].values,
+            "reason": [reasons[reason] for reason in result["doubt_reason"].values],
+            "confidence": result["doubt_confidence"].values.astype(np.float64).round(3),
+            "guess": [f"#{rgba.tobytes().hex()}" for rgba in guesses],
+            "painted": np.full(len(frames), int(not result.attrs["parameters"]["strict"])),
+        }
+    )
+
+
+def _export_regions(result: xr.Dataset, target: Target) -> None:
+    """The region table as CSV, and the labels as npy. A folder gets both."""
+    if target.suffix not in ("", ".csv", ".npy"):
+        raise target.unknown_format("", ".csv", ".npy")
+    if target.suffix != ".npy":
+        columns = {"frame": "region_frame", "label": "region_label", "area": "area"}
+        table = {name: result[array].values for name, array in columns.items()}
+        path = target.file(None if target.suffix else "regions.csv")
+        write_table(path, pd.DataFrame(table | _sides(result["box"])))
+    if target.suffix != ".csv":
+        labels = result["labels"]
+        with target.file(None if target.suffix else "labels.npy").open("wb") as file:
+            header = {"descr": labels.dtype.str, "fortran_order": False, "shape": labels.shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for block in labels.chunk({"row": -1, "col": -1}).data.blocks.ravel():
+                block.compute(scheduler="synchronous").tofile(file)
+
+
+def _sides(boxes: xr.DataArray) -> dict[str, np.ndarray]:
+    return dict(zip(boxes["side"].values.tolist(), boxes.values.T, strict=True))
+
+
+EXPORTERS = {"paint": _export_cels, "label": _export_regions}

@@ -1,0 +1,102 @@
+"""Carrying the keys' colours through a cut.
+
+Each region holds a probability for every colour, and passes all of them on. So a doubt stays a
+doubt down the chain, never turns into transparency, and can be settled by a later drawing.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.jobs.paint.matching import Match
+from gpuflow.jobs.paint.pairing import Candidates
+from gpuflow.jobs.paint.schedule import Schedule
+from gpuflow.jobs.paint.sheet import Floats, Graph, Indices
+
+# Rounds of looking at the neighbours' colours, in each pass over the cut.
+_ROUNDS = (4, 2, 2)
+_A_KEY_IS_SURE = 0.9
+
+
+class Doubt(IntEnum):
+    """Why a region needs a look."""
+
+    NO_MATCH = 1
+    SEVERAL_COLOURS_FIT = 2
+    KEYS_DISAGREE = 3
+
+
+class Verdict(NamedTuple):
+    """For each region: its likeliest colour, how probable that is, and what speaks against it."""
+
+    colours: Indices
+    confidences: Floats
+    doubts: Indices
+
+
+def hand_over(
+    plan: Schedule,
+    graphs: Mapping[int, Graph],
+    key_colours: Mapping[int, Indices],
+    n_colours: int,
+    candidates: Callable[[int, int], Candidates],
+) -> dict[int, Verdict]:
+    """Decide the drawings of ``plan.order``. Colours are numbers, with 0 for transparent.
+
+    The first pass works outwards from the keys. Later ones can look both ways.
+    """
+    beliefs = {key: np.eye(n_colours)[colours] for key, colours in key_colours.items()}
+    scores: dict[tuple[int, int], Floats] = {}
+    verdicts = {}
+    for rounds in _ROUNDS:
+        for target in plan.order:
+            matches = {
+                guide: Match(
+                    graphs[target],
+                    graphs[guide],
+                    candidates(target, guide),
+                    scores.get((target, guide)),
+                )
+                for guide in plan.guides[target]
+                if guide in beliefs
+            }
+            for _ in range(rounds):
+                belief = _pool(_odds(matches, beliefs))
+                for guide, match in matches.items():
+                    match.reconsider(belief, beliefs[guide])
+            scores |= {(target, guide): match.scores for guide, match in matches.items()}
+            odds = _odds(matches, beliefs)
+            beliefs[target] = _pool(odds)
+            verdicts[target] = _judge(odds, [guide in key_colours for guide in matches])
+    return verdicts
+
+
+def _odds(matches: Mapping[int, Match], beliefs: Mapping[int, Floats]) -> Floats:
+    """(guides, regions, colours). The odds of 1 that nothing matches go to all colours alike."""
+    odds = np.array([match.colours(beliefs[guide]) for guide, match in matches.items()])
+    return np.asarray(odds + 1 / odds.shape[2])
+
+
+def _pool(odds: Floats) -> Floats:
+    """A geometric mean, in which a guide counts for more the better it matches the region.
+
+    A product would count the keys again for each drawing that their colours came through.
+    """
+    totals = odds.sum(axis=2, keepdims=True)
+    say = np.sqrt(totals) / np.sqrt(totals).sum(axis=0)
+    pooled = np.exp((say * np.log(odds / totals)).sum(axis=0))
+    return np.asarray(pooled / pooled.sum(axis=1, keepdims=True))
+
+
+def _judge(odds: Floats, is_key: list[bool]) -> Verdict:
+    belief, totals = _pool(odds), odds.sum(axis=2)
+    colours, confidences = belief.argmax(axis=1), belief.max(axis=1)
+    sure = odds[is_key] >= _A_KEY_IS_SURE * totals[is_key][..., None]
+    disagree = sure.any(axis=0).sum(axis=1) > 1
+    unmatched = 1 / totals.max(axis=0) > (1 - confidences) / 2
+    doubts = np.select(
+        [disagree, unmatched], [Doubt.KEYS_DISAGREE, Doubt.NO_MATCH], Doubt.SEVERAL_COLOURS_FIT
+    )
+    return Verdict(colours, np.where(disagree, np.minimum(confidences, 0.5), confidences), doubts)

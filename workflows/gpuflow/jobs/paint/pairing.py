@@ -1,0 +1,155 @@
+"""Which regions of another drawing each region may be, judged by the lines alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.jobs.paint.ink import N_KINDS, PAPER
+from gpuflow.jobs.paint.motion import Motion, estimate_motions
+from gpuflow.jobs.paint.sheet import Floats, Indices, Sheet, sum_by
+from gpuflow.jobs.paint.weights import AT_FIRST_SIGHT, IN_COMPANY, weigh
+from gpukernels.regions import LINE, Guide, Request, Session
+
+N_CANDIDATES = 14
+_TRUSTED_SHIFT = 0.4
+
+
+class Candidates(NamedTuple):
+    """For each region of a target, the likeliest regions of a guide.
+
+    Attributes
+    ----------
+    regions
+        (target regions, candidates).
+    first_scores, lasting_scores
+        The log odds of each by the lines alone, and what of that still counts in company.
+    """
+
+    regions: Indices
+    first_scores: Floats
+    lasting_scores: Floats
+
+
+def pair_up(one: Sheet, other: Sheet, session: Session) -> tuple[Candidates, Candidates]:
+    """The candidates with `one` as the target, and with `other`."""
+    there, back = (_shortlist(cues) for cues in compare(one, other, session))
+    return there, back
+
+
+def compare(one: Sheet, other: Sheet, session: Session) -> Iterator[dict[str, Floats]]:
+    """The cues for all pairs of regions, with `one` as the target and then with `other`."""
+    motions = estimate_motions(one, other)
+    there = _Passage(one, other, [motion for motion, _ in motions], session)
+    back = _Passage(other, one, [motion for _, motion in motions], session)
+    for ours, theirs in ((there, back), (back, there)):
+        yield _shape_cues(ours.shapes, theirs.shapes) | _motion_cues(ours, theirs)
+
+
+def _shortlist(cues: dict[str, Floats]) -> Candidates:
+    scores = weigh(cues, AT_FIRST_SIGHT), weigh(cues, IN_COMPANY)
+    regions = np.argsort(-scores[0], axis=1, kind="stable")[:, :N_CANDIDATES]
+    return Candidates(regions, *(np.take_along_axis(each, regions, 1) for each in scores))
+
+
+class _Passage:
+    """Where the regions of one drawing go in another. Tables are (origin, goal) regions."""
+
+    def __init__(self, origin: Sheet, goal: Sheet, motions: list[Motion], session: Session) -> None:
+        self.shapes = _Shapes(origin)
+        fits = np.array([motion.fit(origin) for motion in motions])
+        self.fit = fits.max(axis=0)
+        trust = np.exp(8 * (fits - self.fit))
+        trust /= trust.sum(axis=0)
+        self.overlap = np.zeros((origin.count, goal.count), np.float32)
+        self.distance = np.full_like(self.overlap, np.inf)
+        rows = np.arange(origin.count)[:, None]
+        for motion, share in zip(motions, trust, strict=True):
+            landed = motion.carry(origin.points)
+            np.add.at(self.overlap, (rows, goal.at(landed)), share[:, None] / landed.shape[1])
+            away = np.abs(landed.mean(axis=1)[:, None] - goal.graph.centres)
+            self.distance = np.minimum(self.distance, away)
+        self.side = len(motions[0].flow) / motions[0].origin.scale
+        self.shifted, self.rigid = _follow_lines(origin, goal, session)
+
+
+def _follow_lines(origin: Sheet, goal: Sheet, session: Session) -> tuple[Floats, Floats]:
+    """Shift each region with the lines round it: how well it then covers a region of the goal.
+
+    The second table is 1 where that is beyond doubt: nearly the same shape, hardly cut.
+    """
+    shifts, scores = session.find_shifts(origin.lines, goal.lines, origin.graph.boxes)
+    guide = Guide(goal.territories, goal.territories, goal.lines * np.uint8(LINE))
+    requests = [Request(runs, ignore=LINE, by_label=True) for runs in origin.runs]
+    covered, rigid = np.zeros((2, origin.count, goal.count), np.float32)
+    for region, found in enumerate(session.sample(guide, requests, shifts=shifts)):
+        if found.winner is None or scores[region] < _TRUSTED_SHIFT:
+            continue
+        ours, theirs = origin.graph.areas[region], goal.graph.areas[found.winner]
+        covered[region, found.winner] = scores[region] * found.count / (ours + theirs - found.count)
+        rigid[region, found.winner] = (
+            found.inside >= 0.9 * ours
+            and found.usable >= 0.55 * ours
+            and found.count >= max(0.72 * found.usable, 0.5 * theirs)
+            and max(ours, theirs) <= 3 * min(ours, theirs)
+        )
+    return covered, rigid
+
+
+def _shape_cues(ours: "_Shapes", theirs: "_Shapes") -> dict[str, Floats]:
+    def ratio(name: str) -> Floats:
+        return np.asarray(np.abs(np.log(getattr(ours, name)[:, None] / getattr(theirs, name))))
+
+    bounded = ~(ours.is_backdrop[:, None] | theirs.is_backdrop)
+    pens = np.einsum("ap,bp->ab", np.sqrt(ours.pens), np.sqrt(theirs.pens))
+    return {
+        "any": np.ones_like(pens),
+        "same_area": bounded * np.exp(-6 * ratio("areas")),
+        "length_ratio": bounded * np.log1p(ratio("lengths")),
+        "width_ratio": bounded * np.log1p(ratio("widths")),
+        "other_pens": np.sqrt((1 - pens).clip(0)),
+        "trace_sides": np.abs(ours.trace_sides[:, None] - theirs.trace_sides),
+        "both_backdrops": ours.is_backdrop[:, None] & theirs.is_backdrop,
+    }
+
+
+class _Shapes:
+    """Measures of each region that do not depend on its place."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        graph, (rows, cols) = sheet.graph, sheet.kinds.shape
+        self.areas = graph.areas + 10.0
+        offsets = sheet.points - graph.centres[:, None]
+        spread, stretch = (np.abs(offsets) ** 2).mean(axis=1), (offsets**2).mean(axis=1)
+        self.lengths = np.sqrt(spread + np.abs(stretch) + 2)
+        self.widths = np.sqrt(spread - np.abs(stretch) + 2)
+        outline = sum_by(graph.owners, graph.lengths, sheet.count) + 1
+        pens = np.zeros((sheet.count, N_KINDS))
+        pens[:, 1] = 1
+        np.add.at(pens, (graph.owners, np.maximum(graph.kinds, PAPER + 1)), graph.lengths)
+        self.pens = pens / pens.sum(axis=1, keepdims=True)
+        traced = graph.lengths * (graph.kinds > 1)
+        self.trace_sides = sum_by(graph.owners, traced * graph.normals, sheet.count) / (
+            sum_by(graph.owners, traced, sheet.count) + 0.05 * outline
+        )
+        borders = (graph.boxes == [0, 0, cols, rows]).sum(axis=1)
+        self.is_backdrop = (borders >= 2) & (graph.areas > rows * cols / 50)
+
+
+def _motion_cues(there: _Passage, back: _Passage) -> dict[str, Floats]:
+    our_backdrop, their_backdrop = there.shapes.is_backdrop[:, None], back.shapes.is_backdrop
+    bounded = ~(our_backdrop | their_backdrop)
+    radius = np.sqrt(np.maximum(there.shapes.areas[:, None], back.shapes.areas))
+    distance = np.sqrt(there.distance * back.distance.T)
+    return {
+        "covers": np.sqrt(there.overlap),
+        "covers_well_fitted": there.overlap * there.fit[:, None] ** 2,
+        "is_covered": np.sqrt(back.overlap.T),
+        "distance_in_drawing": bounded * np.log1p(distance / (0.03 * there.side)),
+        "distance_in_sizes": bounded * np.log1p(distance / (0.2 * radius)),
+        "shifted_cover": (there.shifted + back.shifted.T) / 2,
+        "rigid": (there.rigid + back.rigid.T) / 2,
+        "opens_into_backdrop": ~our_backdrop & their_backdrop,
+        "lands_in_backdrop": (~our_backdrop & their_backdrop) * there.overlap,
+        "backdrop_closes": our_backdrop & ~their_backdrop,
+    }

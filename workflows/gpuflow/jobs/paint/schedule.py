@@ -1,0 +1,63 @@
+"""Which drawings of a cut are compared, and in what order they are painted."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+_NEIGHBOURS = 2
+
+
+class Schedule(NamedTuple):
+    """The plan for one cut. Blank drawings take no part.
+
+    Attributes
+    ----------
+    models
+        For each drawing, the one whose colours it gets: itself, unless it is a repeat.
+    keys, order
+        The keys, and the other distinct drawings from the nearest to a key to the farthest.
+    guides
+        For each of `order`, the drawings that it is compared with.
+    """
+
+    models: dict[int, int]
+    keys: list[int]
+    order: list[int]
+    guides: dict[int, list[int]]
+
+    def pairs(self) -> dict[int, list[int]]:
+        """Each comparison once, under its later drawing."""
+        earlier = defaultdict(set)
+        for target, guides in self.guides.items():
+            for guide in guides:
+                earlier[max(target, guide)].add(min(target, guide))
+        return {frame: sorted(earlier[frame]) for frame in sorted(earlier)}
+
+
+def schedule(digests: Mapping[int, str], keys: Collection[int]) -> Schedule:
+    """Plan a cut, given a digest of the lines of each drawing that is not blank, in order.
+
+    A drawing's guides are the two distinct drawings and the nearest key on either side.
+    """
+    keys = [frame for frame in digests if frame in keys]
+    first: dict[str, int] = {}
+    models = {}
+    for frame, digest in digests.items():
+        same_keys = [(abs(key - frame), key) for key in keys if digests[key] == digest]
+        models[frame] = min(same_keys)[1] if same_keys else first.setdefault(digest, frame)
+
+    sequence = [model for model, _ in groupby(models.values())]
+    key_places = [place for place, model in enumerate(sequence) if model in keys]
+    guides: dict[int, set[int]] = defaultdict(set)
+    urgency = []
+    for place, model in enumerate(sequence):
+        if model in keys:
+            continue
+        flanking = [at for at in key_places if at < place][-1:]
+        flanking += [at for at in key_places if at > place][:1]
+        near = sequence[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS + 1]
+        guides[model] |= {*near, *(sequence[at] for at in flanking)} - {model}
+        urgency.append((*min((abs(at - place), at) for at in flanking), model))
+    order = list(dict.fromkeys(model for *_, model in sorted(urgency)))
+    return Schedule(models, keys, order, {model: sorted(guides[model]) for model in order})

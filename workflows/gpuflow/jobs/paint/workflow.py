@@ -1,0 +1,223 @@
+"""Painting the drawings of a cut in the colours of its keys."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from math import prod
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from gpuflow.errors import InputError
+from gpuflow.io.drawings import Drawings, KeysLike, open_drawings, open_keys
+from gpuflow.io.paths import PathLike
+from gpuflow.io.readers import SourceLike
+from gpuflow.io.result import ResultStore, flag_attributes
+from gpuflow.io.source import Source
+from gpuflow.jobs.paint.closing import MOST_REGIONS
+from gpuflow.jobs.paint.handover import Doubt, Verdict
+from gpuflow.jobs.paint.ink import unpacked
+from gpuflow.jobs.paint.keys import Key
+from gpuflow.jobs.paint.labels import BOX_SIDES
+from gpuflow.jobs.paint.motion import load_opencv
+from gpuflow.jobs.paint.routes import report_routes
+from gpuflow.jobs.paint.schedule import Schedule, schedule
+from gpuflow.jobs.paint.stages import ChooseColours, FindRegions, FollowMotion, Options, PaintCels
+from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, run
+from gpuflow.runtime.workflow import PENDING
+from gpukernels.device import Device
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_A_KEY_FITS = 0.8
+_WIDEST_GAP = 50
+_MOST_PIXELS = 1 << 28
+
+
+def paint_frames(
+    source: SourceLike,
+    out: PathLike,
+    *,
+    keys: KeysLike,
+    strict: bool = False,
+    confidence: float = 0.9,
+    gap: int = 2,
+    threshold: float = 0.0,
+    extend_lines: int = 0,
+    **options: Unpack[RunOptions],
+) -> "xr.Dataset | Plan":
+    """Fill line drawings in the colours of one or more painted keys.
+
+    Parameters
+    ----------
+    source
+        The drawings: a folder, glob or list of numbered pictures such as ``A0001.png``; a folder
+        with one such folder for each cut; or a stack, whose frames are numbered from 1.
+    out
+        Where the result goes.
+    keys
+        Painted pictures, each with the number of its drawing in its name: a file, list, folder
+        or glob. Or ``{number: picture}``, with paths or arrays.
+    strict
+        Leave doubtful regions blank, rather than paint the best guess.
+    confidence
+        A region is doubtful if its colour is less probable than this.
+    gap
+        Gaps in the lines of up to twice this many pixels count as closed.
+    threshold
+        A pixel bounds regions if ink covers more than this share of it. By default any ink does.
+    extend_lines
+        Lines that stop within this many pixels of the border count as reaching it.
+    options
+        See `RunOptions`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``painted`` (frame, row, col, rgba) with the drawings' numbers as ``frame``, the mask
+        ``doubtful``, and a table along ``doubt`` of what needs a look. With ``dry_run=True``,
+        the `Plan`.
+    """
+    for name, value, kind, highest in (
+        ("confidence", confidence, Real, 1),
+        ("threshold", threshold, Real, 0.999),
+        ("gap", gap, Integral, _WIDEST_GAP),
+        ("extend_lines", extend_lines, Integral, 100_000),
+    ):
+        if not isinstance(value, kind) or not 0 <= value <= highest:
+            number = "whole number" if kind is Integral else "number"
+            raise InputError(f"{name} must be a {number} from 0 to {highest:g}, not {value!r}.")
+    load_opencv()
+    drawings = open_drawings(source)
+    if prod(drawings.shape[1:3]) > _MOST_PIXELS:
+        raise InputError(f"A drawing may have {_MOST_PIXELS:,} pixels; scale these down.")
+    chosen = Options(bool(strict), float(confidence), int(gap), float(threshold), int(extend_lines))
+    workflow = Paint(drawings, open_keys(keys, drawings), chosen, options.get("device", "auto"))
+    return run(workflow, out, **options)
+
+
+class Paint(Workflow):
+    """Regions and motion are mapped over drawings, colours over cuts, and cels over drawings."""
+
+    name = "paint"
+
+    def __init__(
+        self, drawings: Drawings, keys: Drawings, options: Options, device: Device
+    ) -> None:
+        self.source: Drawings = drawings
+        self._keys, self._options, self._device = keys, options, device
+        self._find = FindRegions(drawings, keys, options, device)
+
+    def parameters(self) -> dict[str, Any]:
+        """The options."""
+        return asdict(self._options)
+
+    def other_sources(self) -> Mapping[str, Source]:
+        """The keys."""
+        return {"keys": self._keys}
+
+    def cpu_seconds(self) -> float:
+        """The optical flow takes the same time at any size."""
+        return self.source.shape[0] * (0.4 + prod(self.source.shape[1:3]) / 2e6)
+
+    def outline(self, fits: Callable[[Job], bool]) -> list[Job]:
+        """As if no drawing were blank or a repeat."""
+        drawings, options, keys = self.source, self._options, self._find.key_of
+        plans = [schedule({n: str(n) for n in cut}, keys) for cut in drawings.cuts().values()]
+        return [
+            self._find,
+            FollowMotion(drawings, options, self._device, PENDING, _pairs(plans), 1),
+            ChooseColours(drawings, options, PENDING, PENDING, plans, (1, 1)),
+            PaintCels(drawings, self._keys, options, PENDING, PENDING, plans),
+        ]
+
+    def conduct(self, stages: Stages) -> None:
+        """Run the four stages, and list what needs a look."""
+        drawings, options = self.source, self._options
+        regions = stages.scratch(self._find)
+        facts = [regions.pieces.load(f"facts-{frame}") for frame in range(drawings.shape[0])]
+        keys = {frame: Key(**regions.pieces.load(f"key-{frame}")) for frame in self._find.key_of}
+        plans = [self._plan(cut, facts) for cut in drawings.cuts().values()]
+        self._warn(stages, facts, keys)
+        n_regions = max(int(fact["regions"]) for fact in facts)
+        n_colours = len({int(colour) for key in keys.values() for colour in key.colours}) + 1
+
+        follow = FollowMotion(drawings, options, self._device, regions, _pairs(plans), n_regions)
+        motion = stages.scratch(follow)
+        choose = ChooseColours(drawings, options, regions, motion, plans, (n_regions, n_colours))
+        colours = stages.scratch(choose)
+        stages.compute(PaintCels(drawings, self._keys, options, regions, colours, plans))
+        self._describe(stages, regions, colours, plans)
+        report_routes(stages, [(regions.pieces, len(facts)), (motion.pieces, follow.n_steps)])
+
+    def _plan(self, cut: range, facts: Sequence[Mapping[str, Any]]) -> Schedule:
+        digests = {frame: str(facts[frame]["digest"]) for frame in cut if not facts[frame]["blank"]}
+        if digests and not digests.keys() & self._find.key_of.keys():
+            blank = next(self.source.items[frame] for frame in cut if frame in self._find.key_of)
+            raise InputError(
+                f"{blank} is blank, so its key shows no colours; paint another drawing."
+            )
+        return schedule(digests, self._find.key_of)
+
+    def _warn(
+        self, stages: Stages, facts: Sequence[Mapping[str, Any]], keys: Mapping[int, Key]
+    ) -> None:
+        for frame, key in keys.items():
+            picture, drawing = self._keys.items[self._find.key_of[frame]], self.source.items[frame]
+            if key.fit < _A_KEY_FITS:
+                stages.warn(
+                    f"The key {picture} does not fit its lines: only {key.fit:.0%} of its edges "
+                    f"lie along those of {drawing}; check its number and its position."
+                )
+            elif not key.colours.any() and not facts[frame]["blank"]:
+                stages.warn(f"The key {picture} has no painted region; check that it is the key.")
+        if crowded := [n for n, fact in enumerate(facts) if fact["regions"] >= MOST_REGIONS]:
+            stages.warn(
+                f"{len(crowded)} drawings, first {self.source.items[crowded[0]]}, have over "
+                f"{MOST_REGIONS - 1} regions, so the smallest were filled from their neighbours; "
+                "clean the scans or raise the threshold."
+            )
+
+    def _describe(
+        self, stages: Stages, regions: ResultStore, colours: ResultStore, plans: Sequence[Schedule]
+    ) -> None:
+        items, keys = self.source.items, self._find.key_of
+        n_regions, rows = 0, [np.zeros((0, 9))]
+        for frame, model in (pair for plan in plans for pair in plan.models.items()):
+            verdict = Verdict(**colours.pieces.load(f"verdict-{model}"))
+            graph = regions.pieces.load(f"graph-{frame}", {"areas", "boxes"}.__contains__)
+            columns = np.full(len(verdict.colours), frame), graph["areas"], *verdict, graph["boxes"]
+            rows.append(np.column_stack(columns)[verdict.confidences < self._options.confidence])
+            n_regions += 0 if frame in keys else len(verdict.colours)
+        table = np.vstack(rows)
+        frames, areas, guesses, _, reasons = table[:, :5].astype(np.int64).T
+        numbers, sizes = np.array([i.number for i in items]), np.array([i.shape for i in items])
+        doubt, pixels = ("doubt",), {"units": "pixel"}
+        stages.store(
+            Output.coordinate("frame", numbers, long_name="the number in the drawing's name"),
+            Output.coordinate("cut", np.array([item.cut for item in items]), dim="frame"),
+            Output.coordinate("file", np.array([item.name for item in items]), dim="frame"),
+            Output.of("is_key", ("frame",), np.isin(range(len(items)), list(keys))),
+            Output.of("height", ("frame",), sizes[:, 0], **pixels),
+            Output.of("width", ("frame",), sizes[:, 1], **pixels),
+            Output.of("doubt_frame", doubt, numbers[frames]),
+            Output.of("doubt_index", doubt, frames, long_name="position along frame"),
+            Output.of("doubt_box", (*doubt, "side"), table[:, 5:].astype(np.int32), **pixels),
+            Output.of("doubt_area", doubt, areas, **pixels),
+            Output.of("doubt_reason", doubt, reasons.astype(np.uint8), **flag_attributes(Doubt)),
+            Output.of("doubt_confidence", doubt, table[:, 3].astype(np.float32)),
+            Output.of("doubt_guess", (*doubt, "rgba"), unpacked(guesses)),
+            BOX_SIDES,
+        )
+        stages.summarise(
+            cuts=len(plans),
+            drawings=len(items),
+            keys=len(keys),
+            regions=n_regions,
+            doubtful=len(table),
+        )
+
+
+def _pairs(plans: Sequence[Schedule]) -> dict[int, list[int]]:
+    return {frame: earlier for plan in plans for frame, earlier in plan.pairs().items()}
