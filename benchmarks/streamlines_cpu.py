@@ -86,7 +86,7 @@ def distance_from_peer(field: FlowField, seeds: NDArray[np.float64]) -> float:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
-    parser = argument_parser(__doc__, side=900, every_row=8, repeats=5)
+    parser = argument_parser(__doc__, side=900, every_row=10, repeats=5)
     add_dem_option(parser)
     options = parser.parse_args(argv)
     dem = heights(options.dem, options.side)

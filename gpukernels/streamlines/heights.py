@@ -9,8 +9,8 @@ from gpukernels.streamlines.checks import as_mask, raster_shape, real_array
 
 #: The flood numbers cells, its rim included, with 32 bits.
 MOST_CELLS_TO_FILL = 2**32 - 1
-#: The heights, two masks and the queue; the heap takes what the queue does not.
-FILL_BYTES_PER_CELL = 14
+#: The heights, two masks, the queue and the heap. Little of the last two is usually touched.
+FILL_BYTES_PER_CELL = 18
 
 
 class Filled(NamedTuple):

@@ -6,7 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels.device.arrays import HostArray
-from gpukernels.streamlines.layout import FRACTION_BITS, MARK, RUNNING, STATUS, STEPS, X, Y
+from gpukernels.streamlines.layout import (
+    FRACTION_BITS,
+    LENGTH,
+    MARK,
+    RUNNING,
+    STATUS,
+    STEPS,
+    Rules,
+    X,
+    Y,
+)
 
 # Tiles overlap by this part of their side, or a channel that winds along a border would have
 # its lines handed back and forth at every bend.
@@ -14,12 +24,13 @@ _SIDE_PER_MARGIN = 8
 
 
 def visits(
-    lines: HostArray, shape: tuple[int, int], tile_size: int
+    lines: HostArray, shape: tuple[int, int], tile_size: int, rules: Rules
 ) -> Iterator[tuple[slice, slice, NDArray[np.intp]]]:
     """Yield a tile's rows and columns and the lines waiting there, until no line is running.
 
     The caller advances those lines, in place, before it asks for the next tile. Upstream tiles
-    come first, so that the lines bound for a tile have gathered by the time it is loaded.
+    come first, so that the lines bound for a tile have gathered by the time it is loaded. A tile
+    is cut down to what its lines can reach within their `max_length`.
     """
     margins = [0 if n <= tile_size else tile_size // _SIDE_PER_MARGIN for n in shape]
     sides = [tile_size - 2 * margin for margin in margins]
@@ -46,4 +57,15 @@ def visits(
             slice(max(0, at * side - margin), min(n, (at + 1) * side + margin))
             for at, side, margin, n in zip(divmod(tile, across), sides, margins, shape, strict=True)
         )
-        yield row_span, col_span, moved
+        left = int(rules.max_length - lines[moved, LENGTH].min())
+        yield (
+            _within_reach(row_span, lines[moved, Y], left / float(rules.y_scale)),
+            _within_reach(col_span, lines[moved, X], left / float(rules.x_scale)),
+            moved,
+        )
+
+
+def _within_reach(span: slice, positions: HostArray, reach: float) -> slice:
+    first = int(positions.min()) - int(reach) >> FRACTION_BITS
+    last = int(positions.max()) + int(reach) >> FRACTION_BITS
+    return slice(max(span.start, first - 1), min(span.stop, last + 2))

@@ -81,7 +81,7 @@ class Tracer:
             raise TypeError(
                 f"field must be a FlowField, not {type(field).__name__}; see FlowField.from_dem."
             )
-        rules = options.rules(field.pixel_size, field.has_heights)
+        self._rules = rules = options.rules(field.pixel_size, field.has_heights)
         threads = default_threads() if threads is None else whole_number("threads", threads)
         if positive_number("gpu_memory_share", gpu_memory_share) > 1:
             raise ValueError(f"gpu_memory_share must be at most 1, not {gpu_memory_share}.")
@@ -213,7 +213,7 @@ class Tracer:
             return
         ended = np.count_nonzero(lines[:, layout.STATUS] != layout.RUNNING)
         progress(int(ended))
-        for rows, cols, waiting in visits(lines, self._field.shape, self._tile_size):
+        for rows, cols, waiting in visits(lines, self._field.shape, self._tile_size, self._rules):
             engine.load(self._field.window(rows, cols))
             some = lines[waiting]
             engine.advance(some, deposit, deltas, lambda left_tile: progress(0))

@@ -8,6 +8,7 @@ import pytest
 from gpukernels.device import GpuMemoryError
 from gpukernels.streamlines import (
     FlowField,
+    LazyField,
     Status,
     TraceOptions,
     Tracer,
@@ -55,6 +56,16 @@ def test_tiles_change_no_bit(device, field, options):
         extra = {"tile_size": tile_size, "progress": ended.append, "device": device}
         assert_same(trace(field, n_paths=10, **extra, **options), whole)
         assert sum(ended) == len(whole)
+
+
+def test_a_tile_is_cut_down_to_what_its_lines_can_reach():
+    dem, read = hills((200, 300)), []
+    lazy = LazyField(dem.shape, (1, 2), lambda *cut: read.append(dem[cut]) or dem[cut])
+    with Tracer(lazy, TraceOptions(max_length=10), sums=False, tile_size=256) as tracer:
+        line = tracer.trace([(100, 100)])
+    assert [block.shape for block in read] == [(2 * (5 + 4) + 1, 2 * (10 + 4) + 1)]
+    expected = trace(FlowField.from_dem(dem, (1, 2), fill=False), [(100, 100)], max_length=10)
+    np.testing.assert_array_equal(line.end, expected.end)
 
 
 def test_threads_and_batches_change_no_bit(field):

@@ -40,7 +40,9 @@ def test_straight_slopes_have_their_known_length(valleys):
     np.testing.assert_allclose(
         down[on_slope], 2.5 * (abs(rows - 10) - 1)[on_slope] + bend, atol=0.2
     )
-    np.testing.assert_array_equal(middle.status, np.where(rows == 10, HillslopeStatus.CHANNEL, 0))
+    # A line seeded on so even a crest stays on it.
+    expected = [HillslopeStatus.CHANNEL, HillslopeStatus.NO_CHANNEL]
+    np.testing.assert_array_equal(middle.status, np.select([rows == 10, rows == 0], expected))
     assert np.isnan(middle.hillslope_length.values[rows == 10]).all()
 
 

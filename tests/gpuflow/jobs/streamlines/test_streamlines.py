@@ -105,7 +105,7 @@ def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_pa
     monkeypatch.setattr(terrain, "FILL_BYTES_PER_CELL", 400)
     monkeypatch.setattr("gpuflow.jobs.streamlines.tracing.FIELD_BYTES_PER_CELL", 250)
     monkeypatch.setattr(tiled, "_ENTRIES_PER_PIECE", 5000)
-    options["memory_limit"] = "800MiB"
+    options |= {"memory_limit": "800MiB", "seed_chunk": 50}
     plan = trace_streamlines(dem, tmp_path / "tight.zarr", dry_run=True, **options)
     assert "a tile of the field" in plan.host_memory
     assert "gather sums" in plan.stages
@@ -116,6 +116,14 @@ def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_pa
     np.testing.assert_array_equal(roomy.sca[0], expected.sca)
     assert (expected.status != Status.BAD_SEED).all()
     assert len(np.unique(roomy.seeds, axis=0)) == 200
+
+
+def test_a_step_in_tiles_may_span_chunks(tmp_path):
+    options = {"direction": "down", "n_seeds": 64, "n_paths": 0, "jitter": 0.3, **QUIET}
+    result = trace_streamlines(DEM, tmp_path / "out.zarr", tile_size=26, seed_chunk=2, **options)
+    assert result.attrs["units"] == 1 + 1 + 16 + 1
+    expected = trace(FlowField.from_dem(DEM), result.seeds.values, jitter=0.3)
+    np.testing.assert_array_equal(result.sca[0], expected.sca)
 
 
 def test_a_dem_too_large_to_fill_says_what_to_do(tmp_path):

@@ -167,14 +167,15 @@ class Hillslopes(TracingWorkflow):
         compute: Callable[[Job], ResultStore],
     ) -> tuple[ResultStore, ResultStore]:
         """Returns the stores of the second lines and of the lengths."""
-        seeding = SeedsJob(terrain, self._division.density, chunk=self._division.seed_chunk)
+        chunk = self._division.seed_chunk
+        seeding = SeedsJob(terrain, self._how, chunk, self._division.density)
         seeds = seeding.stored_in(scratch(seeding))
         tracing = self._tracing(terrain, seeds, _NO_STOPS, fits)
         _, rasters = conduct_tracing(tracing, scratch)
         terrain.release()
         compute(MasksJob(tracing, rasters, self._thresholds))
         if not seeding.one_per_cell:
-            seeding = SeedsJob(terrain, chunk=self._division.seed_chunk)
+            seeding = SeedsJob(terrain, self._how, chunk)
             seeds = seeding.stored_in(scratch(seeding))
         lines, _ = conduct_tracing(self._tracing(terrain, seeds, _MASKS, fits, sums=False), scratch)
         terrain.release()

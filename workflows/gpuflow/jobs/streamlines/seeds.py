@@ -17,13 +17,16 @@ from gpuflow.io.source import Source
 from gpuflow.io.tables import column_names, read_table
 from gpuflow.jobs.streamlines.terrain import CHUNK, Terrain, TerrainJob, spans
 from gpuflow.runtime import Context, Load, MapJob, Memory, Output, ResultStore, Setting
+from gpukernels.streamlines import TraceOptions
 from gpukernels.streamlines.seeds import choose, offsets_in_cell
 
 MOST_SEEDS_PER_CHUNK = 1 << 22
+#: Enough steps to share among a few workers.
+STEPS_WANTED = 16
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-# Enough chunks to share among workers, yet each a few seconds on one core at most.
-_CHUNKS_WANTED, _SHORTEST_CHUNK, _LONGEST_CHUNK = 16, 1 << 8, 1 << 18
+_SHORTEST_CHUNK, _LONGEST_CHUNK, _MOST_CHUNKS = 1 << 8, 1 << 18, 1 << 16
+_LINE_STEPS_PER_CHUNK = 2e8
 _SEEDS_PER_STEP = 1 << 19
 _BYTES_PER_SEED_MADE = 128
 
@@ -52,20 +55,21 @@ def open_seeds(seeds: Any, grid: Grid) -> Source:
 
 @dataclass(frozen=True)
 class Seeds:
-    """The stored seeds, as later stages see them."""
+    """The stored seeds, as later stages see them. A step of tracing is `chunks_per_step` chunks."""
 
     store: ResultStore
     count: int
     chunk: int
+    chunks_per_step: int = 1
 
     @property
-    def n_chunks(self) -> int:
-        """These are the steps of tracing."""
-        return -(-self.count // self.chunk)
+    def per_step(self) -> int:
+        """The seeds of a whole step."""
+        return self.chunk * self.chunks_per_step
 
-    def span(self, chunks: range) -> slice:
-        """The seeds of these chunks."""
-        return slice(*(min(at * self.chunk, self.count) for at in (chunks.start, chunks.stop)))
+    def span(self, steps: range) -> slice:
+        """The seeds of these steps."""
+        return slice(*(min(at * self.per_step, self.count) for at in (steps.start, steps.stop)))
 
     def output(self, name: str, dtype: str, n_directions: int, *xy: int, **attrs: Any) -> Output:
         """A value, or with `xy` a point, for each direction and seed."""
@@ -79,12 +83,12 @@ class SeedsJob(TerrainJob, MapJob):
 
     Parameters
     ----------
+    chunk
+        Seeds per chunk, or None to let their number and `how` they are traced decide.
     given
         The user's seeds, in place of ``density x density`` in each valid cell.
     n_seeds
-        Keep only this many, chosen by `rng_seed`.
-    chunk
-        Seeds per chunk. By default this follows from their number.
+        Keep only this many, chosen at random.
     """
 
     name = "seeds"
@@ -94,18 +98,19 @@ class SeedsJob(TerrainJob, MapJob):
     def __init__(
         self,
         terrain: Terrain,
+        how: TraceOptions,
+        chunk: int | None,
         density: int = 1,
         given: Source | None = None,
         n_seeds: int | None = None,
-        rng_seed: int = 1,
-        chunk: int | None = None,
     ) -> None:
         super().__init__(terrain)
-        self.given, self._density, self._rng_seed = given, density, rng_seed
+        self.given, self._density, self._rng_seed = given, density, how.rng_seed
         self._offered = terrain.n_valid * density**2 if given is None else given.shape[1]
         self.count = min(self._offered, n_seeds or self._offered)
-        even = 1 << (self.count // _CHUNKS_WANTED).bit_length()
-        self._chunk = min(chunk or min(max(even, _SHORTEST_CHUNK), _LONGEST_CHUNK), self.count)
+        self._chunk = min(
+            chunk or _default_chunk(self.count, terrain.steps_per_line(how)), self.count
+        )
         self._step = self._chunk * max(1, _SEEDS_PER_STEP // self._chunk)
         self.n_steps = -(-self.count // self._step)
 
@@ -167,6 +172,14 @@ class SeedsJob(TerrainJob, MapJob):
                 points[start:stop, 0] += flat % inside.shape[1]
                 points[start:stop, 1] += flat // inside.shape[1] + band.start
         return self.terrain.grid.to_map(points)
+
+
+def _default_chunk(count: int, steps_per_line: float) -> int:
+    """A power of two: a few seconds on one core, unless that makes too few chunks or too many."""
+    size = max(
+        min(count / STEPS_WANTED, _LINE_STEPS_PER_CHUNK / steps_per_line), count / _MOST_CHUNKS
+    )
+    return min(max(1 << int(size).bit_length(), _SHORTEST_CHUNK), _LONGEST_CHUNK)
 
 
 def take(

@@ -246,7 +246,7 @@ class Streamlines(TracingWorkflow):
         if seeding.one_per_cell:
             jobs.append(FlowLengthJob(tracing, PENDING))
         if kept := self._kept(seeding):
-            longest = int(_LONGEST_PER_MEAN * tracing.steps_per_line)
+            longest = int(_LONGEST_PER_MEAN * terrain.steps_per_line(self._how))
             jobs.append(PathsJob(tracing, PENDING, min(kept, MOST_PATHS), longest))
         return jobs
 
@@ -268,7 +268,7 @@ class Streamlines(TracingWorkflow):
 
     def _seeding(self, terrain: Terrain) -> SeedsJob:
         density, chunk = self._division.density, self._division.seed_chunk
-        return SeedsJob(terrain, density, self._given, self._n_seeds, self._how.rng_seed, chunk)
+        return SeedsJob(terrain, self._how, chunk, density, self._given, self._n_seeds)
 
     def _kept(self, seeding: SeedsJob) -> int:
         return seeding.count if self._n_paths is None else min(self._n_paths, seeding.count)

@@ -29,7 +29,7 @@ from gpuflow.runtime import (
     Setting,
     Stages,
 )
-from gpukernels.streamlines import FlowField, LazyField
+from gpukernels.streamlines import FlowField, LazyField, TraceOptions
 from gpukernels.streamlines.heights import (
     FILL_BYTES_PER_CELL,
     MOST_CELLS_TO_FILL,
@@ -99,6 +99,13 @@ class Terrain:
         """Which of these cells are valid."""
         inside: NDArray[np.bool_] = ~np.isnan(self._read("elevation", rows, cols))
         return inside
+
+    def steps_per_line(self, how: TraceOptions) -> float:
+        """A guess, for planning: a line crosses about two thirds of the raster."""
+        pixels: float = 0.7 * prod(self.grid.shape) ** 0.5
+        if how.max_length is not None:
+            pixels = min(pixels, how.max_length / min(self.grid.pixel_sides))
+        return max(1.0, pixels / how.step)
 
     def band_bytes(self, per_cell: int) -> int:
         """The size of one band."""
@@ -260,6 +267,9 @@ class ElevationJob(MapJob):
 
 class _LaidOut(ElevationJob):
     """Only lays the arrays out, for a client that then fills them itself."""
+
+    def parameters(self) -> dict[str, Any]:
+        return {"by_client": True}
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         return Memory()

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuflow.jobs.streamlines.seeds import MOST_SEEDS_PER_CHUNK, STEPS_WANTED
 from gpuflow.jobs.streamlines.terrain import CHUNK, TerrainJob, spans
 from gpuflow.jobs.streamlines.tracing import (
     RASTER_BYTES_PER_CELL,
@@ -38,18 +39,28 @@ from gpukernels.device import Backend
 from gpukernels.streamlines.layout import LARGEST_WINDOW
 
 _TILE_SIZES = (8192, 4096, 2048, 1024, 512, 256)
+_CELLS_PER_SEED = 16
 # A row of a piece: a cell's number within its chunk, and its two sums.
 _ENTRY_BYTES = 24
 _ENTRIES_PER_PIECE = 1 << 20
 
 
 def fitted(tracing: Tracing, fits: Callable[[Job], bool]) -> Tracing:
-    """`tracing` as it is if it has a tile size or fits whole, else with the largest that fits."""
-    longest = max(tracing.terrain.grid.shape)
-    if tracing.tile_size or (longest <= LARGEST_WINDOW and fits(TraceJob(tracing))):
+    """`tracing` in the tiles that it names; else whole if that fits, or in the largest that do."""
+    if tracing.tile_size:
+        return _in_tiles(tracing, tracing.tile_size)
+    if max(tracing.terrain.grid.shape) <= LARGEST_WINDOW and fits(TraceJob(tracing)):
         return tracing
-    tiled = [replace(tracing, tile_size=size) for size in _TILE_SIZES]
+    tiled = [_in_tiles(tracing, size) for size in _TILE_SIZES]
     return next((choice for choice in tiled if fits(trace_job(choice))), tiled[-1])
+
+
+def _in_tiles(tracing: Tracing, size: int) -> Tracing:
+    """Every step builds its tiles anew, so steps are long: their lines weigh as much as a tile."""
+    seeds = tracing.seeds
+    wanted = min(size**2 // _CELLS_PER_SEED, seeds.count // STEPS_WANTED, MOST_SEEDS_PER_CHUNK)
+    seeds = replace(seeds, chunks_per_step=max(1, wanted // seeds.chunk))
+    return replace(tracing, seeds=seeds, tile_size=size)
 
 
 def trace_job(tracing: Tracing) -> TraceJob:

@@ -75,14 +75,6 @@ class Tracing:
         return self.terrain.n_valid / self.seeds.count * self.terrain.grid.cell_area
 
     @property
-    def steps_per_line(self) -> float:
-        """A guess, for planning: a line crosses about two thirds of the raster."""
-        pixels: float = 0.7 * prod(self.terrain.grid.shape) ** 0.5
-        if self.options.max_length is not None:
-            pixels = min(pixels, self.options.max_length / min(self.terrain.grid.pixel_sides))
-        return max(1.0, pixels / self.options.step)
-
-    @property
     def window_cells(self) -> int:
         """The cells of the field that are held at once."""
         return prod(min(n, self.tile_size or n) + 2 * HALO + 2 for n in self.terrain.grid.shape)
@@ -162,7 +154,7 @@ class TraceJob(TerrainJob):
     def cpu_seconds(self) -> float:
         """The work is in the steps."""
         lines = self.tracing.seeds.count * len(self.tracing.stops)
-        return lines * self.tracing.steps_per_line / _STEPS_PER_CPU_SECOND
+        return lines * self.terrain.steps_per_line(self.tracing.options) / _STEPS_PER_CPU_SECOND
 
     def outputs(self) -> Sequence[Output]:
         """The lines, and the rasters if this stage makes them."""
@@ -179,7 +171,7 @@ class TraceJob(TerrainJob):
     def units(self) -> Units:
         """Each direction, for each chunk of seeds."""
         groups = [range(part, part + 1) for part in range(len(self.tracing.stops))]
-        return Units(groups, self.tracing.seeds.n_chunks)
+        return Units(groups, -(-self.tracing.seeds.count // self.tracing.seeds.per_step))
 
     def load(self, parts: range, steps: range) -> Load:
         """Seeds."""
@@ -188,12 +180,12 @@ class TraceJob(TerrainJob):
 
     def batch_steps(self, parts: range, backend: Backend) -> int:
         """A few seconds of work."""
-        seeds = _STEPS_PER_BATCH[backend] / self.tracing.steps_per_line
-        return max(1, int(min(seeds, _MOST_SEEDS_PER_BATCH[backend]) / self.tracing.seeds.chunk))
+        seeds = _STEPS_PER_BATCH[backend] / self.terrain.steps_per_line(self.tracing.options)
+        return max(1, int(min(seeds, _MOST_SEEDS_PER_BATCH[backend]) / self.tracing.seeds.per_step))
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """The field, the sums and a batch of lines."""
-        n_seeds = setting.batch_steps * self.tracing.seeds.chunk
+        n_seeds = setting.batch_steps * self.tracing.seeds.per_step
         host, gpu = self.tracing.memory(n_seeds, setting, self.tracing.sums)
         if not self._merges_sums:
             return Memory(host, gpu)
