@@ -7,6 +7,7 @@ import fsspec
 import h5py
 import hdf5plugin
 import numpy as np
+import psutil
 import pytest
 
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError, MissingExtraError
@@ -135,6 +136,19 @@ def test_a_dectris_series(tmp_path):
     (tmp_path / "run_data_000003.h5").unlink()
     with pytest.raises(DamagedDataError, match=r"run_data_000003\.h5, which is missing"):
         open_frames(master)
+
+
+def test_more_data_files_than_can_be_open_at_once(tmp_path):
+    resource = pytest.importorskip("resource")
+    frames = noise((300, 2, 3))
+    sources = [dectris(tmp_path, frames), virtual(tmp_path, frames[:100], range(100))]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 60, limits[1]))
+    try:
+        found = [read(open_frames(source)) for source in sources]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    np.testing.assert_array_equal(np.concatenate(found), np.concatenate([frames, frames[:100]]))
 
 
 def test_a_mask_does_not_stand_in_for_missing_frames(tmp_path):

@@ -21,6 +21,7 @@ __all__ = ["column_names", "read_table", "write_table"]
 
 _MAX_BYTES = 2**31
 _SAMPLE_LINES = 200
+_SAMPLE_CHARACTERS = 2**20
 _DELIMITERS = "\t;,| "  # On a tie the first wins.
 _NO_VALUE = {"na", "n/a", "#n/a", "null", "none", "-", "?"}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "summe", "mean", "average"}
@@ -183,7 +184,9 @@ def _find_delimiter(name: str, sample: str) -> str:
 
 
 def _find_layout(name: str, text: str, columns: Sequence[str]) -> _Layout:
-    lines = list(islice(filter(str.strip, io.StringIO(text[: 2**22])), _SAMPLE_LINES))
+    if len(text) > _SAMPLE_CHARACTERS:
+        text = text[:_SAMPLE_CHARACTERS].rpartition("\n")[0] or text
+    lines = list(islice(filter(str.strip, io.StringIO(text)), _SAMPLE_LINES))
     if not lines:
         raise InputError(f"{name} is empty; give a table of numbers.")
     delimiter = _find_delimiter(name, "".join(lines))

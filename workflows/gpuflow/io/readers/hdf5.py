@@ -46,11 +46,11 @@ class _Dataset:
                 block = Block(self.shape, self.dtype, self.offset)
                 return block.read(file, selection, out, gap_bytes(self.file))
         with reading(location), Files() as files:
-            handle = files.root(self.file).handle[self.path]
+            handle = files.opened(self.file)[self.path]
             if (handle.shape, handle.dtype, handle.chunks) != (self.shape, self.dtype, self.chunks):
                 raise ValueError("it was changed after it was opened")
             for needed in self.needs:
-                files.root(needed)  # HDF5 would read fill values if it had gone.
+                files.opened(needed)  # HDF5 would read fill values if it had gone.
             if self.chunks and self.pipeline and (decode := decoder_for(self.pipeline)):
                 return self._read_chunks(handle, self.chunks, decode, selection, out)
             return _read_through_hdf5(handle, selection, out)

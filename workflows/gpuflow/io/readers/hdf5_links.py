@@ -7,8 +7,7 @@ one that leads nowhere names the file that it lacks.
 import posixpath
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from gpuflow.io.readers.files import damaged, open_file, reading
 from gpuflow.io.readers.layout import choose_stack, some
 
 _MAX_LINKS = 16
+_MAX_OPEN = 32
 _DECTRIS_NAME = re.compile(r"data_\d{6}")
 
 
@@ -29,11 +29,21 @@ def h5py() -> Any:
 
 
 class Node(NamedTuple):
-    """An open group or dataset, and where it really is."""
+    """A group or dataset, by where it really is."""
 
+    files: "Files"
     file: str
     path: str
-    handle: Any
+
+    @property
+    def handle(self) -> Any:
+        """The h5py object. Its file stays open for as long as it is held."""
+        return self.files.opened(self.file)[self.path]
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        """The same for every link to one object."""
+        return self.file, h5py().h5o.get_info(self.handle.id).addr
 
     @property
     def is_group(self) -> bool:
@@ -50,21 +60,34 @@ class BrokenLinkError(DamagedDataError):
     """A link or a virtual dataset refers to something that is not there."""
 
 
-class Files(ExitStack):
-    """Opens each HDF5 file once, and closes them all on exit."""
+class Files:
+    """Keeps the last few HDF5 files open. A run may have more than a process can open at once."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._roots: dict[str, Any] = {}
+        self._open: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def opened(self, file: str) -> Any:
+        """The h5py file."""
+        if (handle := self._open.pop(file, None)) is None:
+            with reading(file):
+                stream = file if is_local(file) else open_file(file)
+                # No chunk is read twice while a file is open, so a cache would only add a copy.
+                handle = h5py().File(stream, "r", rdcc_nbytes=0)
+        self._open[file] = handle
+        if len(self._open) > _MAX_OPEN:
+            del self._open[next(iter(self._open))]  # h5py closes it once nothing refers to it.
+        return handle
 
     def root(self, file: str) -> Node:
         """The root group of a file."""
-        if file not in self._roots:
-            with reading(file):
-                stream = file if is_local(file) else self.enter_context(open_file(file))
-                # No chunk is read twice while a file is open, so a cache would only add a copy.
-                self._roots[file] = self.enter_context(h5py().File(stream, "r", rdcc_nbytes=0))
-        return Node(file, "/", self._roots[file])
+        return Node(self, file, "/")
 
     def find(self, node: Node, path: str, links: int = 0) -> Node | None:
         """What `path` leads to from `node`, or None if a name on the way does not exist."""
@@ -77,7 +100,7 @@ class Files(ExitStack):
                 return None
             where = posixpath.join(node.path, name)
             if isinstance(link, h5py().HardLink):
-                node = Node(node.file, where, node.handle[name])
+                node = Node(self, node.file, where)
             elif links == _MAX_LINKS:
                 raise BrokenLinkError(f"The links at {node.file}::{where} run in a circle.")
             else:
@@ -168,7 +191,7 @@ class _Survey:
         self.nodes: dict[str, Node] = {}
         self.broken: list[BrokenLinkError] = []
         self._files = files
-        self._seen = {top.handle.id}
+        self._seen = {top.identity}
         for name, node, shape, dtype in self._walk(top, top.path):
             self.arrays[name], self.nodes[name] = (shape, dtype), node
 
@@ -176,9 +199,9 @@ class _Survey:
         self, group: Node, path: str
     ) -> Iterator[tuple[str, Node, tuple[int, ...], np.dtype[Any]]]:
         if series := _series_of(group):
-            parts = [_dataset(self._files.follow(group, ".", n, group.file)).handle for n in series]
-            length = sum(sum(part.shape[:1]) for part in parts)
-            yield path, group, (length, *parts[0].shape[1:]), parts[0].dtype
+            parts = [_dataset(self._files.follow(group, ".", n, group.file)) for n in series]
+            length, first = sum(sum(part.handle.shape[:1]) for part in parts), parts[0].handle
+            yield path, group, (length, *first.shape[1:]), first.dtype
         for name in group.handle:
             if not isinstance(name, str) or _DECTRIS_NAME.fullmatch(name):
                 continue
@@ -189,8 +212,8 @@ class _Survey:
                     raise
                 self.broken.append(error)
                 continue
-            if node.handle.id not in self._seen:
-                self._seen.add(node.handle.id)
+            if node.identity not in self._seen:
+                self._seen.add(node.identity)
                 if node.is_group:
                     yield from self._walk(node, posixpath.join(path, name))
                 elif getattr(node.handle, "shape", None) is not None:
