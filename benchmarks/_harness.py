@@ -9,13 +9,15 @@ import json
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -23,6 +25,16 @@ import psutil
 CAN_PIN = hasattr(os, "sched_setaffinity")
 
 _PACKAGES = ("gpuflow", "numpy", "numba", "dask", "zarr", "cupy-cuda12x", "cupy-cuda13x")
+
+# Linux starts a child's peak at its parent's, so the command gets a parent that holds nothing.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, time.perf_counter() - start)
+sys.exit(status)
+"""
+_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,24 @@ def race(
     return {name: Timing(tuple(times)) for name, times in seconds.items()}
 
 
+class Usage(NamedTuple):
+    """What a command took."""
+
+    peak_bytes: int
+    seconds: float
+
+
+def usage_of(command: Sequence[str]) -> Usage:
+    """Run `command`, and measure its peak resident memory and its wall time."""
+    done = subprocess.run(
+        [sys.executable, "-c", _LAUNCHER, *command], stdout=subprocess.PIPE, text=True
+    )
+    if done.returncode:
+        raise SystemExit(f"No figures: {' '.join(command)} failed with status {done.returncode}.")
+    peak, seconds = done.stdout.split()
+    return Usage(int(peak) * _MAXRSS_BYTES, float(seconds))
+
+
 @contextmanager
 def one_core() -> Iterator[None]:
     """Keep this thread on one core, where the system allows it. Also works as a decorator."""
@@ -151,7 +181,7 @@ class Report:
         """Print everything, and write it to `json_path` if there is one."""
         print(self.benchmark)
         for facts in (self.machine, self.settings):
-            print(", ".join(f"{name} {_cell(value)}" for name, value in facts.items()))
+            print(", ".join(f"{name} {cell(value)}" for name, value in facts.items()))
         for title, rows in self.tables.items():
             print(f"\n{title}", *_aligned(rows), sep="\n")
         if self.targets:
@@ -198,7 +228,8 @@ def _new_file(text: str) -> Path:
     return path
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
+    """A value as a table shows it."""
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return "-" if value is None else str(value)
@@ -207,7 +238,7 @@ def _cell(value: object) -> str:
 def _aligned(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     columns = []
     for name, first in rows[0].items():
-        cells = [name, *(_cell(row[name]) for row in rows)]
+        cells = [name, *(cell(row[name]) for row in rows)]
         pad = str.ljust if isinstance(first, str) else str.rjust
         columns.append([pad(cell, max(map(len, cells))) for cell in cells])
     return ["  " + "  ".join(line).rstrip() for line in zip(*columns, strict=True)]

@@ -5,49 +5,19 @@ command, start-up included, on a store that was just written and may be in the p
 small run beforehand fills Numba's cache, so compilation is excluded.
 """
 
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import zarr
-from _harness import Report, argument_parser, describe_machine
+from _harness import Report, Usage, argument_parser, describe_machine, usage_of
 from _histogram import FrameMaker
 from numpy.typing import NDArray
 from zarr.codecs import BloscCodec
 
 TARGET_GROWTH = 1.1
-
-# Linux starts a child's peak at its parent's, so the command gets a parent that holds nothing.
-_LAUNCHER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, time.perf_counter() - start)
-sys.exit(status)
-"""
-_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
-
-
-class Usage(NamedTuple):
-    """What a command took."""
-
-    peak_bytes: int
-    seconds: float
-
-
-def usage_of(command: Sequence[str]) -> Usage:
-    """Run `command`, and measure its peak resident memory and its wall time."""
-    done = subprocess.run(
-        [sys.executable, "-c", _LAUNCHER, *command], stdout=subprocess.PIPE, text=True
-    )
-    if done.returncode:
-        raise SystemExit(f"No figures: {' '.join(command)} failed with status {done.returncode}.")
-    peak, seconds = done.stdout.split()
-    return Usage(int(peak) * _MAXRSS_BYTES, float(seconds))
 
 
 def write_store(

@@ -1,0 +1,86 @@
+"""Run every benchmark, and write each one's JSON and one page of Markdown tables.
+
+A benchmark that fails, as for want of its peer, is listed and does not stop the others. Those
+named *_gpu run only if there is a GPU.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from _harness import cell
+
+from gpukernels.device import find_gpus
+
+SCRIPTS = {
+    path.stem: path
+    for path in sorted(Path(__file__).parent.glob("[!_]*.py"))
+    if not path.samefile(__file__)
+}
+
+
+def markdown(name: str, report: Mapping[str, Any]) -> Iterator[str]:
+    """The lines of one report."""
+    yield f"## {report['benchmark']}\n"
+    settings = ", ".join(f"{key} {cell(value)}" for key, value in report["settings"].items())
+    yield f"`benchmarks/{name}.py`{f': {settings}' if settings else ''}\n"
+    for title, rows in report["tables"].items():
+        yield f"{title[0].upper()}{title[1:]}:\n"
+        yield from table(rows)
+    if targets := report["targets"]:
+        yield from table(
+            [
+                {
+                    "figure": target["name"],
+                    "measured": target["measured"],
+                    "target": f"{target['bound']} {target['target']:g}",
+                    "met": "yes" if target["met"] else "**no**",
+                }
+                for target in targets
+            ]
+        )
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Numbers are aligned to the right."""
+    yield f"| {' | '.join(name.replace('_', ' ') for name in rows[0])} |"
+    yield f"|{'|'.join('---' if isinstance(v, str) else '--:' for v in rows[0].values())}|"
+    yield from (f"| {' | '.join(map(cell, row.values()))} |" for row in rows)
+    yield ""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run them, and return 1 if any failed."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default="benchmark-results", metavar="FOLDER")
+    parser.add_argument(
+        "--only",
+        nargs="*",
+        choices=SCRIPTS,
+        metavar="NAME",
+        help="run just these; the page also takes the other JSON files that the folder holds",
+    )
+    options = parser.parse_args(argv)
+    options.out.mkdir(parents=True, exist_ok=True)
+    possible = [name for name in SCRIPTS if find_gpus() or not name.endswith("_gpu")]
+    failed = []
+    for name in possible if options.only is None else options.only:
+        figures = options.out / f"{name}.json"
+        figures.unlink(missing_ok=True)
+        if subprocess.call([sys.executable, SCRIPTS[name], "--json", figures]):
+            failed.append(name)
+
+    lines = []
+    for figures in sorted(options.out.glob("*.json")):
+        lines += markdown(figures.stem, json.loads(figures.read_text()))
+    (options.out / "tables.md").write_text("\n".join(lines))
+    print(f"Wrote {options.out / 'tables.md'}.", *(f"{name} FAILED." for name in failed))
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
