@@ -7,7 +7,7 @@ EXTRAS := all,$(CUDA)
 LOCK := requirements/$(if $(filter cuda12,$(CUDA)),cuda12,cuda13).lock
 INSTALLED := $(VENV)/.installed-$(CUDA)
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test lint bench lock
 
 install: $(INSTALLED)
 
@@ -15,13 +15,17 @@ demo: install
 	$(BIN)/gpuflow demo
 
 test: install
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraints $(LOCK) --group bench
+	$(BIN)/python benchmarks/run_all.py
 
 lock: install
 	for extra in cuda12 cuda13; do \

@@ -1,6 +1,8 @@
 """The ``gpuflow`` command. Heavy packages are imported only by the command that runs."""
 
 import argparse
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -16,11 +18,16 @@ __all__ = ["main"]
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     arguments = _parser().parse_args(argv)
+    if argv is None:  # The process is ours.
+        # Collecting the objects that imports make, and again at exit, is a fifth of a small job.
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     from gpukernels.device import DeviceError
 
     with warnings.catch_warnings(action="default", category=GpuflowWarning):

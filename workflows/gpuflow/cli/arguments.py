@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import gpuflow
@@ -103,7 +104,11 @@ def run_job(
     job: Callable[..., object], source: object, arguments: argparse.Namespace, **parameters: Any
 ) -> None:
     """Call a workflow's function with the options that `add_run_options` described."""
+    from gpuflow.runtime.submission import CURRENT, Controls
+
     options = {k: v for k, v in vars(arguments).items() if k in gpuflow.RunOptions.__annotations__}
-    outcome = job(source, arguments.out, **parameters, **options)
+    context = copy_context()
+    context.run(CURRENT.set, Controls(opens_result=False))
+    outcome = context.run(job, source, arguments.out, **parameters, **options)
     if arguments.dry_run:
         print(outcome)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from gpuflow.errors import GpuflowWarning
 from gpuflow.io.paths import PathLike
@@ -67,10 +67,12 @@ def run(workflow: Workflow, out: PathLike, **options: Unpack[RunOptions]) -> "xr
             progress.say(f"{destination.out.location} is already finished.")
         else:
             _compute(workflow, destination, checked, progress, interruption)
-    result = open_result(out)
-    for message in result.attrs["warnings"]:
+    for message in destination.out.require_attributes()["warnings"]:
         warnings.warn(message, GpuflowWarning, stacklevel=3)
-    return result
+    if controls.opens_result:
+        return open_result(out)
+    destination.out.verify(decode=False)
+    return cast("xr.Dataset", None)
 
 
 def _dry_run(workflow: Workflow, out: PathLike, options: Options) -> Plan:

@@ -17,10 +17,17 @@ T = TypeVar("T")
 
 @dataclass
 class Controls:
-    """What a run shares with the `Submission` that started it."""
+    """What a run shares with the `Submission` or the command that started it.
+
+    Attributes
+    ----------
+    opens_result
+        A command has no use for the dataset, and importing xarray is a third of a small job.
+    """
 
     interruption: Interruption = field(default_factory=Interruption)
     progress: Progress | None = None
+    opens_result: bool = True
 
 
 CURRENT: ContextVar[Controls | None] = ContextVar("gpuflow_controls", default=None)
