@@ -51,7 +51,7 @@ def image_shape(shape: Any) -> tuple[int, ...]:
     sides = tuple(shape) if np.ndim(shape) == 1 else ()
     if len(sides) not in (2, 3) or sides[2:] not in ((), (1,), (3,), (4,)):
         raise ValueError(
-            f"An image must have the shape (rows, cols) or, for colour, (rows, cols, 3), not {shape}."
+            f"An image must have the shape (rows, cols), or for RGB (rows, cols, 3), not {shape}."
         )
     return tuple(whole_number("Each side of an image", side) for side in sides)
 

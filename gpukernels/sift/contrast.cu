@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(256, 4) count_digits(
     const u64 prefix = search.prefix;
     u64 lowest = ~0ull;
     u32 run_digit = 0, run = 0;
-    for (u64 pixel = global_thread_index(); pixel < n_pixels; pixel += u64(gridDim.x) * blockDim.x) {
+    for (u64 pixel = global_thread_index(); pixel < n_pixels;
+         pixel += u64(gridDim.x) * blockDim.x) {
         const double value = read_grey(frames, kind, channels, blockIdx.z * n_pixels + pixel);
         if (!is_finite(value)) continue;
         const u64 key = keys.of(value, blockIdx.y), leading = key >> 8 * (key_bytes - 1 - pass);
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(256, 4) count_digits(
     }
     if (run) atomicAdd(counts + run_digit, run);
     if (pass == 0) {
-        for (int flip = 16; flip; flip /= 2) lowest = min(lowest, __shfl_xor_sync(ALL_LANES, lowest, flip));
+        for (int flip = 16; flip; flip /= 2)
+            lowest = min(lowest, __shfl_xor_sync(ALL_LANES, lowest, flip));
         if (threadIdx.x % WARP_SIZE == 0) atomicMax(&search.inverted_lowest, ~lowest);
     }
     __syncthreads();
@@ -124,8 +126,10 @@ struct Picture {
 
     // NaN for a pixel that is not finite.
     __device__ float raw_level(i32 y, i32 x) const {
-        const double value = read_grey(frames, kind, channels, (u64(blockIdx.z) * height + y) * width + x);
-        return is_finite(value) ? fminf(fmaxf(float((value - low) * gain), 0), 255) : not_a_number();
+        const double value =
+            read_grey(frames, kind, channels, (u64(blockIdx.z) * height + y) * width + x);
+        return is_finite(value) ? fminf(fmaxf(float((value - low) * gain), 0), 255)
+                                : not_a_number();
     }
 
     __device__ float level(i32 y, i32 x) const {
@@ -147,13 +151,15 @@ struct Picture {
 // the first octave, which is free until the end.
 __global__ void __launch_bounds__(256, 4) stretch(
     const u8* __restrict__ frames, u32 kind, u32 channels, i32 height, i32 width,
-    const double* __restrict__ ranges, bool upsample,
-    float* __restrict__ pyramids, u64 pyramid_size, const i64* __restrict__ octaves
+    const double* __restrict__ ranges, bool upsample, float* __restrict__ pyramids,
+    u64 pyramid_size, const i64* __restrict__ octaves
 ) {
     const i32 across = (width + blockDim.x - 1) / blockDim.x;
     const i32 y = blockIdx.x / across, x = blockIdx.x % across * blockDim.x + threadIdx.x;
     if (x >= width) return;
-    const Picture picture{frames, kind, channels, height, width, ranges[2 * blockIdx.z], ranges[2 * blockIdx.z + 1]};
+    const Picture picture{
+        frames, kind, channels, height, width, ranges[2 * blockIdx.z], ranges[2 * blockIdx.z + 1]
+    };
     const Octave octave(octaves, 0);
     float* const pyramid = pyramids + blockIdx.z * pyramid_size;
     const float here = picture.level(y, x);
@@ -166,5 +172,6 @@ __global__ void __launch_bounds__(256, 4) stretch(
     const float down_beside = 0.5f * (beside + picture.level(below, right));
     float* const target = pyramid + octave.cell(LEVELS - 1, 2 * y, 2 * x);
     *reinterpret_cast<float2*>(target) = make_float2(here, 0.5f * (here + beside));
-    *reinterpret_cast<float2*>(target + octave.pitch) = make_float2(down, 0.5f * (down + down_beside));
+    *reinterpret_cast<float2*>(target + octave.pitch) =
+        make_float2(down, 0.5f * (down + down_beside));
 }

@@ -1,4 +1,4 @@
-"""Turn host frames of any real dtype into grey levels from 0 to 255. ``contrast.cu`` does the same."""
+"""Turn host frames of any real dtype into grey levels from 0 to 255, as ``contrast.cu`` does."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -147,7 +147,7 @@ class CpuDetector:
             found, ring = self._found[thread], self._arrays["rows"][thread]
             count = extrema.find_extrema(self._pyramid, *where, *limits, ring, found)
             if count < len(found):  # The last slot takes the overflow.
-                return found[:count].tobytes()
+                return bytes(found[:count].view(np.uint8))
             self._found[thread] = np.empty(count + count // 4 + 1, EXTREMUM)
 
     def _usable(self, found: HostArray, frame: HostArray, mask: HostArray | None) -> HostArray:

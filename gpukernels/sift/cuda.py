@@ -38,7 +38,10 @@ def _module(name: str, *kernels: str, options: tuple[str, ...] = ()) -> CudaModu
 
 
 CONTRAST = _module("contrast.cu", "count_digits", "choose_digits", "stretch")
-PYRAMID = _module("pyramid.cu", "blur_level", "blur_small_octaves")
+PYRAMID = CudaModule(
+    Path(__file__).with_name("pyramid.cu"),
+    {"blur_level": [(str(r),) for r in (5, 7, 8, 10, 13)], "blur_small_octaves": [("8",)]},
+)
 EXTREMA = _module("extrema.cu", "find_extrema", "place_buckets", "sort_extrema")
 FEATURES = _module(
     "features.cu",
@@ -116,14 +119,17 @@ class CudaDetector:
         self._limits = device_limits(workspace.device.id)
         self._kernels = {
             name: module.kernel(name)
-            for module in (CONTRAST, PYRAMID, EXTREMA, FEATURES)
+            for module in (CONTRAST, EXTREMA, FEATURES)
             for name in module.expressions
         }
+        radii = [str(len(taps) - 1) for taps in settings.taps()]
+        self._kernels["small octaves"] = PYRAMID.kernel("blur_small_octaves", radii[SCALES])
+        for level, radius in enumerate(radii):
+            self._kernels[f"level {level}"] = PYRAMID.kernel("blur_level", radius)
         self._max_block = max_block_size
         self._arrays = {n: workspace.empty(*b, n) for n, b in _fixed_buffers(settings).items()}
         self._allocate_keypoints(settings.first_capacity)
         self._first_tiles = [0, *accumulate(map(_n_tiles, settings.octaves))]
-        self._radii = [len(taps) - 1 for taps in settings.taps()]
         self._upload_constants()
         self._pyramid = (self._arrays["pyramid"], settings.pyramid_size, self._arrays["octaves"])
         self._tallies = (self._arrays["tallies"], self._arrays["tallies"].shape[1])
@@ -131,7 +137,7 @@ class CudaDetector:
         self._kind = kind_of(settings.dtype)
         #: Threads per block for each octave: a thread for each run of eight pixels of a tile.
         self.block_sizes = tuple(
-            self._block("blur_level", 4 * min(octave.width + 2 * MAX_RADIUS, _TILE_WIDTH))
+            self._block(f"level {LEVELS - 1}", 4 * min(octave.width + 2 * MAX_RADIUS, _TILE_WIDTH))
             for octave in settings.octaves
         )
         self.seconds: dict[str, float] = {}
@@ -254,14 +260,15 @@ class CudaDetector:
 
         def blur(first: int, stop: int, level: int) -> None:
             tiles = self._first_tiles[stop] - self._first_tiles[first]
-            which = (self._first_tiles[first], level, self._radii[level])
-            self._launch("blur_level", (tiles, 1), self.block_sizes[first], *common, *which)
+            name, which = f"level {level}", (self._first_tiles[first], level)
+            block = self._block(name, self.block_sizes[first])
+            self._launch(name, (tiles, 1), block, *common, *which)
 
         blur(0, 1, 0)
         for number, octave in enumerate(octaves):
             if _n_tiles(octave) <= _TILES_OF_A_SMALL_OCTAVE:
-                block = self._block("blur_small_octaves", self.block_sizes[number])
-                self._launch("blur_small_octaves", (1, 1), block, *common, number, len(octaves))
+                block = self._block("small octaves", self.block_sizes[number])
+                self._launch("small octaves", (1, 1), block, *common, number, len(octaves))
                 break
             for level in range(1, SCALES + 1):
                 blur(number, number + 1, level)
@@ -318,7 +325,7 @@ class CudaDetector:
         return points
 
     def _block(self, name: str, wanted: int) -> int:
-        """Whole warps for `wanted` threads, within the user's, the device's and the kernel's limit."""
+        """Whole warps for `wanted` threads, within the limits of user, device and kernel."""
         most = min(self._max_block, self._kernels[name].max_block)
         return min(-(-wanted // _WARP), most // _WARP) * _WARP
 

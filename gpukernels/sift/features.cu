@@ -15,13 +15,17 @@ constexpr float FIXED_ONE = 65536;
 // atan2 in turns, from 0 to 1, to within 2e-6.
 __device__ __forceinline__ float turns_of(float y, float x) {
     const float t = fminf(fabsf(x), fabsf(y)) / (fmaxf(fabsf(x), fabsf(y)) + 1e-30f), s = t * t;
-    float turns = t * (0.15913564f + s * (-0.05258564f + s * (0.02871339f + s * (-0.01359287f + s * 0.00333126f))));
+    float turns =
+        t * (0.15913564f +
+             s * (-0.05258564f + s * (0.02871339f + s * (-0.01359287f + s * 0.00333126f))));
     if (fabsf(y) > fabsf(x)) turns = 0.25f - turns;
     if (x < 0) turns = 0.5f - turns;
     return y < 0 ? 1 - turns : turns;
 }
 
-__device__ __forceinline__ float total_of(const uint4& copies) { return float(copies.x + copies.y + copies.z + copies.w); }
+__device__ __forceinline__ float total_of(const uint4& copies) {
+    return float(copies.x + copies.y + copies.z + copies.w);
+}
 
 __device__ __forceinline__ void add_to(uint4& copies, float amount) {
     atomicAdd(reinterpret_cast<u32*>(&copies) + threadIdx.x % COPIES, u32(__float2int_rn(amount)));
@@ -47,7 +51,8 @@ struct Window {
     // Calls visit(dx, dy, pixel) for this lane's share.
     template <typename Visit>
     __device__ void sweep(Visit visit) const {
-        const i32 lane = threadIdx.x % WARP_SIZE, down = i32(WARP_SIZE) / n_columns, across = i32(WARP_SIZE) % n_columns;
+        const i32 lane = threadIdx.x % WARP_SIZE, down = i32(WARP_SIZE) / n_columns,
+                  across = i32(WARP_SIZE) % n_columns;
         for (i32 row = lane / n_columns, column = lane % n_columns; row < n_rows;) {
             visit(dx + column, dy + row, corner + row * pitch + column);
             row += down, column += across;
@@ -61,15 +66,16 @@ struct Window {
 };
 
 // The first word of a tally counts the extrema, also those that found no room.
-__device__ __forceinline__ u32 extrema_in_use(const u32* tallies, u64 tally_size, u32 capacity, u32 max_keypoints) {
+__device__ __forceinline__ u32
+extrema_in_use(const u32* tallies, u64 tally_size, u32 capacity, u32 max_keypoints) {
     return min(min(tallies[blockIdx.z * tally_size], capacity), max_keypoints);
 }
 
 // Gives each extremum its angles: at least one.
 __global__ void __launch_bounds__(MAX_WARPS * 32, 8) orient(
     const float* __restrict__ pyramids, u64 pyramid_size, const i64* __restrict__ octaves,
-    const u32* __restrict__ tallies, u64 tally_size, const i64* __restrict__ sorted, u32 capacity, u32 max_keypoints,
-    float* __restrict__ angles, u32* __restrict__ n_angles
+    const u32* __restrict__ tallies, u64 tally_size, const i64* __restrict__ sorted, u32 capacity,
+    u32 max_keypoints, float* __restrict__ angles, u32* __restrict__ n_angles
 ) {
     __shared__ uint4 histograms[MAX_WARPS][BINS];
     __shared__ float smoothed[MAX_WARPS][BINS];
@@ -77,39 +83,51 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) orient(
     uint4* const histogram = histograms[threadIdx.x / WARP_SIZE];
     float* const smooth = smoothed[threadIdx.x / WARP_SIZE];
     const u32 count = extrema_in_use(tallies, tally_size, capacity, max_keypoints);
-    for (u32 index = global_thread_index() / WARP_SIZE; index < count; index += gridDim.x * blockDim.x / WARP_SIZE) {
+    for (u32 index = global_thread_index() / WARP_SIZE; index < count;
+         index += gridDim.x * blockDim.x / WARP_SIZE) {
         const u64 slot = u64(blockIdx.z) * capacity + index;
         const Extremum point = reinterpret_cast<const Extremum*>(sorted)[slot];
         for (i32 bin = lane; bin < BINS; bin += WARP_SIZE) histogram[bin] = make_uint4(0, 0, 0, 0);
         __syncwarp();
 
-        const Window window(pyramids + blockIdx.z * pyramid_size, octaves, point, __float2int_rn(4.5f * point.sigma));
+        const Window window(
+            pyramids + blockIdx.z * pyramid_size, octaves, point, __float2int_rn(4.5f * point.sigma)
+        );
         const float falloff = -0.5f * 1.44269504f / (2.25f * point.sigma * point.sigma);
         window.sweep([&](float dx, float dy, const float* pixel) {
             const float2 g = window.gradient(pixel);
             const float weight = FIXED_ONE * exp2f(falloff * (dx * dx + dy * dy));
-            add_to(histogram[u32(turns_of(g.y, g.x) * BINS + 0.5f) % BINS], weight * sqrtf(g.x * g.x + g.y * g.y));
+            add_to(
+                histogram[u32(turns_of(g.y, g.x) * BINS + 0.5f) % BINS],
+                weight * sqrtf(g.x * g.x + g.y * g.y)
+            );
         });
         __syncwarp();
 
         float top = 0;
         for (i32 bin = lane; bin < BINS; bin += WARP_SIZE) {
-            const auto raw = [&](i32 step) { return total_of(histogram[(bin + step + BINS) % BINS]); };
+            const auto raw = [&](i32 step) {
+                return total_of(histogram[(bin + step + BINS) % BINS]);
+            };
             smooth[bin] = 6 * raw(0) + 4 * (raw(-1) + raw(1)) + (raw(-2) + raw(2));
             top = fmaxf(top, smooth[bin]);
         }
-        for (int flip = 16; flip; flip /= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, flip));
+        for (int flip = 16; flip; flip /= 2)
+            top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, flip));
         __syncwarp();
 
         u32 n_peaks = 0;
         for (i32 bin = lane; bin < 2 * WARP_SIZE; bin += WARP_SIZE) {
-            const float before = smooth[(bin + BINS - 1) % BINS], here = smooth[bin % BINS], after = smooth[(bin + 1) % BINS];
+            const float before = smooth[(bin + BINS - 1) % BINS], here = smooth[bin % BINS],
+                        after = smooth[(bin + 1) % BINS];
             const bool is_peak = bin < BINS && here >= 0.8f * top && here > before && here >= after;
             const u32 peaks = __ballot_sync(ALL_LANES, is_peak);
             if (is_peak) {
-                const float position = bin + 0.5f * (before - after) / ((before - here) + (after - here));
+                const float position =
+                    bin + 0.5f * (before - after) / ((before - here) + (after - here));
                 const float angle = (position < 0 ? position + BINS : position) * (TURN / BINS);
-                angles[slot * MAX_ANGLES + n_peaks + __popc(peaks & ((1u << lane) - 1))] = angle < TURN ? angle : 0;
+                angles[slot * MAX_ANGLES + n_peaks + __popc(peaks & ((1u << lane) - 1))] =
+                    angle < TURN ? angle : 0;
             }
             n_peaks += __popc(peaks);
         }
@@ -136,25 +154,32 @@ __global__ void __launch_bounds__(1024, 1) number_keypoints(
     totals[2 * blockIdx.z + 1] = min(total, max_keypoints);
 }
 
-// `histogram` has 6 x 6 cells of 8 bins: a rim around the descriptor's 4 x 4 saves all bounds checks.
+// `histogram` has 6 x 6 cells of 8 bins: a rim around the descriptor's 4 x 4 saves all bounds
+// checks.
 __device__ __forceinline__ void fill_histogram(
     const float* pyramid, const i64* octaves, const Extremum& point, float angle, uint4* histogram
 ) {
     const float cell = 3 * point.sigma, cosine = cosf(angle), sine = sinf(angle);
     const float c = cosine / cell, s = sine / cell, turns = angle / TURN;
-    const Window window(pyramid, octaves, point, i32(2.5f * cell * (fabsf(cosine) + fabsf(sine))) + 1);
+    const Window window(
+        pyramid, octaves, point, i32(2.5f * cell * (fabsf(cosine) + fabsf(sine))) + 1
+    );
     window.sweep([&](float dx, float dy, const float* pixel) {
         const float u = dx * c + dy * s, v = dy * c - dx * s, column = u + 2.5f, row = v + 2.5f;
         if (!(column > 0 && column < 5 && row > 0 && row < 5)) return;
         const float2 g = window.gradient(pixel);
-        const float weight = FIXED_ONE * sqrtf(g.x * g.x + g.y * g.y) * exp2f(-0.18033688f * (u * u + v * v));
+        const float weight =
+            FIXED_ONE * sqrtf(g.x * g.x + g.y * g.y) * exp2f(-0.18033688f * (u * u + v * v));
         const float direction = (turns - turns_of(g.y, g.x)) * 8 + 16;
         const i32 left = i32(column), top = i32(row), whole = i32(direction);
 #pragma unroll
         for (i32 corner = 0; corner < 8; ++corner) {
             const i32 down = corner >> 2, right = corner >> 1 & 1, next = corner & 1;
-            const auto share = [](i32 upper, float fraction) { return upper ? fraction : 1 - fraction; };
-            const float amount = weight * share(down, row - top) * share(right, column - left) * share(next, direction - whole);
+            const auto share = [](i32 upper, float fraction) {
+                return upper ? fraction : 1 - fraction;
+            };
+            const float amount = weight * share(down, row - top) * share(right, column - left) *
+                                 share(next, direction - whole);
             add_to(histogram[((top + down) * 6 + left + right) * 8 + (whole + next) % 8], amount);
         }
     });
@@ -169,24 +194,29 @@ __device__ __forceinline__ u32 normalised(const uint4* histogram, bool root_sift
     for (i32 k = 0; k < 4; ++k) values[k] = total_of(own[k]), squares += values[k] * values[k];
     const float cap = 0.2f * sqrtf(warp_sum(squares));
 #pragma unroll
-    for (i32 k = 0; k < 4; ++k) values[k] = fminf(values[k], cap), norm += root_sift ? values[k] : values[k] * values[k];
+    for (i32 k = 0; k < 4; ++k)
+        values[k] = fminf(values[k], cap), norm += root_sift ? values[k] : values[k] * values[k];
     const float factor = 512 / sqrtf(warp_sum(norm) + 1e-30f);
     u32 word = 0;
 #pragma unroll
-    for (i32 k = 0; k < 4; ++k) word |= u32(fminf((root_sift ? sqrtf(values[k]) : values[k]) * factor + 0.5f, 255)) << 8 * k;
+    for (i32 k = 0; k < 4; ++k)
+        word |= u32(fminf((root_sift ? sqrtf(values[k]) : values[k]) * factor + 0.5f, 255))
+                << 8 * k;
     return word;
 }
 
 // Writes whole records, the frames one after the other, so that one copy fetches a batch.
 __global__ void __launch_bounds__(MAX_WARPS * 32, 8) describe(
     const float* __restrict__ pyramids, u64 pyramid_size, const i64* __restrict__ octaves,
-    const u32* __restrict__ tallies, u64 tally_size, const i64* __restrict__ sorted, u32 capacity, u32 max_keypoints,
-    const float* __restrict__ angles, const u32* __restrict__ n_angles, const u32* __restrict__ first_slots,
-    const u32* __restrict__ totals, i32 zoom, bool root_sift, u32* __restrict__ keypoints, u64 room
+    const u32* __restrict__ tallies, u64 tally_size, const i64* __restrict__ sorted, u32 capacity,
+    u32 max_keypoints, const float* __restrict__ angles, const u32* __restrict__ n_angles,
+    const u32* __restrict__ first_slots, const u32* __restrict__ totals, i32 zoom, bool root_sift,
+    u32* __restrict__ keypoints, u64 room
 ) {
     constexpr u32 CELL_BINS = 6 * 6 * 8;
     __shared__ uint4 histograms[MAX_WARPS][CELL_BINS];
-    const u32 lane = threadIdx.x % WARP_SIZE, count = extrema_in_use(tallies, tally_size, capacity, max_keypoints);
+    const u32 lane = threadIdx.x % WARP_SIZE,
+              count = extrema_in_use(tallies, tally_size, capacity, max_keypoints);
     if (global_thread_index() / WARP_SIZE >= count) return;
     uint4* const histogram = histograms[threadIdx.x / WARP_SIZE];
     u64 earlier = 0;
@@ -194,19 +224,29 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) describe(
     if (blockIdx.z) earlier = warp_sum(earlier);
     const u64 stop = min(earlier + totals[2 * blockIdx.z + 1], room);
 
-    for (u32 index = global_thread_index() / WARP_SIZE; index < count; index += gridDim.x * blockDim.x / WARP_SIZE) {
+    for (u32 index = global_thread_index() / WARP_SIZE; index < count;
+         index += gridDim.x * blockDim.x / WARP_SIZE) {
         const u64 slot = u64(blockIdx.z) * capacity + index, first = earlier + first_slots[slot];
         const Extremum point = reinterpret_cast<const Extremum*>(sorted)[slot];
         for (u32 k = 0; k < n_angles[slot] && first + k < stop; ++k) {
-            const float angle = angles[slot * MAX_ANGLES + k], spacing = float(1 << point.octave) / zoom;
-            for (u32 bin = lane; bin < CELL_BINS; bin += WARP_SIZE) histogram[bin] = make_uint4(0, 0, 0, 0);
+            const float angle = angles[slot * MAX_ANGLES + k],
+                        spacing = float(1 << point.octave) / zoom;
+            for (u32 bin = lane; bin < CELL_BINS; bin += WARP_SIZE)
+                histogram[bin] = make_uint4(0, 0, 0, 0);
             __syncwarp();
             fill_histogram(pyramids + blockIdx.z * pyramid_size, octaves, point, angle, histogram);
             __syncwarp();
             u32* const record = keypoints + (first + k) * KEYPOINT_WORDS;
             record[5 + lane] = normalised(histogram, root_sift);
-            const float length = spacing * (lane == 0 ? point.x : lane == 1 ? point.y : point.sigma);
-            if (lane < 5) record[lane] = __float_as_uint(lane < 3 ? length : lane == 3 ? angle : point.response);
+            const float length = spacing * (lane == 0   ? point.x
+                                            : lane == 1 ? point.y
+                                                        : point.sigma);
+            if (lane < 5)
+                record[lane] = __float_as_uint(
+                    lane < 3    ? length
+                    : lane == 3 ? angle
+                                : point.response
+                );
             __syncwarp();
         }
     }

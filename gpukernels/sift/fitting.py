@@ -108,8 +108,8 @@ def positions(points: Any) -> Floats:
     values = to_host(on_host(points))
     if values.dtype.names:
         values = np.column_stack([values["x"], values["y"]])
-    values = values.astype(float).reshape(values.shape if values.size else (0, 2))
-    if values.ndim != 2 or values.shape[1] != 2 or not np.isfinite(values).all():
+    values = values.astype(float) if values.size else np.empty((0, 2))
+    if values.shape[1:] != (2,) or not np.isfinite(values).all():
         raise ValueError(f"Points must be finite, and of shape (n, 2); these have {values.shape}.")
     return values
 

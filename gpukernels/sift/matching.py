@@ -97,7 +97,7 @@ def _descriptors(name: str, points: Any) -> Array:
     values = checks.as_array(points["desc"] if has_fields else points)
     if values.ndim != 2 or values.shape[1] != DESCRIPTOR_LENGTH:
         raise ValueError(
-            f"{name} must be keypoints or descriptors of shape (n, 128), not of shape {values.shape}."
+            f"{name} must be keypoints or (n, 128) descriptors, not of shape {values.shape}."
         )
     if values.dtype == np.uint8:
         return values
@@ -123,7 +123,9 @@ def _two_nearest_on_cpu(
 ) -> tuple[HostArray, HostArray]:
     from gpukernels.sift.numba_kernels import matching
 
-    queries, candidates = (np.require(each, requirements="CW") for each in (queries, candidates))
+    queries, candidates = (
+        np.require(each, requirements=["C", "W"]) for each in (queries, candidates)
+    )
     best = np.zeros(len(queries), np.int64)
     scores = np.full((len(queries), 2), matching.FAR, np.float32)
 

@@ -1,10 +1,14 @@
 """Refine a transform on the intensities of two images.
 
 Both images lose their hot pixels, and are sampled through the same smooth kernel, whose blur does
-not depend on the sub-pixel shift as bilinear interpolation's does. Gauss-Newton steps on their mean
-gradient then fit the motion with a gain and an offset. Each pixel has nine *terms*: the derivatives
-for the six affine numbers, the gain and the offset, and last its residual. Tukey's weight drops a
-pixel whose residual is more than noise and a shift of one pixel could explain.
+not depend on the sub-pixel shift as bilinear interpolation's does. Gauss-Newton steps then fit the
+motion with a gain and an offset. Each pixel has nine *terms*: the derivatives for the six affine
+numbers, the gain and the offset, and last its residual. The derivatives are the mean of both
+images', since noise in one alone would pull the gain towards zero.
+
+Tukey's weight drops a pixel whose two gradients disagree, or whose residual is more than noise, a
+shift of one pixel and a rough gain could explain. Noise alone would be too strict a limit on a dark
+ground, where it would drop the very beads that tell the motion.
 """
 
 from math import prod
@@ -30,7 +34,9 @@ _TERMS = 9
 _MAX_STEPS = 20
 _SETTLED_PIXELS = 1e-3
 _FEWEST_PIXELS = 100
+_LEAST_CORRELATION = 0.25
 _TUKEY = 5.0
+_LONGEST_STRIDE = 20
 _SAMPLES_FOR_SCALE = 1 << 13
 # Directions in the affine numbers (xx, xy, x shift, yx, yy, y shift) that each model may move in.
 _SHIFTS = [(0, 0, 1, 0, 0, 0), (0, 0, 0, 0, 0, 1)]
@@ -80,7 +86,9 @@ def polish(
         mask = checks.checked_mask(mask, checks.image_shape(each.shape))
     max_shift = checks.positive_number("max_shift", max_shift)
     polisher = Polisher(model, mask, select_backend(device, *images))
-    return polisher.refine(*map(polisher.prepare, images), start, max_shift)
+    return polisher.refine(
+        polisher.prepare(images[0]), polisher.prepare(images[1]), start, max_shift
+    )
 
 
 def require_polishable(model: str) -> None:
@@ -124,27 +132,34 @@ class Polisher:
         corners = [(0, 0), (width - 1, 0), (0, height - 1), (width - 1, height - 1)]
         fixed = self._pixels.resample(reference, np.eye(3), reference.shape)
         matrix, gain, offset, noise = start, 1.0, 0.0, 1.0
+        stride, last_travel = 1.0, np.zeros(8)
         for done in range(_MAX_STEPS):
             moved = self._pixels.resample(image, matrix, reference.shape)
             sums = self._pixels.sum_products(fixed, moved, gain, offset, noise)
             solution = self._solve(sums + np.triu(sums, 1).T)
             if solution is None:
                 return None
-            step, deviation = solution
-            earlier, matrix = (
-                matrix,
-                matrix @ self._motion(-step[:6].reshape(2, 3), reference.shape),
-            )
+            step, deviation, gained = solution
+            change = -step[:6].reshape(2, 3)
+            travel = (
+                transform_points(self._motion(change, (height, width)), corners) - corners
+            ).ravel()
+            if done > 1:
+                # Noise in the gradients shortens every step alike. Two in a row show by how much.
+                left_over = float(travel @ last_travel / (last_travel @ last_travel))
+                stride = np.clip(stride / max(1 - left_over, 0.25), 1, _LONGEST_STRIDE)
+            matrix, last_travel = matrix @ self._motion(stride * change, (height, width)), travel
             gain, offset, noise = gain + step[6], offset + step[7], max(_TUKEY * deviation, 1e-3)
-            places = [transform_points(each, corners) for each in (matrix, earlier, start)]
-            if gain <= 0 or np.abs(places[0] - places[2]).max() > max_shift:
+            so_far = transform_points(matrix, corners) - transform_points(start, corners)
+            if gain <= 0 or np.abs(so_far).max() > max_shift:
                 return None
-            if done and np.abs(places[0] - places[1]).max() < _SETTLED_PIXELS:
-                return matrix
+            is_lost_in_noise = done > 1 and stride * gained < deviation**2
+            if is_lost_in_noise or (done and stride * np.abs(travel).max() < _SETTLED_PIXELS):
+                return matrix if _correlation(sums, gain) > _LEAST_CORRELATION else None
         return None
 
-    def _solve(self, sums: Floats) -> tuple[Floats, float] | None:
-        """The step in the eight numbers, and the deviation of the residuals after it."""
+    def _solve(self, sums: Floats) -> tuple[Floats, float, float] | None:
+        """The step, the deviation of the residuals after it, and the fall in their squares."""
         normal, right = self._basis @ sums[:-1, :-1] @ self._basis.T, self._basis @ sums[:-1, -1]
         weight, scales = sums[-2, -2], np.sqrt(np.diag(normal))
         if not (weight > _FEWEST_PIXELS and np.isfinite(sums).all() and scales.all()):
@@ -153,7 +168,8 @@ class Polisher:
         if np.linalg.cond(scaled) > 1e6:  # Stripes, say, fix the motion in only one direction.
             return None
         step = np.linalg.solve(scaled, right / scales) / scales
-        return step @ self._basis, float(np.sqrt(max(sums[-1, -1] - step @ right, 0) / weight))
+        gained = float(step @ right)
+        return step @ self._basis, float(np.sqrt(max(sums[-1, -1] - gained, 0) / weight)), gained
 
     def _motion(self, change: Floats, shape: tuple[int, int]) -> Floats:
         """The matrix of a small change about the centre."""
@@ -163,6 +179,12 @@ class Polisher:
             motion[:2, :2] /= np.hypot(*motion[0, :2])
         motion[:2, 2] += centre - motion[:2, :2] @ centre
         return motion
+
+
+def _correlation(sums: Floats, gain: float) -> float:
+    """Of the two images, over the pixels that counted. It is near 0 if only noise did."""
+    of_sum = 4 * gain**2 * (sums[6, 6] - sums[6, 7] ** 2 / sums[7, 7])
+    return float((of_sum - sums[8, 8]) / (of_sum + sums[8, 8]))
 
 
 class _CpuPixels:

@@ -26,6 +26,7 @@ from gpukernels.sift.records import Keypoints
 
 # With fewer inliers than this, the pattern of the spots may say more than their descriptors did.
 _CONVINCING_INLIERS = 30
+_LEASH_ERRORS, _LEAST_LEASH_PIXELS = 20, 0.5
 
 
 class Status(IntEnum):
@@ -76,13 +77,14 @@ class View:
         return self.polisher.prepare(self.image)
 
     @cached_property
-    def landmarks(self) -> tuple[Floats, Floats]:
-        """Two sets of points whose pattern may be known again: bright spots, and strong keypoints."""
+    def landmarks(self) -> list[Floats]:
+        """Patterns of points to know the image by: bright spots, and strong keypoints."""
         from gpukernels.sift import spots  # SciPy takes a while to import.
 
-        responses = to_host(self.points["response"])
+        plane, responses = to_host(self.plane), to_host(self.points["response"])
         strong = self.positions[responses >= 0.5 * responses[:1].sum()][: 4 * spots.MOST_SPOTS]
-        return spots.find_spots(to_host(self.plane)), spots.distinct(strong)[: spots.MOST_SPOTS]
+        bright = [spots.find_spots(plane, sigma) for sigma in spots.SPOT_SIGMAS]
+        return [*bright, spots.distinct(strong)[: spots.MOST_SPOTS]]
 
 
 class Aligner:
@@ -145,10 +147,10 @@ class Aligner:
     def views(self, frames: ArrayLike | Array) -> list[View]:
         """Find the keypoints of a stack of frames, so that `register` can use them many times."""
         stack = checks.as_array(frames)
-        layout = (stack.shape[1:], checks.real_dtype(stack.dtype))
-        if self._plan is None or layout != (self._plan.shape, self._plan.dtype):
+        shape, dtype = stack.shape[1:], checks.real_dtype(stack.dtype)
+        if self._plan is None or (shape, dtype) != (self._plan.shape, self._plan.dtype):
             self.close()
-            self._plan = SiftPlan(*layout, **self._detector, **self._where)
+            self._plan = SiftPlan(shape, dtype, **self._detector, **self._where)
         found = self._plan.keypoints_batch(stack, self._mask)
         return [View(stack[k], points, self._polisher) for k, points in enumerate(found)]
 
@@ -168,7 +170,9 @@ class Aligner:
             return Registration(np.eye(3), status, *figures, polished=False)
         better = None
         if self._polish:
-            better = self._polisher.refine(ours.plane, theirs.plane, fit.matrix, self._threshold)
+            # A polish that strays far beyond the fit's own error has been misled.
+            leash = max(_LEAST_LEASH_PIXELS, _LEASH_ERRORS * self._uncertainty(fit)[1])
+            better = self._polisher.refine(ours.plane, theirs.plane, fit.matrix, leash)
         matrix = fit.matrix if better is None else better
         return Registration(matrix, Status.OK, *figures, polished=better is not None)
 
@@ -181,7 +185,10 @@ class Aligner:
 
     def has_features(self, view: View) -> bool:
         """Whether an image has enough keypoints or spots to be registered at all."""
-        return len(view.points) >= self._min_inliers or len(view.landmarks[0]) >= self._min_inliers
+        return (
+            len(view.points) >= self._min_inliers
+            or max(map(len, view.landmarks)) >= self._min_inliers
+        )
 
     def close(self) -> None:
         """Release the detector's buffers."""

@@ -15,7 +15,9 @@ __device__ __forceinline__ To bit_cast(From value) {
     return both.to;
 }
 
-__device__ __forceinline__ bool is_finite(double value) { return fabs(value) <= 0x1.fffffffffffffp1023; }
+__device__ __forceinline__ bool is_finite(double value) {
+    return fabs(value) <= 0x1.fffffffffffffp1023;
+}
 __device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
 __device__ __forceinline__ float from_half(u32 bits) {
@@ -46,8 +48,13 @@ __device__ __forceinline__ double read_grey(const u8* bytes, u32 kind, u32 chann
     double grey = 0;
 #pragma unroll 1
     for (u32 channel = 0; channel < min(channels, 3u); ++channel) {
-        const double weight = channels == 1 ? 1 : channel == 0 ? 0.299 : channel == 1 ? 0.587 : 0.114;
-        grey = __dadd_rn(grey, __dmul_rn(weight, read_sample(bytes, kind, pixel * channels + channel)));
+        const double weight = channels == 1  ? 1
+                              : channel == 0 ? 0.299
+                              : channel == 1 ? 0.587
+                                             : 0.114;
+        grey = __dadd_rn(
+            grey, __dmul_rn(weight, read_sample(bytes, kind, pixel * channels + channel))
+        );
     }
     return grey;
 }

@@ -24,11 +24,15 @@ struct Octave {
         pitch = i32(row[3]), first_tile = i32(row[4]), plane = row[1] * row[3];
     }
 
-    __device__ i64 cell(i32 level, i32 y, i32 x) const { return offset + level * plane + i64(y) * pitch + x; }
+    __device__ i64 cell(i32 level, i32 y, i32 x) const {
+        return offset + level * plane + i64(y) * pitch + x;
+    }
 
     __device__ int2 corner(i32 tile) const {
         const i32 across = (width + TILE_WIDTH - 1) / TILE_WIDTH;
-        return make_int2((tile - first_tile) % across * TILE_WIDTH, (tile - first_tile) / across * TILE_HEIGHT);
+        return make_int2(
+            (tile - first_tile) % across * TILE_WIDTH, (tile - first_tile) / across * TILE_HEIGHT
+        );
     }
 };
 

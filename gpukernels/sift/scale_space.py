@@ -13,6 +13,9 @@ SCALES = 3
 LEVELS = SCALES + 3
 BORDER = 5
 MAX_MOVES = 5
+#: A peak midway between samples sends the fit round in circles. It then settles on the sample with
+#: the least offset, if that is below this.
+NEARLY_SETTLED = 0.6
 ORIENTATION_BINS = 36
 MAX_ANGLES = ORIENTATION_BINS // 2
 DESCRIPTOR_LENGTH = 128

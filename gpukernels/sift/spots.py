@@ -10,7 +10,8 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.sift.fitting import Fit, Floats, Model, fit_transform, refit, transform_points
 
 MOST_SPOTS = 150
-_SPOT_SIGMA, _GROUND_WIDTH = 1.5, 15
+#: Spots are sought at each of these sizes.
+SPOT_SIGMAS = (1.5, 3.5)
 _ABOVE_NOISE = 6
 _SHARE_OF_BRIGHT = 0.03
 _NEIGHBOURS = 4
@@ -20,21 +21,24 @@ _THRESHOLD_PIXELS = 1.0
 _LEAST_SHARE = 0.3
 
 
-def find_spots(plane: HostArray) -> Floats:
+def find_spots(plane: HostArray, sigma: float) -> Floats:
     """The (n, 2) x and y of the brightest spots, in a plane that is free of hot pixels.
 
-    NaN marks pixels that do not count. Spots near them or the edge would be biased, and are left out.
+    NaN marks pixels that do not count. Spots that they or the edge would bias are left out.
     """
     unused = ~np.isfinite(plane)
     if unused.all():
         return np.empty((0, 2))
-    smooth = ndimage.gaussian_filter(np.where(unused, _typical(plane[~unused]), plane), _SPOT_SIGMA)
-    heights = smooth - ndimage.uniform_filter(smooth, _GROUND_WIDTH)
+    smooth = ndimage.gaussian_filter(np.where(unused, _typical(plane[~unused]), plane), sigma)
+    heights = smooth - ndimage.uniform_filter(smooth, 2 * int(5 * sigma) + 1)
     noise = 1.4826 * _typical(np.abs(heights[~unused]))
     is_peak = (heights > max(_ABOVE_NOISE * noise, 1e-4)) & (
         heights == ndimage.maximum_filter(heights, 5)
     )
-    y, x = np.nonzero(is_peak & ~ndimage.maximum_filter(unused, 7, mode="constant", cval=True))
+    y, x = np.nonzero(
+        is_peak
+        & ~ndimage.maximum_filter(unused, 2 * int(2 * sigma) + 1, mode="constant", cval=True)
+    )
     if not len(x):
         return np.empty((0, 2))
     order = np.argsort(-heights[y, x], kind="stable")[:MOST_SPOTS]
@@ -88,7 +92,7 @@ def _summits(heights: HostArray, y: HostArray, x: HostArray) -> Floats:
 
 
 def _triangles(points: Floats) -> tuple[HostArray, Floats]:
-    """Corners (a point, a nearer and a farther neighbour), and shapes that no similarity changes."""
+    """Corners (a point, a nearer and a farther neighbour), and shapes that survive a similarity."""
     count = min(_NEIGHBOURS, len(points) - 1)
     nearest = KDTree(points).query(points, k=count + 1)[1]
     corners = nearest[:, [(0, *pair) for pair in combinations(range(1, count + 1), 2)]].reshape(

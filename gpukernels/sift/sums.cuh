@@ -23,7 +23,8 @@ __device__ __forceinline__ T warp_running_sum(T value) {
     return value;
 }
 
-// The sum over the lower threads of the block, added to `total`, which then grows by the sum over all.
+// The sum over the lower threads of the block, added to `total`, which then grows by the sum over
+// all.
 __device__ __forceinline__ u32 claim_in_order(u32 count, u32& total) {
     __shared__ u32 warp_totals[WARP_SIZE];
     const u32 warp = threadIdx.x / WARP_SIZE, running = warp_running_sum(count);

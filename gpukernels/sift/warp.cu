@@ -1,7 +1,8 @@
 // Bilinear warping: out(p) = frame(M p). The weights are float64; a texture unit's have 8 bits.
 #include "samples.cuh"
 
-// A place this near to a pixel centre is on it, so that a quarter turn is exact and keeps its edges.
+// A place this near to a pixel centre is on it, so that a quarter turn is exact and keeps its
+// edges.
 constexpr double SNAP = 1e-9;
 
 __device__ __forceinline__ u16 to_half(float value) {
@@ -11,15 +12,21 @@ __device__ __forceinline__ u16 to_half(float value) {
     return u16(sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13);  // ties go to even
 }
 
-__device__ __forceinline__ void copy_sample(u8* target, u64 to, const u8* source, u64 from, u32 size) {
+__device__ __forceinline__ void copy_sample(
+    u8* target, u64 to, const u8* source, u64 from, u32 size
+) {
     if (size == 1) target[to] = source[from];
-    else if (size == 2) reinterpret_cast<u16*>(target)[to] = reinterpret_cast<const u16*>(source)[from];
-    else if (size == 4) reinterpret_cast<u32*>(target)[to] = reinterpret_cast<const u32*>(source)[from];
+    else if (size == 2)
+        reinterpret_cast<u16*>(target)[to] = reinterpret_cast<const u16*>(source)[from];
+    else if (size == 4)
+        reinterpret_cast<u32*>(target)[to] = reinterpret_cast<const u32*>(source)[from];
     else reinterpret_cast<u64*>(target)[to] = reinterpret_cast<const u64*>(source)[from];
 }
 
 // `ceiling` is the largest double that the integer type holds.
-__device__ __forceinline__ void write_sample(u8* target, u64 to, u32 kind, u32 size, double value, double ceiling) {
+__device__ __forceinline__ void write_sample(
+    u8* target, u64 to, u32 kind, u32 size, double value, double ceiling
+) {
     u64 bits;
     if (kind == F64) bits = bit_cast<u64>(value);
     else if (kind == F32) bits = __float_as_uint(float(value));
@@ -33,12 +40,13 @@ __device__ __forceinline__ void write_sample(u8* target, u64 to, u32 kind, u32 s
 
 // One thread per output pixel, in blocks of 32 x 8 so that a rotated block still reads few cache
 // lines. Frames lie along grid z. `fill` is one sample.
-__global__ void __launch_bounds__(256, 4) warp_frames(
+__global__ void __launch_bounds__(256, 3) warp_frames(
     const u8* __restrict__ frames, u32 kind, u32 size, u32 channels, i32 height, i32 width,
     const double* __restrict__ matrices, const u8* __restrict__ fill, double ceiling,
     u8* __restrict__ out, u32 out_height, u32 out_width
 ) {
-    const u32 column = blockIdx.x * blockDim.x + threadIdx.x, row = blockIdx.y * blockDim.y + threadIdx.y;
+    const u32 column = blockIdx.x * blockDim.x + threadIdx.x,
+              row = blockIdx.y * blockDim.y + threadIdx.y;
     if (column >= out_width || row >= out_height) return;
     const double* const m = matrices + 9 * blockIdx.z;
     double x = m[0] * column + (m[1] * row + m[2]), y = m[3] * column + (m[4] * row + m[5]);
@@ -46,7 +54,8 @@ __global__ void __launch_bounds__(256, 4) warp_frames(
     if (w != 1) x /= w, y /= w;
     const u64 to = ((u64(blockIdx.z) * out_height + row) * out_width + column) * channels;
     if (!(x > -SNAP && x < width - 1 + SNAP && y > -SNAP && y < height - 1 + SNAP)) {
-        for (u32 channel = 0; channel < channels; ++channel) copy_sample(out, to + channel, fill, 0, size);
+        for (u32 channel = 0; channel < channels; ++channel)
+            copy_sample(out, to + channel, fill, 0, size);
         return;
     }
     const i32 left = i32(x + SNAP), top = i32(y + SNAP);
@@ -54,7 +63,9 @@ __global__ void __launch_bounds__(256, 4) warp_frames(
     // A neighbour of no weight is not read: it may be NaN, or outside.
     const auto along = [&](u64 at) {
         const double value = read_sample(frames, kind, at);
-        return across < SNAP ? value : (1 - across) * value + across * read_sample(frames, kind, at + channels);
+        return across < SNAP
+                   ? value
+                   : (1 - across) * value + across * read_sample(frames, kind, at + channels);
     };
     for (u32 channel = 0; channel < channels; ++channel) {
         const u64 from = ((u64(blockIdx.z) * height + top) * width + left) * channels + channel;

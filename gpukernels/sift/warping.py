@@ -119,11 +119,11 @@ def _warp_on_cpu(
     from gpukernels.sift.numba_kernels.warping import warp_rows
 
     # Numba has no float16, and would not round to a boolean.
-    working = {"e": np.dtype("f4"), "?": np.dtype("u1")}.get(fill.dtype.char, fill.dtype)
+    working = np.dtype({"e": "f4", "?": "u1"}.get(fill.dtype.char, fill.dtype.str))
     out = np.empty(shape, working)
     constants = (fill.astype(working), _ceiling(fill.dtype))
     for frame, matrix, target in zip(frames, matrices, out, strict=True):
-        image = np.atleast_3d(np.require(frame, working, "CA")).view()
+        image = np.atleast_3d(np.require(frame, working, ["C", "A"])).view()
         image.flags.writeable = False  # One compiled version then serves all callers.
         work = partial(warp_rows, image, matrix, *constants, out=np.atleast_3d(target))
         for_each_span(work, shape[1], max(1, _PIXELS_WORTH_A_THREAD // shape[2]), threads)

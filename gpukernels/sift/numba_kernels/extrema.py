@@ -3,7 +3,7 @@
 `levels` is one octave, (LEVELS, height, pitch). No DoG plane is stored, only three rows of each.
 """
 
-from numpy import float32, uint64
+from numpy import float32, float64, uint64
 
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.numba_kernels import helper, kernel
@@ -15,7 +15,15 @@ from gpukernels.sift.numba_kernels.vectors import (
     minimum,
     store,
 )
-from gpukernels.sift.scale_space import BORDER, LEVELS, MAX_MOVES, SCALES, SIGMA, Octave
+from gpukernels.sift.scale_space import (
+    BORDER,
+    LEVELS,
+    MAX_MOVES,
+    NEARLY_SETTLED,
+    SCALES,
+    SIGMA,
+    Octave,
+)
 
 RING_ROWS = 3 * (LEVELS - 1)
 _LANES = 16
@@ -96,7 +104,7 @@ def _beats_other_levels(ring: HostArray, at: int, rows: tuple[int, int, int], st
 
 @helper
 def _dog(pyramid: HostArray, at: int, plane: int) -> float:
-    return float(pyramid[uint64(at + plane)] - pyramid[uint64(at)])
+    return float64(pyramid[uint64(at + plane)] - pyramid[uint64(at)])
 
 
 @helper
@@ -109,7 +117,7 @@ def _slope_and_bend(pyramid: HostArray, at: int, step: int, plane: int) -> tuple
 def _twist(pyramid: HostArray, at: int, one: int, other: int, plane: int) -> float:
     alike = _dog(pyramid, at + one + other, plane) + _dog(pyramid, at - one - other, plane)
     unlike = _dog(pyramid, at + one - other, plane) + _dog(pyramid, at - one + other, plane)
-    return 0.25 * (alike - unlike)
+    return float(alike - unlike) / 4
 
 
 @kernel
@@ -124,8 +132,12 @@ def _refine(
     """Follow a 3-D quadratic fit to its peak. Fills in `slot` if that is worth keeping."""
     level, y, x = start_at
     pitch, plane = octave.pitch, octave.height * octave.pitch
-    came_from = -1
-    for _ in range(MAX_MOVES):
+    best, least = start_at, NEARLY_SETTLED
+    for moves in range(MAX_MOVES + 1):
+        if moves == MAX_MOVES:
+            if least == NEARLY_SETTLED:
+                break
+            level, y, x = best
         cell = octave.offset + level * plane + y * pitch + x
         gx, xx = _slope_and_bend(pyramid, cell, 1, plane)
         gy, yy = _slope_and_bend(pyramid, cell, pitch, plane)
@@ -141,10 +153,8 @@ def _refine(
         ds = inverse * (cxs * gx + cys * gy + css * gs)
         if not (abs(dx) < octave.width and abs(dy) < octave.height and abs(ds) < LEVELS):
             return False
-        move = round(ds) * plane + round(dy) * pitch + round(dx)
         farthest = max(abs(dx), abs(dy), abs(ds))
-        # A peak midway between two samples sends each to the other. It settles on the first.
-        if farthest <= 0.5 or (move > 0 and cell + move == came_from and farthest < 1):
+        if farthest < 0.5 or moves == MAX_MOVES:
             peak = abs(_dog(pyramid, cell, plane) + 0.5 * (gx * dx + gy * dy + gs * ds))
             if peak < min_peak or css <= 0 or (xx + yy) ** 2 >= max_curvature * css:
                 return False
@@ -152,7 +162,8 @@ def _refine(
             slot["x"], slot["y"] = x + dx, y + dy
             slot["sigma"] = SIGMA * 2.0 ** ((level + ds) / SCALES)
             return True
-        came_from = cell
+        if farthest < least or (farthest == least and (level, y, x) < best):
+            best, least = (level, y, x), farthest
         x, y, level = x + round(dx), y + round(dy), level + round(ds)
         inside = BORDER <= x < octave.width - BORDER and BORDER <= y < octave.height - BORDER
         if not (inside and 1 <= level <= SCALES):

@@ -11,7 +11,15 @@ from numpy import float32, int32, uint64
 
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.numba_kernels import helper, kernel
-from gpukernels.sift.numba_kernels.vectors import load, store
+from gpukernels.sift.numba_kernels.vectors import (
+    load,
+    magnitude,
+    maximum,
+    minimum,
+    square_root,
+    store,
+    with_sign,
+)
 from gpukernels.sift.scale_space import DESCRIPTOR_LENGTH, ORIENTATION_BINS
 
 # The largest descriptor window is 15 sigma, or 61 pixels, a side. The odd number of cache lines
@@ -26,7 +34,8 @@ SUMS_SIZE = _BOXES + DESCRIPTOR_LENGTH
 # Neighbours often hit the same counter, so distant samples take turns.
 _STREAMS = 4
 
-_RAMP = np.arange(8, dtype=float32)
+_LANES = 16
+_RAMP = np.arange(_LANES, dtype=float32)
 # Lane k of a box is the corner (k >> 2, k >> 1 & 1, k & 1). Along each axis its share is
 # start + slope * fraction: the fraction for an upper corner, and the rest for a lower.
 _UPPER = (np.arange(8) >> np.array([[2], [1], [0]]) & 1).astype(float32)
@@ -34,20 +43,24 @@ _SHARE_START, _SHARE_SLOPE = 1 - _UPPER, 2 * _UPPER - 1
 
 
 @helper
-def _turns(y: float, x: float) -> float:
-    """atan2 in turns, from 0 to 1, to within 2e-6."""
-    steep = abs(y) > abs(x)
-    t = (abs(x) if steep else abs(y)) / ((abs(y) if steep else abs(x)) + float32(1e-30))
-    s = t * t
-    tail = float32(0.02871339) + s * (float32(-0.01359287) + s * float32(0.00333126))
-    turns = t * (float32(0.15913564) + s * (float32(-0.05258564) + s * tail))
-    turns = float32(0.25) - turns if steep else turns
-    turns = float32(0.5) - turns if x < 0 else turns
-    return float32(1) - turns if y < 0 else turns  # type: ignore[return-value]
+def _to_polar(samples: HostArray, count: int) -> None:
+    """Replace each gradient by its length and its direction in turns, from 0 to 1 within 2e-6."""
+    for k in range(0, count, _LANES):
+        x, y = load(samples, _GX + k, _LANES), load(samples, _GY + k, _LANES)
+        across, down = magnitude(x), magnitude(y)
+        t = minimum(across, down) / (maximum(across, down) + 1e-30)
+        s = t * t
+        tail = 0.02871339 + s * (-0.01359287 + s * 0.00333126)
+        turns = t * (0.15913564 + s * (-0.05258564 + s * tail))
+        # Unfold the eighth of a turn: about the diagonal, then about each axis.
+        turns = 0.125 - with_sign(0.125 - turns, across - down)
+        turns = 0.5 - with_sign(0.25 + with_sign(0.25 - turns, x), y)
+        store(samples, _GX + k, square_root(x * x + y * y))
+        store(samples, _GY + k, turns)
 
 
 @helper
-def _decay(t: float) -> float:
+def _decay(t: float32) -> float32:
     """exp(-t) for t from 0 to 1.6, to within 6e-6."""
     tail = float32(-0.16132) + t * (float32(0.0347109) + t * float32(-0.0038454))
     return float32(0.9999945) + t * (float32(-0.9997452) + t * (float32(0.4980846) + t * tail))
@@ -55,16 +68,18 @@ def _decay(t: float) -> float:
 
 @helper
 def _gather(pyramid: HostArray, at: int, pitch: int, samples: HostArray, slot: int) -> None:
-    store(samples, _GX + slot, load(pyramid, at + 1, 8) - load(pyramid, at - 1, 8))
-    store(samples, _GY + slot, load(pyramid, at + pitch, 8) - load(pyramid, at - pitch, 8))
+    for row, step in ((_GX, 1), (_GY, pitch)):
+        store(
+            samples, row + slot, load(pyramid, at + step, _LANES) - load(pyramid, at - step, _LANES)
+        )
 
 
 @helper
 def _pad(samples: HostArray, count: int) -> int:
     """Fill up to a whole number of vectors with samples of no weight."""
     for row in (_GX, _GY, _U, _V):
-        store(samples, row + count, load(_RAMP, 0, 8) * 0)
-    return -(-count // 8) * 8
+        store(samples, row + count, load(_RAMP, 0, _LANES) * 0)
+    return -(-count // _LANES) * _LANES
 
 
 @kernel
@@ -93,17 +108,19 @@ def orient(
         count = 0
         for y in range(max(row - radius, 1), min(row + radius + 1, height - 1)):
             weight = exp(falloff * float32(y - point.y) ** 2)
-            for k in range(0, right - left, 8):
+            for k in range(0, right - left, _LANES):
                 _gather(pyramid, origin + y * pitch + left + k, pitch, samples, count + k)
-                store(samples, _U + count + k, load(samples, _V + k, 8) * weight)
+                store(samples, _U + count + k, load(samples, _V + k, _LANES) * weight)
             count += right - left
         count = _pad(samples, count)
 
         slots = samples.view(int32)
+        _to_polar(samples, count)
         for k in range(count):
-            gx, gy = samples[uint64(_GX + k)], samples[uint64(_GY + k)]
-            samples[uint64(_U + k)] *= sqrt(gx * gx + gy * gy)
-            slots[uint64(_SLOT + k)] = int32(_turns(gy, gx) * float32(bins) + float32(0.5))
+            samples[uint64(_U + k)] *= samples[uint64(_GX + k)]
+            slots[uint64(_SLOT + k)] = int32(
+                samples[uint64(_GY + k)] * float32(bins) + float32(0.5)
+            )
         # Each stream has its own histogram, with one more bin for a full turn.
         for k in range(_STREAMS * (bins + 1)):
             sums[k] = 0
@@ -189,12 +206,12 @@ def _gather_square(
         centre_u, centre_v = x0 - dy * s * over_c, x0 + dy * c * over_s
         left = ceil(max(centre_u - half_u, centre_v - half_v, 1.0))
         length = floor(min(centre_u + half_u, centre_v + half_v, width - 2.0)) + 1 - left
-        dx = load(_RAMP, 0, 8) + (left - x0)
-        for k in range(0, length, 8):
+        dx = load(_RAMP, 0, _LANES) + (left - x0)
+        for k in range(0, length, _LANES):
             _gather(pyramid, origin + y * pitch + left + k, pitch, samples, count + k)
             store(samples, _U + count + k, dx * c + dy * s)
             store(samples, _V + count + k, dy * c - dx * s)
-            dx = dx + 8
+            dx = dx + _LANES
         count += max(length, 0)
     padded: int = _pad(samples, count)
     return padded
@@ -204,17 +221,15 @@ def _gather_square(
 def _weigh(samples: HostArray, count: int, turns: float) -> None:
     """Replace each sample by its weight, its three fractions and its box."""
     slots = samples.view(int32)
+    _to_polar(samples, count)
     for k in range(count):
-        gx, gy = samples[uint64(_GX + k)], samples[uint64(_GY + k)]
         u, v = samples[uint64(_U + k)], samples[uint64(_V + k)]
         column, row = u + float32(2.5), v + float32(2.5)
-        direction = (turns - _turns(gy, gx)) * float32(8) + float32(16)
+        direction = (turns - samples[uint64(_GY + k)]) * float32(8) + float32(16)
         # The limit keeps a sample that rounding has put on the far edge within the table.
         left, top = np.trunc(_at_most(column, float32(4))), np.trunc(_at_most(row, float32(4)))
         whole = np.trunc(direction)
-        samples[uint64(_GX + k)] = sqrt(gx * gx + gy * gy) * _decay(
-            (u * u + v * v) * float32(0.125)
-        )
+        samples[uint64(_GX + k)] *= _decay((u * u + v * v) * float32(0.125))
         samples[uint64(_GY + k)] = direction - whole
         samples[uint64(_U + k)], samples[uint64(_V + k)] = column - left, row - top
         box = int32((top * float32(5) + left) * float32(8)) + (int32(whole) & 7)

@@ -9,6 +9,7 @@ from gpukernels.sift.numba_kernels.vectors import load, store, total
 
 TERMS = 9
 _SPIKE = 4
+_GAIN_SLACK = 0.4
 # Row p holds the coefficients of fraction**p for the pixels from -2 to 3: a cubic B-spline,
 # blurred by [1 2 1].
 _SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
@@ -102,24 +103,25 @@ def _row_terms(
     count = uint64(max(width - 2, 0))
     # Several short loops, because LLVM will not vectorise one over so many arrays.
     for x in range(count):
-        ax, ay = (
-            half * gain * (ours[x + two] - ours[x]),
-            half * gain * (below[x + one] - above[x + one]),
-        )
+        ax = half * gain * (ours[x + two] - ours[x])
+        ay = half * gain * (below[x + one] - above[x + one])
         bx, by = half * (theirs[x + two] - theirs[x]), half * (under[x + one] - over[x + one])
         gx[x], gy[x] = half * (ax + bx), half * (ay + by)
         a, b = ax * ax + ay * ay, bx * bx + by * by
-        weight[x] = a if a < b else b
+        disagreement = (ax - bx) * (ax - bx) + (ay - by) * (ay - by)
+        weight[x] = noise * noise + (a if a < b else b) - half * disagreement
     for x in range(count):
-        difference = theirs[x + one] - gain * ours[x + one] - offset
-        root = float32(1) - difference * difference / (noise * noise + weight[x])
-        counts = root > gx[x] * zero + gy[x] * zero  # False for any NaN
-        weight[x] = root if counts else zero
-        residual[x] = root * difference if counts else zero
+        expected, seen = gain * ours[x + one], theirs[x + one] - offset
+        a, b = expected * expected, seen * seen
+        limit = weight[x] + float32(_GAIN_SLACK**2) * (a if a < b else b)
+        difference = seen - expected
+        counts = difference * difference < limit  # False for any NaN
+        root = float32(1) - difference * difference / limit
+        weight[x], residual[x] = root if counts else zero, root * difference if counts else zero
     for x in range(count):
         counts = weight[x] > 0
         gx[x], gy[x] = weight[x] * gx[x] if counts else zero, weight[x] * gy[x] if counts else zero
-        level[x] = weight[x] * ours[x + one] if counts else zero
+        level[x] = weight[x] * ours[x + one] + half / gain * residual[x] if counts else zero
     down = float32(y) - half * float32(height - 1)
     for axis in (0, 3):
         slopes, by_x, by_y = terms[axis + 2], terms[axis], terms[axis + 1]

@@ -1,7 +1,7 @@
 """Float32 vectors for Numba, where a loop must keep its sums in registers.
 
-LLVM splits a vector over as many registers as the CPU needs, so these run anywhere. ``+``, ``-``
-and ``*`` take two vectors or a vector and a number. Nothing checks bounds.
+LLVM splits a vector over as many registers as the CPU needs, so these run anywhere. The four
+arithmetic operators take two vectors or a vector and a number. Nothing checks bounds.
 """
 
 import operator
@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 
@@ -27,7 +28,8 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, ir.VectorType(ir.FloatType(), vector.lanes))
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, at: Any, lanes: int) -> Any:
+def _address(context: Any, builder: Any, array_type: Any, arguments: Any, lanes: int) -> Any:
+    array, at = arguments[:2]
     element = builder.gep(context.make_array(array_type)(context, builder, array).data, [at])
     return builder.bitcast(element, ir.VectorType(ir.FloatType(), lanes).as_pointer())
 
@@ -48,7 +50,7 @@ def load(typing_context: Any, array: Any, at: Any, lanes: Any) -> Any:
         return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, array, *arguments[:2], lanes.literal_value)
+        address = _address(context, builder, array, arguments, lanes.literal_value)
         return builder.load(address, align=4)
 
     return Vector(lanes.literal_value)(array, types.int64, lanes), generate
@@ -59,7 +61,7 @@ def store(typing_context: Any, array: Any, at: Any, vector: Any) -> Any:
     """Write `vector` to a contiguous array, from the flat index `at`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, array, *arguments[:2], vector.lanes)
+        address = _address(context, builder, array, arguments, vector.lanes)
         builder.store(arguments[2], address, align=4)
 
     return types.void(array, types.int64, vector), generate
@@ -114,6 +116,21 @@ def _overload_arithmetic(python_operator: Any, instruction: str) -> None:
         return None
 
 
+def _call(builder: Any, name: str, *vectors: Any) -> Any:
+    kind = vectors[0].type
+    declared = ir.FunctionType(kind, [kind] * len(vectors))
+    name = f"llvm.{name}.v{kind.count}f32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, declared, name), vectors)
+
+
+def _unary(name: str) -> Any:
+    @intrinsic
+    def operation(typing_context: Any, vector: Any) -> Any:
+        return vector(vector), lambda context, builder, _, values: _call(builder, name, *values)
+
+    return operation
+
+
 def _bits_at_least(builder: Any, left: Any, right: Any) -> Any:
     bits = builder.bitcast(builder.fcmp_ordered(">=", left, right), ir.IntType(left.type.count))
     return builder.zext(bits, ir.IntType(64))
@@ -122,7 +139,11 @@ def _bits_at_least(builder: Any, left: Any, right: Any) -> Any:
 _overload_arithmetic(operator.add, "fadd")
 _overload_arithmetic(operator.sub, "fsub")
 _overload_arithmetic(operator.mul, "fmul")
+_overload_arithmetic(operator.truediv, "fdiv")
 maximum = _lanewise(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 minimum = _lanewise(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
+magnitude, square_root = _unary("fabs"), _unary("sqrt")
+#: The magnitude of `left` with the sign of `right`.
+with_sign = _lanewise(lambda b, x, y: _call(b, "copysign", x, y))
 #: An integer with bit i set where ``left[i] >= right[i]``.
 at_least = _lanewise(_bits_at_least, types.int64)

@@ -1,0 +1,114 @@
+"""SIFT on a GPU, without upsampling, against the same plan on one CPU core.
+
+A call returns once its keypoints are counted, so the clock covers all the GPU's work and the
+host's launches. Compilation is excluded.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from _harness import Contender, Report, argument_parser, describe_machine, race
+from _sift import dead_leaves, mostly_found, places
+
+from gpukernels.device import GpuUnavailableError, probe_gpu
+from gpukernels.device.arrays import HostArray, load_cupy, to_host
+from gpukernels.sift import SiftPlan, match
+
+TARGET_MS_AT_1080P = 1.0
+EMULATOR = "Emulated GPU"
+CPU, RESIDENT = "one CPU core", "one frame, on the GPU"
+
+
+def waited_for(work: Callable[[], Any], answer: Callable[[Any], Any]) -> Contender:
+    """A contender whose clock stops once the GPU is idle."""
+    last: dict[str, Any] = {}
+
+    def run() -> None:
+        last["result"] = work()
+        load_cupy().cuda.Device().synchronize()
+
+    return Contender(run, lambda: answer(last["result"]))
+
+
+def detectors(image: HostArray, batch: int) -> dict[str, tuple[int, Contender]]:
+    """Each way of calling, with the frames that a call takes."""
+    cupy, layout = load_cupy(), (image.shape, image.dtype)
+    cpu = SiftPlan(*layout, upsample=False, device="cpu", threads=1)
+    gpu = SiftPlan(*layout, upsample=False, device="gpu", batch_size=batch)
+    frames = np.stack([image] * batch)
+    resident = cupy.asarray(frames)
+    calls = {
+        CPU: (1, lambda: [cpu.keypoints(image)]),
+        RESIDENT: (1, lambda: [gpu.keypoints(resident[0])]),
+        "one frame, host to host": (1, lambda: [gpu.keypoints(image)]),
+        "a batch, on the GPU": (batch, lambda: gpu.keypoints_batch(resident)),
+        "a batch, host to host": (batch, lambda: gpu.keypoints_batch(frames)),
+    }
+
+    def answer(found: list[Any]) -> HostArray:
+        return places({axis: to_host(found[-1][axis]) for axis in "xy"})
+
+    return {name: (count, waited_for(call, answer)) for name, (count, call) in calls.items()}
+
+
+def measure(image: HostArray, batch: int, repeats: int) -> dict[str, float]:
+    """Milliseconds a frame for each way of calling, once their keypoints have been compared."""
+    ways = detectors(image, batch)
+    timings = race(
+        {name: contender for name, (_, contender) in ways.items()}, repeats, mostly_found
+    )
+    return {name: 1000 * timings[name].median / count for name, (count, _) in ways.items()}
+
+
+def add_details(report: Report, image: HostArray, repeats: int) -> None:
+    """The time of each stage, and of matching."""
+    plan = SiftPlan(image.shape, image.dtype, upsample=False, device="gpu", profile=True)
+    theirs, ours = (
+        plan.keypoints(load_cupy().asarray(each)) for each in (image[::-1, ::-1].copy(), image)
+    )
+    for stage, seconds in plan.stage_seconds.items():
+        report.add_row(f"stages, {image.dtype}", stage=stage, ms=1000 * seconds)
+    on_host = ours.get(), theirs.get()
+    contenders = {
+        CPU: waited_for(
+            lambda: match(*on_host, device="cpu", threads=1), lambda found: found.pairs
+        ),
+        "the GPU": waited_for(lambda: match(ours, theirs), lambda found: found.pairs.get()),
+    }
+    for name, timing in race(contenders, repeats).items():
+        row = {"contender": name, "keypoints": len(ours), **timing.figures()}
+        report.add_row(f"matching, {image.dtype}", **row)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the benchmark."""
+    parser = argument_parser(__doc__, rows=1080, cols=1920, batch=16, repeats=15)
+    parser.add_argument("--check", action="store_true", help="compare tiny frames; give no times")
+    options = parser.parse_args(argv)
+    try:
+        gpu = probe_gpu()
+    except GpuUnavailableError as error:
+        parser.exit(2, f"No figures: {error}; run this on a machine with a working GPU.\n")
+    if gpu.name == EMULATOR and not options.check:
+        parser.exit(2, "No figures: the GPU is emulated; use a real card, or --check.\n")
+    if options.check:
+        options.rows, options.cols, options.batch, options.repeats = 32, 40, 2, 1
+
+    sizes = {name: getattr(options, name) for name in ("rows", "cols", "batch", "repeats")}
+    title = "SIFT on the GPU" + (": a check, with no times" if options.check else "")
+    report = Report(title, {"gpu": gpu.name, **describe_machine()}, sizes)
+    scene = dead_leaves(options.rows, options.cols)
+    for image in (scene, scene.astype(np.uint16) * 16)[: 1 if options.check else 2]:
+        milliseconds = measure(image, options.batch, options.repeats)
+        add_details(Report("", {}, {}) if options.check else report, image, options.repeats)
+        for name, ms in milliseconds.items():
+            figures = {"ms_per_frame": ms, "speed_up_over_cpu": milliseconds[CPU] / ms}
+            report.add_row(str(image.dtype), contender=name, **({} if options.check else figures))
+        if image.shape == (1080, 1920):
+            report.at_most(f"ms a {image.dtype} frame", milliseconds[RESIDENT], TARGET_MS_AT_1080P)
+    report.publish(options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+
+def report_of(name, tmp_path, *arguments):
+    pytest.importorskip(name).main([*arguments, "--json", str(tmp_path / "report.json")])
+    return json.loads((tmp_path / "report.json").read_text())
+
+
+def test_cpu_contenders_agree(tmp_path):
+    report = report_of("sift_cpu", tmp_path, "--rows", "128", "--cols", "256", "--repeats", "1")
+    ours, peer, _ = report["tables"]["keypoints"]
+    assert report["targets"][0]["measured"] == peer["median_s"] / ours["median_s"]
+
+
+def test_quality_is_measured_for_both(tmp_path):
+    tables = report_of("sift_quality", tmp_path, "--pairs", "1")["tables"].values()
+    assert [0 < row["median_px"] < 0.3 for rows in tables for row in rows] == [True] * 8
+
+
+@pytest.mark.cuda
+def test_gpu_check_passes_and_gives_no_times(tmp_path):
+    report = report_of("sift_gpu", tmp_path, "--check")
+    assert [list(row) for rows in report["tables"].values() for row in rows] == [["contender"]] * 5
+    assert report["targets"] == []
+
+
+@pytest.mark.cuda
+@pytest.mark.emulator
+def test_the_emulator_gives_no_figures(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        report_of("sift_gpu", tmp_path)
+    assert "emulated" in capsys.readouterr().err

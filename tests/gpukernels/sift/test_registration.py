@@ -1,0 +1,160 @@
+"""Known motion is recovered: by features, by patterns of beads, and with the polish."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from gpukernels.sift import Aligner, Status, polish
+from tests.gpukernels.sift.scenes import (
+    beads,
+    corner_error,
+    motion,
+    moved,
+    photograph,
+    texture,
+    with_hot_pixels,
+)
+
+SHAPE = (384, 384)
+
+
+@cache
+def known_motions(degrees):
+    """Twelve pairs of photographs with noise of sigma 2, and the matrix of each."""
+    random, pairs = np.random.default_rng(degrees), []
+    for name in ("camera", "astronaut", "gravel") * 4:
+        truth = motion(SHAPE, random.uniform(-degrees, degrees), random.uniform(-10, 10, 2))
+        clean = photograph(name)[64:-64, 64:-64], moved(photograph(name), truth, SHAPE)
+        pairs.append((*(image + random.normal(0, 2, SHAPE) for image in clean), truth))
+    return pairs
+
+
+def median_error(degrees, record, **options):
+    aligner = Aligner(device="cpu", upsample=False, **options)
+    errors = [
+        corner_error(aligner.register(record(first), record(second)).matrix, truth, SHAPE)
+        for first, second, truth in known_motions(degrees)
+    ]
+    assert max(errors) < 0.15
+    return np.median(errors)
+
+
+def as_16_bit(image):
+    return with_hot_pixels(200 + 12 * image)
+
+
+def test_any_rotation_in_16_bit_with_hot_pixels():
+    assert median_error(180, as_16_bit) <= 0.03
+    assert median_error(180, as_16_bit, polish=True) <= 0.005
+
+
+def test_the_polish_on_clean_pairs():
+    assert median_error(5, lambda x: np.rint(x).clip(0, 255).astype("u1"), polish=True) <= 0.005
+
+
+@pytest.mark.parametrize("upsample", [False, True])
+@pytest.mark.parametrize("shape", [(256, 256), (255, 290)])
+def test_a_half_turn_leaves_no_offset(shape, upsample):
+    image = photograph("gravel")[: shape[0], : shape[1]]
+    found = Aligner(device="cpu", upsample=upsample).register(image, image[::-1, ::-1])
+    assert corner_error(found.matrix, motion(shape, 180), shape) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("count", "sigma", "noise", "tolerance"),
+    [
+        (7, 1.0, 5, 0.02),
+        (12, 1.5, 0, 0.02),
+        (40, 0.8, 5, 0.02),
+        (15, 4, 30, 0.05),
+        (30, 1.5, 150, 0.15),
+    ],
+)
+@pytest.mark.parametrize("degrees", [0, 110])
+def test_sparse_identical_beads_align(count, sigma, noise, tolerance, degrees):
+    random, truth = np.random.default_rng(0), motion(SHAPE, degrees, (6.4, -9.3))
+    images = (beads(matrix, SHAPE, count, sigma, random, noise) for matrix in (np.eye(3), truth))
+    found = Aligner(device="cpu", upsample=False).register(*map(with_hot_pixels, images))
+    assert found.status == Status.OK
+    assert corner_error(found.matrix, truth, SHAPE) < tolerance
+
+
+@pytest.mark.parametrize("model", ["translation", "rigid", "affine"])
+def test_unrelated_images_are_not_registered(model):
+    random, shape = np.random.default_rng(0), (200, 200)
+    aligner = Aligner(model, device="cpu", upsample=False)
+    scenes = [
+        texture(shape, 1),
+        texture(shape, 2),
+        random.normal(size=shape),
+        photograph()[:200, 150:350],
+    ]
+    scenes += [beads(np.eye(3), shape, count, 1.5, random) for count in (12, 120, 121)]
+    views = [aligner.views(scene[None])[0] for scene in scenes]
+    for first, second in zip(views, views[1:] + views[:1], strict=True):
+        found = aligner.register(first, second)
+        assert found.status == Status.TOO_FEW_INLIERS
+        np.testing.assert_array_equal(found.matrix, np.eye(3))
+    for blank in (np.zeros(shape), np.full(shape, np.nan)):
+        assert aligner.register(views[0], blank).status == Status.NO_FEATURES
+    assert aligner.register(np.eye(3), np.eye(3)).status == Status.NO_FEATURES
+
+
+def waves(matrix, shape):
+    """A smooth scene that can be evaluated anywhere, as `matrix` has moved it."""
+    y, x = np.indices(shape)
+    places = np.tensordot(np.linalg.inv(matrix)[:2], [x, y, np.ones(shape)], 1)
+    frequencies = np.random.default_rng(0).uniform(-0.6, 0.6, (12, 2))
+    return 3000 + 100 * np.sin(np.tensordot(frequencies, places, 1)).sum(axis=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "degrees", "scale"), [("translation", 0, 1), ("rigid", 30, 1), ("affine", 4, 1.002)]
+)
+def test_the_polish_ignores_gain_hot_pixels_and_what_is_masked(device, model, degrees, scale):
+    shape = (44, 50)
+    truth = motion(shape, degrees, (1.3, -0.6), scale)
+    reference = with_hot_pixels(waves(np.eye(3), shape), 6)
+    image = (1e-6 * waves(truth, shape) + 5e-3).astype(np.float32)
+    image[20, 30], image[9, 12:14], image[30, 8] = 1.0, 0.5, np.nan
+    mask = np.ones(shape, bool)
+    mask[:, 42:], image[:, 43:] = False, image[:, 42:-1].copy()
+    start = truth @ motion(shape, shift=(0.6, -0.4))
+    found = polish(reference, image, start, model, mask=mask, device=device)
+    assert corner_error(found, truth, shape) < 0.01
+    if model != "affine":
+        np.testing.assert_allclose(found[:2, :2] @ found[:2, :2].T, np.eye(2), atol=1e-12)
+
+
+def test_the_polish_says_when_it_cannot_settle():
+    scene, stripes = waves(np.eye(3), (60, 60)), np.tile(np.sin(np.arange(60) / 2), (60, 1))
+    assert polish(stripes, stripes, np.eye(3), device="cpu") is None
+    assert polish(scene, 0 * scene, np.eye(3), device="cpu") is None
+    assert polish(scene, scene, motion((60, 60), shift=(90, 0)), device="cpu") is None
+    assert polish(scene, scene, motion((60, 60), shift=(1, 0)), max_shift=0.5, device="cpu") is None
+    with pytest.raises(ValueError, match="not homography"):
+        polish(scene, scene, np.eye(3), "homography")
+
+
+@pytest.mark.cuda
+def test_images_on_the_gpu_are_registered_there():
+    import cupy
+
+    scene = texture((60, 64), sigma=2.5)
+    aligner = Aligner("translation", polish=True, upsample=False)
+    found = aligner.register(cupy.asarray(scene)[2:, 3:], cupy.asarray(scene)[:-2, :-3])
+    assert found.polished
+    np.testing.assert_allclose(found.matrix[:2, 2], (3, 2), atol=0.002)
+
+
+@pytest.mark.parametrize("reference_noise", [200, 10], ids=["alike", "cleaner reference"])
+def test_the_polish_is_not_led_off_by_the_noise_around_faint_beads(reference_noise):
+    random, shape = np.random.default_rng(0), (256, 256)
+    for degrees in range(4):
+        truth = motion(shape, degrees, random.uniform(-9, 9, 2))
+        reference = beads(np.eye(3), shape, 12, 1.5, random, reference_noise)
+        image = beads(truth, shape, 12, 1.5, random, 200)
+        found = polish(reference, image, truth @ motion(shape, shift=(0.3, -0.2)), device="cpu")
+        gave_up = found is None and reference_noise < 200
+        assert gave_up or corner_error(found, truth, shape) < 0.2

@@ -1,0 +1,119 @@
+"""What the jobs that run the detector share: its options, its memory and its extra inputs."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.source import Source
+from gpuflow.runtime import Memory, Setting
+from gpukernels.sift import KEYPOINT
+from gpukernels.sift.plan import checked_settings, memory_needed
+
+_PIXELS_PER_STEP = 1 << 24
+_MOST_FRAMES_PER_STEP = 256
+_GPU_BATCH_BYTES = 1 << 30
+_SECONDS_PER_PIXEL = 40e-9
+
+
+class Detection:
+    """The detector's checked options for one source, and its mask.
+
+    Attributes
+    ----------
+    options
+        For `SiftPlan`, and as JSON data for a job's parameters.
+    """
+
+    def __init__(self, source: Source, mask: NDArray[Any] | None, **options: Any) -> None:
+        with as_input_error():
+            self._settings = checked_settings(source.shape[1:], source.dtype, **options)
+        self.options = {name: getattr(self._settings, name) for name in options}
+        self.mask = None if mask is None else np.asarray(np.atleast_3d(mask)[..., :3].any(axis=2))
+        if self.mask is not None and not self.mask.any():
+            raise InputError("The mask is zero everywhere; make it non-zero for the pixels to use.")
+        self._step_frames = frames_per_step(source)
+
+    def parameters(self) -> dict[str, Any]:
+        """All that decides the keypoints of a frame."""
+        return {**self.options, "mask": digest(self.mask)}
+
+    def seconds_per_frame(self) -> float:
+        """Roughly, on one core."""
+        return _SECONDS_PER_PIXEL * prod(self._settings.shape[:2]) * self._settings.zoom**2
+
+    def batch_size(self, setting: Setting) -> int:
+        """Frames to give the plan at a time."""
+        if setting.backend == "cpu":
+            return 1
+        each = memory_needed(self._settings, "gpu", 1).total
+        return max(1, min(int(setting.gpu_share * _GPU_BATCH_BYTES / each), self._step_frames))
+
+    def plan_options(self, setting: Setting) -> dict[str, Any]:
+        """The keywords of `SiftPlan` in a task."""
+        where = {"device": setting.backend, "threads": setting.threads}
+        return {**self.options, **where, "batch_size": self.batch_size(setting)}
+
+    def keypoint_bytes(self) -> int:
+        """What the keypoints of a richly textured frame take."""
+        most = self._settings.first_capacity
+        return KEYPOINT.itemsize * min(most, self._settings.max_keypoints or most)
+
+    def memory(self, setting: Setting, host: dict[str, int], gpu: dict[str, int]) -> Memory:
+        """The plan's needs, on top of a job's own."""
+        settings = replace(self._settings, batch_size=self.batch_size(setting))
+        plan = {"the detector": memory_needed(settings, setting.backend, setting.threads).total}
+        host = host | ({} if self.mask is None else {"the mask": 2 * self.mask.size})
+        return Memory(host, gpu | plan) if setting.backend == "gpu" else Memory(host | plan)
+
+
+def frames_per_step(source: Source) -> int:
+    """A chunk of the source, or an equal part of one that would keep a core for many seconds."""
+    most = min(max(1, _PIXELS_PER_STEP // prod(source.shape[1:3])), _MOST_FRAMES_PER_STEP)
+    return -(-source.chunks[0] // -(-source.chunks[0] // most))
+
+
+def open_stack(source: SourceLike) -> Source:
+    """`open_frames`, refusing a stack with nothing in it."""
+    stack = open_frames(source)
+    if not stack.nbytes:
+        raise InputError(f"{stack.location} holds no pixels; give a stack with at least one frame.")
+    return stack
+
+
+def open_image(role: str, image: SourceLike, frames: Source) -> Source:
+    """One image with the rows and columns of `frames`."""
+    opened = open_frames(image)
+    if opened.shape[:3] != (1, *frames.shape[1:3]):
+        found, wanted = (" x ".join(map(str, shape)) for shape in (opened.shape, frames.shape[1:3]))
+        raise InputError(
+            f"The {role} ({opened.location}) has the shape {found}; give one image of {wanted} "
+            "pixels, like the frames."
+        )
+    return opened
+
+
+def read_frame(source: Source, index: int = 0) -> NDArray[Any]:
+    """One frame."""
+    return np.asarray(source.fetch((slice(index, index + 1),))[0])
+
+
+def digest(values: NDArray[Any] | None) -> str | None:
+    """Stands for an array in a job's parameters."""
+    return None if values is None else hashlib.sha256(values.tobytes()).hexdigest()[:32]
+
+
+@contextmanager
+def as_input_error() -> Iterator[None]:
+    """Pass on a kernel's refusal of an argument as the user's mistake."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(str(error)) from None

@@ -1,0 +1,190 @@
+"""Apply a transform to each frame of a stack."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import prod
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.io.exporters.sift import MATRIX_COLUMNS
+from gpuflow.io.paths import PathLike, absolute
+from gpuflow.io.readers import SourceLike
+from gpuflow.io.result import as_dataset, as_json, naming_damage
+from gpuflow.io.source import CHUNK_BYTES, Source
+from gpuflow.jobs.sift.detection import as_input_error, digest, frames_per_step, open_stack
+from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
+from gpukernels.sift import checks, warp, warp_batch
+from gpukernels.sift.warping import checked_matrices, fill_value
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_MAX_CHUNK_BYTES = 2**31 - 32  # Blosc's limit
+_COPIES_WHILE_ENCODING = 3
+_SECONDS_PER_SAMPLE = 10e-9
+# With these, xarray would rescale or mask the stack, and so change its dtype.
+_STORAGE_ATTRIBUTES = {"creator", "coordinates", "scale_factor", "add_offset", "missing_value"}
+
+
+def warp_stack(
+    source: SourceLike,
+    out: PathLike,
+    *,
+    transforms: "xr.Dataset | PathLike | ArrayLike",
+    fill: float = 0,
+    margin: int | None = None,
+    **options: Unpack[RunOptions],
+) -> "xr.Dataset | Plan":
+    """Apply stored transforms to a stack, such as the second channel of one that was aligned.
+
+    Parameters
+    ----------
+    source
+        Anything that `open_frames` reads, with a frame for each transform.
+    out
+        Where the result goes.
+    transforms
+        A result of `align_stack` or its path, a CSV file exported from one, or (n, 3, 3) matrices.
+    fill
+        The value of pixels that fall outside their frame.
+    margin
+        Pixels to add on every side. By default that of the alignment, so that the two overlay.
+    options
+        See `RunOptions`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``aligned`` (frame, row, col) in the source's dtype, and ``matrix``. With ``dry_run=True``,
+        the `Plan`.
+    """
+    stack = open_stack(source)
+    matrices, stored_margin = _read_transforms(transforms, stack, out)
+    if matrices.ndim == 3 and len(matrices) != stack.shape[0]:
+        raise InputError(
+            f"There are {len(matrices):,} transforms for the {stack.shape[0]:,} frames of "
+            f"{stack.location}; give a stack with a frame for each."
+        )
+    with as_input_error():
+        matrices = checked_matrices(matrices, stack.shape[0])
+    job = WarpJob(stack, matrices, fill, stored_margin if margin is None else margin)
+    return run(job, out, **options)
+
+
+class WarpJob(FrameMap):
+    """Writes ``aligned`` and ``matrix``. `matrices` may be a broadcast view until it runs."""
+
+    name = "warp"
+
+    def __init__(self, source: Source, matrices: NDArray[Any], fill: float, margin: int) -> None:
+        with as_input_error():
+            rows, cols, *colours = checks.image_shape(source.shape[1:])
+            self.fill = fill_value(fill, checks.real_dtype(source.dtype)).item()
+            self.margin = checks.whole_number("margin", margin, 0)
+        self._matrices = matrices
+        self._shape = (rows + 2 * self.margin, cols + 2 * self.margin, *colours)
+        self._out_bytes = prod(self._shape) * source.dtype.itemsize
+        if self._out_bytes > _MAX_CHUNK_BYTES:
+            raise InputError(f"A frame of {self._shape} exceeds 2 GiB; use a smaller margin.")
+        frames = min(frames_per_step(source), max(1, 2 * CHUNK_BYTES // self._out_bytes))
+        super().__init__(source, step_frames=frames)
+
+    def parameters(self) -> dict[str, Any]:
+        """The matrices, the fill and the margin."""
+        return {"transforms": digest(self._matrices), "fill": self.fill, "margin": self.margin}
+
+    def cpu_seconds(self) -> float:
+        """Resampling and encoding."""
+        return _SECONDS_PER_SAMPLE * self.source.shape[0] * prod(self._shape)
+
+    def outputs(self) -> Sequence[Output]:
+        """The stack keeps the source's attributes, and its coordinates are the reference's."""
+        shape = (self.source.shape[0], *self._shape)
+        dims = ("frame", "row", "col", "channel")[: len(shape)]
+        chunks = (self.step_frames, *self._shape)
+        places = (np.arange(size) - self.margin for size in self._shape[:2])
+        return [
+            Output("aligned", dims, shape, self.source.dtype, chunks, _attributes(self.source)),
+            *matrix_outputs(self._matrices),
+            *(
+                Output.coordinate(*axis, units="pixel")
+                for axis in zip(dims[1:3], places, strict=True)
+            ),
+        ]
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """A batch of output, with its copies while it is encoded."""
+        frames = self.batch_frames(setting)
+        host = {
+            **self.reading_memory(parts, setting),
+            "warping and encoding": (1 + _COPIES_WHILE_ENCODING) * frames * self._out_bytes,
+            "the matrices": self._matrices.nbytes,
+        }
+        if self.source.invalid_value is not None:
+            host["marking lost pixels"] = 10 * prod(self._shape)
+        on_gpu = {"frames": frames * (self._out_bytes + self.frame_bytes(parts))}
+        return Memory(host, on_gpu if setting.backend == "gpu" else {})
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
+        """A pixel that takes anything from a lost one is lost too."""
+        how: dict[str, Any] = {"margin": self.margin, "device": context.backend}
+        lost = self.source.invalid_value
+
+        def resample(steps: range, frames: NDArray[Any]) -> None:
+            place = self.region(parts, steps)[0]
+            matrices = self._matrices[place]
+            aligned = warp_batch(frames, matrices, fill=self.fill, threads=context.threads, **how)
+            for frame, matrix, target in zip(frames, matrices, aligned, strict=True):
+                if lost is not None and (is_lost := frame == lost).any():
+                    target[warp(is_lost.astype(np.float32), matrix, threads=1, **how) > 0] = lost
+            context.result.write("aligned", (place,), aligned)
+
+        return resample
+
+
+def matrix_outputs(matrices: NDArray[Any]) -> list[Output]:
+    """``matrix``, and the coordinate ``frame``."""
+    meaning = "maps (x, y, 1) of the reference to the frame"
+    return [
+        Output.of("matrix", ("frame", "matrix_row", "matrix_col"), matrices, long_name=meaning),
+        Output.coordinate("frame", np.arange(len(matrices))),
+    ]
+
+
+def _attributes(source: Source) -> dict[str, Any]:
+    kept = {} if source.invalid_value is None else {"invalid_value": source.invalid_value}
+    for name, value in source.attrs.items():
+        if not str(name).startswith("_") and name not in _STORAGE_ATTRIBUTES:
+            with suppress(TypeError):  # Zarr holds only what JSON can.
+                kept[str(name)] = as_json(value)
+    return kept
+
+
+def _read_transforms(transforms: Any, stack: Source, out: PathLike) -> tuple[NDArray[Any], int]:
+    """The matrices, and the margin that goes with them."""
+    is_path = isinstance(transforms, str | os.PathLike)
+    if is_path and os.fspath(transforms).lower().endswith((".csv", ".tsv", ".txt")):
+        from gpuflow.io.tables import read_table
+
+        return read_table(transforms, MATRIX_COLUMNS).to_numpy().reshape(-1, 3, 3), 0
+    if not is_path and not hasattr(transforms, "data_vars"):
+        with as_input_error():
+            return np.asarray(transforms, float), 0
+    result = as_dataset(transforms)
+    if "matrix" not in result:
+        raise InputError("The transforms are in a result with no matrix; give that of align.")
+    if result.encoding.get("source") == absolute(out):
+        raise InputError(f"{out} holds the transforms; choose another output.")
+    sides = tuple(result.attrs.get("input", {}).get("shape", stack.shape)[1:3])
+    if sides != stack.shape[1:3]:
+        raise InputError(
+            f"The transforms are for frames of {sides} pixels and {stack.location} has "
+            f"{stack.shape[1:3]}; give a stack of the same size, or scaled matrices."
+        )
+    with naming_damage(result):
+        matrices = result["matrix"].compute(scheduler="threads").to_numpy()
+    return matrices, result.attrs.get("parameters", {}).get("margin", 0)
