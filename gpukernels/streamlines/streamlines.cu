@@ -24,6 +24,7 @@ constexpr i32 BESIDE_SHIFT = 3, BESIDE_BLOCKED = BLOCKED << BESIDE_SHIFT;
 // A sample whose squared length is below this has no direction.
 constexpr float VANISHING = 0x1p-80f;
 constexpr i32 NO_LINE = -1;
+constexpr u32 WHOLE_WARP = ~0u;
 
 struct Rules {
     float step;
@@ -263,16 +264,18 @@ __global__ void __launch_bounds__(256, 4) advance_lines(
     i32 row = resumes ? held[global_thread_index()] : NO_LINE;
     if (row != NO_LINE) enter(window, rules, words(row), line);
 
+    bool queue_is_empty = false;
     for (u32 turn = 0; turn < turns; ++turn) {
-        if (row == NO_LINE) {
+        if (row == NO_LINE && !queue_is_empty) {
             const u64 next = atomicAdd(counters, 1);
-            if (next >= n_lines) break;
-            if (!enter(window, rules, words(i32(next)), line)) {
-                ++done;
-                continue;
-            }
-            row = i32(next);
+            if (next >= n_lines) queue_is_empty = true;
+            else if (enter(window, rules, words(i32(next)), line)) row = i32(next);
+            else ++done;
         }
+        // The vote also brings the warp together, or a lane with a new line could step alone.
+        if (__all_sync(WHOLE_WARP, row == NO_LINE && queue_is_empty)) break;
+        if (row == NO_LINE) continue;
+
         int2 move = choose_move(window, rules, line);
         const int2 next_cell = window.cell(line.x + move.x, line.y + move.y);
         const u32 piece = settle(window, rules, line, next_cell.y, move);

@@ -37,7 +37,7 @@ def field():
 def test_the_gpu_gives_the_cpus_bits_over_many_batches_and_launches(
     gpu, field, options, monkeypatch
 ):
-    monkeypatch.setattr(cuda, "TURNS_PER_LAUNCH", 23)
+    monkeypatch.setattr(cuda, "TURNS_PER_LAUNCH", 7)
     monkeypatch.setattr(cuda, "MOST_SEEDS_PER_BATCH", 130)
     monkeypatch.setattr(cuda, "_BLOCK", 32)
     monkeypatch.setattr(cuda, "_BLOCKS_PER_MULTIPROCESSOR", 1)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -137,7 +137,7 @@ class SeedsJob(TerrainJob, MapJob):
         """A step of seeds, and the band that they lie in."""
         needs = {
             "seeds": min(max(self._step, _SEEDS_PER_STEP), self._offered) * _BYTES_PER_SEED_MADE,
-            "a band of rows": self.terrain.band_bytes(16),
+            "a band of rows": self.terrain.band_bytes(20),
         }
         if self.count < self._offered:  # NumPy shuffles them all to choose over a fiftieth.
             needs["choosing seeds"] = 8 * min(self._offered + 2 * self.count, 52 * self.count)
@@ -145,12 +145,16 @@ class SeedsJob(TerrainJob, MapJob):
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         """Each step makes whole chunks."""
+        valid_cells = lru_cache(1)(self._valid_cells)  # On a wide DEM many steps share a band.
 
         def make(steps: range, batch: None) -> None:
             span = slice(steps.start * self._step, min(steps.stop * self._step, self.count))
             is_subset = self.count < self._offered
             numbers = self._chosen[span] if is_subset else np.arange(span.start, span.stop)
-            points = self._regular(numbers) if self.given is None else _rows(self.given, numbers)
+            if self.given is None:
+                points = self._regular(numbers, valid_cells)
+            else:
+                points = _rows(self.given, numbers)
             context.result.write("seeds", (span,), points)
 
         return make
@@ -159,18 +163,25 @@ class SeedsJob(TerrainJob, MapJob):
     def _chosen(self) -> NDArray[np.int64]:
         return choose(self._offered, self.count, self._rng_seed)
 
-    def _regular(self, numbers: NDArray[np.int64]) -> NDArray[np.float64]:
+    def _valid_cells(self, top: int) -> NDArray[np.intp]:
+        """The numbers, in the whole raster, of the valid cells in the band from this row."""
+        inside = self.terrain.inside(slice(top, top + CHUNK))
+        cells = np.flatnonzero(inside)
+        cells += top * inside.shape[1]
+        return cells
+
+    def _regular(
+        self, numbers: NDArray[np.int64], valid_cells: Callable[[int], NDArray[np.intp]]
+    ) -> NDArray[np.float64]:
         """The seeds of these ascending numbers, as `grid_seeds` orders them."""
         cells, places = np.divmod(numbers, self._density**2)
         points = offsets_in_cell(places, self._density)
-        before = self.terrain.cells_before
-        for band in spans(self.terrain.grid.shape[0], CHUNK):
+        before, (n_rows, n_cols) = self.terrain.cells_before, self.terrain.grid.shape
+        for band in spans(n_rows):
             start, stop = np.searchsorted(cells, before[[band.start, band.stop]])
             if start < stop:
-                inside = self.terrain.inside(band)
-                flat = np.flatnonzero(inside)[cells[start:stop] - before[band.start]]
-                points[start:stop, 0] += flat % inside.shape[1]
-                points[start:stop, 1] += flat // inside.shape[1] + band.start
+                flat = valid_cells(band.start)[cells[start:stop] - before[band.start]]
+                points[start:stop] += np.column_stack(np.divmod(flat, n_cols)[::-1])
         return self.terrain.grid.to_map(points)
 
 
