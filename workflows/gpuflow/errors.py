@@ -1,6 +1,8 @@
 """What gpuflow raises. Each message is one sentence that gives the cause and the remedy."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -34,6 +36,17 @@ class MissingExtraError(GpuflowError, ImportError):
 
 class GpuflowWarning(UserWarning):
     """The job ran, but something about its input or result deserves a look."""
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    """Let the kernels' checks of a user's arguments speak for a workflow."""
+    try:
+        yield
+    except GpuflowError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from None
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
