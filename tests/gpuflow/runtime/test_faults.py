@@ -238,16 +238,16 @@ class Running(SumJob):
         return state
 
 
-def test_a_sequential_job_is_never_split_and_resumes(store, tmp_path, threaded_cluster):
+def test_a_sequential_job_is_split_only_into_parts_and_resumes(store, tmp_path, threaded_cluster):
     expected = np.zeros(FRAMES.shape[1:], np.int64)
     for frame in FRAMES:
         expected += frame + expected % 7
     with pytest.raises(OSError, match="hiccupped"):
-        run(Running(store, fail_at=(0, 30)), tmp_path / "out")
+        run(Running(store, fail_at=(0, 30), band_rows=1), tmp_path / "out")
     with threaded_cluster(2) as client:
-        result = run(Running(store), tmp_path / "out", client=client)
+        result = run(Running(store, band_rows=1), tmp_path / "out", client=client)
     assert_total(result, expected[None])
-    assert (result.tasks, result.units_reused) == (1, 30)
+    assert (result.tasks, result.units_reused) == (2, 3 * 30)
 
 
 class DyingInAMerge(SumJob):

@@ -128,6 +128,9 @@ def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan
         for unfinished in _unfinished(group, records)
         for parts in fitter.split(unfinished)
     ]
+    if job.sequential and pieces:  # Only parts can keep all the workers busy, at a cost in reading.
+        each = len(resources.devices) // len(pieces)
+        pieces = [(group, fewer) for group, parts in pieces for fewer in _split(parts, each)]
     bundles, cpu_seconds = [], job.cpu_seconds()
     for group, parts in pieces:
         setting = fitter.setting(parts, units.n_steps)
