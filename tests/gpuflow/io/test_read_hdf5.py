@@ -86,6 +86,13 @@ def test_contiguous_datasets_after_a_user_block(tmp_path, shape):
     assert_holds(open_frames(save(tmp_path / "a.h5", frames)), frames.reshape(-1, 9, 11))
 
 
+def test_plain_attributes_are_kept(tmp_path):
+    with h5py.File(save(tmp_path / "a.h5", noise(), "data"), "a") as file:
+        odd = {"link": file.ref, "none": h5py.Empty("f4"), "map": np.zeros(2000)}
+        file["data"].attrs.update(odd, units=np.bytes_("µm".encode()), note="a", size=[1.5, 2])
+    assert open_frames(tmp_path / "a.h5").attrs == {"units": "µm", "note": "a", "size": [1.5, 2]}
+
+
 def test_samples_with_padding_bits(tmp_path):
     twelve_bits = h5py.h5t.STD_U16LE.copy()
     twelve_bits.set_precision(12)

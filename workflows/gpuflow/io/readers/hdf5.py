@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -15,12 +16,20 @@ from gpuflow.io.readers.binary import Block
 from gpuflow.io.readers.files import check_holds, damaged, gap_bytes, open_file, reading
 from gpuflow.io.readers.hdf5_filters import Decoder, Pipeline, decoder_for
 from gpuflow.io.readers.hdf5_links import Files, Node, find_frames, h5py
-from gpuflow.io.readers.layout import StoredSource, brief, chunks_under, overlap, stack_layout
+from gpuflow.io.readers.layout import (
+    StoredSource,
+    brief,
+    chunks_under,
+    overlap,
+    shifted,
+    stack_layout,
+)
 from gpuflow.io.source import Region, Stamp
 
 # Below this, Python's time for each chunk outweighs decoding in parallel.
 _MIN_DIRECT_BYTES = 32 << 10
 _MAX_NESTING = 8
+_MAX_ATTRIBUTE_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class _Dataset:
                 except (OSError, RuntimeError):  # Never written, or damaged: HDF5 knows which.
                     skipped_filters = True
                 if skipped_filters:
-                    _read_through_hdf5(handle, _shifted(in_chunk, corner), target)
+                    _read_through_hdf5(handle, shifted(in_chunk, corner), target)
                 elif (target.shape, target.dtype) == (chunks, self.dtype) and target.flags.carray:
                     decode(content, target)
                 else:
@@ -87,10 +96,6 @@ def _read_through_hdf5(handle: Any, selection: Region, out: NDArray[Any]) -> Non
         handle.read_direct(out, selection)
     else:
         out[...] = handle[selection]
-
-
-def _shifted(region: Region, by: tuple[int, ...]) -> Region:
-    return tuple(slice(cut.start + n, cut.stop + n) for cut, n in zip(region, by, strict=True))
 
 
 class _Piece(NamedTuple):
@@ -137,7 +142,7 @@ class Hdf5Source(StoredSource):
             in_piece, in_out = overlap(selection, corner, shape) or ((), ())
             # A dataset of one frame has no frame axis.
             lacking = len(shape) - len(origin)
-            dataset.read(_shifted(in_piece[lacking:], origin), out[in_out][(0,) * lacking])
+            dataset.read(shifted(in_piece[lacking:], origin), out[in_out][(0,) * lacking])
 
     def _files_of(self, pieces: Iterator[_Piece]) -> list[str]:
         files = (file for piece in pieces for file in (piece.dataset.file, *piece.dataset.needs))
@@ -313,6 +318,19 @@ def _series_pieces(files: Files, nodes: list[Node], warnings: list[str]) -> list
     return pieces
 
 
+def _plain_attributes(handle: Any) -> dict[str, Any]:
+    """The attributes that are text, numbers or short lists of these."""
+    found = {}
+    for name in handle.attrs:
+        with suppress(OSError, TypeError, ValueError):  # HDF5 has types that NumPy lacks.
+            value = np.asarray(handle.attrs[name])
+            if value.dtype.kind == "S":
+                value = np.char.decode(value)
+            if value.dtype.kind in "buifU" and value.size <= _MAX_ATTRIBUTE_LENGTH:
+                found[name] = value.tolist()
+    return found
+
+
 def open_hdf5(location: str, name: str | None) -> Hdf5Source:
     """The dataset at the path `name`, or else the one that is meant in that group or the file."""
     warnings: list[str] = []
@@ -326,5 +344,6 @@ def open_hdf5(location: str, name: str | None) -> Hdf5Source:
             pieces, fill = _series_pieces(files, nodes, warnings), None
             shape = (sum(piece.shape[0] for piece in pieces), *first.shape[1:])
         source = Hdf5Source(chosen.location, location, shape, first.dtype, pieces, fill)
+        source.attrs = _plain_attributes(first)
     source.warnings = brief(warnings)
     return source

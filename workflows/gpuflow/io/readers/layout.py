@@ -136,6 +136,11 @@ def overlap(
     return tuple(in_box), tuple(in_region)
 
 
+def shifted(region: Region, by: Sequence[int]) -> Region:
+    """`region`, moved along each axis."""
+    return tuple(slice(cut.start + n, cut.stop + n) for cut, n in zip(region, by, strict=True))
+
+
 class StoredSource(Source):
     """A source over one stored array. Its cached properties are not pickled."""
 

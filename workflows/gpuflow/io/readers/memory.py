@@ -40,7 +40,8 @@ class ArraySource(StoredSource):
         self._array = array
         self._files = [file for file in map(absolute, files) if is_local(file)]
         self._digest: str | None = None
-        self.invalid_value = invalid_value_of(getattr(array, "attrs", {}))
+        self.attrs = dict(getattr(array, "attrs", {}))
+        self.invalid_value = invalid_value_of(self.attrs)
         if chunks := getattr(array, "chunks", None):
             # Dask lists every chunk's length and Zarr gives one.
             self.chunks = self.layout.pick([max(1, int(np.max(axis))) for axis in chunks])
@@ -112,6 +113,7 @@ class _SharedCopy(BinarySource):
         layout = stack_layout(file, block.shape, block.dtype, colour=len(block.shape) == 4)
         super().__init__(file, layout, block)
         self.chunks, self.invalid_value = original.chunks, original.invalid_value
+        self.attrs = original.attrs
         self._fingerprint = original.fingerprint()
 
     def stamps(self, region: Region) -> Iterator[Stamp]:

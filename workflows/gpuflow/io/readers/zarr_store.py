@@ -1,7 +1,6 @@
 """Zarr arrays and groups, version 2 or 3."""
 
 import json
-import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -24,17 +23,18 @@ from gpuflow.io.readers.layout import (
     chunks_under,
     colour_from_names,
     invalid_value_of,
+    overlap,
+    shifted,
     some,
     stack_layout,
 )
+from gpuflow.io.readers.zarr_chunks import BLOSC_HEADER, ChunkFormat
 from gpuflow.io.result import CREATOR, FORMAT_VERSION
 from gpuflow.io.source import Region, Stamp
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 _MAX_CHUNK_BYTES = 64 << 30
 _MAX_CHUNKS = 10**11
-# Its last field is the length of the whole chunk.
-_BLOSC_HEADER = struct.Struct("<12xI")
 
 
 class ZarrSource(StoredSource):
@@ -60,9 +60,14 @@ class ZarrSource(StoredSource):
         self.chunks = self.layout.pick(self._inner_shape)
         self._sharded = array.shards is not None
         self._ours = _is_ours(array.attrs)
-        self.invalid_value = invalid_value_of(array.attrs)
+        self.attrs = dict(array.attrs)
+        self.invalid_value = invalid_value_of(self.attrs)
         self._metadata = _metadata_of(array)
-        self._ends_in_blosc = _last_codec(json.loads(self._metadata)) == "blosc"
+        metadata = json.loads(self._metadata)
+        self._ends_in_blosc = _last_codec(metadata) == "blosc"
+        self._direct = None
+        if is_local(location):
+            self._direct = ChunkFormat.of(metadata, self._inner_shape, self.dtype)
 
     @cached_property
     def _array(self) -> Any:
@@ -80,6 +85,20 @@ class ZarrSource(StoredSource):
         return filesystem(self.location)
 
     def _read_stored(self, selection: Region, out: NDArray[Any]) -> None:
+        if self._direct is None:
+            self._read_through_zarr(selection, out)
+            return
+        shape = self._inner_shape
+        for index, key in zip(chunks_under(selection, shape), self._keys(selection), strict=True):
+            corner = tuple(i * n for i, n in zip(index, shape, strict=True))
+            in_chunk, in_out = overlap(selection, corner, shape) or ((), ())
+            with reading(self._chunk_name(key)):
+                try:
+                    self._direct.read(f"{self.location}/{key}", in_chunk, out[in_out])
+                except FileNotFoundError:
+                    self._read_through_zarr(shifted(in_chunk, corner), out[in_out])
+
+    def _read_through_zarr(self, selection: Region, out: NDArray[Any]) -> None:
         array = self._array
         if self._ends_in_blosc:
             self._check_blosc_lengths(selection)
@@ -104,8 +123,8 @@ class ZarrSource(StoredSource):
         for key in self._keys(selection):
             with reading(self._chunk_name(key)), suppress(FileNotFoundError):
                 size = system.size(f"{root}/{key}")
-                head = partial(system.cat_file, f"{root}/{key}", start=0, end=_BLOSC_HEADER.size)
-                if size < _BLOSC_HEADER.size or size < _BLOSC_HEADER.unpack(head())[0]:
+                head = partial(system.cat_file, f"{root}/{key}", start=0, end=BLOSC_HEADER.size)
+                if size < BLOSC_HEADER.size or size < BLOSC_HEADER.unpack(head())[1]:
                     raise EOFError("it is cut short")
 
     def _check_present(self, selection: Region) -> None:
