@@ -2,7 +2,7 @@
 
 Lanes take the arithmetic, bitwise and comparison operators. A plain number beside them is
 converted to their type, so nothing widens. Integers wrap around, and floats are never reordered
-or fused except by `fma`. The code is generic LLVM, so it runs on any CPU.
+or fused except by `fma`. They compile for any CPU.
 """
 
 import operator
@@ -274,9 +274,16 @@ def count_bits(typing_context: Any, integer: Any) -> Any:
 
 @intrinsic
 def permute(typing_context: Any, lanes: Any, order: Any) -> Any:
-    """``lanes[order]``. LLVM makes this one instruction where there is one."""
+    """``lanes[order]``, for int32 `order` from 0 to 7."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        # LLVM has no portable form of this that becomes one instruction.
+        if lanes.dtype.bitwidth == 32 and "+avx2" in context.codegen().magic_tuple()[2]:
+            words = arguments[1].type
+            declared = ir.FunctionType(words, [words, words])
+            permd = cgutils.get_or_insert_function(builder.module, declared, "llvm.x86.avx2.permd")
+            permuted = builder.call(permd, [builder.bitcast(arguments[0], words), arguments[1]])
+            return builder.bitcast(permuted, arguments[0].type)
         result = ir.Constant(arguments[0].type, ir.Undefined)
         for lane in map(_INT32, range(WIDTH)):
             value = builder.extract_element(

@@ -14,6 +14,7 @@ from gpukernels.pose.rig import affine_array
 SUBPIXELS = 256
 #: A pose with a vertex further than this many pixels from the image's corner is invalid.
 MAX_COORDINATE = 16_384
+_MAX_PIXELS = 1 << 27
 
 
 class View(NamedTuple):
@@ -150,6 +151,8 @@ def _image_shape(shape: tuple[int, int]) -> tuple[int, int]:
     if np.shape(shape) != (2,):
         raise ValueError(f"shape must be (rows, columns), not {shape!r}.")
     rows, cols = (whole_number("Each side of shape", side, 1, MAX_COORDINATE) for side in shape)
+    if rows * cols > _MAX_PIXELS:
+        raise ValueError(f"shape {shape} has over {_MAX_PIXELS:,} pixels; crop or bin the frames.")
     return rows, cols
 
 

@@ -142,10 +142,11 @@ class CpuEngine:
             task = self._model, self._view, self._cols, observed, strategy
             samples = np.empty((strategy.population, best.shape[1]), np.float32)
             cost, scratch = np.empty((1, strategy.population)), self._new_scratch()
+            elite = np.empty(len(strategy.weights), np.int64)
             for at in range(start, stop):
                 own = [column[at] for column in searches[1:]]
                 state = np.zeros((2 * n_dimensions + 2, n_dimensions))
-                best_cost[at] = search(*task, *own, best[at], samples, cost, state, *scratch)
+                best_cost[at] = search(*task, *own, best[at], samples, cost, elite, state, *scratch)
 
         for_each_span(search_span, len(best), 1, self._threads)
         return best, best_cost
@@ -155,8 +156,8 @@ class CpuEngine:
         return int(self._model.influence_joint.shape[1])
 
     def _new_scratch(self) -> tuple[scoring.Bones, raster.Canvas]:
-        n_joints = len(self._model.parents)
-        return scoring.new_bones(n_joints), raster.new_canvas(self._n_vertices, self._view)
+        canvas = raster.new_canvas(self._n_vertices, self._view)
+        return scoring.new_bones(len(self._model.parents)), canvas
 
     def _spread(self, work: Callable[[int, int], None], n_poses: int) -> None:
         for_each_span(work, n_poses, _POSES_WORTH_A_THREAD, self._threads)

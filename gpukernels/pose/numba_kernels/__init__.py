@@ -9,7 +9,10 @@ The arithmetic follows the CUDA sources operation for operation.
 
 from numba import njit
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
-# Called only from compiled code, so they need no Python wrapper.
-stage = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inline = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+# Nothing here allocates, and counting references to the scratch arrays would cost a few percent.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+kernel = njit(nogil=True, cache=True, **_OPTIONS)
+# These are called only from compiled code.
+stage = njit(no_cpython_wrapper=True, **_OPTIONS)
+inline = njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)

@@ -67,16 +67,15 @@ def pose_joints(
 def skin_vertices(model: Model, skin: HostArray, points: HostArray) -> None:
     """Fill `points` (V, 3, lane) from the matrices `skin` (J, 12, lane)."""
     joints, weighted = model.influence_joint, model.influence_point
-    matrices = skin.reshape(-1)
     for vertex in range(joints.shape[1]):
         x = y = z = spread(np.float32(0))
         for k in range(len(joints)):
             at = joints[k, vertex] * 12 * WIDTH
             for c in range(4):
                 factor = weighted[k, vertex, c]
-                x = fma(load(matrices, at + c * WIDTH), factor, x)
-                y = fma(load(matrices, at + (4 + c) * WIDTH), factor, y)
-                z = fma(load(matrices, at + (8 + c) * WIDTH), factor, z)
+                x = fma(load(skin, (0, 0, at + c * WIDTH)), factor, x)
+                y = fma(load(skin, (0, 0, at + (4 + c) * WIDTH)), factor, y)
+                z = fma(load(skin, (0, 0, at + (8 + c) * WIDTH)), factor, z)
         store(points, (vertex, 0), x)
         store(points, (vertex, 1), y)
         store(points, (vertex, 2), z)

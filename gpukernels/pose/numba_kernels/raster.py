@@ -181,7 +181,8 @@ def _draw_faces(faces: HostArray, cull: bool, pitch: int, canvas: Canvas) -> Non
         left = maximum((u_min + 255) >> 8, 0)
         top = maximum((v_min + 255) >> 8, 0)
         width = maximum(minimum(u_max >> 8, load(box, _RIGHT)) - left + 1, 0)
-        samples = width * maximum(minimum(v_max >> 8, load(box, _BOTTOM)) - top + 1, 0)
+        height = maximum(minimum(v_max >> 8, load(box, _BOTTOM)) - top + 1, 0)
+        samples = width * height
 
         large = (samples > _SMALL_SAMPLES) | (((u_max - u_min) | (v_max - v_min)) >= _SMALL_EXTENT)
         if bits(large):
@@ -191,7 +192,9 @@ def _draw_faces(faces: HostArray, cull: bool, pitch: int, canvas: Canvas) -> Non
             samples = select(large, 0, samples)
 
         area = (ub - ua) * (vc - va) - (vb - va) * (uc - ua)
-        samples = select(area >= 0 if cull else area == 0, 0, samples)
+        samples = select(area == 0, 0, samples)
+        if cull:
+            samples = select(area > 0, 0, samples)
         n_steps = largest(samples)
         if n_steps == 0:
             continue
@@ -200,25 +203,26 @@ def _draw_faces(faces: HostArray, cull: bool, pitch: int, canvas: Canvas) -> Non
         ub, uc = select(swap, uc, ub), select(swap, ub, uc)
         vb, vc = select(swap, vc, vb), select(swap, vb, vc)
         qb, qc = select(swap, qc, qb), select(swap, qb, qc)
-        per_area = 1 / absolute(convert(area, float32))
+        area = maximum(area, 0 - area)
+        per_area = 1 / convert(area, float32)
         slope_b, slope_c = (qb - qa) * per_area, (qc - qa) * per_area
 
-        # Each edge function is named after the corner that it weighs.
+        # Each edge function is named after the corner that it weighs. They add up to the area.
         u, v = left << 8, top << 8
-        ea, least_a, across_a, down_a = _edge(ub, vb, uc, vc, u, v, width)
+        limit = area - _edge(ub, vb, uc, vc, u, v, width)[1]
         eb, least_b, across_b, down_b = _edge(uc, vc, ua, va, u, v, width)
         ec, least_c, across_c, down_c = _edge(ua, va, ub, vb, u, v, width)
         at = plane + top * pitch + left
         row_end, to_next_row = at + width - 1, pitch + 1 - width
-        for step in range(n_steps):
-            inside = bits((ea > least_a) & (eb > least_b) & (ec > least_c) & (samples > step))
+        end = at + select(samples > 0, height * pitch, 0)
+        for _ in range(n_steps):
+            inside = bits((eb > least_b) & (ec > least_c) & (eb + ec < limit) & (at < end))
             q = fma(convert(ec, float32), slope_c, fma(convert(eb, float32), slope_b, qa))
             order = load(PACKING_ORDER, inside)
             store(hit_at, n_hits, permute(at, order))
             store(hit_q, n_hits, permute(q, order))
             n_hits += count_bits(inside)
             wraps = at == row_end
-            ea += select(wraps, down_a, across_a)
             eb += select(wraps, down_b, across_b)
             ec += select(wraps, down_c, across_c)
             at += select(wraps, to_next_row, 1)
@@ -241,11 +245,10 @@ def _edge(
 
 @stage
 def _write_hits(canvas: Canvas, n_hits: int) -> None:
-    # Positive floats order as their bits do, and negative ones lose to 0.
-    depth, q = canvas.depth.reshape(-1).view(int32), canvas.hit_q.view(int32)
+    depth, q = canvas.depth, canvas.hit_q
     for hit in range(uint64(n_hits)):
         at = np.uint32(canvas.hit_at[hit])
-        depth[at] = max(depth[at], q[hit])
+        depth[0, at] = q[hit] if q[hit] > depth[0, at] else depth[0, at]
 
 
 @stage

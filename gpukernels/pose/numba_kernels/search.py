@@ -28,21 +28,21 @@ def search(
     best: HostArray,
     samples: HostArray,
     cost: HostArray,
+    elite: HostArray,
     state: HostArray,
     bones: Bones,
     canvas: Canvas,
 ) -> float:
     """Improve the pose `best` in place, and return its cost.
 
-    The scratch is `samples` (population, P), `cost` (1, population) and zeros in `state`
-    (2 D + 2, D).
+    The scratch is `samples` (population, P), `cost` (1, population), `elite`, and zeros in
+    `state` (2 D + 2, D).
     """
     n = len(strategy.step)
     covariance, factor, mean, noise = state[:n], state[n : 2 * n], state[2 * n], state[2 * n + 1]
     for i in range(n):
         mean[i] = best[strategy.entry[i]]
         covariance[i, i] = (boldness * strategy.step[i]) * (boldness * strategy.step[i])
-    elite = np.empty(len(strategy.weights), np.int64)
     best_cost = np.inf
     for generation in range(strategy.generations):
         _factorise(covariance, strategy.step, factor)

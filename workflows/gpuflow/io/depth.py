@@ -75,20 +75,22 @@ def estimate_floor(distances: HostArray) -> HostArray:
     it. Walls, and objects that the animal moves away from, keep their own distance and so vanish.
     """
     ordered = np.sort(distances, axis=0)
-    middle = np.maximum(np.isfinite(ordered).sum(axis=0) - 1, 0) // 2
-    median = np.take_along_axis(ordered, middle[None], axis=0)[0]
+    last = np.maximum(np.isfinite(ordered).sum(axis=0) - 1, 0)
+    median, far = np.take_along_axis(ordered, np.array([last // 2, last - last // 8]), axis=0)
     plane = _fit_plane(median)
-    labels, count = ndimage.label(ndimage.binary_dilation(np.abs(median - plane) > _OBJECT_HEIGHT))
+    # Where the floor showed even now and then, what stood on it was no fixture.
+    fixed = np.maximum(plane - far, median - plane) > _OBJECT_HEIGHT
+    labels, count = ndimage.label(ndimage.binary_dilation(fixed))
     visits, n_moving = np.zeros(count + 1), 0
     for frame in distances:
-        moving = ndimage.binary_opening(median - frame > _OBJECT_HEIGHT, np.ones((3, 3)))
+        moving = ndimage.binary_opening(far - frame > _OBJECT_HEIGHT, np.ones((3, 3)))
         n_moving += bool(moving.any())
         visits[np.unique(labels[ndimage.binary_dilation(moving)])] += 1
     scenery = (2 * visits < n_moving) & (2 * n_moving > len(distances))
     for label, box in enumerate(ndimage.find_objects(labels), start=1):
         scenery[label] |= _is_wall(labels[box] == label, box, labels.shape)
     scenery[0] = False
-    return np.where(scenery[labels] & np.isfinite(median), median, plane).astype(np.float32)
+    return np.where(scenery[labels] & fixed, median, plane).astype(np.float32)
 
 
 def _is_wall(shape: HostArray, box: tuple[slice, ...], image: tuple[int, ...]) -> bool:

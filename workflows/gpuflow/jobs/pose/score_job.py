@@ -1,6 +1,7 @@
 """Scoring as a reduction: parts are runs of frames, and steps are runs of candidates."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,7 +12,19 @@ from gpuflow.io.pose_results import pose_coordinates
 from gpuflow.io.readers.zarr_store import ZarrSource
 from gpuflow.io.source import Region, Source, Stamp
 from gpuflow.jobs.pose.scene import SECONDS_PER_COMPARISON, SECONDS_PER_FACE, digest
-from gpuflow.runtime import Arrays, Context, Job, Load, Memory, Output, ResultStore, Setting, Units
+from gpuflow.runtime import (
+    Accumulator,
+    Arrays,
+    Context,
+    Job,
+    Load,
+    MapJob,
+    Memory,
+    Output,
+    ResultStore,
+    Setting,
+    Units,
+)
 from gpukernels.device import Backend
 from gpukernels.device.arrays import HostArray, to_host
 from gpukernels.pose import Camera, Rig
@@ -23,12 +36,14 @@ from gpukernels.pose.rig import model_of
 
 # A shared pose is drawn once for this many frames, if they fit, so that drawing is a small share.
 _FRAMES_PER_DRAWING = 128
-_PART_BYTES = 64 << 20
+_PART_BYTES, _MOST_PARTS = 64 << 20, 256
 _FEWEST_STEPS, _SHORTEST_STEP, _STEP_SECONDS = 16, 256, 0.25
 _STEP_BYTES = 64 << 20
 _BATCH_STEPS = {"cpu": 4, "gpu": 256}
 _PASS_BYTES = {"cpu": 32 << 20, "gpu": 256 << 20}
 _COPIES_WHILE_DECODING = 3
+# With this many parts, each this quick, nothing is gained by also splitting the candidates.
+_MANY_PARTS, _QUICK_PART_SECONDS = 64, 5.0
 
 
 class Scoring(NamedTuple):
@@ -65,6 +80,13 @@ class ScoreJob(Job):
         self._stored_poses = candidates.chunks[:2] if isinstance(candidates, ZarrSource) else (1, 1)
         self.part_frames = self._choose_part_frames()
         self.step_poses = self._choose_step_poses()
+        self.n_parts = -(-source.shape[0] // self.part_frames)
+        self.pose_steps = range(-(-candidates.shape[1] // self.step_poses))
+
+    def suits_a_map(self) -> bool:
+        """Whether `ScoreMap` would do the same with far fewer tasks."""
+        seconds = self.candidates.shape[1] * self._column_seconds()
+        return self.n_parts >= _MANY_PARTS and seconds <= _QUICK_PART_SECONDS
 
     def parameters(self) -> dict[str, Any]:
         """What the client read of the input."""
@@ -72,8 +94,8 @@ class ScoreJob(Job):
 
     def cpu_seconds(self) -> float:
         """Drawing and comparing."""
-        n_parts = -(-self.source.shape[0] // self.part_frames)
-        return super().cpu_seconds() + n_parts * self.candidates.shape[1] * self._column_seconds()
+        n_columns = self.n_parts * self.candidates.shape[1]
+        return super().cpu_seconds() + n_columns * self._column_seconds()
 
     def outputs(self) -> Sequence[Output]:
         """The best of each frame, and perhaps the table."""
@@ -101,9 +123,7 @@ class ScoreJob(Job):
 
     def units(self) -> Units:
         """Every run of frames, for every run of candidates."""
-        n_parts = -(-self.source.shape[0] // self.part_frames)
-        groups = [range(part, part + 1) for part in range(n_parts)]
-        return Units(groups, -(-self.candidates.shape[1] // self.step_poses))
+        return Units([range(part, part + 1) for part in range(self.n_parts)], len(self.pose_steps))
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """The candidates' objects, and with the first step the frames'."""
@@ -152,9 +172,13 @@ class ScoreJob(Job):
         """Read runs of candidates."""
         return lambda steps: self.candidates.fetch(self.poses(parts, steps))
 
-    def start(self, parts: range, context: Context) -> "_Accumulator":
+    def start(self, parts: range, context: Context) -> Accumulator:
         """Load the frames."""
-        return _Accumulator(self, parts, context)
+        return _Accumulator(self, parts, self.read_frames(parts), context)
+
+    def read_frames(self, parts: range) -> HostArray:
+        """The frames of some parts, in mm."""
+        return self.conversion(self.source.fetch((self.frames(parts),)))
 
     def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
         """Merge two rankings of the same frames."""
@@ -185,7 +209,8 @@ class ScoreJob(Job):
         if not self._shared:
             frame_bytes += self._stored_poses[1] * self._pose_bytes
         most, chunk = max(1, _PART_BYTES // frame_bytes), run_length(self.source)
-        wanted = -(-_FRAMES_PER_DRAWING // chunk) * chunk if self._shared else chunk
+        fewest = _FRAMES_PER_DRAWING if self._shared else 1
+        wanted = -(-max(fewest, self.source.shape[0] // _MOST_PARTS) // chunk) * chunk
         fitting = most // chunk * chunk if most >= chunk else -(-chunk // -(-chunk // most))
         return min(wanted, fitting, self.source.shape[0])
 
@@ -207,12 +232,57 @@ class ScoreJob(Job):
         return drawings * drawing + self.part_frames * SECONDS_PER_COMPARISON
 
 
+class ScoreMap(MapJob, ScoreJob):
+    """For a long video: each step is one of `ScoreJob`'s parts, with all its candidates."""
+
+    def __init__(self, job: ScoreJob) -> None:
+        vars(self).update(vars(job))
+        self.n_steps = self.n_parts
+
+    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
+        """The frames' and the candidates' objects."""
+        part = range(step, step + 1)
+        yield from self.source.stamps((self.frames(part), *self.source.whole[1:]))
+        if step == 0 or not self._shared:
+            yield from self.candidates.stamps(self.poses(part, self.pose_steps))
+
+    def load(self, parts: range, steps: range) -> Load:
+        """Each pose counts once for each frame."""
+        return ScoreJob.load(self, steps, self.pose_steps)
+
+    def batch_steps(self, parts: range, backend: Backend) -> int:
+        """One run of frames at a time."""
+        return 1
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """As for a part, and the next one's frames."""
+        inner = replace(setting, batch_steps=ScoreJob.batch_steps(self, parts, setting.backend))
+        needs, ahead = super().memory(parts, inner), 4 * self.part_frames * prod(self.camera.shape)
+        return Memory({**needs.host, "the next frames": 2 * ahead}, needs.gpu)
+
+    def reader(self, parts: range, context: Context) -> Callable[[range], HostArray]:
+        """Read runs of frames."""
+        return self.read_frames
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        """Rank all candidates for a run of frames, and store them."""
+        length = ScoreJob.batch_steps(self, parts, context.backend)
+
+        def rank(part: range, frames: HostArray) -> None:
+            accumulator = _Accumulator(self, part, frames, context)
+            for first in self.pose_steps[::length]:
+                steps = self.pose_steps[first : first + length]
+                accumulator.add(steps, self.candidates.fetch(self.poses(part, steps)))
+            ScoreJob.write(self, part.start, accumulator.snapshot()[0], context.result)
+
+        return rank
+
+
 class _Accumulator:
-    def __init__(self, job: ScoreJob, parts: range, context: Context) -> None:
+    def __init__(self, job: ScoreJob, parts: range, frames: HostArray, context: Context) -> None:
         self._job, self._parts, self._result = job, parts, context.result
         scoring, view = job.scoring, view_of(job.camera, job.scoring.cull)
         engine = open_engine(context.backend, model_of(job.rig), view, context.threads)
-        frames = job.conversion(job.source.fetch((job.frames(parts),)))
         observed = engine.observe(frames, None, 1.0, error_cap(scoring.tau, job.camera.shape))
         self._n_valid = to_host(observed.n_valid)
         ranking = Ranking.empty(len(frames), scoring.top_k, job.rig.pose_length)

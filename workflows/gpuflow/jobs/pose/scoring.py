@@ -11,7 +11,7 @@ from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.pose.candidates import open_candidates
 from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene, as_input_errors
-from gpuflow.jobs.pose.score_job import ScoreJob, Scoring
+from gpuflow.jobs.pose.score_job import ScoreJob, ScoreMap, Scoring
 from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run
 from gpukernels.pose import Camera
 from gpukernels.pose.cameras import positive_number, whole_number
@@ -124,4 +124,5 @@ class _ScorePoses(Workflow):
 
     def _job(self, camera: Camera, conversion: Conversion) -> ScoreJob:
         rig = self._scene.rig
-        return ScoreJob(self.source, self._candidates, rig, camera, conversion, self._scoring)
+        job = ScoreJob(self.source, self._candidates, rig, camera, conversion, self._scoring)
+        return ScoreMap(job) if job.suits_a_map() else job
