@@ -232,7 +232,7 @@ class Running(SumJob):
     def start(self, parts, context):
         state = super().start(parts, context)
         if context.saved:
-            state.total = context.saved[0]["total"].copy()
+            state.total = np.concatenate([band["total"] for band in context.saved])
         add = state.add
         state.add = lambda steps, batch: add(steps, batch + state.total % 7)
         return state
