@@ -72,7 +72,10 @@ def advance(
         if not live:
             return
 
-        _probe(lanes, live, vectors, rules)
+        for stage in range(2):
+            _sample(lanes, live, vectors, rules, stage)
+            if stage == 0:
+                _probe(lanes, live, vectors, rules)
         _choose_moves(lanes, live, vectors, rules)
         doubtful = _look_ahead(lanes, live, cells, rules)
         while doubtful:
@@ -101,14 +104,13 @@ def advance(
 
 @_inline
 def _probe(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
-    """Heun's first sample, and the place of the second."""
+    """Keep Heun's first sample, and find the place of the second."""
     for at in range(0, live, WIDTH):
-        x, y = load(lanes.x, at), load(lanes.y, at)
-        u, v = _sample(lanes, at, vectors, x, y, rules, 0)
-        x += _nearest(u * rules.step)
-        y += _nearest(v * rules.step)
-        store(lanes.u, at, u)
-        store(lanes.v, at, v)
+        u, v = load(lanes.u, at), load(lanes.v, at)
+        x = load(lanes.x, at) + _nearest(u * rules.step)
+        y = load(lanes.y, at) + _nearest(v * rules.step)
+        store(lanes.first_u, at, u)
+        store(lanes.first_v, at, v)
         store(lanes.probe_x, at, x)
         store(lanes.probe_y, at, y)
         store(lanes.corner, at, _cell(x - HALF, y - HALF, vectors))
@@ -117,16 +119,11 @@ def _probe(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
 @_inline
 def _choose_moves(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
     """Heun's step or a piece of a rescue. A rescue with nowhere to go gives no move."""
-    for at in range(0, live, WIDTH):
-        probe_x, probe_y = load(lanes.probe_x, at), load(lanes.probe_y, at)
-        u, v = _sample(lanes, at, vectors, probe_x, probe_y, rules, 1)
-        store(lanes.u, at, load(lanes.u, at) + u)
-        store(lanes.v, at, load(lanes.v, at) + v)
-
     neighbour_shift = 0 if rules.sign > 0 else UP_SHIFT
     for at in range(0, live, WIDTH):
         x, y, countdown = load(lanes.x, at), load(lanes.y, at), load(lanes.countdown, at)
-        u, v = load(lanes.u, at), load(lanes.v, at)
+        u = load(lanes.first_u, at) + load(lanes.u, at)
+        v = load(lanes.first_v, at) + load(lanes.v, at)
         rescuing = (countdown == 0) | (u * u + v * v < 1)
 
         aim_x, aim_y = load(lanes.aim_x, at), load(lanes.aim_y, at)
@@ -230,31 +227,37 @@ def _record(lanes: Flight, live: int, deltas: HostArray) -> None:
 
 
 @_inline
-def _sample(
-    lanes: Flight, at: int, vectors: HostArray, x: Lanes, y: Lanes, rules: Rules, stage: int
-) -> tuple[Lanes, Lanes]:
-    """The field's direction at positions whose upper left cell centre is `lanes.corner`."""
-    right = _real(x - HALF & ONE - 1) * (1 / ONE)
-    down = _real(y - HALF & ONE - 1) * (1 / ONE)
-    u00, v00, u01, v01 = gather(vectors, lanes.corner, at, 0, 4)
-    u10, v10, u11, v11 = gather(vectors, lanes.corner, at, vectors.shape[1], 4)
-    u0, v0 = u00 + (u10 - u00) * down, v00 + (v10 - v00) * down
-    u1, v1 = u01 + (u11 - u01) * down, v01 + (v11 - v01) * down
-    u, v = _with_length(u0 + (u1 - u0) * right, v0 + (v1 - v0) * right, float32(rules.sign))
+def _sample(lanes: Flight, live: int, vectors: HostArray, rules: Rules, stage: int) -> None:
+    """Put the field's direction in `u` and `v`: at each line, or in stage 1 at its probe."""
+    xs, ys = (lanes.probe_x, lanes.probe_y) if stage else (lanes.x, lanes.y)
+    for at in range(0, live, WIDTH):
+        right = _real(load(xs, at) - HALF & ONE - 1) * (1 / ONE)
+        down = _real(load(ys, at) - HALF & ONE - 1) * (1 / ONE)
+        u00, v00, u01, v01 = gather(vectors, lanes.corner, at, 0, 4)
+        u10, v10, u11, v11 = gather(vectors, lanes.corner, at, vectors.shape[1], 4)
+        u0, v0 = u00 + (u10 - u00) * down, v00 + (v10 - v00) * down
+        u1, v1 = u01 + (u11 - u01) * down, v01 + (v11 - v01) * down
+        store(lanes.u, at, u0 + (u1 - u0) * right)
+        store(lanes.v, at, v0 + (v1 - v0) * right)
+    _set_lengths(lanes, live, float32(rules.sign))
     if rules.jitter > 0:
-        counter = (load(lanes.steps, at) << 1) + stage + load(lanes.key_low, at)
-        noise = _scramble(xor(_scramble(counter), load(lanes.key_high, at)))
-        u += (_real(noise & 0xFFFF) - 32767.5) * 2.0**-16 * rules.jitter
-        v += (_real(noise >> 16 & 0xFFFF) - 32767.5) * 2.0**-16 * rules.jitter
-        u, v = _with_length(u, v, float32(1))
-    return u, v
+        for at in range(0, live, WIDTH):
+            counter = (load(lanes.steps, at) << 1) + stage + load(lanes.key_low, at)
+            noise = _scramble(xor(_scramble(counter), load(lanes.key_high, at)))
+            across, along = _real(noise & 0xFFFF) - 32767.5, _real(noise >> 16 & 0xFFFF) - 32767.5
+            store(lanes.u, at, load(lanes.u, at) + across * 2.0**-16 * rules.jitter)
+            store(lanes.v, at, load(lanes.v, at) + along * 2.0**-16 * rules.jitter)
+        _set_lengths(lanes, live, float32(1))
 
 
 @_inline
-def _with_length(u: Lanes, v: Lanes, length: float32) -> tuple[Lanes, Lanes]:
-    squared = u * u + v * v
-    scale = select(squared > _VANISHING, length / sqrt(squared), 0)
-    return u * scale, v * scale
+def _set_lengths(lanes: Flight, live: int, length: float32) -> None:
+    for at in range(0, live, WIDTH):
+        u, v = load(lanes.u, at), load(lanes.v, at)
+        squared = u * u + v * v
+        scale = select(squared > _VANISHING, length / sqrt(squared), 0)
+        store(lanes.u, at, u * scale)
+        store(lanes.v, at, v * scale)
 
 
 @_inline

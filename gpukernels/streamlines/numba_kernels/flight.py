@@ -44,7 +44,7 @@ _COLUMNS = {
     "int32": "x y aim_x aim_y countdown mark flags room status probe_x probe_y "
     "move_x move_y piece next_height next_flags corner next_cell middle_cell",
     "uint32": "steps key_low key_high",
-    "float32": "u v",
+    "float32": "u v first_u first_v",
 }
 #: One record holds all lanes, so that every column lies at a fixed offset from one pointer.
 FLIGHT_DTYPE = np.dtype(
