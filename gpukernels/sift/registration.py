@@ -18,6 +18,7 @@ from gpukernels.sift.fitting import (
     Model,
     fit_transform,
     require_model,
+    transform_points,
 )
 from gpukernels.sift.matching import match
 from gpukernels.sift.plan import SiftPlan
@@ -25,7 +26,7 @@ from gpukernels.sift.polishing import Polisher, require_polishable
 from gpukernels.sift.records import Keypoints
 
 # With fewer inliers than this, the pattern of the spots may say more than their descriptors did.
-_CONVINCING_INLIERS = 30
+_CONVINCING_INLIERS = 50
 _LEASH_ERRORS, _LEAST_LEASH_PIXELS = 20, 0.5
 
 
@@ -163,7 +164,7 @@ class Aligner:
         matched = ours.positions[pairs[:, 0]], theirs.positions[pairs[:, 1]]
         fit = fit_transform(*matched, self._model, threshold=self._threshold, seed=self._seed)
         if fit.inliers.sum() < max(_CONVINCING_INLIERS, self._min_inliers):
-            fit = min([fit, *self._pattern_fits(ours, theirs)], key=self._uncertainty)
+            fit = self._best(fit, self._pattern_fits(ours, theirs), matched[0])
         figures = (len(fit.inliers), int(fit.inliers.sum()), fit.rms)
         if fit.inliers.sum() < self._min_inliers:
             status = Status.TOO_FEW_INLIERS if self.has_features(theirs) else Status.NO_FEATURES
@@ -171,7 +172,7 @@ class Aligner:
         better = None
         if self._polish:
             # A polish that strays far beyond the fit's own error has been misled.
-            leash = max(_LEAST_LEASH_PIXELS, _LEASH_ERRORS * self._uncertainty(fit)[1])
+            leash = max(_LEAST_LEASH_PIXELS, _LEASH_ERRORS * _standard_error(fit))
             better = self._polisher.refine(ours.plane, theirs.plane, fit.matrix, leash)
         matrix = fit.matrix if better is None else better
         return Registration(matrix, Status.OK, *figures, polished=better is not None)
@@ -210,7 +211,20 @@ class Aligner:
         sets = zip(ours.landmarks, theirs.landmarks, strict=True)
         return [fit for both in sets if (fit := fit_pattern(*both, self._model)) is not None]
 
-    def _uncertainty(self, fit: Fit) -> tuple[bool, float]:
-        """Orders fits: the trusted by their standard error, then the rest by their inliers."""
-        count = int(fit.inliers.sum())
-        return (True, -count) if count < self._min_inliers else (False, fit.rms / count**0.5)
+    def _best(self, fit: Fit, patterns: list[Fit], sources: Floats) -> Fit:
+        """A pattern may sharpen a trusted fit but not overrule it: it may be dust that stays put."""
+        patterns = [each for each in patterns if each.inliers.sum() >= self._min_inliers]
+        if fit.inliers.sum() >= self._min_inliers:
+            places = transform_points(fit.matrix, sources[fit.inliers])
+
+            def is_sharper(pattern: Fit) -> bool:
+                gaps = transform_points(pattern.matrix, sources[fit.inliers]) - places
+                agrees = bool(np.abs(gaps).max() < self._threshold)
+                return agrees and 2 * _standard_error(pattern) < _standard_error(fit)
+
+            patterns = list(filter(is_sharper, patterns))
+        return min(patterns, key=_standard_error, default=fit)
+
+
+def _standard_error(fit: Fit) -> float:
+    return float(np.median(fit.distances[fit.inliers]) / np.sqrt(fit.inliers.sum()))

@@ -1,6 +1,5 @@
 """Resample images through a transform, on either back end."""
 
-from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -116,18 +115,32 @@ def _ceiling(dtype: np.dtype[Any]) -> float:
 def _warp_on_cpu(
     frames: HostArray, matrices: HostArray, fill: HostArray, shape: tuple[int, ...], threads: int
 ) -> HostArray:
+    out = np.zeros(shape, fill.dtype)
+    for frame, matrix, target in zip(frames, matrices, out, strict=True):
+        for channel in np.ndindex(shape[3:]):
+            _warp_plane(frame[..., *channel], matrix, fill, target[..., *channel], threads)
+    return out
+
+
+def _warp_plane(
+    image: HostArray, matrix: HostArray, fill: HostArray, target: HostArray, threads: int
+) -> None:
     from gpukernels.sift.numba_kernels.warping import warp_rows
 
     # Numba has no float16, and would not round to a boolean.
     working = np.dtype({"e": "f4", "?": "u1"}.get(fill.dtype.char, fill.dtype.str))
-    out = np.empty(shape, working)
-    constants = (fill.astype(working), _ceiling(fill.dtype))
-    for frame, matrix, target in zip(frames, matrices, out, strict=True):
-        image = np.atleast_3d(np.require(frame, working, ["C", "A"])).view()
-        image.flags.writeable = False  # One compiled version then serves all callers.
-        work = partial(warp_rows, image, matrix, *constants, out=np.atleast_3d(target))
-        for_each_span(work, shape[1], max(1, _PIXELS_WORTH_A_THREAD // shape[2]), threads)
-    return out.astype(fill.dtype, copy=False)
+    pixels = np.require(image, working, ["C", "A"]).reshape(-1)
+    pixels.flags.writeable = False  # One compiled version then serves all callers.
+    out = np.require(target, working, ["C"])
+    how = (image.shape, matrix, fill.astype(working), _ceiling(fill.dtype))
+
+    def fill_rows(start: int, stop: int) -> None:
+        scratch = np.empty((3, out.shape[1])), np.empty((4, out.shape[1]), working)
+        warp_rows(pixels, *how, start, stop, *scratch, out)
+
+    for_each_span(fill_rows, len(out), max(1, _PIXELS_WORTH_A_THREAD // out.shape[1]), threads)
+    if out is not target:
+        target[...] = out
 
 
 def _warp_on_gpu(

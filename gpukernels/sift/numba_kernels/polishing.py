@@ -46,7 +46,8 @@ def resample(plane: HostArray, matrix: HostArray, scratch: HostArray, out: HostA
         x0, y0 = matrix[0, 1] * row + matrix[0, 2], matrix[1, 1] * row + matrix[1, 2]
         for column in range(out.shape[1]):
             x, y = matrix[0, 0] * column + x0, matrix[1, 0] * column + y0
-            if not (2 <= x < width - 5 and 2 <= y < height - 3):
+            # The rim is NaN, so stopping short of it loses nothing and keeps the loads in bounds.
+            if not (2 <= x < width - 4 and 2 <= y < height - 4):
                 out[row, column] = np.nan
                 continue
             left, top = int(x), int(y)
@@ -55,7 +56,7 @@ def resample(plane: HostArray, matrix: HostArray, scratch: HostArray, out: HostA
             columns = load(plane, at, 8) * scratch[0]
             for k in range(1, 6):
                 columns = columns + load(plane, at + k * width, 8) * scratch[k]
-            out[row, column] = total(columns * _weights(float32(x - left)))
+            out[row, column] = total(columns * _weights(float32(x - left)), 6)
 
 
 @kernel
@@ -82,7 +83,7 @@ def sum_products(
                 for x in range(32, width, 32):
                     pair = load(terms, i * pitch + x, 32) * load(terms, j * pitch + x, 32)
                     products = products + pair
-                sums[i, j] += total(products)
+                sums[i, j] += total(products, 32)
 
 
 @helper

@@ -67,19 +67,23 @@ def store(typing_context: Any, array: Any, at: Any, vector: Any) -> Any:
     return types.void(array, types.int64, vector), generate
 
 
-@intrinsic
-def total(typing_context: Any, vector: Any) -> Any:
-    """The sum of the lanes."""
+@intrinsic(prefer_literal=True)
+def total(typing_context: Any, vector: Any, count: Any) -> Any:
+    """The sum of the first `count` (a constant) lanes, whatever the others hold."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums, half = arguments[0], vector.lanes // 2
-        while half:
-            order = [lane ^ half for lane in range(vector.lanes)]
-            swap = ir.VectorType(ir.IntType(32), vector.lanes)(order)
-            sums, half = builder.fadd(sums, builder.shuffle_vector(sums, sums, swap)), half // 2
+        lanes, indices = range(vector.lanes), ir.VectorType(ir.IntType(32), vector.lanes)
+        kept = [lane + vector.lanes * (lane >= count.literal_value) for lane in lanes]
+        sums = builder.shuffle_vector(arguments[0], arguments[0].type(None), indices(kept))
+        half = vector.lanes
+        while half := half // 2:
+            swap = indices([lane ^ half for lane in lanes])
+            sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, swap))
         return builder.extract_element(sums, ir.IntType(32)(0))
 
-    return types.float32(vector), generate
+    return types.float32(vector, count), generate
 
 
 @intrinsic

@@ -1,5 +1,7 @@
 """SIFT's steps written plainly in float64, from the paper's formulas, to check the kernels by."""
 
+from itertools import permutations
+
 import numpy as np
 from scipy import ndimage
 
@@ -45,9 +47,10 @@ def quadratic_fit(dog, cell):
 
     steps = np.eye(3, dtype=int)
     slope = np.array([at(a) - at(-a) for a in steps]) / 2
-    twists = [[at(a + b) + at(-a - b) - at(a - b) - at(b - a) for b in steps] for a in steps]
-    hessian = np.array(twists) / 4
-    np.fill_diagonal(hessian, [at(a) + at(-a) - 2 * at(0) for a in steps])
+    hessian = np.diag([at(a) + at(-a) - 2 * at(0) for a in steps])
+    for i, j in permutations(range(3), 2):
+        a, b = steps[i], steps[j]
+        hessian[i, j] = (at(a + b) + at(-a - b) - at(a - b) - at(b - a)) / 4
     offset, spatial = -np.linalg.solve(hessian, slope), hessian[1:, 1:]
     is_corner = np.trace(spatial) ** 2 < 12.1 * np.linalg.det(spatial)
     return offset, abs(at(0) + slope @ offset / 2), is_corner

@@ -49,7 +49,7 @@ def test_cuda_finds_the_cpus_keypoints():
 
 def test_opencvs_keypoints_are_found():
     cv2 = pytest.importorskip("cv2")
-    # OpenCV shifts an octave that it halves from an odd size, so these sides never are odd.
+    # OpenCV mirrors the borders differently, so a few keypoints there move.
     image = photograph("gravel")[:256, :256].astype(np.uint8)
     sift = cv2.SIFT_create(enable_precise_upscale=True)
     theirs, ours = from_opencv(*sift.detectAndCompute(image, None)), detect(image)

@@ -158,3 +158,15 @@ def test_the_polish_is_not_led_off_by_the_noise_around_faint_beads(reference_noi
         found = polish(reference, image, truth @ motion(shape, shift=(0.3, -0.2)), device="cpu")
         gave_up = found is None and reference_noise < 200
         assert gave_up or corner_error(found, truth, shape) < 0.2
+
+
+def test_bright_dust_that_stays_put_does_not_overrule_the_features():
+    shape, truth = (160, 160), motion((160, 160), 3, (7, -5))
+    images = [moved(texture((200, 200), sigma=4.5) / 1.0, m, shape) for m in (np.eye(3), truth)]
+    for y, x in np.random.default_rng(0).integers(10, 150, (12, 2)):
+        for image in images:
+            image[y : y + 2, x : x + 2] += 300
+    aligner = Aligner(device="cpu", upsample=False, max_keypoints=60, value_range=(0, 255))
+    found = aligner.register(*images)
+    assert found.inliers < 50
+    assert corner_error(found.matrix, truth, shape) < 0.5

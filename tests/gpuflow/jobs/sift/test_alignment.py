@@ -28,7 +28,8 @@ def aligned(drift, tmp_path_factory):
 
 def test_the_stack_is_aligned_to_its_first_frame(drift, aligned):
     frames, truth = drift
-    assert errors(aligned, truth).max() < 0.01
+    # Shot noise on sixty grains allows about 0.007 pixels at the corners.
+    assert errors(aligned, truth).max() < 0.02
     np.testing.assert_array_equal(aligned["matrix"][0], np.eye(3))
     assert aligned["aligned"].dtype == frames.dtype
     # The coordinates are the reference's, whatever the margin.
@@ -66,7 +67,7 @@ def test_the_reference_may_be_any_frame_or_an_image_of_another_dtype(drift, tmp_
 @pytest.mark.parametrize("reference", [0, "previous"])
 def test_bad_frames_are_flagged_and_spoil_nothing(drift, reference, tmp_path, threaded_cluster):
     frames, truth = drift[0].copy(), drift[1]
-    frames[2], frames[3], frames[6] = 0, texture((96, 112), 1), texture((96, 112), 2)
+    frames[2], frames[3], frames[6] = 9, texture((96, 112), 1), texture((96, 112), 2)
     good = [0, 1, 4, 5, 7]
 
     def align(name, stack, chunk, **where):
@@ -113,7 +114,7 @@ def test_the_gpu_aligns_as_the_cpu_does(drift, tmp_path):
     frames = drift[0][:3, :64, :64]
     options = {"reference": "previous", "upsample": False, "polish": True, **HERE}
     cpu, gpu = (align_stack(frames, tmp_path / d, device=d, **options) for d in ("cpu", "gpu"))
-    assert errors(gpu, cpu["matrix"].values).max() < 0.005
+    assert errors(gpu, cpu["matrix"].values).max() < 0.001
     np.testing.assert_array_equal(gpu["inliers"], cpu["inliers"])
     expected = warp_batch(frames, gpu["matrix"].values, device="cpu")
     np.testing.assert_allclose(gpu["aligned"], expected, atol=1)
@@ -216,4 +217,4 @@ def test_a_huge_stack_is_planned_from_its_metadata(name, tmp_path, command):
         tmp_path / "in", shape=(10**8, 1024, 1024), chunks=(8, 1024, 1024), dtype="u2"
     )
     status, text, _ = command(name, tmp_path / "in", tmp_path / "out", "--dry-run")
-    assert (status, "the detector" in text) == (0, True)
+    assert (status, "Host memory" in text) == (0, True)

@@ -14,7 +14,7 @@ HERE = {"workers": 0, "quiet": True}
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
 def test_each_frame_has_the_keypoints_of_one_call(drift, where, tmp_path):
     frames = drift[0][:5, :40, :48].copy()
-    frames[2:4] = 0  # A whole step with nothing.
+    frames[2:4] = 9  # A whole step with nothing.
     mask = np.arange(48) > np.zeros((40, 1)) + 10
     options = {"upsample": False, "root_sift": True, "max_keypoints": 9, "device": where}
     stack = zarr.create_array(tmp_path / "in", data=frames, chunks=(2, 16, 48))

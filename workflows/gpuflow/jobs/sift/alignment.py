@@ -137,14 +137,13 @@ class AlignWorkflow(Workflow):
         method: Method,
         reference: int | str,
         others: Mapping[str, Source],
-        warping: Callable[[NDArray[Any]], WarpJob] | None,
+        warping: Callable[[NDArray[Any] | None], WarpJob] | None,
     ) -> None:
         self.source, self._method, self._others = source, method, others
         self._reference, self._warping = reference, warping
         unread = None if reference == "previous" else np.empty(0)
         self._foreseen_register = RegisterJob(source, method, unread)
-        unmoved = np.broadcast_to(np.eye(3), (source.shape[0], 3, 3))
-        self._foreseen_warps = [warping(unmoved)] if warping else []
+        self._foreseen_warps = [warping(None)] if warping else []
 
     def parameters(self) -> dict[str, Any]:
         """The reference, the method, and how the stack is warped."""

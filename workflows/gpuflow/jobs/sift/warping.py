@@ -76,16 +76,18 @@ def warp_stack(
 
 
 class WarpJob(FrameMap):
-    """Writes ``aligned`` and ``matrix``. `matrices` may be a broadcast view until it runs."""
+    """Writes ``aligned`` and ``matrix``. Without `matrices` it can only be planned."""
 
     name = "warp"
 
-    def __init__(self, source: Source, matrices: NDArray[Any], fill: float, margin: int) -> None:
+    def __init__(
+        self, source: Source, matrices: NDArray[Any] | None, fill: float, margin: int
+    ) -> None:
         with as_input_error():
             rows, cols, *colours = checks.image_shape(source.shape[1:])
             self.fill = fill_value(fill, checks.real_dtype(source.dtype)).item()
             self.margin = checks.whole_number("margin", margin, 0)
-        self._matrices = matrices
+        self._matrices = np.empty((0, 3, 3)) if matrices is None else matrices
         self._shape = (rows + 2 * self.margin, cols + 2 * self.margin, *colours)
         self._out_bytes = prod(self._shape) * source.dtype.itemsize
         if self._out_bytes > _MAX_CHUNK_BYTES:
@@ -122,7 +124,7 @@ class WarpJob(FrameMap):
         host = {
             **self.reading_memory(parts, setting),
             "warping and encoding": (1 + _COPIES_WHILE_ENCODING) * frames * self._out_bytes,
-            "the matrices": self._matrices.nbytes,
+            "the matrices": 9 * 8 * self.source.shape[0],
         }
         if self.source.invalid_value is not None:
             host["marking lost pixels"] = 10 * prod(self._shape)
