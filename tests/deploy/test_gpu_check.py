@@ -17,7 +17,7 @@ import pytest
 from tests.deploy.programs import DEPLOY, write_program
 
 script = SimpleNamespace(**runpy.run_path(str(DEPLOY / "gpu-check")))
-STEPS = ["devices", "tests", "memcheck", "racecheck", "cluster", "benchmark"]
+STEPS = ["devices", "tests", "memcheck", "racecheck", "cluster", "histogram_gpu"]
 ECHO = "import sys; print(*sys.argv[1:])\n"
 FAKES = {
     **{f"{name}.py": "" for name in script.NEEDED},
@@ -152,7 +152,7 @@ def test_a_failed_step_fails_the_check_and_keeps_its_figures(host):
     host.write("pytest.py", "print('CUDA tests run on: the emulator, not a GPU')")
     assert host.run() == 1
     assert not host.report["passed"]
-    assert "FAILED (tests, memcheck, racecheck, benchmark)" in host.summary
+    assert "FAILED (tests, memcheck, racecheck, histogram_gpu)" in host.summary
     assert host.report["steps"][-1]["result"] == {"rate": 7}
 
 
@@ -169,7 +169,8 @@ def test_this_checkout_fails_where_the_tests_use_the_emulator(tmp_path):
     host = Host(tmp_path, DEPLOY.parent)
     host.environment["CUDA_VISIBLE_DEVICES"] = "GPU-1eee0000"  # only the stand-in has this card
     assert host.run() == 1
-    assert (host.named("failed"), host.named("skipped")) == (["gpus"], STEPS)
+    benchmarks = sorted(script.stem for script in DEPLOY.parent.glob("benchmarks/*_gpu.py"))
+    assert (host.named("failed"), host.named("skipped")) == (["gpus"], STEPS[:-1] + benchmarks)
     assert host.log("gpus").startswith("no real GPU")
     assert "No real GPU was found" in host.summary
 
