@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels.histogram import peak_model
+
 KINDS = ("narrow", "uniform")
 MAX_BINS = 65_535
 
@@ -123,3 +125,11 @@ def _tiles(pixels: int, width: int) -> Iterator[slice]:
             width //= 2
         yield slice(start, start + width)
         start += width
+
+
+def photon_spectra(pixels: int, n_bins: int) -> tuple[NDArray[np.uint32], NDArray[np.float64]]:
+    """Spectra of 2,000 photons with shared charge in bins centred on 0, 1, ..., and their peaks."""
+    random = np.random.default_rng(0)
+    mu = random.normal(0.5 * n_bins, 0.04 * n_bins, pixels)
+    shape = peak_model(np.arange(n_bins), mu[:, None], 0.08 * n_bins, amplitude=1, sharing=0.2)
+    return random.poisson(2000 * shape / shape.sum(axis=1, keepdims=True)).astype(np.uint32), mu

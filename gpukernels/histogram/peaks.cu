@@ -61,12 +61,13 @@ __device__ __forceinline__ double guess(const Spectrum& spectrum, int n_free, Ve
     const int n_bins = spectrum.n_bins;
     double best = -HUGE_NUMBER;
     int begin = 1, size = 1;
-    for (int width = 1; 3 * width <= 2 * n_bins; width += 1 + width / 2) {
+    for (int width = 2 * n_bins / 3; width; width = 2 * width / 3) {
 #pragma unroll 1
         for (int start = 1; start < n_bins - width; start += 1 + width / 4) {
             const int stop = start + width;
-            const int before = max(start - width, 0), after = min(stop + width, n_bins);
             const double inside = spectrum.sum(start, stop);
+            if (inside <= best) continue;  // no excess is larger
+            const int before = max(start - width, 0), after = min(stop + width, n_bins);
             const double score = fmin(
                 excess(inside, width, spectrum.sum(before, start), start - before),
                 excess(inside, width, spectrum.sum(stop, after), after - stop)
@@ -151,12 +152,13 @@ __device__ __forceinline__ double whiten(const Triangle& factor, Vector& vector)
 }
 
 // Sets the step from fit.at, and returns the fall in deviance that the quadratic model expects.
-// A parameter that would go below zero is held there, and the others are solved for again.
-__device__ __forceinline__ double solve(
-    const Fit& fit, int n_free, double damping, u32& free, Vector& step
-) {
+// A parameter that the gradient presses against zero is held there. So is the first that the step
+// would take below zero, and then the others are solved for again.
+__device__ __forceinline__ double solve(const Fit& fit, int n_free, double damping, Vector& step) {
     const auto information = [&](int a, int b) { return fit.information[max(a, b)][min(a, b)]; };
-    for (free = (1u << n_free) - 1;;) {
+    u32 free = (1u << n_free) - 1;
+    EACH(row, STEP, N) if (fit.at[row] == 0 && fit.score[row] < 0) free &= ~(1u << row);
+    while (true) {
         Triangle factor;
         factorise(fit, free, damping, factor);
         EACH(row, 0, N) {
@@ -171,16 +173,14 @@ __device__ __forceinline__ double solve(
             EACH(outer, row + 1, N) step[row] -= factor[outer][row] * step[outer];
             step[row] *= factor[row][row];
         }
-        // Hold the one that reaches zero first; of those at zero, one that the gradient presses on.
         int first = 0;
         double soonest = 1;
         EACH(row, STEP, N) {
             const double at = fit.at[row];
             if (!(free >> row & 1)) {
                 step[row] = -at;
-            } else if (at + step[row] < 0) {
-                const double share = at / -step[row] - (at == 0 && fit.score[row] < 0);
-                if (share < soonest) first = row, soonest = share;
+            } else if (at + soonest * step[row] < 0) {
+                first = row, soonest = at / -step[row];
             }
         }
         if (!first) break;
@@ -197,7 +197,7 @@ __device__ __forceinline__ double solve(
 // Moves fit.at to the optimum, and returns whether it got there. Keeping a second Fit to fall
 // back on would spill registers, so after a failed step the last good point is evaluated again.
 __device__ __forceinline__ bool maximise(
-    const Spectrum& spectrum, int n_free, Fit& fit, u32& free, double& deviance
+    const Spectrum& spectrum, int n_free, Fit& fit, double& deviance
 ) {
     const double last_bin = spectrum.n_bins - 1;
     double expected = 0, damping = 0;
@@ -224,7 +224,7 @@ __device__ __forceinline__ bool maximise(
         is_retreat = false;
 #pragma unroll 1
         for (int is_damped = 0; is_damped <= (damping != 0); ++is_damped) {
-            expected = solve(fit, n_free, is_damped * damping, free, step);
+            expected = solve(fit, n_free, is_damped * damping, step);
             if (is_damped) break;
             if (fabs(expected) < TOLERANCE) return true;
             const bool is_inside = 0 < best[MU] && best[MU] < last_bin;
@@ -243,11 +243,11 @@ __device__ __forceinline__ bool maximise(
 
 // The public parameters, and their errors by propagating the covariance.
 __device__ __forceinline__ void report(
-    const Fit& fit, u32 free, int n_bins, double first_center, double bin_width,
+    const Fit& fit, int n_free, int n_bins, double first_center, double bin_width,
     double (&result)[N_OUTPUTS]
 ) {
     Triangle factor;
-    factorise(fit, free, 0, factor);
+    factorise(fit, (1u << n_free) - 1, 0, factor);
     // Each depends on two fitted parameters at most, which are given with their derivatives.
     const auto put = [&](int output, double value, int one, double by_one, int two, double by_two) {
         Vector gradient;
@@ -308,10 +308,9 @@ __global__ void __launch_bounds__(64, 4) fit_pixels(
         Fit fit;
         const double contrast = guess(spectrum, n_free, fit.at);
         if (contrast >= MIN_CONTRAST * MIN_CONTRAST) {
-            u32 free;
             double deviance;
-            const bool converged = maximise(spectrum, n_free, fit, free, deviance);
-            report(fit, free, n_bins, first_center, bin_width, result);
+            const bool converged = maximise(spectrum, n_free, fit, deviance);
+            report(fit, n_free, n_bins, first_center, bin_width, result);
             result[N_OUTPUTS - 1] = fmax(deviance, 0.0);
             outcome = judge(fit.at, result[N + AMPLITUDE], n_bins, converged);
         }

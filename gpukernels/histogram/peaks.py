@@ -38,8 +38,8 @@ class PeakFit(NamedTuple):
     mu, sigma, amplitude, sharing, p0, p1
         The arguments of `peak_model`, in the units of the axis and counts per bin.
     mu_error, sigma_error, amplitude_error, sharing_error, p0_error, p1_error
-        Standard errors, from Fisher's information. What the model leaves out, or what ends on
-        its bound of zero, is taken as known.
+        Standard errors, from Fisher's information. They ignore that the step and the background
+        cannot be negative, so they err on the large side where those are near zero.
     chi2
         The likelihood-ratio chi-squared: twice the log of the ratio to a perfect model.
     status

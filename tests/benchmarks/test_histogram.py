@@ -1,6 +1,8 @@
 import json
 import sys
 
+import histogram_aare
+import histogram_calibration_gpu
 import histogram_cpu
 import histogram_gpu
 import histogram_memory
@@ -106,8 +108,23 @@ def test_gpu_check_passes_and_gives_no_rates(tmp_path):
         pytest.param("emulated", marks=[pytest.mark.cuda, pytest.mark.emulator]),
     ],
 )
-def test_gpu_figures_need_a_real_card(reason, tmp_path, capsys):
+@pytest.mark.parametrize("script", [histogram_gpu, histogram_calibration_gpu])
+def test_gpu_figures_need_a_real_card(script, reason, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
-        histogram_gpu.main(["--json", str(tmp_path / "report.json")])
+        script.main(["--json", str(tmp_path / "report.json")])
     assert reason in capsys.readouterr().err
     assert not (tmp_path / "report.json").exists()
+
+
+@pytest.mark.cuda
+def test_calibration_check_passes_and_gives_no_rates(tmp_path):
+    histogram_calibration_gpu.main(["--check", "--json", str(tmp_path / "report.json")])
+    tables = json.loads((tmp_path / "report.json").read_text())["tables"]
+    assert [(title, len(rows)) for title, rows in tables.items()] == [("results agree", 4)]
+
+
+def test_aare_gives_the_same_answers(tmp_path):
+    pytest.importorskip("aare", reason="aare is not installed; it needs Python 3.12")
+    sizes = ["--frames", "200", "--rows", "8", "--cols", "50", "--fit-pixels", "50"]
+    histogram_aare.main([*sizes, "--repeats", "1", "--json", str(tmp_path / "report.json")])
+    assert len(json.loads((tmp_path / "report.json").read_text())["targets"]) == 4

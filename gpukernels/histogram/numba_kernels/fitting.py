@@ -40,8 +40,11 @@ from gpukernels.histogram.model import (
 # Sums may be reordered, but NaN must keep its meaning.
 _FAST = {"contract", "reassoc", "nsz"}
 _kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath=_FAST)
-_helper = njit(error_model="numpy", fastmath=_FAST, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-# In the order written, and inlined by LLVM.
+# Helpers allocate nothing, so they can do without reference counting and Python wrappers.
+_BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_over_bins = njit(error_model="numpy", fastmath=_FAST, **_BARE)
+# Loops over six parameters would only lose by being vectorised.
+_helper = njit(error_model="numpy", fastmath={"contract"}, **_BARE)
 _scalar = njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
 
 _MAX_U = 9.0
@@ -96,7 +99,8 @@ def fit_pixels(
             outcome, contrast = FitStatus.NO_PEAK, _guess(running, n_free, fitted)
         if contrast >= MIN_CONTRAST**2:
             converged = _maximise(spectrum, n_free, scratch, vectors, information, factor, result)
-            _report(fitted, factor, n_free, n_bins, first_center, bin_width, vectors[1], result)
+            _factorise(information, (1 << n_free) - 1, 0.0, factor)
+            _report(fitted, factor, n_bins, first_center, bin_width, vectors[1], result)
             outcome = _judge(fitted, result, n_bins, converged)
             if outcome != FitStatus.OK and contrast < PLAIN_CONTRAST**2:
                 outcome = FitStatus.NO_PEAK
@@ -129,19 +133,21 @@ def _guess(running: HostArray, n_free: int, guess: HostArray) -> float:
     """Start from the box of bins that stands out most from both neighbours; return its excess."""
     n_bins = len(running) - 1
     best, begin, size = -np.inf, 1, 1
-    width = 1
-    while 3 * width <= 2 * n_bins:
+    width = 2 * n_bins // 3
+    while width:
         for start in range(1, n_bins - width, 1 + width // 4):
             stop = start + width
-            before, after = max(start - width, 0), min(stop + width, n_bins)
             inside = running[stop] - running[start]
+            if inside <= best:  # No excess is larger, so wide boxes rule out most narrow ones.
+                continue
+            before, after = max(start - width, 0), min(stop + width, n_bins)
             score = min(
                 _excess(inside, width, running[start] - running[before], start - before),
                 _excess(inside, width, running[after] - running[stop], after - stop),
             )
             if score > best:
                 best, begin, size = score, start, width
-        width += 1 + width // 2
+        width = 2 * width // 3
     below, above = max(begin - size // 2, 1), min(begin + size + size // 2, n_bins - 1)
     left, right = running[below] / below, (running[n_bins] - running[above]) / (n_bins - above)
     inside = (running[begin + size] - running[begin]) / size
@@ -179,7 +185,7 @@ def _log(value: float) -> float:
     return float(np.int32(exponent) * _LOG_2 + s * _horner(_ATANH_SERIES, s * s))
 
 
-@_helper
+@_over_bins
 def _deviance(spectrum: HostArray, at: HostArray, scratch: HostArray) -> float:
     """Twice the log-likelihood ratio to a perfect model. Leaves what `_score` needs in scratch."""
     n_bins, mu, inverse_sigma = uint64(len(spectrum)), at[MU], 1 / at[SIGMA]
@@ -203,7 +209,7 @@ def _deviance(spectrum: HostArray, at: HostArray, scratch: HostArray) -> float:
     return 2 * total
 
 
-@_helper
+@_over_bins
 def _score(
     spectrum: HostArray, at: HostArray, scratch: HostArray, score: HostArray, information: HostArray
 ) -> None:
@@ -236,16 +242,17 @@ def _factorise(information: HostArray, free: int, damping: float, factor: HostAr
 
     The others, and any that the data cannot tell from those before it, get a column of zeros.
     """
-    for row in range(N_PARAMETERS):
-        for column in range(row + 1):
-            rest = information[row, column] * (1 + damping if row == column else 1.0)
+    for column in range(N_PARAMETERS):
+        rest = information[column, column] * (1 + damping)
+        for inner in range(column):
+            rest -= factor[column, inner] ** 2
+        is_known = free >> column & 1 and rest > 1e-12 * information[column, column]
+        factor[column, column] = inverse = 1 / math.sqrt(rest) if is_known else 0.0
+        for row in range(column + 1, N_PARAMETERS):
+            rest = information[row, column]
             for inner in range(column):
                 rest -= factor[row, inner] * factor[column, inner]
-            if column < row:
-                factor[row, column] = rest * factor[column, column]
-            else:
-                is_known = free >> row & 1 and rest > 1e-12 * information[row, row]
-                factor[row, row] = 1 / math.sqrt(rest) if is_known else 0.0
+            factor[row, column] = rest * inverse
 
 
 @_helper
@@ -253,9 +260,10 @@ def _whiten(factor: HostArray, vector: HostArray) -> float:
     """Forward substitution in place. Returns the vector's squared length under the covariance."""
     length = 0.0
     for row in range(N_PARAMETERS):
+        rest = vector[row]
         for inner in range(row):
-            vector[row] -= factor[row, inner] * vector[inner]
-        vector[row] *= factor[row, row]
+            rest -= factor[row, inner] * vector[inner]
+        vector[row] = rest * factor[row, row]
         length += vector[row] ** 2
     return length
 
@@ -272,37 +280,42 @@ def _solve(
 ) -> float:
     """The step from `at`. Returns the fall in deviance that the quadratic model expects of it.
 
-    A parameter that would go below zero is held there, and the others are solved for again.
+    A parameter that the gradient presses against zero is held there. So is the first that the step
+    would take below zero, and then the others are solved for again.
     """
     free = (1 << n_free) - 1
+    for row in range(STEP, n_free):
+        if at[row] == 0 and score[row] < 0:
+            free &= ~(1 << row)
     while True:
         _factorise(information, free, damping, factor)
         for row in range(N_PARAMETERS):
             step[row] = score[row]
-            for held in range(STEP, n_free):
-                step[row] += 0.0 if free >> held & 1 else information[row, held] * at[held]
+        for held in range(STEP, N_PARAMETERS):
+            if at[held] and not free >> held & 1:
+                for row in range(N_PARAMETERS):
+                    step[row] += information[held, row] * at[held]
         _whiten(factor, step)
         for row in range(N_PARAMETERS - 1, -1, -1):
+            rest = step[row]
             for outer in range(row + 1, N_PARAMETERS):
-                step[row] -= factor[outer, row] * step[outer]
-            step[row] *= factor[row, row]
-        # Hold the one that reaches zero first; of those at zero, one that the gradient presses on.
+                rest -= factor[outer, row] * step[outer]
+            step[row] = rest * factor[row, row]
         first, soonest = 0, 1.0
         for row in range(STEP, n_free):
             if not free >> row & 1:
                 step[row] = -at[row]
-            elif at[row] + step[row] < 0:
-                share = at[row] / -step[row] - (at[row] == 0 and score[row] < 0)
-                if share < soonest:
-                    first, soonest = row, share
+            elif at[row] + soonest * step[row] < 0:
+                first, soonest = row, at[row] / -step[row]
         if not first:
             break
         free &= ~(1 << first)
     fall = 0.0
     for row in range(N_PARAMETERS):
-        fall += 2 * step[row] * score[row]
+        rest = 2 * score[row]
         for column in range(N_PARAMETERS):
-            fall -= step[row] * information[row, column] * step[column]
+            rest -= information[row, column] * step[column]
+        fall += step[row] * rest
     return fall
 
 
@@ -316,7 +329,7 @@ def _maximise(
     factor: HostArray,
     result: HostArray,
 ) -> bool:
-    """Move ``vectors[0]`` to the optimum, leaving `factor` there and chi2 in `result`."""
+    """Move ``vectors[0]`` to the optimum, leaving `information` there and chi2 in `result`."""
     fitted, trial, score, step = vectors[0], vectors[1], vectors[2], vectors[3]
     last_bin = len(spectrum) - 1.0
     deviance, expected, damping = np.inf, 0.0, 0.0
@@ -356,7 +369,6 @@ def _maximise(
 def _report(
     fitted: HostArray,
     factor: HostArray,
-    n_free: int,
     n_bins: int,
     first_center: float,
     bin_width: float,

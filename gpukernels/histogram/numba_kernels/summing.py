@@ -46,20 +46,24 @@ def sum_darks(
             scale[column] = math.ldexp(1.0, -DIGIT_BITS * level[at + column])
         for frame in range(uint64(len(frames))):
             prefetch_ahead(frames, frame, first)
+            unclaimed = int(width)
             for stage in range(uint64(n_stages)):
                 lowest, highest, offset = -np.inf, np.inf, 0.0
                 if n_stages > 1:
                     offset = (stage + stage // uint64(2)) * float(ADC_RANGE)
                     lowest, highest = offset - 1, offset + ADC_RANGE
-                any_valid = False
+                n_valid = 0
                 for column in range(width):
                     sample = np.float64(frames[frame, at + column])
                     is_valid = (sample > lowest) & (sample < highest) & (sample != invalid)
-                    any_valid |= is_valid
+                    n_valid += is_valid
                     sums[stage, 0, column] += 1.0 if is_valid else 0.0
                     digits[0, column] = (sample - offset if is_valid else 0.0) * scale[column]
-                if any_valid:
+                if n_valid:
                     _add_digits(digits, width, sums, stage)
+                unclaimed -= n_valid
+                if not unclaimed:
+                    break
         for stage in range(uint64(n_stages)):
             for term in range(uint64(n_terms)):
                 for column in range(width):
@@ -71,6 +75,11 @@ def sum_darks(
 def _add_digits(digits: HostArray, width: uint64, sums: HostArray, stage: uint64) -> None:
     """Split the scaled samples in ``digits[0]``, and add all their terms but the count."""
     one, n_digits = uint64(1), uint64(len(digits) - 1)
+    if n_digits == one:  # an 8- or 16-bit sample is its own digit
+        for column in range(width):
+            sums[stage, 1, column] += digits[0, column]
+            sums[stage, 2, column] += digits[0, column] * digits[0, column]
+        return
     term = n_digits + one
     for j in range(n_digits):
         for column in range(width):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 import xarray as xr
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -238,6 +239,18 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, m
     with pytest.raises(gpuflow.InputError, match=message):
         histogram(**options)
     assert [path.name for path in tmp_path.iterdir()] == ["short.bin"]
+
+
+def test_a_map_file_is_cut_to_the_roi():
+    np.save("mean.npy", MEAN)
+    result = histogram(pedestal="mean.npy", roi=((2, 4), (3, 9)))
+    assert_histogram(result, (FRAMES - MEAN)[:, 2:4, 3:9], **BINS)
+
+
+def test_maps_too_large_to_hold_are_refused():
+    zarr.create_array("vast.zarr", shape=(1, 10**5, 10**5), dtype="u2", chunks=(1, 4000, 4000))
+    with pytest.raises(gpuflow.InputError, match="100,000 x 100,000 exceed the limit"):
+        histogram("vast.zarr", pedestal=0)
 
 
 def test_a_dark_run_needs_frames():

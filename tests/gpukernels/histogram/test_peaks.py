@@ -83,6 +83,11 @@ def test_quoted_errors_match_the_scatter(spectrum):
     assert 0.94 < pulls.std() < 1.08
 
 
+def test_noise_is_not_taken_for_a_peak():
+    flat = np.random.default_rng(0).poisson([[[0.5]], [[7]]], (2, 4000, 100))
+    assert (fit_peaks(flat, AXIS, device="cpu").status == FitStatus.NO_PEAK).all()
+
+
 def awkward_spectra():
     rng = np.random.default_rng(2)
     peak = expected_counts(X, 150, 8, 100, 0.2)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 MapLike: TypeAlias = "xr.Dataset | PathLike | ArrayLike"
 Planes: TypeAlias = NDArray[np.float64]
 
+MAX_PIXELS = 1 << 27
+
 # For each option, the array of a result that serves, and the command that makes one.
 _IN_RESULTS = {
     "pedestal": ("pedestal", "pedestal"),
@@ -28,6 +30,15 @@ _IN_RESULTS = {
     "gain": ("gain", "fit-peaks --energy"),
     "mask": ("bad_pixels", "fit-peaks"),
 }
+
+
+def require_room_for_maps(rows: int, cols: int) -> None:
+    """Maps are held whole, by the client and by each worker."""
+    if rows * cols > MAX_PIXELS:
+        raise InputError(
+            f"Maps of {rows:,} x {cols:,} exceed the limit of {MAX_PIXELS:,} pixels; "
+            "work on a region of interest at a time."
+        )
 
 
 def digest(values: NDArray[Any] | None) -> str | None:
@@ -57,6 +68,7 @@ class MapReader:
         """The map of one option: a result, a number, an array or a file."""
         if given is None:
             return None
+        require_room_for_maps(*self._shape)
         if (result := self.result(option, given)) is not None:
             return self.from_result(option, result, _IN_RESULTS[option][0])
         if isinstance(given, Real):
@@ -64,7 +76,7 @@ class MapReader:
         if isinstance(given, str | os.PathLike):
             source = self.sources[option] = self._open(os.fspath(given))
             self._check_shape(option, source.shape, source.location)
-            values = source.fetch(source.whole)
+            values = self._fetch(source)
         else:
             try:
                 masked = np.ma.asarray(given).astype(float, casting="same_kind")
@@ -76,8 +88,8 @@ class MapReader:
                 ) from None
             values = values[None] if values.ndim == 2 else values
             self._check_shape(option, values.shape, "The array")
-        if values.shape[1:] != self._shape:
-            values = values[:, self._rows[:, None], self._cols]
+            if values.shape[1:] != self._shape:
+                values = values[:, self._rows[:, None], self._cols]
         return np.array(values, np.float64, order="C")
 
     def result(self, option: str, given: "MapLike | None") -> "xr.Dataset | None":
@@ -114,6 +126,13 @@ class MapReader:
         with naming_damage(result):
             chosen = array.compute().sel(row=self._rows, col=self._cols)
         return np.array(chosen, np.float64, order="C").reshape(-1, *self._shape)
+
+    def _fetch(self, source: Source) -> NDArray[Any]:
+        if source.shape[1:] == self._shape:
+            return source.fetch(source.whole)
+        rows, cols = (slice(int(at.min()), int(at.max()) + 1) for at in (self._rows, self._cols))
+        box = source.fetch((source.whole[0], rows, cols))
+        return box[:, self._rows[:, None] - rows.start, self._cols - cols.start]
 
     def _open(self, path: str) -> Source:
         system, name = filesystem(absolute(path)) if path.lower().endswith(".bin") else (None, "")

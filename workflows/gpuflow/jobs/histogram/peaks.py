@@ -15,7 +15,7 @@ from gpuflow.io.result import ResultStore, as_dataset, naming_damage, open_resul
 from gpuflow.io.source import Source
 from gpuflow.jobs.histogram.bad_pixels import BadPixel, Limits, find_bad_pixels
 from gpuflow.jobs.histogram.fitting import FitJob
-from gpuflow.jobs.histogram.maps import MapLike, MapReader, digest
+from gpuflow.jobs.histogram.maps import MapLike, MapReader, digest, require_room_for_maps
 from gpuflow.jobs.histogram.selection import as_input_errors
 from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels.histogram import Axis, FitStatus
@@ -269,6 +269,7 @@ def _read_maps(
     histogram: "xr.Dataset", pedestal: "MapLike | None", noise: "MapLike | None"
 ) -> tuple[Maps, Mapping[str, Source]]:
     """Stage 0's maps: those that the histogram carries, and over them those of the options."""
+    require_room_for_maps(*histogram["counts"].shape[:2])
     with naming_damage(histogram):
         maps = {k: np.array(histogram[k], np.float64) for k in _OF_HISTOGRAM if k in histogram}
     rows, cols = (histogram[dim].to_numpy() for dim in _PIXELS)

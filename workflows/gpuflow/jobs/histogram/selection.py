@@ -108,6 +108,7 @@ class Cropped(Source):
         self._source, self._rows, self._cols = source, rows, cols
         self.location, self.dtype, self.parallel = source.location, source.dtype, source.parallel
         self.invalid_value, self.warnings = source.invalid_value, source.warnings
+        self.attrs = source.attrs
         self.shape = (source.shape[0], len(rows), len(cols))
         # Off the chunks' grid, any cut would decode a chunk twice. They then count as one.
         self.chunks = (
