@@ -107,7 +107,7 @@ def regress(cases: Sequence[tuple[Example, Cues]], start: Mapping[str, float]) -
     def bounds(name: str) -> tuple[float | None, float | None]:
         floor, sign = _FLOORS.get(name, 0), weights.AT_FIRST_SIGHT.get(name) or start[name]
         return (
-            (None, None) if name in _EITHER_SIGN else (floor, None) if sign > 0 else (None, -floor)
+            (None, None) if name in _EITHER_SIGN else (floor, None) if sign >= 0 else (None, -floor)
         )
 
     found = minimize(loss, list(start.values()), jac=True, bounds=list(map(bounds, start)))

@@ -10,7 +10,7 @@
 // The mask is read once and the labels are written once; all else works on bits and runs. The
 // smaller root always wins, so a root is its region's first run and ranking the roots gives
 // SciPy's numbering, whatever order the threads ran in.
-#include "collectives.cuh"
+#include "../device/collectives.cuh"
 
 constexpr u32 SCAN_ITEMS = 8;
 

@@ -1,6 +1,6 @@
 // Sampling a guide under masks, both given as runs. tables.py describes the arrays.
 // Only integers are summed, so the order of the atomics changes nothing.
-#include "collectives.cuh"
+#include "../device/collectives.cuh"
 
 constexpr i32 UNDECIDED = 4;
 constexpr u32 N_FIELDS = 9;

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import whole_number
 from gpukernels.device import Device, select_backend
 from gpukernels.device.arrays import (
     Array,
@@ -155,7 +156,9 @@ def pack_requests(
         if is_device_array(request.shift):
             resident[number] = _device_shifts("shift", request.shift, (2,))
         shift = (0, 0) if number in resident else _integers("shift", request.shift, (2,))
-        flags = _flags("ignore", request.ignore), _flags("require", request.require)
+        flags = [
+            whole_number(name, getattr(request, name), 0, 255) for name in ("ignore", "require")
+        ]
         rows.append((first, first + len(masks[-1]), *shift, *flags, bool(request.by_label)))
         first += len(masks[-1])
     table, runs = np.array(rows, np.int64).reshape(-1, 7), np.concatenate(masks)
@@ -190,12 +193,6 @@ def _integers(name: str, given: Any, shape: tuple[int, ...]) -> HostArray:
     if array.dtype != np.int32 and not -INT32_MAX <= array.min() <= array.max() <= INT32_MAX:
         raise ValueError(f"{name} must fit 32 bits; {array.min()} to {array.max()} overflows.")
     return array.astype(np.int64)
-
-
-def _flags(name: str, bits: object) -> int:
-    if not isinstance(bits, Integral) or not 0 <= int(bits) <= 255:
-        raise ValueError(f"{name} must be flag bits from 0 to 255, not {bits!r}.")
-    return int(bits)
 
 
 def _device_shifts(name: str, shifts: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:

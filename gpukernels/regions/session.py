@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import whole_number
 from gpukernels.device import Device
 from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
 from gpukernels.regions import cuda_sampling
@@ -75,11 +76,10 @@ class Session:
         max_results: int = 4096,
         warn: bool = True,
     ) -> None:
-        if min(max_guides, max_guide_bytes, max_results) < 0:
-            raise ValueError("The bounds of a session's caches must be 0 or more.")
         self._router = Router(device, warn)
-        self._max_guides, self._max_guide_bytes = max_guides, max_guide_bytes
-        self._max_results = max_results
+        self._max_guides = whole_number("max_guides", max_guides, 0)
+        self._max_guide_bytes = whole_number("max_guide_bytes", max_guide_bytes, 0)
+        self._max_results = whole_number("max_results", max_results, 0)
         # Numbers stand for guides in the keys, so that a result keeps no guide alive.
         self._numbers: WeakKeyDictionary[Guide, int] = WeakKeyDictionary()
         self._unused_numbers = count()

@@ -4,7 +4,7 @@
 //            place of the guide, inside a frame of zeros
 //   windows  (n, 4)  x0, y0, x1, y1
 //   best     (n)     merit, nearness and place of the best shift, packed so that the largest wins
-#include "collectives.cuh"
+#include "../device/collectives.cuh"
 
 constexpr u32 POINTS_ON = 5, POINTS_BESIDE = 4, GAIN_PER_POINT = 200, COST_PER_PIXEL = 3;
 constexpr u32 BLOCK = 256, ROWS_PER_THREAD = 8, PIXELS_PER_THREAD = 8;

@@ -1,12 +1,12 @@
 """`find_shifts`: the public interface and validation, for both back ends."""
 
 from contextlib import nullcontext
-from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import whole_number
 from gpukernels.device import Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array, to_host
 from gpukernels.regions import cuda_shifts
@@ -93,9 +93,8 @@ def check_search(
         raise ValueError(f"guide_lines must have the shape {ours.shape}, not {theirs.shape}.")
     if ours.size > _MAX_PIXELS or max(ours.shape) > _MAX_SIDE:
         raise ValueError(f"A frame of {ours.shape} is too large to search; work on tiles.")
-    for name, value, limit in (("margin", margin, INT32_MAX), ("reach", reach, MAX_REACH)):
-        if not isinstance(value, Integral) or not 0 <= value <= limit:
-            raise ValueError(f"{name} must be a whole number from 0 to {limit}, not {value!r}.")
+    margin = whole_number("margin", margin, 0, INT32_MAX)
+    whole_number("reach", reach, 0, MAX_REACH)
     table = to_host(boxes)
     if not table.size:
         table = np.zeros((0, 4), np.int32)
@@ -105,5 +104,5 @@ def check_search(
         initial=0
     ) > INT32_MAX:
         raise ValueError("Each box must be 32-bit (x0, y0, x1, y1) with x0 <= x1 and y0 <= y1.")
-    widened = table.astype(np.int64) + int(margin) * np.array([-1, -1, 1, 1])
+    widened = table.astype(np.int64) + margin * np.array([-1, -1, 1, 1])
     return ours, theirs, widened.clip(0, ours.shape[::-1] * 2).astype(np.int32, order="C")

@@ -9,24 +9,13 @@ import numpy as np
 from numba import njit
 from numpy import int32, uint32, uint64
 
+from gpukernels._lanes import WIDTH, count_bits, store
 from gpukernels.device.arrays import HostArray
-from gpukernels.regions.numba_kernels.bits import (
-    LANES,
-    WORD,
-    count_bits,
-    lowest_bit,
-    nonzero_bits,
-    store_lanes,
-)
+from gpukernels.regions.numba_kernels.bits import WORD, lowest_bit, nonzero_bits
 
 _kernel = njit(nogil=True, cache=True, error_model="numpy")
-_ZERO, _ONE, _TOP, _WORD, _LANES = (
-    uint64(0),
-    uint64(1),
-    uint64(WORD - 1),
-    uint64(WORD),
-    uint64(LANES),
-)
+_ZERO, _ONE = uint64(0), uint64(1)
+_WORD, _TOP, _LANES = uint64(WORD), uint64(WORD - 1), uint64(WIDTH)
 
 
 @_kernel
@@ -171,8 +160,8 @@ def write_labels(runs: HostArray, run_labels: HostArray, cols: int, labels: Host
 
 @njit(inline="always")
 def _overfill(labels: HostArray, start: np.uint64, stop: np.uint64, value: np.int32) -> None:
-    store_lanes(labels, start, value)
+    store(labels, start, value)
     at = start + _LANES
     while at < stop:
-        store_lanes(labels, at, value)
+        store(labels, at, value)
         at += _LANES

@@ -119,7 +119,7 @@ def test_a_guide_keeps_no_link_to_its_arrays():
         (Request(MASK, (2**70, 0)), "overflows"),
         (Request(MASK, (0.5, 0)), "integers"),
         (Request([0, 1, 2]), r"shape \(n, 3\)"),
-        (Request(MASK, ignore=256), "flag bits"),
+        (Request(MASK, ignore=256), "ignore must be a whole number from 0 to 255"),
         (MASK, "must be a Request"),
     ],
 )

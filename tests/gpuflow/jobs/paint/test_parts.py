@@ -4,9 +4,12 @@ from PIL import Image, ImageDraw
 
 from gpuflow.jobs.paint.closing import find_territories
 from gpuflow.jobs.paint.ink import MAIN, PAPER, read_ink
+from gpuflow.jobs.paint.motion import estimate_motions, load_opencv
 from gpuflow.jobs.paint.schedule import schedule
+from gpuflow.jobs.paint.sheet import Sheet
 from gpuflow.jobs.paint.traces import recolour_traces
 from gpukernels.regions import Session
+from tests.gpuflow.jobs.paint.drawing import walk
 
 
 def kinds_of(*colours, threshold=0.0):
@@ -51,11 +54,22 @@ def test_thin_regions_survive_closing_and_holes_do_not():
     assert territories.max() == 1
 
 
+def test_the_flow_does_not_depend_on_the_number_of_threads():
+    with Session("cpu") as session:
+        pens = [read_ink(drawing).kinds for drawing in walk(2)[0]]
+        sheets = [Sheet(find_territories(kinds, 2, session), kinds) for kinds in pens]
+    flows = []
+    for threads in (3, 1):
+        load_opencv().setNumThreads(threads)
+        flows.append([there.flow for there, _ in estimate_motions(*sheets)])
+    np.testing.assert_array_equal(*flows)
+
+
 def test_drawings_are_painted_outwards_from_the_keys():
     plan = schedule({frame: str(frame) for frame in range(9)}, {1, 7})
     assert plan.order == [0, 2, 6, 8, 3, 5, 4]
-    assert plan.guides[4] == [1, 2, 3, 5, 6, 7]
-    assert plan.guides[0] == [1, 2]
+    assert plan.guides[4] == {1: 3, 2: 2, 3: 1, 5: 1, 6: 2, 7: 3}
+    assert plan.guides[0] == {1: 1, 2: 2}
 
 
 def test_repeats_follow_their_first_drawing_or_their_nearest_key():

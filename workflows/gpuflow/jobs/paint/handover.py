@@ -18,6 +18,8 @@ from gpuflow.jobs.paint.sheet import Floats, Graph, Indices
 # Rounds of looking at the neighbours' colours, in each pass over the cut.
 _ROUNDS = (4, 2, 2)
 _A_KEY_IS_SURE = 0.9
+# A far key may match well and yet be wrong, as when a wheel has turned by one spoke.
+_STEPS_OF_FULL_SAY = 2
 
 
 class Doubt(IntEnum):
@@ -62,14 +64,16 @@ def hand_over(
                 for guide in plan.guides[target]
                 if guide in beliefs
             }
+            steps = np.array([plan.guides[target][guide] for guide in matches])
             for _ in range(rounds):
-                belief = _pool(_odds(matches, beliefs))
+                belief = _pool(_odds(matches, beliefs), steps)
                 for guide, match in matches.items():
                     match.reconsider(belief, beliefs[guide])
             scores |= {(target, guide): match.scores for guide, match in matches.items()}
             odds = _odds(matches, beliefs)
-            beliefs[target] = _pool(odds)
-            verdicts[target] = _judge(odds, [guide in key_colours for guide in matches])
+            beliefs[target] = _pool(odds, steps)
+            is_key = [guide in key_colours for guide in matches]
+            verdicts[target] = _judge(beliefs[target], odds, is_key)
     return verdicts
 
 
@@ -79,19 +83,20 @@ def _odds(matches: Mapping[int, Match], beliefs: Mapping[int, Floats]) -> Floats
     return np.asarray(odds + 1 / odds.shape[2])
 
 
-def _pool(odds: Floats) -> Floats:
+def _pool(odds: Floats, steps: Indices) -> Floats:
     """A geometric mean, in which a guide counts for more the better it matches the region.
 
     A product would count the keys again for each drawing that their colours came through.
     """
     totals = odds.sum(axis=2, keepdims=True)
-    say = np.sqrt(totals) / np.sqrt(totals).sum(axis=0)
+    say = np.sqrt(totals) * np.minimum(1, _STEPS_OF_FULL_SAY / steps[:, None, None])
+    say /= say.sum(axis=0)
     pooled = np.exp((say * np.log(odds / totals)).sum(axis=0))
     return np.asarray(pooled / pooled.sum(axis=1, keepdims=True))
 
 
-def _judge(odds: Floats, is_key: list[bool]) -> Verdict:
-    belief, totals = _pool(odds), odds.sum(axis=2)
+def _judge(belief: Floats, odds: Floats, is_key: list[bool]) -> Verdict:
+    totals = odds.sum(axis=2)
     colours, confidences = belief.argmax(axis=1), belief.max(axis=1)
     sure = odds[is_key] >= _A_KEY_IS_SURE * totals[is_key][..., None]
     disagree = sure.any(axis=0).sum(axis=1) > 1

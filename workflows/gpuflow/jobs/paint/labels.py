@@ -214,7 +214,9 @@ def _table(first_frame: int, index: StackIndex) -> dict[str, NDArray[Any]]:
 
 def _brightness(frames: NDArray[Any]) -> NDArray[Any]:
     channels = frames.shape[3]
-    grey = frames[..., : 3 if channels > 2 else 1].mean(axis=3)
+    grey = frames[..., 0].astype(np.float64)
+    if channels > 2:
+        grey = (grey + frames[..., 1] + frames[..., 2]) / 3
     if channels % 2:
         return np.asarray(grey)
     white = np.iinfo(frames.dtype).max if frames.dtype.kind in "iu" else 1

@@ -69,29 +69,37 @@ class Match:
         }
 
     def _layout_cues(self, chances: Floats) -> dict[str, Floats]:
-        """Whether nearby regions lie the same way from the candidate as from the region."""
+        """Whether nearby regions lie as far, and the same way, from the candidate as from it."""
         likeliest = np.argsort(-chances, axis=1, kind="stable")[:, :_LIKELIEST]
         places = self.guide.centres[np.take_along_axis(self.regions, likeliest, 1)][self._landmarks]
         belief = np.take_along_axis(chances, likeliest, 1)[self._landmarks][:, None]
-        ours = (self.target.centres[self._landmarks] - self.target.centres[:, None])[
-            :, None, :, None
-        ]
+        # Axes: region, candidate, landmark, and where the landmark may be.
+        ours = self.target.centres[self._landmarks] - self.target.centres[:, None]
+        ours = ours[:, None, :, None]
         theirs = places[:, None] - self.guide.centres[self.regions][..., None, None]
         slack = np.abs(ours) + np.sqrt(self.target.areas)[:, None, None, None] / 2
         total = belief.sum(axis=(2, 3)) + 0.5
+        stretched = np.abs(np.abs(ours) - np.abs(theirs)) / slack
         moved = np.abs(ours - theirs) / slack
         return {
+            "like_spacing": (belief * np.exp(-stretched / 0.15)).sum(axis=(2, 3)) / total,
             "like_layout": (belief * np.exp(-moved / 0.6)).sum(axis=(2, 3)) / total,
         }
 
     def _rivalry_cues(self, chances: Floats) -> dict[str, Floats]:
-        """How much of each candidate other regions have taken. Several may share one."""
-        areas = self.guide.areas[self.regions]
-        claims = chances * np.minimum(self.target.areas[:, None] / areas, 1)
-        taken = sum_by(self.regions.ravel(), claims.ravel(), len(self.guide.areas))[self.regions]
-        taken = (taken - claims).clip(0, 1)
-        needed = np.minimum(self.target.areas[:, None] / areas, 1)
-        return {"taken": taken, "overfull": (taken + needed - 1).clip(0)}
+        """How much the other regions want each candidate. Several may share a large one."""
+
+        def by_others(claims: Floats) -> Floats:
+            totals = sum_by(self.regions.ravel(), claims.ravel(), len(self.guide.areas))
+            return np.asarray(totals[self.regions] - claims)
+
+        needed = np.minimum(self.target.areas[:, None] / self.guide.areas[self.regions], 1)
+        taken = by_others(chances * needed).clip(0, 1)
+        return {
+            "unwanted": np.exp(-3 * by_others(chances)),
+            "taken": taken,
+            "overfull": (taken + needed - 1).clip(0),
+        }
 
     def _colour_cues(self, colours: Floats, guide_colours: Floats) -> dict[str, Floats]:
         ours, theirs = _surroundings(self.target, colours), _surroundings(self.guide, guide_colours)

@@ -22,6 +22,12 @@ def load_opencv() -> Any:
     return import_extra("cv2", "paint", "Painting")
 
 
+def limit_threads(threads: int) -> None:
+    """Left alone, OpenCV starts a thread for each core in every worker. The flow is the same."""
+    if (cv2 := load_opencv()).getNumThreads() > threads:
+        cv2.setNumThreads(threads)
+
+
 @dataclass(frozen=True)
 class View:
     """A square of a drawing, scaled to `_SIDE`: a point p lies at ``(p - corner) * scale``."""

@@ -142,7 +142,6 @@ def _motion_cues(there: _Passage, back: _Passage) -> dict[str, Floats]:
     radius = np.sqrt(np.maximum(there.shapes.areas[:, None], back.shapes.areas))
     distance = np.sqrt(there.distance * back.distance.T)
     return {
-        "covers": np.sqrt(there.overlap),
         "covers_well_fitted": there.overlap * there.fit[:, None] ** 2,
         "is_covered": np.sqrt(back.overlap.T),
         "distance_in_drawing": bounded * np.log1p(distance / (0.03 * there.side)),

@@ -18,13 +18,13 @@ class Schedule(NamedTuple):
     keys, order
         The keys, and the other distinct drawings from the nearest to a key to the farthest.
     guides
-        For each of `order`, the drawings that it is compared with.
+        For each of `order`, the drawings that it is compared with, and how many steps away.
     """
 
     models: dict[int, int]
     keys: list[int]
     order: list[int]
-    guides: dict[int, list[int]]
+    guides: dict[int, dict[int, int]]
 
     def pairs(self) -> dict[int, list[int]]:
         """Each comparison once, under its later drawing."""
@@ -49,15 +49,17 @@ def schedule(digests: Mapping[int, str], keys: Collection[int]) -> Schedule:
 
     sequence = [model for model, _ in groupby(models.values())]
     key_places = [place for place, model in enumerate(sequence) if model in keys]
-    guides: dict[int, set[int]] = defaultdict(set)
+    guides: dict[int, dict[int, int]] = defaultdict(dict)
     urgency = []
     for place, model in enumerate(sequence):
         if model in keys:
             continue
         flanking = [at for at in key_places if at < place][-1:]
         flanking += [at for at in key_places if at > place][:1]
-        near = sequence[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS + 1]
-        guides[model] |= {*near, *(sequence[at] for at in flanking)} - {model}
+        near = range(max(0, place - _NEIGHBOURS), min(len(sequence), place + _NEIGHBOURS + 1))
+        for at in (*near, *flanking):
+            if (guide := sequence[at]) != model:
+                guides[model][guide] = min(abs(at - place), guides[model].get(guide, len(sequence)))
         urgency.append((*min((abs(at - place), at) for at in flanking), model))
     order = list(dict.fromkeys(model for *_, model in sorted(urgency)))
-    return Schedule(models, keys, order, {model: sorted(guides[model]) for model in order})
+    return Schedule(models, keys, order, dict(guides))

@@ -17,6 +17,7 @@ from gpuflow.jobs.paint.closing import extend_lines, find_territories
 from gpuflow.jobs.paint.handover import Verdict, hand_over
 from gpuflow.jobs.paint.ink import read_ink
 from gpuflow.jobs.paint.keys import Key, common_palette, read_key
+from gpuflow.jobs.paint.motion import limit_threads
 from gpuflow.jobs.paint.pairing import N_CANDIDATES, Candidates, pair_up
 from gpuflow.jobs.paint.routes import RoutedTask
 from gpuflow.jobs.paint.schedule import Schedule
@@ -159,6 +160,7 @@ class FollowMotion(_Stage):
     def mapper(self, parts: range, context: Context) -> Mapper:
         """Saves the pieces ``TARGET-GUIDE``."""
         task = RoutedTask(self._device, context)
+        limit_threads(context.threads)
         sheet_of = lru_cache(_SHEETS_KEPT)(lambda frame: self._sheet(self._regions, frame))
 
         def follow(steps: range, batch: None) -> None:

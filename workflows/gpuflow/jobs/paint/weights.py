@@ -2,6 +2,7 @@
 
 The weights were fitted by logistic regression to generated cuts in three styles: jointed figures,
 free shapes redrawn each time, and repeated tiles. Each was held to its natural sign.
+After changing a cue, run ``benchmarks/regions_weights.py``.
 """
 
 from collections.abc import Mapping
@@ -12,40 +13,41 @@ from gpuflow.jobs.paint.sheet import Floats
 
 # By cue: its weight at first sight, and once the neighbours have been matched.
 OF_THE_LINES = {
-    "any": (2.46, 0.26),
+    "any": (3.94, 0.36),
     # Shape
-    "same_area": (1.67, 1.05),
-    "length_ratio": (-1.76, -0.79),
-    "width_ratio": (-1.8, -1.42),
-    "other_pens": (-5.56, -3.98),
-    "trace_sides": (-0.88, -0.02),
+    "same_area": (1.55, 0.81),
+    "length_ratio": (-1.59, -0.75),
+    "width_ratio": (-2.38, -1.82),
+    "other_pens": (-6.86, -3.11),
+    "trace_sides": (-0.85, 0.0),
     # Motion
-    "covers": (0.37, 0.0),
-    "covers_well_fitted": (1.14, 0.6),
-    "is_covered": (2.91, 0.4),
-    "distance_in_drawing": (-0.7, -0.2),
-    "distance_in_sizes": (-0.08, -0.02),
-    "shifted_cover": (1.47, 0.0),
-    "rigid": (0.3, 0.3),
+    "covers_well_fitted": (1.36, 0.6),
+    "is_covered": (2.57, 0.4),
+    "distance_in_drawing": (-0.45, -0.2),
+    "distance_in_sizes": (-0.57, -0.02),
+    "shifted_cover": (1.45, 0.0),
+    "rigid": (0.33, 0.3),
     # The paper round the figures, whose shape says nothing
-    "both_backdrops": (1.32, 1.01),
-    "opens_into_backdrop": (-2.61, 0.1),
-    "lands_in_backdrop": (0.54, 1.21),
-    "backdrop_closes": (-1.25, -0.8),
+    "both_backdrops": (2.12, 0.98),
+    "opens_into_backdrop": (-3.76, 0.08),
+    "lands_in_backdrop": (1.08, 1.13),
+    "backdrop_closes": (-2.08, -0.95),
 }
 OF_THE_COMPANY = {
-    "same_neighbours": 1.58,
-    "neighbours_kept": 0.73,
-    "same_contacts": 0.28,
-    "like_layout": 2.61,
-    "taken": -2.37,
-    "overfull": -0.47,
-    "same_across_gap": 2.07,
-    "same_across_trace": -1.78,
-    "clear_beside_clear": -2.55,
-    "strange_across_line": -0.75,
-    "strange_across_trace": -0.96,
-    "same_surroundings": 2.6,
+    "same_neighbours": 1.27,
+    "neighbours_kept": 1.35,
+    "same_contacts": 0.2,
+    "like_layout": 0.93,
+    "like_spacing": 2.67,
+    "unwanted": 0.82,
+    "taken": -1.93,
+    "overfull": -0.53,
+    "same_across_gap": 2.38,
+    "same_across_trace": -1.2,
+    "clear_beside_clear": -3.52,
+    "strange_across_line": -0.45,
+    "strange_across_trace": -1.65,
+    "same_surroundings": 2.33,
 }
 AT_FIRST_SIGHT, IN_COMPANY = ({n: w[k] for n, w in OF_THE_LINES.items()} for k in (0, 1))
 

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from math import prod
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.drawings import Drawings, KeysLike, open_drawings, open_keys
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
@@ -25,6 +24,7 @@ from gpuflow.jobs.paint.schedule import Schedule, schedule
 from gpuflow.jobs.paint.stages import ChooseColours, FindRegions, FollowMotion, Options, PaintCels
 from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, run
 from gpuflow.runtime.workflow import PENDING
+from gpukernels._checks import real_number, whole_number
 from gpukernels.device import Device
 
 if TYPE_CHECKING:
@@ -79,20 +79,18 @@ def paint_frames(
         ``doubtful``, and a table along ``doubt`` of what needs a look. With ``dry_run=True``,
         the `Plan`.
     """
-    for name, value, kind, highest in (
-        ("confidence", confidence, Real, 1),
-        ("threshold", threshold, Real, 0.999),
-        ("gap", gap, Integral, _WIDEST_GAP),
-        ("extend_lines", extend_lines, Integral, 100_000),
-    ):
-        if not isinstance(value, kind) or not 0 <= value <= highest:
-            number = "whole number" if kind is Integral else "number"
-            raise InputError(f"{name} must be a {number} from 0 to {highest:g}, not {value!r}.")
+    with as_input_errors():
+        chosen = Options(
+            bool(strict),
+            real_number("confidence", confidence, 0, 1),
+            whole_number("gap", gap, 0, _WIDEST_GAP),
+            real_number("threshold", threshold, 0, 0.999),
+            whole_number("extend_lines", extend_lines, 0, _MOST_PIXELS),
+        )
     load_opencv()
     drawings = open_drawings(source)
     if prod(drawings.shape[1:3]) > _MOST_PIXELS:
         raise InputError(f"A drawing may have {_MOST_PIXELS:,} pixels; scale these down.")
-    chosen = Options(bool(strict), float(confidence), int(gap), float(threshold), int(extend_lines))
     workflow = Paint(drawings, open_keys(keys, drawings), chosen, options.get("device", "auto"))
     return run(workflow, out, **options)
 
