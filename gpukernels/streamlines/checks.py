@@ -1,39 +1,11 @@
 """Validation that the public functions share."""
 
-import math
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels.device.arrays import Array, HostArray, is_device_array, to_host
-
-
-def whole_number(name: str, value: object, least: int = 1, most: int = 2**63 - 1) -> int:
-    """`value` as an int, if it is one within the bounds."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if not least <= int(value) <= most:
-        raise ValueError(f"{name} must be from {least:,} to {most:,}, not {value}.")
-    return int(value)
-
-
-def real_number(name: str, value: object, least: float, most: float = math.inf) -> float:
-    """`value` as a float, if it is a finite one within the bounds."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not (least <= float(value) <= most and math.isfinite(value)):
-        bounds = f"finite and at least {least:g}" if most == math.inf else f"{least:g} to {most:g}"
-        raise ValueError(f"{name} must be {bounds}, not {value}.")
-    return float(value)
-
-
-def positive_number(name: str, value: object) -> float:
-    """`value` as a float, if it is finite and above zero."""
-    if isinstance(value, Real) and not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and above 0, not {value}.")
-    return real_number(name, value, 0)
 
 
 def pixel_sides(pixel_size: Any) -> tuple[float, float]:

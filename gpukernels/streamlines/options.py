@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from gpukernels.streamlines.checks import positive_number, real_number, whole_number
+from gpukernels._checks import positive_number, real_number, whole_number
 from gpukernels.streamlines.layout import ONE, Rules
 from gpukernels.streamlines.lines import length_unit
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukernels.streamlines.checks import as_mask, whole_number
+from gpukernels._checks import whole_number
+from gpukernels.streamlines.checks import as_mask
 
 #: Beyond this, seeds lie closer together than is of any use, and their number explodes.
 MOST_DENSITY = 64

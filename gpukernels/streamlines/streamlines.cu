@@ -7,7 +7,7 @@
 //
 // Near a divide one bit picks the valley, so the arithmetic is that of the Numba kernels,
 // operation for operation, and is compiled with --fmad=false.
-#include "../device/types.cuh"
+#include "../device/collectives.cuh"
 
 constexpr i32 FRACTION_BITS = 16, ONE = 1 << FRACTION_BITS, HALF = ONE / 2;
 constexpr i32 HALO = 2, PATH_SHIFT = FRACTION_BITS - 7, MOMENT_SHIFT = 20;
@@ -24,7 +24,6 @@ constexpr i32 BESIDE_SHIFT = 3, BESIDE_BLOCKED = BLOCKED << BESIDE_SHIFT;
 // A sample whose squared length is below this has no direction.
 constexpr float VANISHING = 0x1p-80f;
 constexpr i32 NO_LINE = -1;
-constexpr u32 WHOLE_WARP = ~0u;
 
 struct Rules {
     float step;

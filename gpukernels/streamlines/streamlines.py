@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gpukernels._checks import positive_number, whole_number
 from gpukernels.device import Device, select_backend
 from gpukernels.device.arrays import Array, to_host
-from gpukernels.streamlines.checks import as_seeds, positive_number, whole_number
+from gpukernels.streamlines.checks import as_seeds
 from gpukernels.streamlines.field import FlowField
 from gpukernels.streamlines.lines import Lines
 from gpukernels.streamlines.options import Direction, TraceOptions

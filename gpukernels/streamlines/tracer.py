@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels._checks import positive_number, whole_number
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array, to_host
 from gpukernels.device.threads import default_threads
 from gpukernels.streamlines import layout
-from gpukernels.streamlines.checks import as_seeds, positive_number, whole_number
+from gpukernels.streamlines.checks import as_seeds
 from gpukernels.streamlines.cuda import CudaEngine
 from gpukernels.streamlines.field import FlowField, LazyField
 from gpukernels.streamlines.layout import HALO, LARGEST_WINDOW, Status

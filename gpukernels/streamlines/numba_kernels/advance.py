@@ -7,9 +7,19 @@ and keeps one. Lanes from `live` up are idle, and stay where they are.
 """
 
 from numba import njit
-from numpy import float32, int32, uint64
+from numpy import float32, int32, int64, uint64
 
-from gpukernels._lanes import WIDTH, Lanes, bits, convert, load, round_to_even, select, store
+from gpukernels._lanes import (
+    WIDTH,
+    Lanes,
+    bits,
+    convert,
+    count_bits,
+    load,
+    round_to_even,
+    select,
+    store,
+)
 from gpukernels.device.arrays import HostArray
 from gpukernels.streamlines.layout import (
     BESIDE_BLOCKED,
@@ -34,7 +44,7 @@ from gpukernels.streamlines.numba_kernels.flight import (
     leave,
     settle,
 )
-from gpukernels.streamlines.numba_kernels.simd import gather, lowest_bit, sqrt, xor
+from gpukernels.streamlines.numba_kernels.simd import gather, sqrt, xor
 
 # A sample whose squared length is below this has no direction.
 _VANISHING = 2.0**-80
@@ -79,7 +89,8 @@ def advance(
         _choose_moves(lanes, live, vectors, rules)
         doubtful = _look_ahead(lanes, live, cells, rules)
         while doubtful:
-            settle(lanes, lowest_bit(doubtful), cells, rules)
+            first = int64(count_bits(~doubtful & doubtful - uint64(1)))
+            settle(lanes, int(first), cells, rules)
             doubtful &= doubtful - uint64(1)
         if len(deltas):
             _record(lanes, live, deltas)

@@ -32,16 +32,6 @@ def xor(typing_context: Any, first: Any, second: Any) -> Any:
     return first(first, first), lambda context, builder, _, arguments: builder.xor(*arguments)
 
 
-@intrinsic
-def lowest_bit(typing_context: Any, bits: Any) -> Any:
-    """The position of the lowest set bit of a uint64."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], cgutils.true_bit)
-
-    return types.intp(types.uint64), generate
-
-
 @intrinsic(prefer_literal=True)
 def gather(typing_context: Any, pairs: Any, indices: Any, start: Any, shift: Any, n: Any) -> Any:
     """Read `n` neighbouring numbers at each of `WIDTH` places, as a tuple of `n` vectors.

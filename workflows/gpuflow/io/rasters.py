@@ -13,7 +13,7 @@ import xarray as xr
 import zarr
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.grids import GRID_MAPPING, Grid, load_rasterio
 from gpuflow.io.paths import absolute, filesystem, is_local
 from gpuflow.io.readers import SourceLike, listing, open_frames
@@ -125,10 +125,8 @@ def open_dem(
     if transform is not None and pixel_size is not None:
         raise InputError("Give either transform or pixel_size, not both.")
     if pixel_size is not None:
-        try:
+        with as_input_errors():
             dx, dy = pixel_sides(pixel_size)
-        except (TypeError, ValueError) as error:
-            raise InputError(str(error)) from None
         header = replace(header, transform=_centred(dx, dy), crs=None, in_degrees=False)
     if transform is not None:
         header = replace(header, transform=transform, in_degrees=False)

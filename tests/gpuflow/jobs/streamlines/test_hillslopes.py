@@ -79,7 +79,7 @@ def test_against_the_kernels_whole_and_in_tiles(tmp_path, threaded_cluster):
 def test_a_threshold_that_finds_no_channel_is_reported(tmp_path):
     with pytest.warns(gpuflow.GpuflowWarning, match="lower the threshold"):
         measure_hillslopes(DEM, tmp_path / "out.zarr", threshold=1e9, **QUIET)
-    with pytest.raises(gpuflow.InputError, match="threshold must be finite and above 0"):
+    with pytest.raises(gpuflow.InputError, match="threshold must be a finite number above 0"):
         measure_hillslopes(DEM, tmp_path / "out.zarr", threshold=0, **QUIET)
 
 

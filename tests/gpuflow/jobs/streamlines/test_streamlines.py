@@ -223,7 +223,7 @@ def test_pits_are_counted_in_a_warning(tmp_path):
         ({"direction": "across"}, "'down', 'up' or 'both'"),
         ({"step": 0.7}, "0.001 to 0.5"),
         ({"max_length": 0}, "above 0"),
-        ({"density": 1000}, "density must be from 1 to 64"),
+        ({"density": 1000}, "density must be a whole number from 1 to 64"),
         ({"n_paths": "some"}, "whole number"),
         ({"n_seeds": 0}, "n_seeds"),
         ({"fill": "no"}, "True or False"),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from gpuflow.errors import as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.rasters import open_dem, open_mask
 from gpuflow.io.readers import SourceLike
@@ -15,7 +16,6 @@ from gpuflow.jobs.streamlines.terrain import (
     BandJob,
     Preparation,
     Terrain,
-    as_input_errors,
     raster_output,
     spans,
 )
@@ -32,8 +32,8 @@ from gpuflow.runtime import (
     flag_attributes,
     run,
 )
+from gpukernels._checks import positive_number
 from gpukernels.streamlines import Status, TraceOptions
-from gpukernels.streamlines.checks import positive_number
 from gpukernels.streamlines.options import Direction
 
 if TYPE_CHECKING:

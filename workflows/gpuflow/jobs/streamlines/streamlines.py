@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.rasters import open_dem, open_mask
 from gpuflow.io.readers import SourceLike
@@ -16,7 +16,6 @@ from gpuflow.jobs.streamlines.terrain import (
     BandJob,
     Preparation,
     Terrain,
-    as_input_errors,
     raster_output,
 )
 from gpuflow.jobs.streamlines.tiled import conduct_tracing, fitted, outline_tracing
@@ -32,8 +31,8 @@ from gpuflow.runtime import (
     Workflow,
     run,
 )
+from gpukernels._checks import whole_number
 from gpukernels.streamlines import TraceOptions
-from gpukernels.streamlines.checks import whole_number
 from gpukernels.streamlines.layout import LARGEST_WINDOW
 from gpukernels.streamlines.options import Direction
 from gpukernels.streamlines.seeds import MOST_DENSITY

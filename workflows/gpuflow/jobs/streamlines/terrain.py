@@ -1,8 +1,7 @@
 """The first stage: the DEM, masked and filled, goes into the result for all others to read."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -42,15 +41,6 @@ CHUNK = 512
 # A block of the input as stored, as float32, its masks, and its copies in the codecs.
 _BYTES_PER_CELL_READ = 40
 _COLUMNS_PER_READ = 8 * CHUNK
-
-
-@contextmanager
-def as_input_errors() -> Iterator[None]:
-    """Let the kernels' checks of a user's options speak for the workflow."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise InputError(str(error)) from None
 
 
 def spans(length: int, size: int = CHUNK) -> list[slice]:

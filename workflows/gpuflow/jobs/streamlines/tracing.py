@@ -107,6 +107,7 @@ class Tracing:
             "sums": self.window_cells * SUMS_BYTES_PER_CELL * copies,
             "lines": n_seeds * _HOST_BYTES_PER_SEED * (2 if self.tile_size else 1),
         }
+        host = {purpose: size for purpose, size in host.items() if size}
         if setting.backend == "cpu":
             return host, {}
         on_gpu = self.window_cells * (FIELD_BYTES_PER_CELL + SUMS_BYTES_PER_CELL * copies)
