@@ -23,9 +23,19 @@ if TYPE_CHECKING:
     from gpuflow.io.exporters import export
     from gpuflow.io.readers import open_frames
     from gpuflow.io.result import open_result
+    from gpuflow.io.rigs import load_rig
     from gpuflow.jobs.custom import map_frames, reduce_frames
-    from gpuflow.jobs.histogram import pixel_histogram
+    from gpuflow.jobs.histogram import fit_peaks, measure_pedestal, pixel_histogram
     from gpuflow.jobs.ingest import ingest
+    from gpuflow.jobs.paint import label_regions, paint_frames
+    from gpuflow.jobs.pose import score_poses, track_pose
+    from gpuflow.jobs.sift import align_stack, find_keypoints, frame_keypoints, warp_stack
+    from gpuflow.jobs.streamlines import (
+        measure_hillslopes,
+        streamline_paths,
+        streamline_summary,
+        trace_streamlines,
+    )
     from gpuflow.plots import plot
     from gpuflow.runtime import Plan, RunOptions
     from gpuflow.runtime.submission import Submission, submit
@@ -43,46 +53,61 @@ __all__ = [
     "RunOptions",
     "Submission",
     "__version__",
+    "align_stack",
     "export",
+    "find_keypoints",
+    "fit_peaks",
+    "frame_keypoints",
     "ingest",
+    "label_regions",
+    "load_rig",
     "map_frames",
+    "measure_hillslopes",
+    "measure_pedestal",
     "open_frames",
     "open_result",
+    "paint_frames",
     "pixel_histogram",
     "plot",
     "reduce_frames",
+    "score_poses",
+    "streamline_paths",
+    "streamline_summary",
     "submit",
+    "trace_streamlines",
+    "track_pose",
+    "warp_stack",
 ]
 
 # Imported when first used: Dask, Numba and xarray take seconds that `gpuflow --help` should not.
 _MODULES = {
+    "export": "io.exporters",
+    "open_frames": "io.readers",
+    "open_result": "io.result",
+    "load_rig": "io.rigs",
+    "map_frames": "jobs.custom",
+    "reduce_frames": "jobs.custom",
+    "fit_peaks": "jobs.histogram",
+    "measure_pedestal": "jobs.histogram",
+    "pixel_histogram": "jobs.histogram",
+    "ingest": "jobs.ingest",
+    "label_regions": "jobs.paint",
+    "paint_frames": "jobs.paint",
+    "score_poses": "jobs.pose",
+    "track_pose": "jobs.pose",
+    "align_stack": "jobs.sift",
+    "find_keypoints": "jobs.sift",
+    "frame_keypoints": "jobs.sift",
+    "warp_stack": "jobs.sift",
+    "measure_hillslopes": "jobs.streamlines",
+    "streamline_paths": "jobs.streamlines",
+    "streamline_summary": "jobs.streamlines",
+    "trace_streamlines": "jobs.streamlines",
+    "plot": "plots",
     "Plan": "runtime",
     "RunOptions": "runtime",
     "Submission": "runtime.submission",
     "submit": "runtime.submission",
-    "map_frames": "jobs.custom",
-    "reduce_frames": "jobs.custom",
-    "export": "io.exporters",
-    "ingest": "jobs.ingest",
-    "measure_pedestal": "jobs.histogram",
-    "fit_peaks": "jobs.histogram",
-    "score_poses": "jobs.pose",
-    "track_pose": "jobs.pose",
-    "trace_streamlines": "jobs.streamlines",
-    "measure_hillslopes": "jobs.streamlines",
-    "streamline_paths": "jobs.streamlines",
-    "load_rig": "io.rigs",
-    "streamline_summary": "jobs.streamlines",
-    "find_keypoints": "jobs.sift",
-    "frame_keypoints": "jobs.sift",
-    "align_stack": "jobs.sift",
-    "warp_stack": "jobs.sift",
-    "label_regions": "jobs.paint",
-    "paint_frames": "jobs.paint",
-    "open_frames": "io.readers",
-    "open_result": "io.result",
-    "pixel_histogram": "jobs.histogram",
-    "plot": "plots",
 }
 
 if not TYPE_CHECKING:
