@@ -198,14 +198,16 @@ class _CpuSummer:
         step = min(self._batch_frames, summing.MAX_FRAMES_PER_CALL)
         if frames.flags.c_contiguous and frames.flags.aligned and frames.dtype.isnative:
             step = summing.MAX_FRAMES_PER_CALL
-        settings = (self._invalid, n_digits(self._dtype), self._dtype.kind == "f")
+        settings = (self._invalid, n_digits(self._dtype), self._terms, self._level)
         for first in range(0, len(frames), step):
             piece = np.require(frames[first : first + step], self._dtype, ["C", "A", "E"])
             samples = piece.reshape(len(piece), -1)
             samples.flags.writeable = False  # one compiled version then serves all callers
 
             def sum_pixels(start: int, stop: int, samples: HostArray = samples) -> None:
-                summing.sum_darks(samples, start, stop, *settings, self._terms, self._level)
+                if samples.dtype.kind == "f":
+                    summing.raise_levels(samples, start, stop, *settings)
+                summing.sum_darks(samples, start, stop, *settings)
 
             threads = min(self._threads, 1 + samples.size // _SAMPLES_WORTH_A_THREAD)
             for_each_span(sum_pixels, samples.shape[1], counting.PANEL_PIXELS, threads)

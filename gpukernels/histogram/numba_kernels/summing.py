@@ -29,7 +29,6 @@ def sum_darks(
     stop: int,
     invalid: float,
     n_digits: int,
-    is_float: bool,
     terms: HostArray,
     level: HostArray,
 ) -> None:
@@ -40,8 +39,6 @@ def sum_darks(
     scale = np.empty(PANEL_PIXELS)
     for first in range(start, stop, PANEL_PIXELS):
         at, width = uint64(first), uint64(min(PANEL_PIXELS, stop - first))
-        if is_float:
-            _raise_levels(frames, at, width, invalid, n_digits, terms, level, scale)
         for column in range(width):
             scale[column] = math.ldexp(1.0, -DIGIT_BITS * level[at + column])
         for frame in range(uint64(len(frames))):
@@ -94,35 +91,33 @@ def _add_digits(digits: HostArray, width: uint64, sums: HostArray, stage: uint64
             term += one
 
 
-@_inline
-def _raise_levels(
+@_kernel
+def raise_levels(
     frames: HostArray,
-    at: uint64,
-    width: uint64,
+    start: int,
+    stop: int,
     invalid: float,
     n_digits: int,
     terms: HostArray,
     level: HostArray,
-    largest: HostArray,
 ) -> None:
-    for column in range(width):
-        largest[column] = 0
+    """Make room in the sums for float `frames`, before `sum_darks` gets the same arguments."""
+    at, largest = uint64(start), np.zeros(stop - start)
     for frame in range(uint64(len(frames))):
-        prefetch_ahead(frames, frame, int(at))
-        for column in range(width):
+        for column in range(uint64(len(largest))):
             sample = np.float64(frames[frame, at + column])
             size = abs(sample) if (abs(sample) < np.inf) & (sample != invalid) else 0.0
             largest[column] = max(largest[column], size)
-    for column in range(width):
-        pixel = at + column
-        needed = (math.frexp(largest[column])[1] - 1) // DIGIT_BITS
-        if largest[column] and needed > level[pixel]:
+    for pixel in range(start, stop):
+        size = largest[pixel - start]
+        needed = (math.frexp(size)[1] - 1) // DIGIT_BITS
+        if size and needed > level[pixel]:
             _move_digits_down(terms, pixel, n_digits, needed - level[pixel])
             level[pixel] = needed
 
 
 @_kernel
-def _move_digits_down(terms: HostArray, pixel: uint64, n_digits: int, steps: int) -> None:
+def _move_digits_down(terms: HostArray, pixel: int, n_digits: int, steps: int) -> None:
     pairs = 1 + n_digits
     for j in range(n_digits - 1, -1, -1):
         old = j - steps
