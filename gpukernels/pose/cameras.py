@@ -1,12 +1,11 @@
 """The two cameras. Images are [row, column], and pixels are sampled at their centres."""
 
-from math import isfinite
-from numbers import Integral, Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import real_number, whole_number
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.rig import affine_array
 
@@ -15,6 +14,7 @@ SUBPIXELS = 256
 #: A pose with a vertex further than this many pixels from the image's corner is invalid.
 MAX_COORDINATE = 16_384
 _MAX_PIXELS = 1 << 27
+_FRAMING_PIXELS = 160
 
 
 class View(NamedTuple):
@@ -52,7 +52,7 @@ class HeightCamera:
 
     def __init__(self, shape: tuple[int, int], pixel_size: float) -> None:
         self.shape = _image_shape(shape)
-        self.pixel_size = positive_number("pixel_size", pixel_size)
+        self.pixel_size = magnitude("pixel_size", pixel_size)
 
     def __repr__(self) -> str:
         return f"HeightCamera(shape={self.shape}, pixel_size={self.pixel_size})"
@@ -88,16 +88,14 @@ class PinholeCamera:
         near: float = 1.0,
     ) -> None:
         self.shape = _image_shape(shape)
-        self.fx, self.fy = positive_number("fx", fx), positive_number("fy", fy)
-        if not all(isinstance(centre, Real) and isfinite(centre) for centre in (cx, cy)):
-            raise ValueError(f"cx and cy must be finite numbers, not {cx!r} and {cy!r}.")
-        self.cx, self.cy = float(cx), float(cy)
+        self.fx, self.fy = magnitude("fx", fx), magnitude("fy", fy)
+        self.cx, self.cy = real_number("cx", cx, -1e9, 1e9), real_number("cy", cy, -1e9, 1e9)
         matrix = np.eye(4) if world_to_camera is None else world_to_camera
         self.world_to_camera = affine_array("world_to_camera", matrix, (4, 4))
         if np.linalg.det(self.world_to_camera) <= 0:
             raise ValueError("world_to_camera mirrors or flattens the scene; give a rigid motion.")
         self.background = _background(background, self.shape)
-        self.near = positive_number("near", near)
+        self.near = magnitude("near", near)
 
     def __repr__(self) -> str:
         return (
@@ -132,19 +130,18 @@ def view_of(camera: Camera, cull: bool = False) -> View:
     )
 
 
-def positive_number(name: str, value: Any, may_be_infinite: bool = False) -> float:
-    """`value` as a float that is above 0, in float32 too."""
-    if isinstance(value, Real) and (1e-30 < value < 1e30 or (may_be_infinite and value > 1)):  # type: ignore[operator]
-        return float(value)
-    raise ValueError(f"{name} must be a number above 0, not {value!r}.")
+def framing(vertices: HostArray) -> tuple[HeightCamera, HostArray]:
+    """A small camera, and the shift that makes a mesh fill its view and stand on its floor."""
+    low, high = vertices.min(axis=0).astype(np.float64), vertices.max(axis=0).astype(np.float64)
+    if not (length := float((high - low).max())) > 0:
+        raise ValueError("The rig's mesh has no finite size; check its vertices and its scale.")
+    camera = HeightCamera((_FRAMING_PIXELS, _FRAMING_PIXELS), length / (0.8 * _FRAMING_PIXELS))
+    return camera, np.append(-(low + high)[:2] / 2, camera.pixel_size - low[2])
 
 
-def whole_number(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
-    """`value` as an int within its bounds."""
-    if isinstance(value, Integral) and lowest <= int(value) <= (highest or int(value)):
-        return int(value)
-    bounds = f"of {lowest} or more" if highest is None else f"from {lowest} to {highest:,}"
-    raise ValueError(f"{name} must be a whole number {bounds}, not {value!r}.")
+def magnitude(name: str, value: object) -> float:
+    """A length or a factor that is above 0, with room to multiply it in float32."""
+    return real_number(name, value, 1e-12, 1e12)
 
 
 def _image_shape(shape: tuple[int, int]) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from gpukernels.pose.records import TICKS_PER_UNIT, Observed, Searches, Strategy
 from gpukernels.pose.rig import Model
 
 _POSES_WORTH_A_THREAD = 256
+_FRAMES_WORTH_A_DRAWING = 16
 
 
 class CpuEngine:
@@ -122,7 +123,7 @@ class CpuEngine:
                 some = poses[group, first:last]
                 scoring.score_poses(*scene, some, observed, frames, *output, *scratch)
 
-        self._spread(score_span, n_groups * n)
+        self._spread(score_span, n_groups * n, 1 + share // _FRAMES_WORTH_A_DRAWING)
         return cost
 
     def shortlist(self, cost: HostArray, cutoff: HostArray) -> tuple[HostArray, ...]:
@@ -159,8 +160,9 @@ class CpuEngine:
         canvas = raster.new_canvas(self._n_vertices, self._view)
         return scoring.new_bones(len(self._model.parents)), canvas
 
-    def _spread(self, work: Callable[[int, int], None], n_poses: int) -> None:
-        for_each_span(work, n_poses, _POSES_WORTH_A_THREAD, self._threads)
+    def _spread(self, work: Callable[[int, int], None], n_poses: int, effort: int = 1) -> None:
+        grain = WIDTH * max(1, _POSES_WORTH_A_THREAD // (WIDTH * effort))
+        for_each_span(work, n_poses, grain, self._threads)
 
     def _padded(self, images: HostArray, filler: float) -> HostArray:
         """A float32 (n, pixels) copy whose rows are whole runs."""

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpukernels._checks import whole_number
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
 from gpukernels.device.threads import default_threads
-from gpukernels.pose.cameras import Camera, View, whole_number
+from gpukernels.pose.cameras import Camera, View
 from gpukernels.pose.cuda import CudaEngine, spill_bytes
 from gpukernels.pose.rig import Model, Rig, model_of
 

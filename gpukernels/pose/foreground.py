@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose.cameras import HeightCamera
+from gpukernels.pose.cameras import HeightCamera, framing
 from gpukernels.pose.rendering import rasterize, skin
 from gpukernels.pose.rig import Rig
 from gpukernels.pose.settings import Freedom
@@ -17,7 +17,6 @@ from gpukernels.pose.settings import Freedom
 _WINDOW_LENGTHS = 1.5
 _CELL_LENGTHS = 0.05
 _SMALLEST_AREA = 0.15
-_SILHOUETTE_PIXELS = 128
 
 
 class Blob(NamedTuple):
@@ -78,42 +77,39 @@ def find_blob(
     Blobs are made of `cell`-wide squares whose neighbourhood is mostly above `min_height`. That
     bridges missing pixels, and drops speckle and cables.
     """
-    valid = np.isfinite(heights)
-    above = valid & (heights > min_height)
-    n_above, n_valid = _neighbours(above, cell), _neighbours(valid, cell)
-    labels, count = ndimage.label((2 * n_above > n_valid) & (n_above >= 2 * cell * cell))
+    # Most of an arena is bare floor, so narrow it down before the slower steps.
+    n_above = _neighbours(heights > min_height, cell)
+    if (cells := _bounds(n_above >= 2 * cell * cell)) is None:
+        return None
+    region, n_above = heights[_pixels(cells, cell)], n_above[cells]
+    valid = np.isfinite(region)
+    mostly = (n_above > _neighbours(valid, cell) // 2) & (n_above >= 2 * cell * cell)
+    labels, count = ndimage.label(mostly)
     if not count:
         return None
     areas = np.bincount(labels.ravel())[1:] * cell * cell
     chosen = areas.argmax() if area is None else np.abs(np.log(areas / area)).argmin()
-    spans = ndimage.find_objects(labels, chosen + 1)[chosen]
-    cells = tuple(slice(max(0, span.start - 1), span.stop + 1) for span in spans)
-    box = tuple(slice(span.start * cell, span.stop * cell) for span in cells)
-    inner = heights[box]
-    grown = ndimage.binary_dilation(labels[cells] == chosen + 1).repeat(cell, 0).repeat(cell, 1)
-    grown = grown[: inner.shape[0], : inner.shape[1]]
-    if np.count_nonzero(grown & above[box]) < max(1, _SMALLEST_AREA * (area or 0)):
+    grown = ndimage.binary_dilation(labels == chosen + 1).repeat(cell, 0).repeat(cell, 1)
+    grown = grown[: region.shape[0], : region.shape[1]]
+    body = grown & valid & (region > min_height)
+    if np.count_nonzero(body) < max(1, _SMALLEST_AREA * (area or 0)):
         return None
-    blob = blob_of(inner, grown & above[box])
-    x, y = _centre_of((box[0].start, box[1].start), inner.shape, heights.shape)
-    valid_share = np.count_nonzero(grown & valid[box]) / np.count_nonzero(grown)
+    blob = blob_of(region, body)
+    x, y = _centre_of((cells[0].start * cell, cells[1].start * cell), region.shape, heights.shape)
+    valid_share = np.count_nonzero(grown & valid) / np.count_nonzero(grown)
     return blob._replace(x=blob.x + x, y=blob.y + y, area=blob.area / valid_share)
 
 
 def silhouette(rig: Rig, pose: HostArray) -> tuple[float, Blob]:
     """The model's longest extent, and its outline from above in world units about its origin."""
-    vertices = skin(rig, pose, device="cpu").astype(np.float64) - (*pose[:2], 0)
-    low, high = vertices.min(axis=0), vertices.max(axis=0)
-    length = float((high - low).max())
-    if length > 0:
-        size, origin = length / (_SILHOUETTE_PIXELS - 2), (*(low + high)[:2] / 2, low[2] - length)
-        camera = HeightCamera((_SILHOUETTE_PIXELS,) * 2, size)
-        image = rasterize(vertices - origin, rig.faces, camera, device="cpu")
-        if image.any():
-            blob = blob_of(image + origin[2], image > 0)
-            x, y = blob.x * size + origin[0], blob.y * size + origin[1]
-            return length, blob._replace(x=x, y=y, area=blob.area * size**2)
-    raise ValueError("The rig covers nothing seen from above; check its faces, and that z is up.")
+    vertices = skin(rig, pose, device="cpu") - np.array([*pose[:2], 0])
+    camera, shift = framing(vertices)
+    image, size = rasterize(vertices + shift, rig.faces, camera, device="cpu"), camera.pixel_size
+    if not image.any():
+        raise ValueError("The rig covers nothing seen from above; check that its z is up.")
+    blob = blob_of(image - shift[2], image > 0)
+    x, y = blob.x * size - shift[0], blob.y * size - shift[1]
+    return float(np.ptp(vertices, axis=0).max()), blob._replace(x=x, y=y, area=blob.area * size**2)
 
 
 class Finder:
@@ -160,12 +156,26 @@ def _centre_of(
     return corner[1] + (shape[1] - whole[1]) / 2, (whole[0] - shape[0]) / 2 - corner[0]
 
 
+def _bounds(cells: HostArray) -> tuple[slice, ...] | None:
+    """The box around the set cells, with a margin of one."""
+    spans = [np.flatnonzero(cells.any(axis=1 - axis)).tolist() for axis in range(2)]
+    return tuple(slice(max(0, at[0] - 1), at[-1] + 2) for at in spans) if spans[0] else None
+
+
+def _pixels(cells: tuple[slice, ...], cell: int) -> tuple[slice, ...]:
+    return tuple(slice(span.start * cell, span.stop * cell) for span in cells)
+
+
 def _neighbours(mask: HostArray, cell: int) -> HostArray:
     """For each cell, the set pixels in it and in the eight around it."""
     rows, cols = (-(-side // cell) for side in mask.shape)
-    strips, cells = np.zeros((rows, mask.shape[1]), np.uint16), np.zeros((rows + 2, cols + 2), int)
+    counter = np.min_scalar_type(9 * cell * cell)
+    strips, cells = (
+        np.zeros((rows, mask.shape[1]), counter),
+        np.zeros((rows + 2, cols + 2), counter),
+    )
     for start in range(cell):
-        strips[: len(mask[start::cell])] += mask[start::cell]
+        strips[: len(mask[start::cell])] += mask[start::cell].view(np.uint8)
     for start in range(cell):
         some = strips[:, start::cell]
         cells[1:-1, 1 : 1 + some.shape[1]] += some

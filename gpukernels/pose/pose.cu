@@ -16,8 +16,8 @@ __device__ __forceinline__ i64 ticks(float drawn, float seen, float tau) {
 
 // The whole warp must call this.
 __device__ __forceinline__ void add_from_warp(u64* total, i64 own) {
-    for (u32 apart = WARP_SIZE / 2; apart; apart /= 2) own += __shfl_down_sync(WHOLE_WARP, own, apart);
-    if (threadIdx.x % WARP_SIZE == 0 && own) atomicAdd(total, u64(own));
+    const i64 sum = warp_sum(own);
+    if (lane_index() == 0 && sum) atomicAdd(total, u64(sum));
 }
 
 // Room for a block's vertices: `spill` (blocks, 4 V) if the mesh is too large for `shared`.
@@ -181,7 +181,8 @@ __global__ void observe_frames(
 ) {
     const u64 start = u64(blockIdx.x) * n_pixels;
     i64 sum = 0, count = 0;
-    for (u32 at = blockIdx.y * blockDim.x + threadIdx.x; at < n_pixels; at += gridDim.y * blockDim.x) {
+    const u32 stride = gridDim.y * blockDim.x;
+    for (u32 at = blockIdx.y * blockDim.x + threadIdx.x; at < n_pixels; at += stride) {
         const float seen = depth[start + at] * unit;
         const bool masked = n_masks && !mask[(n_masks > 1 ? start : 0) + at];
         const bool valid = fabsf(seen) < infinity() && !masked && !(pinhole && seen == 0);
@@ -218,7 +219,7 @@ __global__ void compare_images(
 }
 
 // One thread per cost. counts[0] is the length of the list, and counts[1 + frame] that frame's
-// invalid poses. The compiler makes one atomic of a warp's appends.
+// invalid poses.
 __global__ void shortlist_costs(
     const double* __restrict__ cost, u64 n_costs, u64 n_poses, const double* __restrict__ cutoff,
     i64* __restrict__ places, double* __restrict__ values, u64* __restrict__ counts

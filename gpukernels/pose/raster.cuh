@@ -3,9 +3,8 @@
 // Snapped coordinates are in 1/256 pixel from the centre of the first pixel, so samples lie on
 // multiples of 256. A tile holds the bits of q, or 0. Positive floats order as their bits do and
 // negative ones lose to 0, so an integer atomicMax gives the same image in any order.
-#include "../device/types.cuh"
+#include "../device/collectives.cuh"
 
-constexpr u32 WHOLE_WARP = 0xffffffffu;
 constexpr i32 MAX_SUBPIXELS = 16384 * 256;
 constexpr float LARGEST_Q = 1e30f;
 // A small face is walked by one thread, and its edge functions fit 32 bits.
@@ -161,14 +160,14 @@ __device__ __forceinline__ void draw_face(const Mesh& mesh, Face f, bool cull, c
     };
     if constexpr (sizeof(Int) == 8) {
         // The warp moves as a patch of 8 by 4.
-        const i32 lane = threadIdx.x % WARP_SIZE, last_x = box.right - box.left;
+        const i32 lane = lane_index(), last_x = box.right - box.left;
 #pragma unroll 1
         for (i32 y = lane / 8; y <= box.bottom - box.top; y += 4) {
 #pragma unroll 1
             for (i32 x = lane % 8; x <= last_x; x += 8) sample(x, y);
         }
     } else {
-        // One flat loop, so that a warp waits for its largest box, not its widest times its tallest.
+        // One flat loop: a warp then waits for its largest box, not its widest times its tallest.
         const i32 width = box.width();
         i32 x = 0, y = 0;
 #pragma unroll 1
@@ -183,7 +182,7 @@ __device__ __forceinline__ void draw_face(const Mesh& mesh, Face f, bool cull, c
 
 // A thread per face. Large faces are voted on and drawn by the warp, so no queue can overflow.
 __device__ __forceinline__ void draw_faces(const Mesh& mesh, bool cull, const Tile& tile) {
-    const u32 lane = threadIdx.x % WARP_SIZE;
+    const u32 lane = lane_index();
     for (u32 first = threadIdx.x - lane; first < mesh.n_faces; first += blockDim.x) {
         bool large = false;
         if (first + lane < mesh.n_faces) {
@@ -214,7 +213,9 @@ __device__ __forceinline__ bool snap_mesh(
         int2 at;
         valid &= camera.project(point(vertex), at, mesh.q[vertex]);
         mesh.snapped[vertex] = at;
-        own = {min(own.left, at.x), min(own.top, at.y), max(own.right, at.x), max(own.bottom, at.y)};
+        own = {
+            min(own.left, at.x), min(own.top, at.y), max(own.right, at.x), max(own.bottom, at.y),
+        };
     }
     // The compiler reduces each of these over the warp first, where the GPU can.
     atomicMin(&extent.left, own.left);
@@ -240,7 +241,8 @@ __device__ __forceinline__ void for_each_tile(
     const i32 height = capacity / width;
     for (i32 top = region.top; top <= region.bottom; top += height) {
         for (i32 left = region.left; left <= region.right; left += width) {
-            const Tile tile{Box{left, top, left + width - 1, top + height - 1}.within(region), q_bits};
+            const Box box{left, top, left + width - 1, top + height - 1};
+            const Tile tile{box.within(region), q_bits};
 #pragma unroll 1
             for (i32 quad = threadIdx.x; 4 * quad < tile.box.size(); quad += blockDim.x) {
                 ((int4*)q_bits)[quad] = {0, 0, 0, 0};

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukernels._checks import positive_number
 from gpukernels.device.arrays import Array
-from gpukernels.pose.cameras import positive_number
 
 #: Errors are rounded to one part in this many. Their sums are then exact in any order.
 TICKS_PER_UNIT = 1 << 20

@@ -132,6 +132,10 @@ class Rig:
         )
         return {name: np.asarray(getattr(self, name)) for name in names.split()}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The models stay behind: Dask would deliver them read-only, and Numba compile again.
+        return Rig, tuple(self.arrays().values())
+
     def __repr__(self) -> str:
         return (
             f"<Rig: {len(self.vertices)} vertices, {len(self.faces)} faces, {self.n_joints} joints>"

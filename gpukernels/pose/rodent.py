@@ -1,10 +1,9 @@
 """A rodent built from a few numbers, for examples, tests and benchmarks."""
 
 import numpy as np
-from scipy.interpolate import PchipInterpolator
 
+from gpukernels._checks import whole_number
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose.cameras import whole_number
 from gpukernels.pose.rig import Rig
 
 # Cross-sections from rump to nose, in mm: x, half-width, lowest z, highest z.
@@ -69,6 +68,8 @@ def make_rodent(rings: int = 27, sides: int = 18) -> Rig:
 
 
 def _vertices(rings: int, sides: int) -> HostArray:
+    from scipy.interpolate import PchipInterpolator  # It takes a while to import.
+
     even = np.linspace(-1, 1, rings + 2)
     x = _PROFILE[-1, 0] * (even + np.sin(even * np.pi / 2)) / 2  # closer together at the ends
     half_width, low, high = PchipInterpolator(_PROFILE[:, 0], _PROFILE[:, 1:])(x).T[..., None]

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import whole_number
 from gpukernels.device import Device
 from gpukernels.device.arrays import Array
-from gpukernels.pose.cameras import Camera, positive_number, view_of, whole_number
+from gpukernels.pose.cameras import Camera, magnitude, view_of
 from gpukernels.pose.engines import (
     PASS_BYTES,
     Engine,
@@ -154,7 +155,7 @@ class _Task:
         unit: float,
     ) -> None:
         self._tau = error_cap(tau, camera.shape)
-        self._sigma, self._unit = positive_number("sigma", sigma), positive_number("unit", unit)
+        self._sigma, self._unit = magnitude("sigma", sigma), magnitude("unit", unit)
         given = numbers("frames", frames)
         if given.ndim > 3 or given.shape[-2:] != camera.shape:
             raise ValueError(

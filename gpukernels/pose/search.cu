@@ -36,7 +36,8 @@ struct Gaussian {
             double spread = 0;
             for (u32 rank = 0; rank < n_elite; ++rank) {
                 const float* const sample = samples + elite[rank] * length;
-                spread += weights[rank] * (sample[entry[i]] - mean[i]) * (sample[entry[j]] - mean[j]);
+                const double along_i = sample[entry[i]], along_j = sample[entry[j]];
+                spread += weights[rank] * (along_i - mean[i]) * (along_j - mean[j]);
             }
             covariance[at] = (1 - blend) * covariance[at] + blend * spread;
         }
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(256, 4) advance_searches(
         for (u32 sample = threadIdx.x; sample < population; sample += blockDim.x) {
             u32 rank = 0;
             for (u32 other = 0; other < population; ++other) {
-                rank += cost[other] < cost[sample] || (cost[other] == cost[sample] && other < sample);
+                rank += other < sample ? cost[other] <= cost[sample] : cost[other] < cost[sample];
             }
             if (rank < n_elite) elite[rank] = sample;
         }

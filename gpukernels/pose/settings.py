@@ -7,17 +7,20 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import positive_number, whole_number
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose.cameras import positive_number, whole_number
+from gpukernels.pose.cameras import framing, magnitude
 from gpukernels.pose.records import Strategy
-from gpukernels.pose.rendering import skin
-from gpukernels.pose.rig import FIRST_JOINT, SCALE, YAW, Rig, finite_array
+from gpukernels.pose.rendering import render, skin
+from gpukernels.pose.rig import FIRST_JOINT, SCALE, TRANSLATION, YAW, Rig, finite_array
+from gpukernels.pose.scoring import score
 
 _ROOT_STEPS = (1.5, 1.5, 0.5, 3.0, 3.0, 4.0)
 _SCALE_STEP = 0.02  # of the scale
 _JOINT_STEP = 3.0
 _JOINT_LIMIT = 60.0
-_DEFAULT_JOINTS = 6
+# By default: at most so many joints, whose bends change the image by this share of the most.
+_DEFAULT_JOINTS, _FAINTEST, _TRIAL_DEGREES = 6, 0.05, 10
 _MAX_DIMENSIONS = 512
 # Over a search the covariance is renewed about this often: faster, and it shrinks before the mean
 # has arrived. Sixteen samples can do that for so many dimensions, and less for more.
@@ -32,7 +35,7 @@ class TrackSettings:
     ----------
     free
         The names of the parameters to fit; see `Rig.parameter_index`. By default ``tx``, ``ty``,
-        ``tz``, ``rz`` and the two bending axes of up to six joints, those that move the mesh most.
+        ``tz``, ``rz`` and the two bending axes of the six joints that show most from above.
     fixed
         Values for parameters that are not free. The rest stay at 0.
     steps
@@ -77,7 +80,7 @@ class TrackSettings:
             raise ValueError(f"population must be a multiple of 4, not {self.population}.")
         whole_number("generations", self.generations, 1, 10_000)
         whole_number("overlap", self.overlap, 1, whole_number("segment", self.segment, 1, 100_000))
-        whole_number("seed", self.seed, 0, 2**63)
+        whole_number("seed", self.seed, 0)
 
 
 class Freedom:
@@ -154,7 +157,7 @@ def checked_scale(scale: ArrayLike) -> HostArray:
     """One factor or three, as three."""
     if np.shape(scale) not in ((), (1,), (3,)):
         raise ValueError(f"scale must be one number or three, not {scale!r}.")
-    return np.array([positive_number("scale", s) for s in np.broadcast_to(scale, 3).tolist()])
+    return np.array([magnitude("scale", s) for s in np.broadcast_to(scale, 3).tolist()])
 
 
 def _default_free(rig: Rig) -> list[int]:
@@ -163,15 +166,18 @@ def _default_free(rig: Rig) -> list[int]:
         carried[rig.parents[joint]] += carried[joint]
     # A joint that carries the whole mesh would only repeat the root's rotation.
     joints = np.flatnonzero((carried > 0) & (carried < 0.95 * len(rig.vertices)))
-    rest = skin(rig, rig.rest_pose(), device="cpu")
-    motion = np.zeros((rig.n_joints, 3))
+    rest = rig.rest_pose()
+    camera, rest[TRANSLATION] = framing(skin(rig, rest, device="cpu"))
+    vertices, image = skin(rig, rest, device="cpu"), render(rig, rest, camera, device="cpu")
+    visibility = {}
     for joint in joints.tolist():
-        bent = rig.rest_pose() + 10 * np.eye(3, rig.pose_length, FIRST_JOINT + 3 * joint)
-        motion[joint] = np.square(skin(rig, bent, device="cpu") - rest).sum(axis=(1, 2))
-    chosen = joints[np.argsort(-motion[joints].sum(axis=1), kind="stable")[:_DEFAULT_JOINTS]]
-    bends = [
-        int(FIRST_JOINT + 3 * joint + axis)
-        for joint in chosen
-        for axis in np.argsort(motion[joint], kind="stable")[1:]  # the least is the twist
-    ]
-    return [0, 1, 2, YAW, *sorted(bends)]
+        first = FIRST_JOINT + 3 * joint
+        turned = rest + _TRIAL_DEGREES * np.eye(3, rig.pose_length, first)
+        motion = np.square(skin(rig, turned, device="cpu") - vertices).sum(axis=(1, 2))
+        bends = np.argsort(motion, kind="stable")[1:]  # the least is the twist
+        change = score(rig, turned[bends], image, camera, tau=np.inf, device="cpu").cost
+        visibility[tuple((first + bends).tolist())] = change.sum()
+    # What the camera cannot see, such as a leg under the body, would only drift.
+    clearest = sorted(visibility, key=visibility.__getitem__, reverse=True)[:_DEFAULT_JOINTS]
+    chosen = [pair for pair in clearest if visibility[pair] > _FAINTEST * visibility[clearest[0]]]
+    return [0, 1, 2, YAW, *sorted(entry for pair in chosen for entry in pair)]

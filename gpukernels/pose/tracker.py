@@ -145,9 +145,10 @@ class Tracker:
             rows: HostArray, start: HostArray, boldness: float, attempt: ArrayLike
         ) -> tuple[HostArray, HostArray]:
             np.add.at(fits.evaluations, rows, self._search_size)
+            limits = self._freedom.limits - shift[rows, :, None]
             searches = Searches(
                 (start - shift[rows]).astype(np.float32),
-                self._freedom.limits[strategy.entry] - shift[rows][:, strategy.entry, None],
+                np.ascontiguousarray(limits[:, strategy.entry]),
                 rows.astype(np.int32),
                 np.full(len(rows), boldness),
                 _keys(self._settings.seed, numbers[rows], attempt),

@@ -5,6 +5,9 @@ lanes are *poses*: eight go through kinematics, skinning and rasterising togethe
 that end in a lane axis hold one value for each.
 
 The arithmetic follows the CUDA sources operation for operation.
+
+Numba's cache notices a change only in a kernel's own file. After editing one that others call,
+delete ``__pycache__`` here.
 """
 
 from numba import njit

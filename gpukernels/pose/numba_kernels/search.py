@@ -43,6 +43,8 @@ def search(
     for i in range(n):
         mean[i] = best[strategy.entry[i]]
         covariance[i, i] = (boldness * strategy.step[i]) * (boldness * strategy.step[i])
+    # Typed as Python's calls are, so that `score_poses` is compiled once.
+    frames, column = (np.int64(frame), np.int64(frame + 1)), np.int64(0)
     best_cost = np.inf
     for generation in range(strategy.generations):
         _factorise(covariance, strategy.step, factor)
@@ -50,9 +52,7 @@ def search(
             for i in range(n):
                 noise[i] = _noise(key, generation, pair, i)
             _sample_pair(strategy.driver, limits, best, mean, factor, noise, samples, pair)
-        score_poses(
-            model, view, cols, samples, observed, (frame, frame + 1), cost, 0, bones, canvas
-        )
+        score_poses(model, view, cols, samples, observed, frames, cost, column, bones, canvas)
         _rank(cost[0], elite)
         if cost[0, elite[0]] < best_cost:
             best_cost = cost[0, elite[0]]

@@ -67,7 +67,7 @@ def test_huge_inputs_are_planned_without_being_read(tmp_path):
         return zarr.create_array(tmp_path / name, shape=shape, chunks=chunks, dtype="uint16")
 
     video, poses = (
-        blank("video", (10**8, 480, 640), (1, 480, 640)),
+        blank("video", (10**7, 480, 640), (1, 480, 640)),
         blank("poses", (10**10, 24), (10**5, 24)),
     )
     options = {"rig": RIG, "pixel_size": 2, "dry_run": True, "workers": 0}

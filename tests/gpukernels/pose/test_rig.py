@@ -69,7 +69,7 @@ def test_parameters_go_by_number_or_by_name():
         (lambda: HeightCamera((0, 4), 1), "shape"),
         (lambda: HeightCamera((4, 10**9), 1), "shape"),
         (lambda: HeightCamera((4, 4), -2), "pixel_size"),
-        (lambda: PinholeCamera((4, 4), 1, 1, np.nan, 0), "cx and cy"),
+        (lambda: PinholeCamera((4, 4), 1, 1, np.nan, 0), "cx must be"),
         (lambda: PinholeCamera((4, 4), 1, 1, 0, 0, np.diag([1, 1, -1, 1])), "mirrors"),
         (lambda: PinholeCamera((4, 4), 1, 1, 0, 0, background=np.ones((2, 2))), "background"),
         (lambda: PinholeCamera((4, 4), 1, 1, 0, 0, background=np.inf), "background"),

@@ -42,7 +42,7 @@ class Conversion:
             values: HostArray = np.multiply(frames, self.unit, dtype=np.float32)
         if self.floor is not None:
             np.subtract(self.floor, values, out=values)
-            values[frames == 0] = np.nan
+            np.copyto(values, np.nan, where=frames == 0)
         if self.invalid_value is not None:
             values[frames == self.invalid_value] = np.nan
         if self.mask is not None:

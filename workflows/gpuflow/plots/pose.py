@@ -204,8 +204,10 @@ def _box_around(model: HostArray) -> tuple[slice, slice]:
 def _draw_images(figure: SubFigure, panels: list[_Panel], quantity: str, reach: float) -> None:
     fitted = [panel.fitted[panel.box] for panel in panels]
     observed = [panel.observed[panel.box] for panel in panels if panel.observed is not None]
-    values = np.concatenate([image[np.isfinite(image)] for image in fitted + observed])
-    limits = np.percentile(values, (0.5, 99.9)) if len(values) else (0, 1)
+    # The model sets the colours if it is there: a wall or a hand would leave it too dark.
+    telling = [image for image in fitted if np.ptp(image) > 0] or observed or fitted
+    values = np.concatenate([image[np.isfinite(image)] for image in telling])
+    limits = (values.min(), values.max()) if len(values) else (0, 1)
     rows: dict[str, Any] = {"Fitted": (fitted, "viridis", limits, quantity)}
     if observed:
         residuals = [seen - drawn for seen, drawn in zip(observed, fitted, strict=True)]
@@ -221,7 +223,7 @@ def _draw_images(figure: SubFigure, panels: list[_Panel], quantity: str, reach: 
             drawn = axes.imshow(image, palette, vmin=low, vmax=high, interpolation="nearest")
             axes.set(xticks=[], yticks=[])
         line[0].set_ylabel(name)
-        figure.colorbar(drawn, ax=line, label=label, aspect=12, pad=0.02)
+        figure.colorbar(drawn, ax=line, label=label, aspect=12, pad=0.02, panchor=False)
     for axes, panel in zip(grid[0], panels, strict=True):
         axes.set_title(panel.title, fontsize="medium")
 

@@ -2,15 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpuflow.errors import GpuflowError, InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.depth import Conversion, estimate_floor
 from gpuflow.io.paths import PathLike
 from gpuflow.io.pose_results import scene_outputs
@@ -20,7 +18,7 @@ from gpuflow.io.source import Source
 from gpuflow.runtime import Stages
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Camera, HeightCamera, PinholeCamera, Rig
-from gpukernels.pose.cameras import positive_number
+from gpukernels.pose.cameras import magnitude
 from gpukernels.pose.tracking import sample_frames
 
 RigLike: TypeAlias = Rig | PathLike
@@ -29,18 +27,7 @@ FloorLike: TypeAlias = float | SourceLike | None
 # Frames whose median is above this many mm cannot be heights with a floor at 0.
 _LEAST_DISTANCE = 100.0
 # On one core, measured: to draw one face of one pose, and to compare a drawing with a frame.
-SECONDS_PER_FACE, SECONDS_PER_COMPARISON = 7e-9, 4e-7
-
-
-@contextmanager
-def as_input_errors() -> Iterator[None]:
-    """Pass on what the kernels say about their arguments as the user's to put right."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        if isinstance(error, GpuflowError):
-            raise
-        raise InputError(str(error)) from None
+SECONDS_PER_FACE, SECONDS_PER_COMPARISON = 8e-9, 4e-7
 
 
 def digest(*arrays: Any) -> str:
@@ -78,7 +65,7 @@ class Scene:
         with as_input_errors():
             self.camera = self._camera(pixel_size, camera)
             valid = None if mask is None else self._image("mask", mask) != 0
-            unit = positive_number("unit", unit)
+            unit = magnitude("unit", unit)
             self.plain = Conversion(unit, None, valid, self.source.invalid_value)
             self._floor = self._checked_floor(floor)
 
@@ -144,7 +131,7 @@ class Scene:
         if floor is None or (isinstance(floor, str) and floor in ("auto", "estimate", "none")):
             return None if floor == "none" else floor
         if isinstance(floor, Real):
-            return np.array(positive_number("floor", floor), np.float32)
+            return np.array(magnitude("floor", floor), np.float32)
         image = self._image("floor", floor).astype(np.float32)
         known = np.isfinite(image) & (image > 0)
         if not known.any():

@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from gpuflow.errors import as_input_errors
 from gpuflow.io.depth import Conversion
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.pose.candidates import open_candidates
-from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene, as_input_errors
+from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
 from gpuflow.jobs.pose.score_job import ScoreJob, ScoreMap, Scoring
 from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run
+from gpukernels._checks import positive_number, whole_number
 from gpukernels.pose import Camera
-from gpukernels.pose.cameras import positive_number, whole_number
+from gpukernels.pose.cameras import magnitude
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -81,7 +83,7 @@ def score_poses(
         scoring = Scoring(
             min(whole_number("top_k", top_k, 1, _MAX_TOP_K), candidates.shape[1]),
             positive_number("tau", tau, may_be_infinite=True),
-            positive_number("sigma", sigma),
+            magnitude("sigma", sigma),
             bool(table),
             bool(cull),
         )

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
-from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene, as_input_errors
+from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
 from gpuflow.jobs.pose.track_jobs import FitScale, JoinSegments, TrackSegments
 from gpuflow.runtime import PENDING, Job, Output, Plan, Stages, Workflow, run
 from gpukernels.pose import HeightCamera, TrackSettings, TrackStatus
