@@ -2,8 +2,13 @@ import json
 
 import numpy as np
 import pytest
+import regions_accuracy
 import regions_cpu
 import regions_gpu
+import regions_weights
+from _cuts import STYLES
+
+from gpuflow.jobs.paint import weights
 
 
 def test_the_cpu_benchmark_compares_with_both_peers(tmp_path):
@@ -14,6 +19,25 @@ def test_the_cpu_benchmark_compares_with_both_peers(tmp_path):
     for rows, target in zip(report["tables"].values(), report["targets"], strict=True):
         seconds = {row["contender"]: row["median_s"] for row in rows}
         assert target["measured"] == min(seconds["cc3d"], seconds["OpenCV"]) / seconds["gpukernels"]
+
+
+@pytest.mark.parametrize("style", ["free shapes", "repeated tiles"])
+def test_cuts_in_other_styles_are_painted_well(style):
+    found = regions_accuracy.figures([STYLES[style](1001, 3)])
+    assert found["foreground"] >= 90
+    assert found["strict_wrong"] <= 1
+
+
+def test_the_fit_finds_the_cue_that_tells():
+    cases = list(regions_weights.examples(STYLES["repeated tiles"](1, 2)))
+    assert set(cases[0].in_company(weights.AT_FIRST_SIGHT, weights.IN_COMPANY, 1)) == {
+        *weights.OF_THE_LINES,
+        *weights.OF_THE_COMPANY,
+    }
+    truths = [c.guide_colours[c.regions] == c.colours[:, None] for c in cases]
+    cues = [{"truth": truth, "nothing": 0 * truth} for truth in truths]
+    found = regions_weights.regress(list(zip(cases, cues, strict=True)), {"truth": 1, "nothing": 1})
+    assert found["truth"] > 4 > 1 >= found["nothing"]
 
 
 def test_only_the_numbers_of_regions_may_differ():

@@ -82,7 +82,7 @@ def test_keys_pair_with_drawings_by_number(tmp_path, out):
 
 def test_an_easy_cut_is_beyond_doubt_through_blanks_and_repeats(out):
     lines, truth = walk(4, step=24)[:, [0, 1, 1, 2, 2, 3, 1]]
-    lines[3] = truth[3] = PAPER
+    lines[3], truth[3] = WHITE, PAPER
     result = paint(lines, out, {1: truth[0]}, strict=True)
     assert_equal(result.painted, truth)
     assert result.sizes["doubt"] == 0

@@ -25,6 +25,17 @@ def test_pens_are_told_apart():
     assert kinds_of((0,) * 4, (0, 0, 0, 127), (0, 0, 0, 128), threshold=0.5) == [PAPER, PAPER, MAIN]
 
 
+def test_few_shades_on_white_are_soft_only_if_they_are_tints_of_one_pen():
+    def ink_of(*colours):
+        row = [(*rgb, 255) for rgb in (*colours, *[(255, 255, 255)] * 99)]
+        return read_ink(np.array([row], np.uint8)).colours.tolist()
+
+    brown, green = [135, 75, 35], [20, 120, 60]
+    assert ink_of(brown, green) == [[*brown, 255], [*green, 255]]
+    assert ink_of(brown, [195, 165, 145]) == [[*brown, 255], [*brown, 128]]
+    assert ink_of([255, 0, 0], [255, 127, 127]) == [[255, 0, 0, 255], [255, 0, 0, 128]]
+
+
 def test_the_grain_of_a_scan_is_paper():
     scan = np.full((100, 140, 4), 255, np.uint8)
     scan[..., :3] = np.random.default_rng(0).normal(244, 2, (100, 140, 1)).round()

@@ -62,15 +62,14 @@ def read_ink(drawing: NDArray[np.uint8], threshold: float = 0.0) -> Ink:
         pixels = np.flatnonzero(drawing[..., 3])
     colours = drawing.reshape(-1, 4)[pixels]
     coverage = 255 - colours[:, :3].min(axis=1) if on_white else colours[:, 3]
-    if on_white and len(np.unique(packed(colours))) > _MOST_HARD_COLOURS:
-        colours = _lifted_off_white(colours, coverage)
+    if on_white and _is_soft(unpacked(np.unique(packed(colours)))):
+        colours = _lifted_off_white(colours)
 
-    high, low = colours[:, :3] >= _HIGH, colours[:, :3] <= _LOW
-    traced = (high | low).all(axis=1) & high.any(axis=1) & low.any(axis=1)
+    traced = _is_trace(colours)
     kinds = np.zeros(drawing.shape[:2], np.uint8)
-    pens = MAIN + traced * (high * [1, 2, 4]).sum(axis=1)
+    pens = MAIN + traced * ((colours[:, :3] >= _HIGH) * [1, 2, 4]).sum(axis=1)
     kinds.reshape(-1)[pixels] = pens * (coverage > 255 * threshold)
-    return Ink(kinds, pixels, colours, np.asarray(traced))
+    return Ink(kinds, pixels, colours, traced)
 
 
 def over(ink: NDArray[np.uint8], fill: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -92,8 +91,28 @@ def _darkest_paper(darkness: NDArray[np.uint8]) -> float:
     return float(typical + _NOISE_SPREADS * max(typical - lightest, grain))
 
 
-def _lifted_off_white(colours: NDArray[np.uint8], coverage: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """The thinnest ink that looks like this on white. The core of a main line stays solid."""
-    alpha = np.where(colours[:, :3].max(axis=1) <= _DARK, 255, coverage)[:, None]
-    rgb = 255 - (255 - colours[:, :3]) * (255 / alpha)
-    return np.asarray(np.rint(np.hstack([rgb, alpha])), np.uint8)
+def _is_trace(colours: NDArray[Any]) -> NDArray[np.bool_]:
+    high, low = colours[:, :3] >= _HIGH, colours[:, :3] <= _LOW
+    return np.asarray((high | low).all(axis=1) & high.any(axis=1) & low.any(axis=1))
+
+
+def _is_soft(distinct: NDArray[np.uint8]) -> bool:
+    """Whether a drawing on white is anti-aliased: it has many colours, or tints of one."""
+    if len(distinct) > _MOST_HARD_COLOURS:
+        return True
+    hues = _unmixed(distinct, 255 - distinct[:, :3].min(axis=1))[:, :3].astype(int)
+    return bool((np.abs(hues[:, None] - hues).max(axis=2) <= _DARK).sum() > len(hues))
+
+
+def _lifted_off_white(colours: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """The ink that looks like this on white. The darkest of the main line counts as solid."""
+    coverage = 255.0 - colours[:, :3].min(axis=1)
+    is_main = ~_is_trace(_unmixed(colours, coverage))
+    coverage[is_main] *= 255 / coverage[is_main].max(initial=1)
+    coverage[colours[:, :3].max(axis=1) <= _DARK] = 255
+    return _unmixed(colours, coverage)
+
+
+def _unmixed(colours: NDArray[np.uint8], alpha: NDArray[Any]) -> NDArray[np.uint8]:
+    rgb = 255 - (255 - colours[:, :3]) * (255 / alpha[:, None])
+    return np.asarray(np.rint(np.column_stack([rgb, alpha])).clip(0, 255), np.uint8)

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuflow.io.drawings import Drawings
 from gpuflow.io.result import ResultStore
@@ -120,7 +121,8 @@ class FindRegions(_ReadingStage):
             sheet = Sheet(find_territories(kinds, self.options.gap, task.session), kinds)
             self._write(context, "territories", frame, sheet.territories)
             self._write(context, "kinds", frame, sheet.kinds)
-            pieces.save(f"facts-{frame}", _arrays(facts | {"regions": sheet.count}))
+            facts["regions"] = sheet.count
+            pieces.save(f"facts-{frame}", {name: np.array(fact) for name, fact in facts.items()})
             pieces.save(f"graph-{frame}", sheet.graph._asdict())
             if frame in self.key_of:
                 key = read_key(self.keys.items[self.key_of[frame]].read(), sheet, task.session)
@@ -249,9 +251,8 @@ class PaintCels(_ReadingStage):
     ) -> None:
         super().__init__(drawings, keys, options)
         self._regions, self._colours = regions, colours
-        self._models = {
-            n: (cut, m) for cut, plan in enumerate(plans) for n, m in plan.models.items()
-        }
+        cuts = zip(drawings.cuts().values(), plans, strict=True)
+        self._plans = {n: (cut, plan) for cut, (frames, plan) in enumerate(cuts) for n in frames}
 
     def outputs(self) -> Sequence[Output]:
         """The cels, and where they are in doubt."""
@@ -269,32 +270,29 @@ class PaintCels(_ReadingStage):
         return Memory({"a cel": 80 * self._pixels})
 
     def mapper(self, parts: range, context: Context) -> Mapper:
-        """Keys and blank drawings are copied."""
+        """Keys are copied."""
 
         def paint(steps: range, batch: None) -> None:
-            frame = steps.start
-            is_key = frame in self.key_of
-            cel = (
-                self.keys.items[self.key_of[frame]] if is_key else self.source.items[frame]
-            ).read()
-            doubtful = np.zeros(cel.shape[:2], bool)
-            if frame in self._models and not is_key:
-                cut, model = self._models[frame]
-                verdict = Verdict(**self._colours.pieces.load(f"verdict-{model}"))
-                style = self._colours.pieces.load(f"style-{cut}")
-                sheet, ink = (
-                    self._sheet(self._regions, frame),
-                    read_ink(cel, self.options.threshold),
-                )
-                in_doubt = verdict.confidences < self.options.confidence
-                is_blank = in_doubt & self.options.strict
-                cel = render(ink, sheet, verdict.colours, is_blank, style["paper"], style["traces"])
-                doubtful = in_doubt[sheet.territories] & ~sheet.lines
-            self._write(context, "painted", frame, cel)
-            self._write(context, "doubtful", frame, doubtful)
+            cel, doubtful = self._cel(steps.start)
+            self._write(context, "painted", steps.start, cel)
+            self._write(context, "doubtful", steps.start, doubtful)
 
         return paint
 
-
-def _arrays(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: np.asarray(value) for name, value in values.items()}
+    def _cel(self, frame: int) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        drawing, (cut, plan) = self.source.items[frame], self._plans[frame]
+        no_doubt = np.zeros(drawing.shape, bool)
+        if frame in self.key_of:
+            return self.keys.items[self.key_of[frame]].read(), no_doubt
+        if not plan.keys:
+            return drawing.read(), no_doubt
+        style = self._colours.pieces.load(f"style-{cut}")
+        if frame not in plan.models:
+            return np.broadcast_to(style["paper"], (*drawing.shape, 4)), no_doubt
+        verdict = Verdict(**self._colours.pieces.load(f"verdict-{plan.models[frame]}"))
+        sheet = self._sheet(self._regions, frame)
+        ink = read_ink(drawing.read(), self.options.threshold)
+        in_doubt = verdict.confidences < self.options.confidence
+        is_blank = in_doubt & self.options.strict
+        cel = render(ink, sheet, verdict.colours, is_blank, style["paper"], style["traces"])
+        return cel, in_doubt[sheet.territories] & ~sheet.lines
