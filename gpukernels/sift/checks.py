@@ -1,32 +1,18 @@
 """Checks of the arguments that several entry points share."""
 
-from math import isfinite
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from gpukernels._checks import whole_number
 from gpukernels.device.arrays import Array, is_device_array
 
 
 def as_array(values: ArrayLike | Array) -> Array:
     """A CuPy array as it is, and anything else as a NumPy array."""
     return values if is_device_array(values) else np.asarray(values)
-
-
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    """`value` as an int, or an error that names it."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
-    return int(value)
-
-
-def positive_number(name: str, value: object) -> float:
-    """`value` as a finite float above 0, or an error that names it."""
-    if not isinstance(value, Real) or not isfinite(value) or float(value) <= 0:
-        raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
-    return float(value)
 
 
 def ratio(value: object) -> float:

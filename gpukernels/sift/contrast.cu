@@ -5,7 +5,7 @@
 // keys, so that both ends look for a low rank.
 #include "samples.cuh"
 #include "scale_space.cuh"
-#include "sums.cuh"
+#include "../device/collectives.cuh"
 
 constexpr u32 DIGITS = 256, PIXELS_PER_OUTLIER = 1000;
 
@@ -72,9 +72,8 @@ __global__ void __launch_bounds__(256, 4) count_digits(
     }
     if (run) atomicAdd(counts + run_digit, run);
     if (pass == 0) {
-        for (int flip = 16; flip; flip /= 2)
-            lowest = min(lowest, __shfl_xor_sync(ALL_LANES, lowest, flip));
-        if (threadIdx.x % WARP_SIZE == 0) atomicMax(&search.inverted_lowest, ~lowest);
+        const u64 inverted = warp_max(~lowest);
+        if (lane_index() == 0) atomicMax(&search.inverted_lowest, inverted);
     }
     __syncthreads();
     for (u32 digit = threadIdx.x; digit < DIGITS; digit += blockDim.x)
@@ -95,7 +94,9 @@ __global__ void __launch_bounds__(32, 1) choose_digits(
             own += counts[k] = search->counts[threadIdx.x * PER_LANE + k];
             search->counts[threadIdx.x * PER_LANE + k] = 0;
         }
-        u64 below = warp_running_sum(own) - own;
+        // In two parts, since a frame may have more pixels than 32 bits count.
+        u64 below =
+            (u64(warp_running_sum(u32(own >> 16))) << 16) + warp_running_sum(u16(own)) - own;
         if (pass == 0) rank = (warp_sum(own) + PIXELS_PER_OUTLIER - 2) / PIXELS_PER_OUTLIER;
         __syncwarp();
 #pragma unroll

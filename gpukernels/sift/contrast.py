@@ -58,11 +58,11 @@ def stretch(image: HostArray, value_range: tuple[float, float] | None, out: Host
     for place, rows in _grey_rows(image):
         if _has_holes(image, rows):
             with_holes.append(place)
-            rows[~np.isfinite(rows)] = np.nan
         with np.errstate(over="ignore", invalid="ignore"):
             rows -= low
             rows *= gain
-        np.clip(rows, 0, 255, out=out[place])
+        # Unlike clip, these leave no NaN, from which the kernels would make an index.
+        np.fmin(np.fmax(rows, 0, out=rows), 255, out=out[place])
     for place in with_holes:
         _fill_holes(image, place, out)
 

@@ -5,7 +5,7 @@
 // own.
 #include "samples.cuh"
 #include "scale_space.cuh"
-#include "sums.cuh"
+#include "../device/collectives.cuh"
 
 constexpr i32 BORDER = 5, MAX_MOVES = 5, SCAN_HEIGHT = TILE_HEIGHT / 2;
 constexpr u32 BUCKETS = 8192;
@@ -167,9 +167,9 @@ __global__ void __launch_bounds__(1024, 1) place_buckets(
     u32* const sizes = reinterpret_cast<Tally*>(tallies + blockIdx.z * tally_size)->sizes;
     const u32 run = (BUCKETS + blockDim.x - 1) / blockDim.x;
     const u32 first = threadIdx.x * run, stop = min(first + run, BUCKETS);
-    u32 own = 0, total = 0;
+    u32 own = 0, total;
     for (u32 bucket = first; bucket < stop; ++bucket) own += sizes[bucket];
-    u32 start = claim_in_order(own, total);
+    u32 start = block_sum_before(own, total);
     for (u32 bucket = first; bucket < stop; ++bucket) {
         const u32 size = sizes[bucket];
         sizes[bucket] = start;

@@ -4,11 +4,11 @@
 // fixed point, so the order of the atomics changes nothing. Neighbouring lanes mostly want the same
 // bin, so each bin has several copies.
 #include "scale_space.cuh"
-#include "sums.cuh"
+#include "../device/collectives.cuh"
 
 constexpr i32 BINS = 36, MAX_ANGLES = BINS / 2, COPIES = 4, MAX_WARPS = 4;
 constexpr u32 KEYPOINT_WORDS = 37;
-constexpr float TURN = 6.28318530718f;
+constexpr float TURN = 6.28318530718f, LOG2_E = 1.44269504f;
 // Gradients stay under 160 and the weights in one bin add up to less than 260, so sums fit 32 bits.
 constexpr float FIXED_ONE = 65536;
 
@@ -51,7 +51,7 @@ struct Window {
     // Calls visit(dx, dy, pixel) for this lane's share.
     template <typename Visit>
     __device__ void sweep(Visit visit) const {
-        const i32 lane = threadIdx.x % WARP_SIZE, down = i32(WARP_SIZE) / n_columns,
+        const i32 lane = lane_index(), down = i32(WARP_SIZE) / n_columns,
                   across = i32(WARP_SIZE) % n_columns;
         for (i32 row = lane / n_columns, column = lane % n_columns; row < n_rows;) {
             visit(dx + column, dy + row, corner + row * pitch + column);
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) orient(
 ) {
     __shared__ uint4 histograms[MAX_WARPS][BINS];
     __shared__ float smoothed[MAX_WARPS][BINS];
-    const i32 lane = threadIdx.x % WARP_SIZE;
+    const i32 lane = lane_index();
     uint4* const histogram = histograms[threadIdx.x / WARP_SIZE];
     float* const smooth = smoothed[threadIdx.x / WARP_SIZE];
     const u32 count = extrema_in_use(tallies, tally_size, capacity, max_keypoints);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) orient(
         const Window window(
             pyramids + blockIdx.z * pyramid_size, octaves, point, __float2int_rn(4.5f * point.sigma)
         );
-        const float falloff = -0.5f * 1.44269504f / (2.25f * point.sigma * point.sigma);
+        const float falloff = -0.5f * LOG2_E / (2.25f * point.sigma * point.sigma);
         window.sweep([&](float dx, float dy, const float* pixel) {
             const float2 g = window.gradient(pixel);
             const float weight = FIXED_ONE * exp2f(falloff * (dx * dx + dy * dy));
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) orient(
             top = fmaxf(top, smooth[bin]);
         }
         for (int flip = 16; flip; flip /= 2)
-            top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, flip));
+            top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, flip));
         __syncwarp();
 
         u32 n_peaks = 0;
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) orient(
             const float before = smooth[(bin + BINS - 1) % BINS], here = smooth[bin % BINS],
                         after = smooth[(bin + 1) % BINS];
             const bool is_peak = bin < BINS && here >= 0.8f * top && here > before && here >= after;
-            const u32 peaks = __ballot_sync(ALL_LANES, is_peak);
+            const u32 peaks = __ballot_sync(WHOLE_WARP, is_peak);
             if (is_peak) {
                 const float position =
                     bin + 0.5f * (before - after) / ((before - here) + (after - here));
@@ -146,16 +146,17 @@ __global__ void __launch_bounds__(1024, 1) number_keypoints(
     for (u32 start = 0; start < count; start += blockDim.x) {
         const bool exists = start + threadIdx.x < count;
         const u64 slot = u64(blockIdx.z) * capacity + start + threadIdx.x;
-        const u32 first = claim_in_order(exists ? n_angles[slot] : 0, total);
+        u32 added;
+        const u32 first = total + block_sum_before(exists ? n_angles[slot] : 0, added);
         if (exists) first_slots[slot] = first;
+        total += added;
     }
     if (threadIdx.x) return;
     totals[2 * blockIdx.z] = tallies[blockIdx.z * tally_size];
     totals[2 * blockIdx.z + 1] = min(total, max_keypoints);
 }
 
-// `histogram` has 6 x 6 cells of 8 bins: a rim around the descriptor's 4 x 4 saves all bounds
-// checks.
+// `histogram` has 6 x 6 cells of 8 bins: a rim around the 4 x 4 saves all bounds checks.
 __device__ __forceinline__ void fill_histogram(
     const float* pyramid, const i64* octaves, const Extremum& point, float angle, uint4* histogram
 ) {
@@ -169,7 +170,7 @@ __device__ __forceinline__ void fill_histogram(
         if (!(column > 0 && column < 5 && row > 0 && row < 5)) return;
         const float2 g = window.gradient(pixel);
         const float weight =
-            FIXED_ONE * sqrtf(g.x * g.x + g.y * g.y) * exp2f(-0.18033688f * (u * u + v * v));
+            FIXED_ONE * sqrtf(g.x * g.x + g.y * g.y) * exp2f(-LOG2_E / 8 * (u * u + v * v));
         const float direction = (turns - turns_of(g.y, g.x)) * 8 + 16;
         const i32 left = i32(column), top = i32(row), whole = i32(direction);
 #pragma unroll
@@ -187,7 +188,7 @@ __device__ __forceinline__ void fill_histogram(
 
 // Each lane gets four bytes of the descriptor.
 __device__ __forceinline__ u32 normalised(const uint4* histogram, bool root_sift) {
-    const u32 lane = threadIdx.x % WARP_SIZE;
+    const u32 lane = lane_index();
     const uint4* const own = histogram + ((lane / 8 + 1) * 6 + lane / 2 % 4 + 1) * 8 + lane % 2 * 4;
     float values[4], squares = 0, norm = 0;
 #pragma unroll
@@ -215,8 +216,8 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) describe(
 ) {
     constexpr u32 CELL_BINS = 6 * 6 * 8;
     __shared__ uint4 histograms[MAX_WARPS][CELL_BINS];
-    const u32 lane = threadIdx.x % WARP_SIZE,
-              count = extrema_in_use(tallies, tally_size, capacity, max_keypoints);
+    const u32 lane = lane_index();
+    const u32 count = extrema_in_use(tallies, tally_size, capacity, max_keypoints);
     if (global_thread_index() / WARP_SIZE >= count) return;
     uint4* const histogram = histograms[threadIdx.x / WARP_SIZE];
     u64 earlier = 0;
@@ -229,8 +230,8 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) describe(
         const u64 slot = u64(blockIdx.z) * capacity + index, first = earlier + first_slots[slot];
         const Extremum point = reinterpret_cast<const Extremum*>(sorted)[slot];
         for (u32 k = 0; k < n_angles[slot] && first + k < stop; ++k) {
-            const float angle = angles[slot * MAX_ANGLES + k],
-                        spacing = float(1 << point.octave) / zoom;
+            const float angle = angles[slot * MAX_ANGLES + k];
+            const float spacing = float(1 << point.octave) / zoom;
             for (u32 bin = lane; bin < CELL_BINS; bin += WARP_SIZE)
                 histogram[bin] = make_uint4(0, 0, 0, 0);
             __syncwarp();
@@ -238,15 +239,11 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 8) describe(
             __syncwarp();
             u32* const record = keypoints + (first + k) * KEYPOINT_WORDS;
             record[5 + lane] = normalised(histogram, root_sift);
-            const float length = spacing * (lane == 0   ? point.x
-                                            : lane == 1 ? point.y
-                                                        : point.sigma);
-            if (lane < 5)
-                record[lane] = __float_as_uint(
-                    lane < 3    ? length
-                    : lane == 3 ? angle
-                                : point.response
-                );
+            if (lane == 0) {
+                float* const numbers = reinterpret_cast<float*>(record);
+                numbers[0] = point.x * spacing, numbers[1] = point.y * spacing;
+                numbers[2] = point.sigma * spacing, numbers[3] = angle, numbers[4] = point.response;
+            }
             __syncwarp();
         }
     }

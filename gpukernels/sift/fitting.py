@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels._checks import positive_number
 from gpukernels.device.arrays import to_host
-from gpukernels.sift import checks
 from gpukernels.sift.records import on_host
 
 Model = Literal["translation", "rigid", "similarity", "affine", "homography"]
@@ -73,7 +73,7 @@ def fit_transform(
             f"Give a target for each source point, not {len(target)} for {len(source)}."
         )
     require_model(model)
-    threshold = checks.positive_number("threshold", threshold)
+    threshold = positive_number("threshold", threshold)
     with np.errstate(all="ignore"):  # Degenerate samples give NaN, and so no inliers.
         matrix = _consensus(source, target, model, threshold, np.random.default_rng(seed))
     return refit(source, target, matrix, model, threshold)

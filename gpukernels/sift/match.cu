@@ -1,5 +1,5 @@
 // The two nearest descriptors, exactly, and the ratio test. A descriptor is 32 words of four bytes.
-#include "sums.cuh"
+#include "../device/collectives.cuh"
 
 constexpr u32 WORDS = 32, TILE = 64, SIDE = 16, EACH = TILE / SIDE;
 constexpr u32 FAR = 1u << 30;
@@ -30,7 +30,7 @@ struct Tile {
                 words = reinterpret_cast<const uint4*>(descriptors)[u64(first + row) * 8 + part];
             rows[row][part] = words;
             u32 norm = dot(words, words, 0);
-            for (int flip = 4; flip; flip /= 2) norm += __shfl_xor_sync(ALL_LANES, norm, flip);
+            for (int flip = 4; flip; flip /= 2) norm += __shfl_xor_sync(WHOLE_WARP, norm, flip);
             if (part == 0) norms[row] = exists ? norm : FAR;
         }
     }
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(SIDE* SIDE, 2) two_nearest(
 #pragma unroll
     for (u32 i = 0; i < EACH; ++i) {
         for (int flip = SIDE / 2; flip; flip /= 2) {
-            const auto across = [&](u32 value) { return __shfl_xor_sync(ALL_LANES, value, flip); };
+            const auto across = [&](u32 value) { return __shfl_xor_sync(WHOLE_WARP, value, flip); };
             found[i].merge(
                 {across(found[i].best), across(found[i].second), across(found[i].index)}
             );
@@ -114,7 +114,9 @@ __global__ void __launch_bounds__(1024, 1) accept_matches(
         bool passes = distance < ratio * sqrt(double(found.second));
         if (passes && n_reverse_shares)
             passes = merged(reverse, n_reverse_shares, n_candidates, found.index).index == query;
-        const u64 slot = claim_in_order(passes, total);
+        u32 added;
+        const u64 slot = total + block_sum_before(passes, added);
+        total += added;
         if (passes)
             pairs[2 * slot] = query, pairs[2 * slot + 1] = found.index,
                       distances[slot] = float(distance);

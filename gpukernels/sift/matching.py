@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukernels._checks import whole_number
 from gpukernels.device import CudaModule, Device, select_backend
 from gpukernels.device.arrays import (
     Array,
@@ -78,7 +79,7 @@ def match(
     """
     ours, theirs = _descriptors("points", points), _descriptors("others", others)
     ratio = checks.ratio(ratio)
-    threads = default_threads() if threads is None else checks.whole_number("threads", threads)
+    threads = default_threads() if threads is None else whole_number("threads", threads)
     backend = select_backend(device, ours, theirs)
     stays = is_device_array(ours) or is_device_array(theirs)
     if not len(ours) or len(theirs) < 2:

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 from numpy.typing import ArrayLike, DTypeLike
 
+from gpukernels._checks import positive_number, whole_number
 from gpukernels.device import Backend, Device, GpuMemoryError, select_backend
 from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
 from gpukernels.device.threads import default_threads
@@ -259,8 +260,6 @@ def checked_settings(
         raise ValueError(
             f"An image may have {_MAX_SIDE:,} pixels a side, not {max(shape):,}; crop it."
         )
-    if checks.whole_number("batch_size", batch_size) > _MAX_BATCH:
-        raise ValueError(f"batch_size may be up to {_MAX_BATCH:,}, not {batch_size:,}.")
     if value_range is None and dtype == np.uint8:
         value_range = (0, 255)
     return Settings(
@@ -270,9 +269,9 @@ def checked_settings(
         bool(root_sift),
         _optional("max_keypoints", max_keypoints),
         None if value_range is None else _checked_range(value_range),
-        checks.positive_number("contrast_threshold", contrast_threshold),
-        checks.positive_number("edge_threshold", edge_threshold),
-        int(batch_size),
+        positive_number("contrast_threshold", contrast_threshold),
+        positive_number("edge_threshold", edge_threshold),
+        whole_number("batch_size", batch_size, most=_MAX_BATCH),
         _optional("capacity", capacity),
     )
 
@@ -289,7 +288,7 @@ def memory_needed(settings: Settings, backend: Backend, threads: int) -> MemoryN
 
 
 def _optional(name: str, value: object, least: int = 1) -> int | None:
-    return None if value is None else checks.whole_number(name, value, least)
+    return None if value is None else whole_number(name, value, least)
 
 
 def _checked_range(value_range: Any) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 // The pixel work of the polish; polishing.py describes it. NaN marks pixels that do not count.
 #include "samples.cuh"
-#include "sums.cuh"
+#include "../device/collectives.cuh"
 
 constexpr i32 TERMS = 9;
 constexpr float SPIKE = 4, GAIN_SLACK = 0.4f;
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(128, 4) sum_products(
     float gain, float offset, float noise, float* __restrict__ sums
 ) {
     constexpr i32 PRODUCTS = TERMS * (TERMS + 1) / 2;
-    const i32 y = i32(global_thread_index() / WARP_SIZE) + 1, lane = threadIdx.x % WARP_SIZE;
+    const i32 y = i32(global_thread_index() / WARP_SIZE) + 1, lane = lane_index();
     if (y >= height - 1) return;
     float own[PRODUCTS] = {};
     for (i32 x = lane + 1; x < width - 1; x += WARP_SIZE) {

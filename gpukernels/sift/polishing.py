@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import positive_number
 from gpukernels.device import Backend, CudaModule, Device, select_backend
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy, to_host
 from gpukernels.sift import checks, contrast
@@ -84,7 +85,7 @@ def polish(
     for each in images:
         checks.real_dtype(each.dtype)
         mask = checks.checked_mask(mask, checks.image_shape(each.shape))
-    max_shift = checks.positive_number("max_shift", max_shift)
+    max_shift = positive_number("max_shift", max_shift)
     polisher = Polisher(model, mask, select_backend(device, *images))
     return polisher.refine(
         polisher.prepare(images[0]), polisher.prepare(images[1]), start, max_shift

@@ -63,10 +63,10 @@ __device__ __forceinline__ void blur_tile(
 #pragma unroll 1
     for (i32 item = threadIdx.x; item < runs_down * n_columns; item += blockDim.x) {
         const i32 column = item % n_columns, row = item / n_columns * RUN_DOWN;
-        const float* const top = source + mirrored(corner.x + column - RADIUS, octave.width);
+        const i32 x = mirrored(corner.x + column - RADIUS, octave.width);
         float sums[RUN_DOWN];
         convolve<RADIUS>(taps, sums, [&](i32 at) {
-            return top[shared.row_starts[row + RADIUS + at]];
+            return source[shared.row_starts[row + RADIUS + at] + x];
         });
 #pragma unroll
         for (i32 n = 0; n < RUN_DOWN; ++n) shared.pixels[row + n][column] = sums[n];
@@ -100,7 +100,7 @@ __device__ __forceinline__ void blur_tile(
 // One block per tile, from `first_tile` on. The two last levels seed no octave, so one launch makes
 // such a level for all octaves.
 template <i32 RADIUS>
-__global__ void __launch_bounds__(256, RADIUS < MAX_RADIUS ? 3 : 2) blur_level(
+__global__ void __launch_bounds__(256, RADIUS < 10 ? 3 : 2) blur_level(
     float* pyramids, u64 pyramid_size, const i64* __restrict__ octaves,
     const float* __restrict__ taps, i32 first_tile, i32 level
 ) {

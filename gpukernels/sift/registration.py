@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import positive_number, whole_number
 from gpukernels.device import Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.sift import checks
@@ -135,9 +136,9 @@ class Aligner:
         (require_polishable if polish else require_model)(model)
         self._model = model
         self._ratio = checks.ratio(ratio)
-        self._threshold = checks.positive_number("threshold", threshold)
-        self._min_inliers = checks.whole_number("min_inliers", min_inliers, MINIMAL_PAIRS[model])
-        self._polish, self._seed = polish, checks.whole_number("seed", seed, 0)
+        self._threshold = positive_number("threshold", threshold)
+        self._min_inliers = whole_number("min_inliers", min_inliers, MINIMAL_PAIRS[model])
+        self._polish, self._seed = polish, whole_number("seed", seed, 0)
         self._mask = None if mask is None else checks.as_array(mask)
         backend = select_backend(device, mask)
         self._where: dict[str, Any] = {"device": backend, "threads": threads}
@@ -212,7 +213,7 @@ class Aligner:
         return [fit for both in sets if (fit := fit_pattern(*both, self._model)) is not None]
 
     def _best(self, fit: Fit, patterns: list[Fit], sources: Floats) -> Fit:
-        """A pattern may sharpen a trusted fit but not overrule it: it may be dust that stays put."""
+        """A pattern may be dust that stays put, so it can only sharpen a trusted fit."""
         patterns = [each for each in patterns if each.inliers.sum() >= self._min_inliers]
         if fit.inliers.sum() >= self._min_inliers:
             places = transform_points(fit.matrix, sources[fit.inliers])

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import whole_number
 from gpukernels.device import CudaModule, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
 from gpukernels.device.threads import default_threads, for_each_span
@@ -60,13 +61,13 @@ def warp_batch(
     """
     stack = checks.as_array(frames)
     sides, dtype = checks.image_shape(stack.shape[1:]), checks.real_dtype(stack.dtype)
-    margin = checks.whole_number("margin", margin, 0)
+    margin = whole_number("margin", margin, 0)
     rows, cols = (
         side + 2 * margin for side in checks.image_shape(sides if shape is None else shape)[:2]
     )
     shifted = checked_matrices(matrices, len(stack)) @ [[1, 0, -margin], [0, 1, -margin], [0, 0, 1]]
     filler = fill_value(fill, dtype)
-    threads = default_threads() if threads is None else checks.whole_number("threads", threads)
+    threads = default_threads() if threads is None else whole_number("threads", threads)
     out_shape = (len(stack), rows, cols, *sides[2:])
     n_bytes, free = prod(out_shape) * dtype.itemsize, psutil.virtual_memory().available
     if n_bytes > free and not is_device_array(stack):

@@ -269,3 +269,10 @@ def test_non_finite_pixels_are_filled_and_get_no_keypoint(where):
 def test_blank_and_tiny_frames_give_nothing(where, image):
     found = detect_small(image, where)
     assert (found.dtype, found.shape) == (KEYPOINT, (0,))
+
+
+@one_order
+def test_a_range_too_narrow_for_float32_gives_black_and_white(where):
+    image = (SMALL > 128).astype(np.uint16)
+    expected = detect_small(image, value_range=(0, 1))
+    assert_alike(detect_small(image, where, value_range=(0, 1e-300)), expected)

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.sift.chaining import Pair, follow_chain
 from gpuflow.jobs.sift.detection import (
     Detection,
-    as_input_error,
     open_image,
     open_stack,
     read_frame,
@@ -198,7 +197,7 @@ class AlignWorkflow(Workflow):
             name, image = "The reference image", read_frame(self._others["reference"])
         else:
             return None
-        with as_input_error():
+        with as_input_errors():
             checks.image_shape(image.shape)
         values = image[np.isfinite(image)]
         if not len(values) or values.min() == values.max():

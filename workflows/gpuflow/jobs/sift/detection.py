@@ -1,8 +1,6 @@
 """What the jobs that run the detector share: its options, its memory and its extra inputs."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -10,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
 from gpuflow.runtime import Memory, Setting
@@ -33,7 +31,7 @@ class Detection:
     """
 
     def __init__(self, source: Source, mask: NDArray[Any] | None, **options: Any) -> None:
-        with as_input_error():
+        with as_input_errors():
             self._settings = checked_settings(source.shape[1:], source.dtype, **options)
         self.options = {name: getattr(self._settings, name) for name in options}
         self.mask = None if mask is None else np.asarray(np.atleast_3d(mask)[..., :3].any(axis=2))
@@ -108,12 +106,3 @@ def read_frame(source: Source, index: int = 0) -> NDArray[Any]:
 def digest(values: NDArray[Any] | None) -> str | None:
     """Stands for an array in a job's parameters."""
     return None if values is None else hashlib.sha256(values.tobytes()).hexdigest()[:32]
-
-
-@contextmanager
-def as_input_error() -> Iterator[None]:
-    """Pass on a kernel's refusal of an argument as the user's mistake."""
-    try:
-        yield
-    except ValueError as error:
-        raise InputError(str(error)) from None

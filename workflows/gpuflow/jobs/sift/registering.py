@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuflow.errors import as_input_errors
 from gpuflow.io.source import Source, Stamp
 from gpuflow.jobs.sift.detection import (
     Detection,
-    as_input_error,
     digest,
     frames_per_step,
     read_frame,
@@ -32,7 +32,7 @@ class Method:
     """How two frames are registered: the detector, and the checked options of `Aligner`."""
 
     def __init__(self, detection: Detection, **options: Any) -> None:
-        with as_input_error():
+        with as_input_errors():
             Aligner(**options, device="cpu")
         self.detection, self._options = detection, options
 

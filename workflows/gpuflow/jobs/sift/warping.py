@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.exporters.sift import MATRIX_COLUMNS
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import as_dataset, as_json, naming_damage
 from gpuflow.io.source import CHUNK_BYTES, Source
-from gpuflow.jobs.sift.detection import as_input_error, digest, frames_per_step, open_stack
+from gpuflow.jobs.sift.detection import digest, frames_per_step, open_stack
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
+from gpukernels._checks import whole_number
 from gpukernels.sift import checks, warp, warp_batch
 from gpukernels.sift.warping import checked_matrices, fill_value
 
@@ -69,7 +70,7 @@ def warp_stack(
             f"There are {len(matrices):,} transforms for the {stack.shape[0]:,} frames of "
             f"{stack.location}; give a stack with a frame for each."
         )
-    with as_input_error():
+    with as_input_errors():
         matrices = checked_matrices(matrices, stack.shape[0])
     job = WarpJob(stack, matrices, fill, stored_margin if margin is None else margin)
     return run(job, out, **options)
@@ -83,10 +84,10 @@ class WarpJob(FrameMap):
     def __init__(
         self, source: Source, matrices: NDArray[Any] | None, fill: float, margin: int
     ) -> None:
-        with as_input_error():
+        with as_input_errors():
             rows, cols, *colours = checks.image_shape(source.shape[1:])
             self.fill = fill_value(fill, checks.real_dtype(source.dtype)).item()
-            self.margin = checks.whole_number("margin", margin, 0)
+            self.margin = whole_number("margin", margin, 0)
         self._matrices = np.empty((0, 3, 3)) if matrices is None else matrices
         self._shape = (rows + 2 * self.margin, cols + 2 * self.margin, *colours)
         self._out_bytes = prod(self._shape) * source.dtype.itemsize
@@ -174,7 +175,7 @@ def _read_transforms(transforms: Any, stack: Source, out: PathLike) -> tuple[NDA
 
         return read_table(transforms, MATRIX_COLUMNS).to_numpy().reshape(-1, 3, 3), 0
     if not is_path and not hasattr(transforms, "data_vars"):
-        with as_input_error():
+        with as_input_errors():
             return np.asarray(transforms, float), 0
     result = as_dataset(transforms)
     if "matrix" not in result:
