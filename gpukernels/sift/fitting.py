@@ -34,6 +34,8 @@ class Fit(NamedTuple):
         For each pair, whether it lies within the threshold.
     rms
         The root mean square distance of the inliers, in pixels; NaN if there are none.
+    source, target
+        The (n, 2) points.
     distances
         Of each target from where the matrix puts its source.
     """
@@ -41,6 +43,8 @@ class Fit(NamedTuple):
     matrix: Floats
     inliers: NDArray[np.bool_]
     rms: float
+    source: Floats
+    target: Floats
     distances: Floats
 
 
@@ -95,10 +99,10 @@ def refit(source: Floats, target: Floats, matrix: Floats, model: Model, threshol
             matrix, distances = better[0], np.sqrt(_squared_distances(better, source, target)[0])
     inliers = distances < threshold
     if inliers.sum() < MINIMAL_PAIRS[model]:
-        return Fit(
-            np.eye(3), np.zeros(len(source), bool), float("nan"), np.hypot(*(target - source).T)
-        )
-    return Fit(matrix, inliers, float(np.sqrt(np.mean(distances[inliers] ** 2))), distances)
+        unmoved = np.hypot(*(target - source).T)
+        return Fit(np.eye(3), np.zeros_like(inliers), float("nan"), source, target, unmoved)
+    rms = float(np.sqrt(np.mean(distances[inliers] ** 2)))
+    return Fit(matrix, inliers, rms, source, target, distances)
 
 
 def transform_points(matrix: Any, points: Any) -> Floats:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gpukernels._checks import positive_number, whole_number
 from gpukernels.device import Device, select_backend
-from gpukernels.device.arrays import Array, HostArray, to_host
+from gpukernels.device.arrays import Array, to_host
 from gpukernels.sift import checks
 from gpukernels.sift.fitting import (
     MINIMAL_PAIRS,
@@ -161,14 +161,10 @@ class Aligner:
     ) -> Registration:
         """The transform from `reference` to `image`, each an image or one of `views`."""
         ours, theirs = self._view(reference), self._view(image)
-        pairs = self.pairs(ours, theirs)
-        matched = ours.positions[pairs[:, 0]], theirs.positions[pairs[:, 1]]
-        fit = fit_transform(*matched, self._model, threshold=self._threshold, seed=self._seed)
-        if fit.inliers.sum() < max(_CONVINCING_INLIERS, self._min_inliers):
-            fit = self._best(fit, self._pattern_fits(ours, theirs), matched[0])
+        fit = self.fit(ours, theirs)
         figures = (len(fit.inliers), int(fit.inliers.sum()), fit.rms)
         if fit.inliers.sum() < self._min_inliers:
-            status = Status.TOO_FEW_INLIERS if self.has_features(theirs) else Status.NO_FEATURES
+            status = Status.TOO_FEW_INLIERS if self._has_features(theirs) else Status.NO_FEATURES
             return Registration(np.eye(3), status, *figures, polished=False)
         better = None
         if self._polish:
@@ -178,14 +174,20 @@ class Aligner:
         matrix = fit.matrix if better is None else better
         return Registration(matrix, Status.OK, *figures, polished=better is not None)
 
-    def pairs(self, reference: View, image: View) -> HostArray:
-        """The (m, 2) matching keypoints. A place with several angles counts once."""
+    def fit(self, reference: View, image: View) -> Fit:
+        """The fit that `register` starts from, with its pairs of points."""
         options = {"mutual": True, **self._where}
         pairs = to_host(match(reference.points, image.points, self._ratio, **options).pairs)
-        places = reference.positions[pairs[:, 0]] @ [1, 1j]
-        return np.asarray(pairs[np.sort(np.unique(places, return_index=True)[1])])
+        source, target = reference.positions[pairs[:, 0]], image.positions[pairs[:, 1]]
+        # A place with several angles counts once.
+        once = np.sort(np.unique(source @ [1, 1j], return_index=True)[1])
+        how: dict[str, Any] = {"threshold": self._threshold, "seed": self._seed}
+        fit = fit_transform(source[once], target[once], self._model, **how)
+        if fit.inliers.sum() >= max(_CONVINCING_INLIERS, self._min_inliers):
+            return fit
+        return self._best(fit, self._pattern_fits(reference, image))
 
-    def has_features(self, view: View) -> bool:
+    def _has_features(self, view: View) -> bool:
         """Whether an image has enough keypoints or spots to be registered at all."""
         return (
             len(view.points) >= self._min_inliers
@@ -212,14 +214,14 @@ class Aligner:
         sets = zip(ours.landmarks, theirs.landmarks, strict=True)
         return [fit for both in sets if (fit := fit_pattern(*both, self._model)) is not None]
 
-    def _best(self, fit: Fit, patterns: list[Fit], sources: Floats) -> Fit:
+    def _best(self, fit: Fit, patterns: list[Fit]) -> Fit:
         """A pattern may be dust that stays put, so it can only sharpen a trusted fit."""
         patterns = [each for each in patterns if each.inliers.sum() >= self._min_inliers]
         if fit.inliers.sum() >= self._min_inliers:
-            places = transform_points(fit.matrix, sources[fit.inliers])
+            places = transform_points(fit.matrix, fit.source[fit.inliers])
 
             def is_sharper(pattern: Fit) -> bool:
-                gaps = transform_points(pattern.matrix, sources[fit.inliers]) - places
+                gaps = transform_points(pattern.matrix, fit.source[fit.inliers]) - places
                 agrees = bool(np.abs(gaps).max() < self._threshold)
                 return agrees and 2 * _standard_error(pattern) < _standard_error(fit)
 

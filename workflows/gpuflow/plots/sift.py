@@ -24,12 +24,13 @@ from gpuflow.plots._maps import (
     say,
     whole_ticks,
 )
-from gpukernels.sift import Aligner, fit_transform, warp
+from gpukernels.sift import Aligner, warp
 from gpukernels.sift.contrast import grey
 from gpukernels.sift.plan import checked_settings
 
 __all__ = ["PLOTTERS", "plot_alignment", "plot_keypoints"]
 
+_FITTING = ("model", "ratio", "threshold", "min_inliers", "seed")
 _BLUE, _GREEN, _RED, _, _ORANGE = pixel_colours(5)
 _MOST_KEYPOINTS, _MOST_MATCHES, _MOST_AVERAGED, _MOST_PANELS = 300, 150, 50, 6
 
@@ -163,16 +164,13 @@ def _draw_matches(
     parameters, reference = result.attrs["parameters"], int(_values(result["reference"])[frame])
     if reference in (-1, frame):
         reference = good[0] if frame != good[0] else good[-1]
-    names = {*signature(checked_settings).parameters, "ratio"} & parameters.keys()
+    names = {*signature(checked_settings).parameters, *_FITTING} & parameters.keys()
     image = stacks.before(frame)
     with Aligner(device="cpu", **{name: parameters[name] for name in names}) as aligner:
         ours, theirs = aligner.views(np.stack([stacks.before(reference), image]))
-        pairs = aligner.pairs(ours, theirs)
-    ends = np.stack([ours.positions[pairs[:, 0]], theirs.positions[pairs[:, 1]]], axis=1)
-    fit = fit_transform(
-        ends[:, 0], ends[:, 1], parameters["model"], threshold=parameters["threshold"]
-    )
-    title = f"Frame {frame:,}: keypoints matched with frame {reference:,}"
+        fit = aligner.fit(ours, theirs)
+    ends = np.stack([fit.source, fit.target], axis=1)
+    title = f"Frame {frame:,}: points matched with frame {reference:,}"
     draw_map(axes, image, title, robust_limits(image))
     shown = np.arange(len(ends)) < _MOST_MATCHES
     for chosen, colour, label in (
