@@ -22,6 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+from gpukernels.device import GpuUnavailableError, WorkingGpu, probe_gpu
+
+EMULATOR = "Emulated GPU"
 CAN_PIN = hasattr(os, "sched_setaffinity")
 
 _PACKAGES = ("gpuflow", "numpy", "numba", "dask", "zarr", "cupy-cuda12x", "cupy-cuda13x")
@@ -212,6 +215,17 @@ def argument_parser(description: str | None, **sizes: int) -> argparse.ArgumentP
             flag, type=_positive, default=default, metavar="N", help=f"default: {default}"
         )
     return parser
+
+
+def gpu_or_exit(parser: argparse.ArgumentParser, only_checking: bool) -> WorkingGpu:
+    """The GPU to measure. The emulator will do only for checking answers."""
+    try:
+        gpu = probe_gpu()
+    except GpuUnavailableError as error:
+        parser.exit(2, f"No figures: {error}; run this on a machine with a working GPU.\n")
+    if gpu.name == EMULATOR and not only_checking:
+        parser.exit(2, "No figures: the GPU is emulated; use a real card, or --check.\n")
+    return gpu
 
 
 def _positive(text: str) -> int:

@@ -8,14 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from _harness import Contender, Report, argument_parser, describe_machine, race
+from _harness import (
+    Contender,
+    Report,
+    argument_parser,
+    describe_machine,
+    gpu_or_exit,
+    race,
+)
 from _histogram import FrameMaker, photon_spectra
 
-from gpukernels.device import Backend, GpuUnavailableError, probe_gpu
+from gpukernels.device import Backend
 from gpukernels.device.arrays import Array, load_cupy, to_host
 from gpukernels.histogram import Axis, Corrections, Drift, Pedestal, PixelHistogram, fit_peaks
 
-EMULATOR = "Emulated GPU"
 CPU = "CPU, all cores"
 CHECK_SIZES = {"frames": 11, "rows": 3, "cols": 13, "bins": 20, "repeats": 1}
 
@@ -79,12 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--check", action="store_true", help="compare tiny results; give no rates")
     settings = vars(parser.parse_args(argv))
     json_path, is_check = settings.pop("json"), settings.pop("check")
-    try:
-        gpu = probe_gpu()
-    except GpuUnavailableError as error:
-        parser.exit(2, f"No figures: {error}; run this on a machine with a working GPU.\n")
-    if gpu.name == EMULATOR and not is_check:
-        parser.exit(2, "No figures: the GPU is emulated; use a real card, or --check.\n")
+    gpu = gpu_or_exit(parser, is_check)
     settings = CHECK_SIZES if is_check else settings
     report = Report(
         "Detector calibration on the GPU" + (": a check, with no rates" if is_check else ""),

@@ -9,17 +9,24 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import psutil
-from _harness import Contender, Report, Timing, argument_parser, describe_machine, race
+from _harness import (
+    EMULATOR,
+    Contender,
+    Report,
+    Timing,
+    argument_parser,
+    describe_machine,
+    gpu_or_exit,
+    race,
+)
 from _histogram import KINDS, FrameMaker, scatter_add
 
-from gpukernels.device import GpuUnavailableError, probe_gpu
 from gpukernels.device.arrays import Array, HostArray, copy_to_device, load_cupy, to_host
 from gpukernels.device.pinning import page_aligned_empty
 from gpukernels.histogram import PixelHistogram
 from gpukernels.histogram.histogram import default_batch_size
 
 TARGET_SHARE_OF_COPY_RATE = 0.85
-EMULATOR = "Emulated GPU"
 COPY = "pinned copy alone"
 REGISTERED = "gpukernels, registered buffer"
 PEER = "plain CuPy, registered buffer"
@@ -180,13 +187,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__, frames=8000, rows=400, cols=400, bins=1000, repeats=5)
     parser.add_argument("--check", action="store_true", help="compare tiny counts; give no rates")
     options = parser.parse_args(argv)
-    try:
-        gpu = probe_gpu()
-    except GpuUnavailableError as error:
-        parser.exit(2, f"No figures: {error}; run this on a machine with a working GPU.\n")
+    gpu = gpu_or_exit(parser, options.check)
     emulated = gpu.name == EMULATOR
-    if emulated and not options.check:
-        parser.exit(2, "No figures: the GPU is emulated; use a real card, or --check.\n")
 
     asked = Sizes(options.frames, options.rows, options.cols, options.bins)
     asked, repeats = (CHECK_SIZES, 1) if options.check else (asked, options.repeats)

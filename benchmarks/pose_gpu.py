@@ -9,15 +9,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from _harness import Contender, Report, argument_parser, describe_machine, race
+from _harness import (
+    Contender,
+    Report,
+    argument_parser,
+    describe_machine,
+    gpu_or_exit,
+    race,
+)
 from _pose import CAMERA, TAU, Scene, add_rig_option, costs_agree, make_scene
 
-from gpukernels.device import GpuUnavailableError, probe_gpu
 from gpukernels.device.arrays import Array, load_cupy, to_host
 from gpukernels.pose import TrackSettings, score, simulate_video, skin, track
 
 TARGET_POSES_PER_SECOND = 20e6
-EMULATOR = "Emulated GPU"
 ON_DEVICE = "poses on the GPU"
 # The tuner tries four launch shapes twice each, for every size of launch.
 _TUNING_RUNS = 9
@@ -86,12 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_rig_option(parser)
     parser.add_argument("--check", action="store_true", help="compare a few costs; give no rates")
     options = parser.parse_args(argv)
-    try:
-        gpu = probe_gpu()
-    except GpuUnavailableError as error:
-        parser.exit(2, f"No figures: {error}; run this on a machine with a working GPU.\n")
-    if gpu.name == EMULATOR and not options.check:
-        parser.exit(2, "No figures: the GPU is emulated; use a real card, or --check.\n")
+    gpu = gpu_or_exit(parser, options.check)
 
     sizes = (2, 1, 1) if options.check else (options.poses, options.frames, options.repeats)
     n_poses, n_frames, repeats = sizes

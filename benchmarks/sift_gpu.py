@@ -8,15 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from _harness import Contender, Report, argument_parser, describe_machine, race
+from _harness import (
+    Contender,
+    Report,
+    argument_parser,
+    describe_machine,
+    gpu_or_exit,
+    race,
+)
 from _sift import dead_leaves, mostly_found, places
 
-from gpukernels.device import GpuUnavailableError, probe_gpu
 from gpukernels.device.arrays import HostArray, load_cupy, to_host
 from gpukernels.sift import SiftPlan, match
 
 TARGET_MS_AT_1080P = 1.0
-EMULATOR = "Emulated GPU"
 CPU, RESIDENT = "one CPU core", "one frame, on the GPU"
 
 
@@ -86,12 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__, rows=1080, cols=1920, batch=16, repeats=15)
     parser.add_argument("--check", action="store_true", help="compare tiny frames; give no times")
     options = parser.parse_args(argv)
-    try:
-        gpu = probe_gpu()
-    except GpuUnavailableError as error:
-        parser.exit(2, f"No figures: {error}; run this on a machine with a working GPU.\n")
-    if gpu.name == EMULATOR and not options.check:
-        parser.exit(2, "No figures: the GPU is emulated; use a real card, or --check.\n")
+    gpu = gpu_or_exit(parser, options.check)
     if options.check:
         options.rows, options.cols, options.batch, options.repeats = 32, 40, 2, 1
 

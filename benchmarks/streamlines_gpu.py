@@ -8,11 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from _harness import Contender, Report, argument_parser, describe_machine, race
+from _harness import (
+    Contender,
+    Report,
+    argument_parser,
+    describe_machine,
+    gpu_or_exit,
+    race,
+)
 from _streamlines import add_dem_option, heights, rows_of_seeds
-from histogram_gpu import EMULATOR
 
-from gpukernels.device import GpuUnavailableError, probe_gpu
 from gpukernels.device.arrays import Array, load_cupy, to_host
 from gpukernels.streamlines import FlowField, TraceOptions, Tracer, trace
 
@@ -37,12 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_dem_option(parser)
     parser.add_argument("--check", action="store_true", help="compare a tiny DEM; give no rates")
     options = parser.parse_args(argv)
-    try:
-        gpu = probe_gpu()
-    except GpuUnavailableError as error:
-        parser.exit(2, f"No figures: {error}; run this on a machine with a working GPU.\n")
-    if gpu.name == EMULATOR and not options.check:
-        parser.exit(2, "No figures: the GPU is emulated; use a real card, or --check.\n")
+    gpu = gpu_or_exit(parser, options.check)
 
     dem = heights(None, _CHECK_SIDE) if options.check else heights(options.dem, options.side)
     field, cupy = FlowField.from_dem(dem), load_cupy()

@@ -10,7 +10,7 @@ import gpuflow
 import gpukernels.histogram as kernels
 from gpuflow.jobs.histogram import BadPixel, fit_peaks, measure_pedestal, pixel_histogram, selection
 from gpuflow.jobs.histogram.bad_pixels import Limits, find_bad_pixels
-from gpuflow.jobs.simulation import CU_K_ALPHA, Detector
+from gpuflow.jobs.histogram.simulation import CU_K_ALPHA, Detector
 from tests.gpuflow.helpers import flip_a_bit
 
 CORNER = ((3, 9), (20, 31))

@@ -8,7 +8,7 @@ from matplotlib.image import imread
 
 import gpuflow
 from gpuflow.jobs.histogram import fit_peaks, measure_pedestal, pixel_histogram
-from gpuflow.jobs.simulation import Detector
+from gpuflow.jobs.histogram.simulation import Detector
 
 
 @pytest.fixture(scope="module")

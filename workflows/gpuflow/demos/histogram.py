@@ -8,7 +8,7 @@ import numpy as np
 import gpuflow
 from gpuflow.demos import confirm
 from gpuflow.jobs.histogram import BadPixel, fit_peaks, measure_pedestal, pixel_histogram
-from gpuflow.jobs.simulation import CU_K_ALPHA, Detector
+from gpuflow.jobs.histogram.simulation import CU_K_ALPHA, Detector
 
 _SHAPE = (10_000, 64, 96)
 _N_DARKS = 1000

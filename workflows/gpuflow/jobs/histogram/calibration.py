@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.source import Source
-from gpuflow.jobs.histogram.maps import MapLike, MapReader, Planes, digest
-from gpuflow.jobs.histogram.selection import Selection, as_input_errors
+from gpuflow.jobs._digest import digest
+from gpuflow.jobs.histogram.maps import MapLike, MapReader, Planes
+from gpuflow.jobs.histogram.selection import Selection
 from gpuflow.runtime import Output
 from gpukernels.histogram import Corrections, Drift
 from gpukernels.histogram.corrections import N_STAGES, require_stage_bits

@@ -9,19 +9,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpuflow.errors import as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.histogram.calibration import Calibration, read_calibration
 from gpuflow.jobs.histogram.maps import MapLike
-from gpuflow.jobs.histogram.selection import (
-    InvalidValue,
-    Selection,
-    SelectionJob,
-    Span,
-    as_input_errors,
-    select,
-)
+from gpuflow.jobs.histogram.selection import InvalidValue, Selection, SelectionJob, Span, select
 from gpuflow.runtime import (
     Arrays,
     Context,

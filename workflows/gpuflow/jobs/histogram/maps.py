@@ -1,6 +1,5 @@
 """Read calibration maps: our own results, arrays, and files of other programs."""
 
-import hashlib
 import os
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -39,15 +38,6 @@ def require_room_for_maps(rows: int, cols: int) -> None:
             f"Maps of {rows:,} x {cols:,} exceed the limit of {MAX_PIXELS:,} pixels; "
             "work on a region of interest at a time."
         )
-
-
-def digest(values: NDArray[Any] | None) -> str | None:
-    """Stands for a map among a job's parameters."""
-    if values is None:
-        return None
-    content = hashlib.sha256(repr(values.shape).encode())
-    content.update(np.ascontiguousarray(values).view(np.uint8).data)
-    return content.hexdigest()
 
 
 class MapReader:

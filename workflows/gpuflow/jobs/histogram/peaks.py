@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import open_frames
 from gpuflow.io.result import ResultStore, as_dataset, naming_damage, open_result
 from gpuflow.io.source import Source
+from gpuflow.jobs._digest import digest
 from gpuflow.jobs.histogram.bad_pixels import BadPixel, Limits, find_bad_pixels
 from gpuflow.jobs.histogram.fitting import FitJob
-from gpuflow.jobs.histogram.maps import MapLike, MapReader, digest, require_room_for_maps
-from gpuflow.jobs.histogram.selection import as_input_errors
+from gpuflow.jobs.histogram.maps import MapLike, MapReader, require_room_for_maps
 from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels.histogram import Axis, FitStatus
 from gpukernels.histogram.peaks import Model

@@ -7,17 +7,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
-from gpuflow.jobs.histogram.selection import (
-    InvalidValue,
-    Selection,
-    SelectionJob,
-    Span,
-    as_input_errors,
-    select,
-)
+from gpuflow.jobs.histogram.selection import InvalidValue, Selection, SelectionJob, Span, select
 from gpuflow.runtime import (
     Arrays,
     Context,

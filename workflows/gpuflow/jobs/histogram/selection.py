@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import GpuflowError, InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import CHUNK_BYTES, Region, Source, Stamp
 from gpuflow.runtime import FrameJob, Output, Units
@@ -21,17 +20,6 @@ Span: TypeAlias = slice | Sequence[int | None]
 InvalidValue: TypeAlias = float | Literal["auto", "max"] | None
 
 _MIN_TILE_PIXELS = 4096
-
-
-@contextmanager
-def as_input_errors() -> Iterator[None]:
-    """Pass on what the kernels say about bad arguments."""
-    try:
-        yield
-    except GpuflowError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise InputError(str(error)) from None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What both workflows start from: frames, a rig, a camera and a floor."""
 
-import hashlib
 import os
 from dataclasses import replace
 from numbers import Real
@@ -15,6 +14,7 @@ from gpuflow.io.pose_results import scene_outputs
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.rigs import load_rig
 from gpuflow.io.source import Source
+from gpuflow.jobs._digest import digest
 from gpuflow.runtime import Stages
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Camera, HeightCamera, PinholeCamera, Rig
@@ -28,15 +28,6 @@ FloorLike: TypeAlias = float | SourceLike | None
 _LEAST_DISTANCE = 100.0
 # On one core, measured: to draw one face of one pose, and to compare a drawing with a frame.
 SECONDS_PER_FACE, SECONDS_PER_COMPARISON = 8e-9, 4e-7
-
-
-def digest(*arrays: Any) -> str:
-    """A hash of arrays, for a job's parameters."""
-    hashed = hashlib.sha256()
-    for array in arrays:
-        values = np.ascontiguousarray("none" if array is None else array)
-        hashed.update(f"{values.dtype}{values.shape}".encode() + values.tobytes())
-    return hashed.hexdigest()
 
 
 class Scene:
@@ -84,7 +75,7 @@ class Scene:
             **camera,
             "floor": floor,
             "unit": self.plain.unit,
-            "mask": None if mask is None else digest(mask),
+            "mask": digest(mask),
         }
 
     def settle(self, stages: Stages) -> tuple[Camera, Conversion]:

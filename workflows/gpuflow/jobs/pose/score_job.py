@@ -11,7 +11,8 @@ from gpuflow.io.depth import Conversion, run_length
 from gpuflow.io.pose_results import pose_coordinates
 from gpuflow.io.readers.zarr_store import ZarrSource
 from gpuflow.io.source import Region, Source, Stamp
-from gpuflow.jobs.pose.scene import SECONDS_PER_COMPARISON, SECONDS_PER_FACE, digest
+from gpuflow.jobs._digest import digest
+from gpuflow.jobs.pose.scene import SECONDS_PER_COMPARISON, SECONDS_PER_FACE
 from gpuflow.runtime import (
     Accumulator,
     Arrays,

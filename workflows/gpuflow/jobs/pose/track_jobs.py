@@ -13,7 +13,8 @@ from gpuflow.io.depth import Conversion, run_length, runs
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.pose_results import pose_coordinates
 from gpuflow.io.source import Source, Stamp
-from gpuflow.jobs.pose.scene import SECONDS_PER_FACE, digest
+from gpuflow.jobs._digest import digest
+from gpuflow.jobs.pose.scene import SECONDS_PER_FACE
 from gpuflow.runtime import Arrays, Context, Load, MapJob, Memory, Output, Setting, flag_attributes
 from gpukernels.device import Backend
 from gpukernels.device.threads import default_threads

@@ -1,6 +1,5 @@
 """What the jobs that run the detector share: its options, its memory and its extra inputs."""
 
-import hashlib
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
+from gpuflow.jobs._digest import digest
 from gpuflow.runtime import Memory, Setting
 from gpukernels.sift import KEYPOINT
 from gpukernels.sift.plan import checked_settings, memory_needed
@@ -101,8 +101,3 @@ def open_image(role: str, image: SourceLike, frames: Source) -> Source:
 def read_frame(source: Source, index: int = 0) -> NDArray[Any]:
     """One frame."""
     return np.asarray(source.fetch((slice(index, index + 1),))[0])
-
-
-def digest(values: NDArray[Any] | None) -> str | None:
-    """Stands for an array in a job's parameters."""
-    return None if values is None else hashlib.sha256(values.tobytes()).hexdigest()[:32]

@@ -10,12 +10,8 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import as_input_errors
 from gpuflow.io.source import Source, Stamp
-from gpuflow.jobs.sift.detection import (
-    Detection,
-    digest,
-    frames_per_step,
-    read_frame,
-)
+from gpuflow.jobs._digest import digest
+from gpuflow.jobs.sift.detection import Detection, frames_per_step, read_frame
 from gpuflow.runtime import Context, FrameMap, MapJob, Memory, Output, ResultStore, Setting
 from gpukernels.sift import Aligner, Registration, Status
 from gpukernels.sift.registration import View

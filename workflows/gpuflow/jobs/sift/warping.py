@@ -15,7 +15,8 @@ from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import as_dataset, as_json, naming_damage
 from gpuflow.io.source import CHUNK_BYTES, Source
-from gpuflow.jobs.sift.detection import digest, frames_per_step, open_stack
+from gpuflow.jobs._digest import digest
+from gpuflow.jobs.sift.detection import frames_per_step, open_stack
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
 from gpukernels._checks import whole_number
 from gpukernels.sift import checks, warp, warp_batch
