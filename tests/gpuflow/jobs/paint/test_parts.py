@@ -56,6 +56,16 @@ def test_a_gap_closes_at_any_slope(degrees):
     assert territories[5, 55] != territories[55, 5]
 
 
+def test_a_thin_region_is_cut_off_at_a_narrow_gap():
+    kinds = np.full((20, 40), PAPER, np.uint8)
+    kinds[[0, 4]] = MAIN
+    kinds[4, 20:22] = PAPER
+    with Session("cpu") as session:
+        territories = find_territories(kinds, 2, session)
+    assert territories.max() == 1
+    assert territories[2, 20] != territories[6, 20]
+
+
 def test_thin_regions_survive_closing_and_holes_do_not():
     kinds = np.full((12, 30), MAIN, np.uint8)
     kinds[1, 1:20] = kinds[4:11, 1:20] = kinds[5:7, 21:23] = PAPER

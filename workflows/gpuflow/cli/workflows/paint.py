@@ -45,9 +45,9 @@ def add_commands(commands: Commands) -> None:
     add(
         "--confidence",
         type=float,
-        default=0.9,
+        default=0.95,
         metavar="P",
-        help="a region is doubtful below this probability (default: 0.9)",
+        help="a region is doubtful below this probability (default: 0.95)",
     )
     add(
         "--gap",

@@ -25,22 +25,36 @@ def find_territories(kinds: NDArray[np.uint8], gap: int, session: Session) -> ND
     paper = kinds == PAPER
     areas = session.label(paper)
     is_kept = _largest(areas.areas, LARGEST_HOLE + 1)
-    seeds = np.where(is_kept, np.cumsum(is_kept), 0).astype(np.int32)[areas.labels]
+    seeds = _numbered(is_kept)[areas.labels]
     kinds[paper & (seeds == 0)] = MAIN
     if gap and is_kept.any():
-        cores = session.label(ndimage.minimum_filter(paper, 2 * gap + 1))
-        parents = np.zeros(cores.count + 1, np.intp)
-        parents[cores.run_labels] = seeds[cores.runs[:, 0], cores.runs[:, 1]]
-        is_seed = _largest(cores.areas, (2 * gap + 1) ** 2, MOST_REGIONS - is_kept.sum())
-        is_cut = np.bincount(parents[is_seed], minlength=is_kept.sum() + 1) > 1
-        is_seed &= is_cut[parents]
-        n_whole = np.count_nonzero(~is_cut) - 1
-        regrown = is_cut[seeds]
-        seeds = np.where(is_cut, 0, np.cumsum(~is_cut) - 1).astype(np.int32)[seeds]
-        seeds += np.where(is_seed, n_whole + np.cumsum(is_seed), 0).astype(np.int32)[cores.labels]
-        seeds = spread(seeds, regrown)
+        seeds = _cut_at_gaps(seeds, gap, session)
     seeds = spread(seeds, kinds > MAIN)  # first, so that no trace line is taken across a main one
     return np.asarray(np.maximum(spread(seeds, np.ones_like(paper)) - 1, 0))
+
+
+def _cut_at_gaps(areas: NDArray[np.int32], gap: int, session: Session) -> NDArray[np.int32]:
+    """Share each area that has several cores among them. Both are numbered from 1."""
+    paper, n_areas = areas > 0, int(areas.max())
+    cores, parents = np.zeros_like(areas), np.zeros(1, np.intp)
+    # A region too thin for the full square can still be cut off by the smallest.
+    for radius in sorted({gap, 1}, reverse=True):
+        found = session.label(ndimage.minimum_filter(paper, 2 * radius + 1))
+        sizes, owners = found.areas.copy(), np.zeros(found.count + 1, np.intp)
+        sizes[found.labels[cores > 0]] = 0
+        owners[found.run_labels] = areas[found.runs[:, 0], found.runs[:, 1]]
+        room = max(0, MOST_REGIONS - n_areas - len(parents))
+        is_new = _largest(sizes, (2 * gap + 1) ** 2, room)
+        cores += _numbered(is_new, len(parents) - 1)[found.labels]
+        parents = np.r_[parents, owners[is_new]]
+    is_cut = np.bincount(parents, minlength=n_areas + 1) > 1
+    is_whole = ~is_cut & (np.arange(n_areas + 1) > 0)
+    seeds = _numbered(is_whole)[areas] + _numbered(is_cut[parents], is_whole.sum())[cores]
+    return spread(seeds, is_cut[areas])
+
+
+def _numbered(is_chosen: NDArray[np.bool_], after: int = 0) -> NDArray[np.int32]:
+    return np.where(is_chosen, after + np.cumsum(is_chosen), 0).astype(np.int32)
 
 
 def spread(labels: NDArray[Any], allowed: NDArray[np.bool_]) -> NDArray[Any]:

@@ -41,7 +41,7 @@ def paint_frames(
     *,
     keys: KeysLike,
     strict: bool = False,
-    confidence: float = 0.9,
+    confidence: float = 0.95,
     gap: int = 2,
     threshold: float = 0.0,
     extend_lines: int = 0,
