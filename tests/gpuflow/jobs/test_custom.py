@@ -87,6 +87,9 @@ def test_float_sums_have_the_same_bits_on_any_workers_and_after_a_fault(tmp_path
         (gpuflow.map_frames, [lambda f: None], "return numbers"),
         (gpuflow.map_frames, [lambda f: {"../up": f}], "cannot name an array"),
         (gpuflow.map_frames, ["mean"], "must be callable"),
+        (gpuflow.reduce_frames, [lambda f: f, None], "must be callable"),
+        (gpuflow.reduce_frames, [lambda f: {}], "at least one array"),
+        (gpuflow.map_frames, [lambda f: np.ma.masked_less(f, 5)], "lose its mask"),
         (gpuflow.reduce_frames, [lambda f: f], "the same for every block"),
         (gpuflow.reduce_frames, [lambda f: f[0], {"other": np.add}], "one function for each name"),
     ],
@@ -141,3 +144,57 @@ def test_the_digest_is_the_same_on_other_lines_and_in_another_process():
     printing = "from gpuflow.jobs._code_digest import code_digest; print(code_digest(function))"
     other = subprocess.check_output([sys.executable, "-c", f"\n\n{SCRIPT}{printing}"], text=True)
     assert other.strip() == digest_of(SCRIPT)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "class A: k = 5\ndef function(): return A.k",
+        "class A:\n def k(self): return 5\nclass B(A): pass\nfunction = B()",
+        "class A:\n @staticmethod\n def k(): return 5\nfunction = A()",
+        "class A:\n @classmethod\n def k(cls): return 5\nfunction = A()",
+        "class A:\n @property\n def k(self): return 5\nfunction = A()",
+        "import dataclasses as d\n@d.dataclass(slots=True)\nclass A: k: int\nfunction = A(5)",
+        "import enum\nclass A(enum.Enum): K = 5\ndef function(): return A.K",
+        "import numpy as np\nfunction = np.ma.masked_less(np.arange(9), 5).sum",
+    ],
+)
+def test_the_digest_follows_classes_and_masks(script):
+    assert digest_of(script) == digest_of(f"\n{script}") != digest_of(script.replace("5", "6"))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "def function():\n from lab.steps import plain\n return plain()",
+        "import lab.steps\ndef function(): return lab.steps.plain()",
+        "from lab.steps import cached as function",
+        "from lab.steps import vectorised as function",
+    ],
+)
+def test_the_digest_follows_the_users_modules(tmp_path, monkeypatch, script):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "lab").mkdir()
+    digests = []
+    for value in ("5", "5", "500"):
+        (tmp_path / "lab/steps.py").write_text(
+            f"import functools, numpy\ndef plain(): return {value}\n"
+            "@functools.cache\ndef cached(): return plain()\nvectorised = numpy.vectorize(plain)"
+        )
+        digests.append(digest_of(script))
+        for name in ("lab", "lab.steps"):
+            sys.modules.pop(name, None)
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_the_digest_ignores_a_global_named_like_an_attribute_and_the_order_of_sets():
+    script = "def function(block): return block.mean()"
+    assert digest_of(script) == digest_of(f"{script}\nmean = 3")
+    assert list(frozenset([0, 8])) != list(frozenset([8, 0]))
+    assert code_digest(frozenset([0, 8])) == code_digest(frozenset([8, 0]))
+
+
+def test_numpy_numbers_are_options_and_a_block_may_exceed_the_stack(tmp_path):
+    options = {"block_frames": np.int64(10**12), "memory_limit": np.int64(2**31)}
+    result = gpuflow.map_frames(FRAMES, tmp_path / "out", np.negative, **options)
+    np.testing.assert_array_equal(values(result.result), -FRAMES)

@@ -112,6 +112,8 @@ def test_a_required_gpu_is_never_replaced_by_the_cpu(store, tmp_path, threaded_c
         ({"checkpoint_every": float("nan")}, "0 or more seconds"),
         ({"report": "r.html", "workers": 0}, "at least one worker"),
         ({"report": "no/such/folder/r.html"}, "folder that exists"),
+        ({"report": "frames.npy"}, "an .html file"),
+        ({"client": "a name"}, "must be a dask.distributed.Client"),
         ({"scheduler_file": "no-such-file.json"}, "start the scheduler first"),
     ],
 )
@@ -206,3 +208,11 @@ def test_file_names_stay_text_in_html(tmp_path, threaded_cluster):
     for page in (plan, report):
         assert "&lt;img src=x&gt;.zarr" in page
         assert "<img src=x>" not in page
+
+
+def test_a_job_that_waits_for_a_first_worker_can_be_cancelled(store, tmp_path, threaded_cluster):
+    with threaded_cluster(0) as client:
+        job = gpuflow.submit(run, SumJob(store), tmp_path / "out", client=client)
+        assert job.cancel()
+    with pytest.raises(gpuflow.ClusterError, match="client is closed"):
+        run(SumJob(store), tmp_path / "out", client=client)

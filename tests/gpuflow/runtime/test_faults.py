@@ -17,8 +17,10 @@ import pytest
 from distributed import Client, Security
 
 import gpuflow
-from gpuflow.runtime import claim, fitness, run
+from gpuflow.runtime import claim, fitness, run, stamps
 from gpuflow.runtime.cluster import local_client
+from gpuflow.runtime.conductor import Conductor, Workers
+from gpuflow.runtime.destination import Destination
 from gpuflow.runtime.resources import local_resources
 from gpukernels.device import GpuMemoryError, Workspace, probe_gpu
 from tests.gpuflow.helpers import assert_histogram, random_frames, wait_for, write_zarr
@@ -126,6 +128,24 @@ def test_another_version_or_no_access_is_reported_before_work(store, tmp_path, m
             run(SumJob(private), out, client=client)
         assert not added(tmp_path / "log")
         assert_total(run(job, out, client=client, overwrite=True), FRAMES)
+
+        # The check of a long input is shared out too, and a blind worker must not spoil it.
+        with monkeypatch.context() as patch:
+            patch.setattr(stamps, "_SLAB_FRAMES", 4)
+            source, workers = gpuflow.open_frames(private), Workers(None, client)
+            conductor = Conductor(Destination(job, out, False), workers, 60, None, None)
+            assert conductor.audit(source) == stamps.of_source(source)
+
+        (tmp_path / "only_here.py").write_text("def total(block): return block.sum()")
+        monkeypatch.syspath_prepend(tmp_path)
+        with pytest.raises(gpuflow.ClusterError, match=r"cannot load the job .*only_here"):
+            gpuflow.reduce_frames(
+                store, tmp_path / "own", __import__("only_here").total, client=client
+            )
+
+        # A paused worker would never go on, as no other task frees its memory.
+        pauses_at = client.run(lambda dask_worker: dask_worker.memory_manager.memory_pause_fraction)
+        assert pauses_at == {address: False}
 
 
 def test_a_submitted_job_is_cancelled_and_resumed(store, tmp_path):

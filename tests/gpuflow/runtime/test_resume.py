@@ -2,6 +2,7 @@
 
 import json
 
+import dask.array
 import numpy as np
 import pytest
 import zarr
@@ -261,3 +262,67 @@ def test_a_result_at_a_url_resumes_and_is_replaced(store, tmp_path):
     fail(SumJob(store, fail_at=(0, 6)), out)
     assert run(SumJob(store), out).units_reused == 6
     assert_histogram(gpuflow.pixel_histogram(store, out, overwrite=True, **BINS), FRAMES, **BINS)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "inner.zarr"])
+def test_overwrite_spares_what_the_user_keeps_inside_a_result(store, out, name):
+    run(SumJob(store), out)
+    if name == "notes.txt":
+        (out / name).write_text("keep")
+    else:
+        run(SumJob(store), out / name)
+    before = files_under(out.parent)
+
+    with pytest.raises(gpuflow.ResultConflictError, match=f"holds {name}"):
+        run(SumJob(store), out, overwrite=True)
+    assert files_under(out.parent) == before
+
+
+def test_an_array_of_an_opened_result_protects_its_store(store):
+    with pytest.raises(gpuflow.InputError, match="holds the input"):
+        run(SumJob(gpuflow.open_result(store).frames[::2]), store, overwrite=True)
+
+
+def test_an_opened_result_never_reads_a_lost_chunk_as_zeros(store, tmp_path):
+    opened = gpuflow.open_result(store)
+    store.rename(tmp_path / "moved.zarr")
+    with pytest.raises(gpuflow.DamagedDataError, match="no longer has chunk frames/c/"):
+        opened.frames.compute(scheduler="sync")
+
+    successor = gpuflow.ingest(FRAMES + 1, store, chunks=4)
+    assert successor.frames.data.name != opened.frames.data.name
+
+
+def test_a_successor_that_has_lost_a_chunk_replaces_nothing(store, out, tmp_path):
+    gpuflow.pixel_histogram(store, out, **BINS)
+    before = files_under(out)
+    fail(SumJob(store, fail_at=(1, 0), tile=(3, 10)), out, overwrite=True)
+    (tmp_path / "out.zarr.replacement/total/c/0/0").unlink()
+
+    with pytest.raises(gpuflow.DamagedDataError, match="lost chunk total/c/0/0"):
+        run(SumJob(store, tile=(3, 10)), out)
+    assert files_under(out) == before
+
+
+def test_a_whole_reduction_that_was_not_stored_is_kept(store, out, threaded_cluster):
+    class Unlucky(SumJob):
+        def write(self, *arguments):
+            raise OSError("the disk hiccupped")
+
+    with threaded_cluster(2) as client:
+        for name, options in {"alone": {}, "shared": {"client": client}}.items():
+            fail(Unlucky(store), out / name, **options)
+            result = run(SumJob(store), out / name)
+            assert result.units_reused == 10
+            assert_total(result, FRAMES)
+
+
+def test_a_dry_run_computes_nothing_of_a_dask_array(out):
+    frames = dask.array.from_array(FRAMES, chunks=(4, 6, 10))
+    frames = frames.map_blocks(lambda block: 1 / 0, meta=FRAMES[:0])
+    assert run(SumJob(frames), out, dry_run=True).n_units == 10
+
+
+def test_an_output_that_zarr_would_misread_is_refused(store, tmp_path):
+    with pytest.raises(gpuflow.InputError, match="without ::"):
+        run(SumJob(store), tmp_path / "a::b.zarr")

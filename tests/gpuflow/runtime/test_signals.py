@@ -24,8 +24,9 @@ run(SumJob("in.zarr", log="log", seconds_per_step={pace}), "out.zarr", **{option
 
 
 @contextmanager
-def running(folder, pace=0.2, **options):
-    """The script, once it has added a few of its 160 steps."""
+def running(folder, pace=0.2, until=None, **options):
+    """The script, once it has added a few of its 160 steps or `until` holds for its process."""
+    until = until or (lambda process: len(added(folder / "log")) >= 6)
     write_zarr(folder / "in.zarr", FRAMES, (1, 3, 4))
     (folder / "script.py").write_text(SCRIPT.format(pace=pace, options=options))
     with subprocess.Popen(
@@ -39,7 +40,7 @@ def running(folder, pace=0.2, **options):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
-            wait_for(lambda: len(added(folder / "log")) >= 6 or process.poll() is not None)
+            wait_for(lambda: until(psutil.Process(process.pid)) or process.poll() is not None)
             assert process.poll() is None, process.stderr.read()
             yield process
         finally:
@@ -71,6 +72,20 @@ def test_a_signal_to_the_process_group_loses_nothing(tmp_path, number, workers):
 
     assert process.returncode == -number
     assert 6 <= resume(tmp_path) == len(added(tmp_path / "log")) < len(FRAMES)
+
+
+def test_ctrl_c_while_the_cluster_starts_is_orderly(tmp_path):
+    def is_importing(process):
+        return any(child.memory_info().rss > 30e6 for child in process.children()[1:])
+
+    with running(tmp_path, until=is_importing, workers=1) as process:
+        children = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+        wait_for(lambda: all(map(is_gone, children)), seconds=30)
+
+    assert errors.count("Traceback") == 1, errors  # the script's own
+    assert errors.endswith("KeyboardInterrupt\n")
 
 
 def test_a_kill_costs_only_the_work_since_the_last_checkpoint(tmp_path):

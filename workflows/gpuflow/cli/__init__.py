@@ -28,6 +28,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Collecting the objects that imports make, and again at exit, is a fifth of a small job.
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
+    try:
+        return _run(arguments)
+    except KeyboardInterrupt:
+        _complain("interrupted; run the same command again, without --overwrite, to resume.")
+        return _INTERRUPTED
+
+
+def _run(arguments: argparse.Namespace) -> int:
     from gpukernels.device import DeviceError
 
     with warnings.catch_warnings(action="default", category=GpuflowWarning):
@@ -38,9 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _complain(f"error: {error}")
         except OSError as error:
             _complain(f"error: {error}; put that right and run the same command again to resume.")
-        except KeyboardInterrupt:
-            _complain("interrupted; run the same command again, without --overwrite, to resume.")
-            return _INTERRUPTED
+        except MemoryError:
+            _complain("error: out of memory; give a lower --memory-limit, or free some memory.")
     return _BAD_INPUT
 
 

@@ -15,9 +15,10 @@ import numpy as np
 import zarr
 from numpy.typing import DTypeLike, NDArray
 from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import WrapperStore
 
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError, ResultConflictError
-from gpuflow.io.paths import PathLike, absolute, filesystem
+from gpuflow.io.paths import PathLike, absolute, filesystem, version_of
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.source import CHUNK_BYTES, Region
 from gpukernels._stopwatch import timed
@@ -246,6 +247,23 @@ def _consolidating() -> Iterator[None]:
         yield
 
 
+class _StrictStore(WrapperStore[Any]):
+    """A lazy dataset outlives the check of its chunks, and Zarr reads a lost one as zeros."""
+
+    location: str
+    #: Dask names chunks by a token of the store, and must not take a successor's for these.
+    version: str | None
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        content = await super().get(key, prototype, byte_range)
+        if content is None and key.split("/")[1:2] == ["c"]:
+            raise DamagedDataError(
+                f"{self.location} no longer has chunk {key}; if the result was moved or "
+                "replaced, open it again."
+            )
+        return content
+
+
 def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
     """Open a finished result lazily.
 
@@ -269,8 +287,12 @@ def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
     if not store.require_attributes()["complete"]:
         raise InputError(f"{store.location} is unfinished; run its command again to resume it.")
     store.verify(decode=verify)
-    dataset: xr.Dataset = xr.open_zarr(store.location)
-    dataset.encoding["source"] = store.location
+    system, root = filesystem(store.location)
+    strict = _StrictStore(zarr.open_group(store.location, mode="r").store)
+    strict.location, strict.version = store.location, version_of(system, f"{root}/zarr.json")
+    dataset: xr.Dataset = xr.open_zarr(strict)
+    for each in (dataset, *dataset.data_vars.values()):
+        each.encoding["source"] = store.location  # so that no job replaces it while reading it
     return dataset
 
 

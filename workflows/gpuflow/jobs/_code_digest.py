@@ -1,12 +1,15 @@
 """A digest of a user's function that changes when what it computes may have."""
 
+import dis
 import hashlib
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from functools import cached_property, partial
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,8 @@ from dask.tokenize import TokenizationError, tokenize
 
 from gpuflow.errors import InputError
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def code_digest(value: object) -> str:
@@ -35,6 +39,10 @@ def _describe(value: Any, seen: list[object]) -> Iterator[str]:
         return
     if isinstance(value, ModuleType):
         yield value.__name__
+    elif isinstance(value, set | frozenset):  # Their order differs between processes.
+        yield repr(sorted(list(_describe(member, seen)) for member in value))
+    elif isinstance(value, np.ma.MaskedArray):
+        yield from _describe([value.data, value.mask, value.fill_value], seen)
     elif isinstance(value, np.ndarray) and value.dtype.kind != "O":
         content = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
         yield f"{value.dtype}{value.shape}{content.hexdigest()}"
@@ -62,39 +70,87 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, cached_property):
+        return [value.func]
+    if isinstance(value, np.vectorize):
+        return [value.pyfunc, value.otypes, value.signature]
     if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, value.co_consts]
+        return [value.co_code, value.co_exceptiontable, value.co_names, value.co_consts]
     if isinstance(value, FunctionType) and _is_users(value.__module__):
         return [value.__code__, value.__defaults__, value.__kwdefaults__, *_referred_to(value)]
     if isinstance(value, type):
-        methods = [m for m in vars(value).values() if isinstance(m, FunctionType)]
-        return [value.__name__, *methods] if _is_users(value.__module__) else None
-    if _is_users(type(value).__module__) and hasattr(value, "__dict__"):
-        return [type(value), vars(value)]
-    return None
+        if not _is_users(value.__module__):
+            return None
+        return [value.__name__, value.__bases__, *filter(_is_declared, vars(value).items())]
+    if _is_users(type(value).__module__) and (
+        hasattr(value, "__dict__") or getattr(value, "__slots__", None)
+    ):
+        return [type(value), object.__getstate__(value)]
+    # Such as a static method or a cached function, which a pickle would only name.
+    wrapped = getattr(value, "__wrapped__", None)
+    return [wrapped] if wrapped is not None and _is_users(wrapped.__module__) else None
+
+
+def _is_declared(member: tuple[str, Any]) -> bool:
+    """Whether a member of a class is its author's, not Python's bookkeeping."""
+    name, value = member
+    if name == "_abc_impl" or name[0] == name[-1] == "_":
+        return isinstance(value, FunctionType)
+    return not isinstance(value, MemberDescriptorType)
 
 
 def _referred_to(function: FunctionType) -> Iterator[Any]:
+    values, scope = [], function.__globals__
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # an empty cell
-            yield cell.cell_contents
-    names = sorted(set(_names(function.__code__)))
-    for value in (function.__globals__[name] for name in names if name in function.__globals__):
+            values.append(cell.cell_contents)
+    steps = list(_instructions(function.__code__))
+    # An attribute, as in block.mean(), has nothing to do with a global of its name.
+    loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    values += [scope[name] for name in sorted(loaded) if name in scope]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (level.argval or _is_users_package(step.argval)):
+            with suppress(ImportError):
+                values.append(__import__(step.argval, scope, None, members.argval, level.argval))
+    names = sorted({step.argval for step in steps if step.opcode in dis.hasname})
+    opened = set()
+    for value in values:  # It grows by what the function may take from the user's modules.
         yield value
-        if isinstance(value, ModuleType) and _is_users(value.__name__):
-            yield from (vars(value)[name] for name in names if name in vars(value))
+        if isinstance(value, ModuleType) and value not in opened and _is_users(value.__name__):
+            opened.add(value)
+            values.extend(vars(value)[name] for name in names if name in vars(value))
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from _instructions(inner)
 
 
 def _is_users(module: str | None) -> bool:
     if module == "__main__" or module not in sys.modules:
         return True
-    file = getattr(sys.modules[module], "__file__", None)
-    is_ours = module.partition(".")[0] in ("gpuflow", "gpukernels")
-    return file is not None and not is_ours and not file.startswith(_LIBRARY_FOLDERS)
+    folders = getattr(sys.modules[module], "__path__", ())
+    return _lies_with_user(module, getattr(sys.modules[module], "__file__", None), *folders)
+
+
+def _is_users_package(module: str) -> bool:
+    """Like `_is_users` for a module that may not be loaded, and without loading a library."""
+    package = module.partition(".")[0]
+    if package in sys.modules:
+        return _is_users(package)
+    spec = find_spec(package)
+    return spec is not None and _lies_with_user(
+        package, spec.origin if spec.has_location else None, *spec.submodule_search_locations or ()
+    )
+
+
+def _lies_with_user(module: str, *paths: str | None) -> bool:
+    return module.partition(".")[0] not in ("gpuflow", "gpukernels") and any(
+        not path.startswith(_STANDARD_LIBRARY) and _PACKAGE_FOLDERS.isdisjoint(Path(path).parts)
+        for path in paths
+        if path
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
@@ -103,6 +104,8 @@ def reduce_frames(
     array([[20, 21],
            [22, 23]])
     """
+    if combine is None:
+        raise InputError("combine must be callable, such as np.add.")
     frames = open_frames(source)
     if not frames.shape[0]:
         raise InputError(f"{frames.location} has no frames to reduce; give at least one.")
@@ -134,12 +137,15 @@ class _Custom(Workflow):
         combiners = combine.values() if isinstance(combine, Mapping) else [combine or function]
         if not all(map(callable, (function, *combiners))):
             raise InputError("function and combine must be callable, such as np.add.")
-        if block_frames is not None and not (isinstance(block_frames, int) and block_frames >= 1):
+        if block_frames is not None and not (
+            isinstance(block_frames, Integral) and block_frames >= 1
+        ):
             raise InputError(f"block_frames must be a whole number from 1, not {block_frames!r}.")
         self.name = "map-frames" if combine is None else "reduce-frames"
         self.source = source
         label = getattr(function, "__name__", "function").strip("<>")
-        self._code = _Code(label, function, combine, block_frames or source.chunks[0])
+        block_frames = min(int(block_frames or source.chunks[0]), max(1, source.shape[0]))
+        self._code = _Code(label, function, combine, block_frames)
         self._digest = code_digest((function, combine))
 
     def parameters(self) -> dict[str, Any]:
@@ -178,6 +184,13 @@ class _Code:
             given = load_cupy().asarray(block) if setting.backend == "gpu" else block
         outcome = self.function(given)
         named = outcome if isinstance(outcome, Mapping) else {"result": outcome}
+        if not named:
+            raise InputError(f"{self.label} gave an empty dict; return at least one array.")
+        if any(isinstance(array, np.ma.MaskedArray) for array in named.values()):
+            raise InputError(
+                f"{self.label} gave a masked array, which would lose its mask; return "
+                "array.filled(value)."
+            )
         # Copied, since a view of the block would be overwritten by the next.
         arrays = {name: np.array(to_host(array)) for name, array in named.items()}
         for name, array in arrays.items():
@@ -185,8 +198,10 @@ class _Code:
                 name in _RESERVED_NAMES
             ):
                 raise InputError(f"{name!r} cannot name an array; use a word such as 'total'.")
-            if array.dtype.kind not in "biufc":
-                raise InputError(f"{self.label} gave {array.dtype} for {name}; return numbers.")
+            if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+                raise InputError(
+                    f"{self.label} gave {array.dtype} for {name}; return numbers of up to 64 bits."
+                )
             if self.combine is None and array.shape[:1] != block.shape[:1]:
                 raise InputError(
                     f"{self.label} gave shape {array.shape} for {len(block)} frames; return an "

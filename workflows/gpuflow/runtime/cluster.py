@@ -2,11 +2,14 @@
 
 import logging
 import os
+import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,8 @@ import dask.config
 from distributed import Client, LocalCluster, Nanny, Security
 from distributed.core import Status
 
-from gpuflow.errors import ClusterError, MissingExtraError
+from gpuflow.errors import ClusterError, InputError, MissingExtraError
+from gpuflow.runtime.interruption import Interruption
 from gpuflow.runtime.options import Options
 from gpuflow.runtime.resources import Resources
 from gpukernels.device import cuda_install_command, find_gpus
@@ -24,6 +28,8 @@ _KEEP_FREED_BUFFERS = {
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 32 << 20,
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 128 << 20,
 }
+# A pause waits for other tasks to free memory. Our workers run one, so it would last for ever.
+_NEVER_PAUSE = {"distributed.worker.memory.pause": False}
 
 
 class _HiddenMain:
@@ -56,6 +62,10 @@ _hidden_main = _HiddenMain()
 
 class _ScriptSafeNanny(Nanny):
     async def instantiate(self) -> Status:
+        # Ctrl-C reaches the whole process group, and only the client should act on it. The worker
+        # inherits this thread's mask, which the start of the tracker would reset.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         with _hidden_main:
             return await super().instantiate()
 
@@ -64,6 +74,13 @@ class _ScriptSafeNanny(Nanny):
 def existing_client(options: Options) -> Iterator[Client | None]:
     """The client for the cluster that `options` name or imply, or None if there is none."""
     if options.client is not None:
+        if not isinstance(options.client, Client) or options.client.asynchronous:
+            raise InputError(
+                f"client must be a dask.distributed.Client that is not asynchronous, not "
+                f"{options.client!r}; give an address as scheduler."
+            )
+        if options.client.status != "running":
+            raise ClusterError("The client is closed; connect a new one and run again.")
         yield options.client
     elif options.scheduler is not None or options.scheduler_file is not None:
         with _connect(options) as client:
@@ -116,18 +133,20 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
         "silence_logs": logging.CRITICAL,
     }
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set(_KEEP_FREED_BUFFERS))
+        stack.enter_context(dask.config.set(_KEEP_FREED_BUFFERS | _NEVER_PAUSE))
         stack.enter_context(_environment_restored())
+        start: Callable[..., Any] = partial(LocalCluster, processes=True)
         if resources.backend == "gpu":
             # The indices are NVML's. CUDA's own default order puts the fastest card first.
             order = {"distributed.nanny.environ.CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
             stack.enter_context(dask.config.set(order))
             selectors = [gpu.selector for gpu in find_gpus()][: len(resources.devices)]
-            cluster = _cuda_cluster_class()(CUDA_VISIBLE_DEVICES=selectors, **settings)
-        else:
-            cluster = LocalCluster(processes=True, **settings)
-        stack.enter_context(cluster)
-        yield stack.enter_context(Client(cluster, set_as_default=False))
+            start = partial(_cuda_cluster_class(), CUDA_VISIBLE_DEVICES=selectors)
+        with Interruption() as signals:
+            signals.hold()  # A cluster that has half started cannot be closed.
+            cluster = stack.enter_context(start(**settings))
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+        yield client
 
 
 def _cuda_cluster_class() -> Any:

@@ -14,6 +14,7 @@ from gpuflow.io.source import Source
 from gpuflow.runtime import stamps
 from gpuflow.runtime.destination import Destination
 from gpuflow.runtime.executors import Executor, InProcess, OnCluster
+from gpuflow.runtime.fitness import is_visible
 from gpuflow.runtime.interruption import Interruption
 from gpuflow.runtime.job import Job
 from gpuflow.runtime.ledger import Record
@@ -101,7 +102,8 @@ class Conductor:
         shared = [self._share(source)] * len(slabs)
         run = uuid.uuid4().hex
         keys = [(f"check-input-0{run}", first) for first in slabs]
-        return list(client.gather(client.map(stamps.of_slab, shared, slabs, key=keys)))
+        audits = client.gather(client.map(_audit_if_visible, shared, slabs, key=keys))
+        return [a or stamps.of_slab(source, first) for a, first in zip(audits, slabs, strict=True)]
 
     def _run(self, job: Job, *, scratch: bool) -> ResultStore:
         stage = self._last = Stage(job, self._destination.store, self._last, scratch=scratch)
@@ -162,6 +164,11 @@ class Conductor:
         finally:
             self._progress.end(complete=stored is not None)
         return stored
+
+
+def _audit_if_visible(source: Source, first_frame: int) -> stamps.Audit | None:
+    """A worker without access to the input would report all of it as missing."""
+    return stamps.of_slab(source, first_frame) if is_visible(source) else None
 
 
 def _require_current(job: Job, marks: Sequence[Record], executor: Executor) -> None:

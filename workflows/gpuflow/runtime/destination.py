@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatch
+from functools import cached_property
 from typing import Any
 
 from gpuflow.errors import InputError, ResultConflictError
@@ -30,8 +31,9 @@ class Destination:
     def __init__(self, workflow: Workflow, out: PathLike, overwrite: bool) -> None:
         self._workflow = workflow
         self.out = ResultStore(out)
+        if is_local(self.out.location) and "::" in self.out.location:
+            raise InputError(f"Zarr takes {self.out.location} for a URL; choose a path without ::.")
         self._replacement = ResultStore(f"{self.out.location}.replacement")
-        self._identity = _identity(workflow)
         self._protect_input(self.out)
         present = _ours_or_nothing(self.out)
         waiting = self._replacement.attributes()
@@ -43,6 +45,8 @@ class Destination:
         elif not (overwrite or _is_disowned(waiting)) and waiting and not self._difference(waiting):
             self.store, found = self._replacement, waiting
         self._protect_input(self.store)
+        if self.store is not self.out or found is None:
+            _require_only_ours(self.out)
         if found and (difference := self._difference(found)):
             raise ResultConflictError(
                 f"{self.out.location} was made with {difference}; "
@@ -50,6 +54,11 @@ class Destination:
             )
         self.finished = found if found and found["complete"] else None
         self.resumes = found is not None and not self.finished
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        """Made when needed, since it reads all of an array in memory, and a dry run need not."""
+        return _identity(self._workflow)
 
     def begin(self) -> None:
         """Start the result, unless there is one to resume."""
@@ -70,6 +79,7 @@ class Destination:
             raise ResultConflictError(
                 f"{names} changed while it was read; use --overwrite to start afresh."
             )
+        self.store.verify(decode=False)
         self.store.finish(as_json(provenance))
         self.settle()
 
@@ -119,6 +129,23 @@ def _is_blank(system: Any, path: str) -> bool:
     return not system.isfile(path) and all(fnmatch(name, "zarr.*.partial") for name in names)
 
 
+def _require_only_ours(store: ResultStore) -> None:
+    """Users keep notes, pictures and further results inside a result."""
+    system, path = filesystem(store.location)
+
+    def others(folder: str, *ours: str) -> list[str]:
+        names = (name.rpartition("/")[2] for name in system.ls(folder, detail=False))
+        patterns = ("zarr.json", "*.partial", ".DS_Store", "._*", ".nfs*", *ours)
+        return [name for name in names if name and not any(fnmatch(name, p) for p in patterns)]
+
+    for name in others(path, "_progress") if system.exists(path) else ():
+        if system.isfile(f"{path}/{name}") or others(f"{path}/{name}", "c"):
+            raise ResultConflictError(
+                f"{store.location} holds {name}, which is no part of the result and would be "
+                "lost; move it, or choose another output."
+            )
+
+
 def _is_disowned(attributes: Mapping[str, Any] | None) -> bool:
     return attributes is not None and "workflow" not in attributes
 
@@ -128,6 +155,7 @@ def _remove_result(store: ResultStore) -> None:
     system, path = filesystem(store.location)
     if not system.exists(path):
         return
+    _require_only_ours(store)
     if store.attributes():
         store.disown()
     entries = system.ls(path, detail=False)

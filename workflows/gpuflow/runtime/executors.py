@@ -139,7 +139,8 @@ class OnCluster:
         if not self._is_connected():
             return
         # If the cluster is going there is nothing to tidy, and an earlier error says more.
-        with suppress(OSError, RuntimeError):
+        # The plugin is unknown wherever it could not be registered.
+        with suppress(OSError, RuntimeError, KeyError, ValueError):
             if kind is not None:
                 self._client.sync(self._wind_down)
                 self._client.cancel(list(self._running))
@@ -195,6 +196,11 @@ class OnCluster:
                 if not (attempts_left and self._is_connected()):
                     raise ClusterError(_DROPPED) from error
                 time.sleep(0.5)
+            except Exception as error:  # Dask passes on whatever pickling or unpickling raised.
+                raise ClusterError(
+                    f"The workers cannot load the job ({error}); install the modules that it "
+                    "uses on every worker, or define its functions in your script."
+                ) from error
 
     async def _wind_down(self) -> None:
         asking = self._client.run(worker.wind_down, run=self._plugin.name, on_error="ignore")

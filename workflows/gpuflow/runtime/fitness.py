@@ -30,7 +30,7 @@ class Requirements:
     def of(cls, assignment: Assignment, backend: Backend) -> Self:
         """As the client sees things."""
         sources = [value for value in vars(assignment.job).values() if isinstance(value, Source)]
-        visible = tuple(source for source in sources if _is_visible(source))
+        visible = tuple(source for source in sources if is_visible(source))
         return cls(gpukernels.__version__, backend, visible, assignment.result)
 
     def problem(self) -> str | None:
@@ -51,7 +51,7 @@ class Requirements:
 
     def _storage_problem(self) -> str | None:
         for source in self.sources:
-            if not _is_visible(source):
+            if not is_visible(source):
                 return f"it cannot read {source.location}"
         location = self.result.location
         try:
@@ -64,7 +64,7 @@ class Requirements:
         return f"it cannot write {location}"
 
 
-def _is_visible(source: Source) -> bool:
+def is_visible(source: Source) -> bool:
     """Whether the first stored object is there."""
     try:
         first = next(source.stamps(tuple(slice(0, min(1, n)) for n in source.shape)), None)

@@ -26,13 +26,17 @@ class Interruption:
     def __enter__(self) -> Self:
         return self
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Take signals over. In the block they raise `StoppedError`; after it they only wait."""
+    def hold(self) -> None:
+        """Take signals over, and make them wait."""
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._earlier_handlers[number] = signal.signal(number, self._handle)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Take signals over. In the block they raise `StoppedError`; after it they only wait."""
+        self.hold()
         self._at_once = True
         try:
             yield
@@ -44,11 +48,11 @@ class Interruption:
         """In the block there is work to save, so a stop only calls `request_stop`."""
         self._request_stop = request_stop
         try:
-            self._raise_if_due()
+            self.raise_if_due()
             yield
         finally:
             self._request_stop = None
-        self._raise_if_due()  # It came too late to stop the last task.
+        self.raise_if_due()  # It came too late to stop the last task.
 
     def stop(self, reason: Exception) -> None:
         """From any thread: make the run save its work and raise `reason`."""
@@ -56,7 +60,8 @@ class Interruption:
         if request_stop := self._request_stop:
             request_stop()
 
-    def _raise_if_due(self) -> None:
+    def raise_if_due(self) -> None:
+        """Raise `StoppedError` if a stop has been asked for."""
         if self._received is not None or self._reason is not None:
             raise StoppedError
 

@@ -93,15 +93,20 @@ class Options:
         if self.report is not None:
             if self.workers == 0:
                 raise InputError("A report describes a cluster; ask for at least one worker.")
-            if Path(self.report).is_dir() or not Path(self.report).parent.is_dir():
+            # A report is replaced by each run, so it must not be able to name an input.
+            file = Path(self.report)
+            if file.suffix.lower() != ".html" or file.is_dir() or not file.parent.is_dir():
                 raise InputError(
-                    f"Cannot save a report as {self.report}; name a file in a folder that exists."
+                    f"Cannot save a report as {file}; name an .html file in a folder that exists."
                 )
 
     @property
     def memory_bytes(self) -> int | None:
         """`memory_limit` in bytes; 0 if it is not a size."""
+        limit = self.memory_limit
         try:
-            return None if self.memory_limit is None else parse_bytes(self.memory_limit)
-        except (ValueError, OverflowError, AttributeError):
+            if limit is None:
+                return None
+            return parse_bytes(limit) if isinstance(limit, str) else int(limit)
+        except (ValueError, OverflowError, TypeError):
             return 0

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from gpuflow.errors import GpuflowWarning
-from gpuflow.io.paths import PathLike
+from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.result import as_json, open_result
 from gpuflow.io.source import Source
 from gpuflow.runtime import stamps
@@ -49,7 +49,7 @@ def run(workflow: Workflow, out: PathLike, **options: Unpack[RunOptions]) -> "xr
     if unknown := sorted(options.keys() - RunOptions.__annotations__.keys()):
         known = ", ".join(RunOptions.__annotations__)
         raise TypeError(f"Unknown option {unknown[0]!r}; every job takes {known}.")
-    checked = Options(**options)
+    checked, out = Options(**options), absolute(out)
     if checked.dry_run:
         return _dry_run(workflow, out, checked)
 
@@ -63,16 +63,14 @@ def run(workflow: Workflow, out: PathLike, **options: Unpack[RunOptions]) -> "xr
             destination = Destination(workflow, out, checked.overwrite)
         if destination.finished:
             _require_same_input(workflow.source, destination.finished)
+            destination.store.verify(decode=False)
             destination.settle()
             progress.say(f"{destination.out.location} is already finished.")
         else:
             _compute(workflow, destination, checked, progress, interruption)
     for message in destination.out.require_attributes()["warnings"]:
         warnings.warn(message, GpuflowWarning, stacklevel=3)
-    if controls.opens_result:
-        return open_result(out)
-    destination.out.verify(decode=False)
-    return cast("xr.Dataset", None)
+    return open_result(out) if controls.opens_result else cast("xr.Dataset", None)
 
 
 def _dry_run(workflow: Workflow, out: PathLike, options: Options) -> Plan:
@@ -109,7 +107,7 @@ def _compute(
     began = time.monotonic()
     source = workflow.source
     with ExitStack() as stack:
-        workers = _find_workers(workflow, destination, options, stack)
+        workers = _find_workers(workflow, destination, options, interruption, stack)
         for line in announcement(workers.resources, workers.client):
             progress.say(line)
         destination.begin()
@@ -159,11 +157,16 @@ def _own_resources(workflow: Workflow, options: Options) -> Resources:
 
 
 def _find_workers(
-    workflow: Workflow, destination: Destination, options: Options, stack: ExitStack
+    workflow: Workflow,
+    destination: Destination,
+    options: Options,
+    interruption: Interruption,
+    stack: ExitStack,
 ) -> Workers:
     """Connect to workers or start them. What cannot fit is refused before anything is written."""
     if client := stack.enter_context(existing_client(options)):
-        resources = survey(client, _device(workflow, options), options.memory_bytes)
+        device = _device(workflow, options)
+        resources = survey(client, device, options.memory_bytes, interruption.raise_if_due)
         _plan(workflow, destination, resources)
         return Workers(resources, client)
     resources = _own_resources(workflow, options)

@@ -3,8 +3,10 @@
 import asyncio
 import pkgutil
 import socket
+import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from distributed import Client, Worker
@@ -43,15 +45,24 @@ async def _examine(dask_worker: Worker, device: Device) -> _Answer:
     return _Answer(socket.gethostname(), default_threads(), threads, memory, gpu, uuid, problem)
 
 
-def survey(client: Client, device: Device, memory_limit: int | None) -> Resources:
-    """The resources of the workers that can do the job. Waits for a first worker."""
-    try:
-        client.wait_for_workers(1, timeout=_SECONDS_FOR_FIRST_WORKER)
-        _require_our_version(client)
-        answers: dict[str, _Answer] = client.run(_examine, device=device, on_error="ignore")
-    except TimeoutError as error:
-        raise ClusterError("The cluster has no workers; start some and run again.") from error
+def survey(
+    client: Client,
+    device: Device,
+    memory_limit: int | None,
+    while_waiting: Callable[[], None] = lambda: None,
+) -> Resources:
+    """The resources of the workers that can do the job.
 
+    Waits for a first worker, unless `while_waiting` raises.
+    """
+    deadline = time.monotonic() + _SECONDS_FOR_FIRST_WORKER
+    while not client.nthreads():
+        if time.monotonic() > deadline:
+            raise ClusterError("The cluster has no workers; start some and run again.")
+        while_waiting()
+        time.sleep(0.2)
+    _require_our_version(client)
+    answers: dict[str, _Answer] = client.run(_examine, device=device, on_error="ignore")
     if not answers:
         raise ClusterError("The cluster's workers do not answer; restart them and run again.")
     gpus = {address: answer.gpu for address, answer in answers.items() if answer.gpu}

@@ -104,6 +104,7 @@ class Tasks:
                 self._job.write(part, arrays, self._result)
             self._result.require_claim()
             mark = self._ledger.mark_stored(partial)
+            partial.saved = True
         return Stored(mark, partial.reused_steps * len(partial.parts), partial.levels)
 
     def audit(self, group: range, steps: range) -> int:
@@ -167,8 +168,9 @@ class Tasks:
 
     def _keep(self, partial: Partial) -> Partial:
         """Save a finished partial, unless the job is young or it is about to be stored."""
-        if not partial.saved and len(partial.steps) < self._n_steps:
-            if self.stop.is_set() or time.monotonic() - self._began >= self._interval:
+        if not partial.saved and partial.steps:
+            is_due = time.monotonic() - self._began >= self._interval
+            if self.stop.is_set() or (is_due and len(partial.steps) < self._n_steps):
                 self._save(partial)
             else:
                 self._unsaved.add(partial)
