@@ -8,15 +8,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from _harness import Contender, Report, argument_parser, describe_machine, race
+from _harness import (
+    EMULATOR,
+    Contender,
+    Report,
+    argument_parser,
+    describe_machine,
+    gpu_or_exit,
+    race,
+)
 from _regions import LINE_ART, masks
 
-from gpukernels.device import GpuUnavailableError, probe_gpu
 from gpukernels.device.arrays import HostArray, load_cupy, to_host
 from gpukernels.regions import label
 
 TARGET = 3.0
-EMULATOR = "Emulated GPU"
 OURS, WITH_COPIES, PEER = "gpukernels", "gpukernels, from and to the host", "cupyx"
 CHECK_SIZES = (2, 48, 64)
 
@@ -63,13 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__, frames=16, rows=1080, cols=1920, repeats=7)
     parser.add_argument("--check", action="store_true", help="compare tiny labels; give no rates")
     options = parser.parse_args(arguments)
-    try:
-        gpu = probe_gpu()
-    except GpuUnavailableError as error:
-        parser.exit(2, f"No figures: {error}; run this on a machine with a working GPU.\n")
+    gpu = gpu_or_exit(parser, options.check)
     emulated = gpu.name == EMULATOR
-    if emulated and not options.check:
-        parser.exit(2, "No figures: the GPU is emulated; use a real card, or --check.\n")
 
     frames, rows, cols = (
         CHECK_SIZES if options.check else (options.frames, options.rows, options.cols)

@@ -16,10 +16,11 @@ from _harness import cell
 
 from gpukernels.device import find_gpus
 
+_NOT_ABOUT_SPEED = ("regions_accuracy", "regions_weights", "sift_quality")
 SCRIPTS = {
     path.stem: path
     for path in sorted(Path(__file__).parent.glob("[!_]*.py"))
-    if not path.samefile(__file__)
+    if path.stem not in ("run_all", *_NOT_ABOUT_SPEED)
 }
 
 

@@ -64,8 +64,9 @@ class _ScriptSafeNanny(Nanny):
     async def instantiate(self) -> Status:
         # Ctrl-C reaches the whole process group, and only the client should act on it. The worker
         # inherits this thread's mask, which the start of the tracker would reset.
-        resource_tracker.ensure_running()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        if os.name == "posix":
+            resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         with _hidden_main:
             return await super().instantiate()
 
