@@ -2,7 +2,7 @@
 
 Going frame by frame would miss the cache on every sample, because each pixel has its own
 counters. So the slots of neighbouring pixels in all frames are collected in a *panel* (it stays
-in L2), and counted a *group* of pixels at a time in 16-bit scratch (which stays in L1). The output
+in cache), and counted a *group* of pixels at a time in scratch (which stays in L1). The output
 is then touched once per pass, and only between each pixel's lowest and highest slot.
 
 The three entry points differ in how they find a sample's slot. Each counts pixels `start` to
@@ -20,13 +20,13 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.axis import ShiftRule
 from gpukernels.histogram.counts import INVALID, MAX_FRAMES_PER_PASS, OVERFLOW, UNDERFLOW
 
-PANEL_PIXELS = 128
+PANEL_PIXELS = 256
 # Independent counters in flight. Narrow data hits one bin again and again, and a single
 # pixel would wait on its own last store.
 _GROUP_PIXELS = 8
 _CACHE_LINE = 64
 # Frames lie too far apart for the hardware prefetcher to follow.
-_PREFETCH_FRAMES = 12
+_PREFETCH_FRAMES = 6
 # With fewer frames than n_bins over this, sweeping the scratch costs more than it saves.
 _BINS_PER_FRAME_WORTH_SCRATCH = 16
 
@@ -35,7 +35,7 @@ _inline = njit(inline="always", error_model="numpy")
 
 
 def frames_per_pass(n_bins: int) -> int:
-    """Enough frames to repay the sweep over the bins, yet few enough to keep a panel in L2."""
+    """Enough frames to repay the sweep over the bins, yet few enough to keep a panel in cache."""
     return min(max(2048, 2 * n_bins), MAX_FRAMES_PER_PASS)
 
 
@@ -181,9 +181,10 @@ def count_panel(
         _count_directly(panel, first, width, counts, outside)
         return
     # An odd number of cache lines a row spreads the same slot of each over the cache sets.
-    slots_per_line = _CACHE_LINE // 2
+    slots_per_line = _CACHE_LINE // 4
     pitch = (-(-(n_bins + 3) // slots_per_line) | 1) * slots_per_line
-    scratch = np.zeros((_GROUP_PIXELS, pitch), np.uint16)
+    # 16 bits would hold a pass, but adding to them in memory is slower, by up to a third in all.
+    scratch = np.zeros((_GROUP_PIXELS, pitch), np.uint32)
     begins, ends = _bins_in_use(panel, n_bins)
 
     for group in range(0, width, _GROUP_PIXELS):
@@ -198,7 +199,7 @@ def count_panel(
                 ahead += uint64(_CACHE_LINE)
                 # A last, short group also counts stale columns, which are dropped below.
                 for lane in range(uint64(_GROUP_PIXELS)):
-                    scratch[lane, panel[frame, uint64(group) + lane]] += np.uint16(1)
+                    scratch[lane, panel[frame, uint64(group) + lane]] += np.uint32(1)
         for column in range(group, min(group + _GROUP_PIXELS, width)):
             own, pixel = uint64(column - group), uint64(first + column)
             _move_bins(scratch, own, uint64(begins[column]), uint64(ends[column]), counts, pixel)

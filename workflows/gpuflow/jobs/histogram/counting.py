@@ -237,9 +237,9 @@ class HistogramJob(SelectionJob):
         if per_pixel := self.calibration.bytes_per_pixel:
             host["correction maps"] = per_pixel * prod(self.source.shape[1:])
             gpu["correction maps"] = per_pixel * prod(self.frame_shape(parts))
-        tables = 32 * self.axis.n_bins + (1 << 18)
+        tables = 48 * self.axis.n_bins + (1 << 18)
         if setting.backend == "cpu":
-            panel = 640 * min(frames, 65_535)
+            panel = 1088 * min(frames, 65_535)
             return Memory(
                 {**host, "kernel scratch": setting.threads * (panel + tables)}, {}, counts
             )
