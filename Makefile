@@ -40,4 +40,5 @@ $(INSTALLED): pyproject.toml $(LOCK)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints $(LOCK) \
 	    --editable ".[$(EXTRAS:,none=)]" --group dev
+	$(BIN)/python -m compileall -q gpukernels workflows/gpuflow
 	touch $@
