@@ -1,5 +1,6 @@
 """Test set-up. It sits here so that it also covers the examples in docstrings."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from tests.emulator.setup import set_up_cuda
 
 CUDA = set_up_cuda()
+# As the command does. Importing and compiling make millions of objects that all stay alive.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",
