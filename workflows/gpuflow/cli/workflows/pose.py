@@ -152,12 +152,23 @@ def _read_camera(path: str, shape: tuple[int, int]) -> "PinholeCamera":
 
     text = read_text(path, limit=_CAMERA_FILE_BYTES)
     try:
-        return PinholeCamera(shape, **json.loads(text))
+        return PinholeCamera(shape, **json.loads(text, object_pairs_hook=_camera_entries))
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(
             f"{path} is no camera ({str(error).rstrip('.')}); give a JSON object with fx, fy, cx "
             "and cy, and perhaps world_to_camera, background and near."
         ) from None
+
+
+def _camera_entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Names in any letter case, and numbers that are quoted."""
+    entries = {
+        name.strip().casefold(): _number_or_text(value) if isinstance(value, str) else value
+        for name, value in pairs
+    }
+    if len(entries) < len(pairs):
+        raise ValueError("a name appears twice")
+    return entries
 
 
 def _number_or_text(text: str) -> float | str:
