@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Collecting the objects that imports make, and again at exit, is a fifth of a small job.
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
+        logging.getLogger("asyncio").addFilter(_is_not_a_lost_connection)
     try:
         return _run(arguments)
     except KeyboardInterrupt:
@@ -60,6 +62,11 @@ def _parser() -> argparse.ArgumentParser:
     for module in (*workflows, results, devices, demo):
         module.add_commands(commands)
     return parser
+
+
+def _is_not_a_lost_connection(record: logging.LogRecord) -> bool:
+    """Dask leaves such errors unretrieved when workers die during a broadcast. The run copes."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "CommClosedError")
 
 
 def _complain(message: str) -> None:

@@ -193,6 +193,8 @@ class OnCluster:
                 self._client.register_plugin(self._plugin, name=self._plugin.name)
                 return
             except OSError as error:  # A worker has died, and the scheduler has yet to notice.
+                if self._stopping:
+                    raise StoppedError from None
                 if not (attempts_left and self._is_connected()):
                     raise ClusterError(_DROPPED) from error
                 time.sleep(0.5)
