@@ -21,7 +21,7 @@ import psutil
 import gpuflow
 from gpuflow.cli import main as gpuflow_main
 from tests.gpuflow.cases import all_cases, assert_same_bits, with_output
-from tests.gpuflow.helpers import wait_for
+from tests.gpuflow.helpers import is_gone, wait_for
 
 BLOWS = {
     "SIGKILL to the client": lambda run: run.kill(),
@@ -34,12 +34,6 @@ BLOWS = {
 
 def workers_of(run):
     return [c for c in psutil.Process(run.pid).children() if "spawn_main" in " ".join(c.cmdline())]
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def strike(arguments, out, blow, delay, rng):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from gpuflow.runtime import run
-from tests.gpuflow.helpers import random_frames, wait_for, write_zarr
+from tests.gpuflow.helpers import is_gone, random_frames, wait_for, write_zarr
 from tests.gpuflow.sum_job import SumJob, added, assert_total
 
 FRAMES = random_frames((160, 3, 4)) + 1
@@ -52,12 +52,6 @@ def resume(folder):
     result = run(SumJob(folder / "in.zarr"), folder / "out.zarr")
     assert_total(result, FRAMES)
     return result.units_reused
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.mark.parametrize(
