@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from gpukernels._lanes import WIDTH
+from gpukernels._simd import WIDTH, aligned_zeros
 from gpukernels.device.arrays import HostArray
 from gpukernels.device.threads import for_each_span
 from gpukernels.pose.cameras import View
@@ -57,7 +57,7 @@ class CpuEngine:
 
         def skin_span(start: int, stop: int) -> None:
             matrices = scoring.new_bones(skinning.shape[1]).skin
-            points = raster.aligned_zeros((self._n_vertices, 3, WIDTH), np.float32)
+            points = aligned_zeros((self._n_vertices, 3, WIDTH), np.float32)
             for first in range(start, stop, WIDTH):
                 _to_lanes(skinning[first:], matrices)
                 posing.skin_vertices(self._model, matrices, points)
@@ -167,7 +167,7 @@ class CpuEngine:
     def _padded(self, images: HostArray, filler: float) -> HostArray:
         """A float32 (n, pixels) copy whose rows are whole runs."""
         shape = (len(images), self._rows, raster.padded_width(self._cols))
-        padded = raster.aligned_zeros(shape, np.float32)
+        padded = aligned_zeros(shape, np.float32)
         padded[..., : self._cols] = images
         padded[..., self._cols :] = filler
         return padded.reshape(len(images), prod(shape[1:]))

@@ -6,7 +6,6 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.device.threads import default_threads, for_each_span
 from gpukernels.regions.index import RegionIndex, StackIndex
 from gpukernels.regions.numba_kernels import labelling, sampling, shifts
-from gpukernels.regions.numba_kernels.bits import WORD
 from gpukernels.regions.tables import N_FIELDS, Batch, GuideTables
 
 _PIXELS_WORTH_A_THREAD = 1 << 21
@@ -30,11 +29,11 @@ def label_stack(masks: HostArray, dense: bool) -> StackIndex:
 
 def _label_frame(mask: HostArray, labels: HostArray | None) -> RegionIndex:
     rows, cols = mask.shape
-    bits = np.empty((rows, cols // WORD + 1), np.uint64)
-    runs = np.empty((labelling.pack_rows(_frozen(mask), bits), 3), np.int32)
-    labelling.list_runs(bits, runs.reshape(-1))
+    words = np.empty((rows, cols // labelling.WORD + 1), np.uint64)
+    runs = np.empty((labelling.pack_rows(_frozen(mask), words), 3), np.int32)
+    labelling.list_runs(words, runs.reshape(-1))
     run_labels = np.empty(len(runs), np.uint32)
-    count = labelling.join_runs(bits, run_labels)
+    count = labelling.join_runs(words, run_labels)
     areas, boxes = np.empty(count + 1, np.int64), np.empty((count + 1, 4), np.int32)
     labelling.measure(runs, run_labels, areas, boxes)
     areas[0] = mask.size - areas.sum()

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpukernels._simd import aligned_zeros
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift import contrast
 from gpukernels.sift.numba_kernels import extrema, features, pyramid
@@ -28,7 +29,6 @@ _Result = TypeVar("_Result")
 
 _PIXELS_WORTH_A_THREAD = 1 << 17
 _KEYPOINTS_WORTH_A_THREAD = 128
-_CACHE_LINE = 64
 # An extremum as found and as sorted, its angles and indices, and the keypoint that is returned.
 _BYTES_PER_KEYPOINT = 2 * EXTREMUM.itemsize + 4 * MAX_ANGLES + 32 + KEYPOINT.itemsize
 
@@ -53,12 +53,6 @@ def memory_needed(settings: Settings, threads: int) -> dict[str, int]:
     return needed | {"passing arrays": max(keypoints, contrast.scratch_bytes(settings.shape))}
 
 
-def _aligned_zeros(buffer: Buffer) -> HostArray:
-    raw = np.zeros(buffer.nbytes + _CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % _CACHE_LINE
-    return raw[start : start + buffer.nbytes].view(buffer.dtype).reshape(buffer.shape)
-
-
 class CpuDetector:
     """Works on one frame at a time, sharing each stage among the threads."""
 
@@ -66,7 +60,7 @@ class CpuDetector:
         self._settings = settings
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="gpukernels")
-        self._arrays = {name: _aligned_zeros(b) for name, b in _buffers(settings, threads).items()}
+        self._arrays = {name: aligned_zeros(*b) for name, b in _buffers(settings, threads).items()}
         self._found = list(self._arrays.pop("extrema"))
         self._pyramid = self._arrays["pyramid"]
         self._table = np.array(settings.octaves, np.int64)

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from gpukernels._simd import aligned_zeros
 from gpukernels.device.arrays import HostArray
-from gpukernels.device.pinning import page_aligned_empty
 from gpukernels.streamlines.layout import HALO, NO_WINDOW, ONE, Rules, Window
 from gpukernels.streamlines.numba_kernels.advance import advance
 from gpukernels.streamlines.numba_kernels.flight import FLIGHT_DTYPE
@@ -51,10 +51,9 @@ class CpuEngine:
                 return idle_sums.pop()
 
         def work(some: HostArray) -> int:
-            scratch = page_aligned_empty((FLIGHT_DTYPE.itemsize,), np.uint8)
-            scratch.fill(0)
+            scratch = aligned_zeros((1,), FLIGHT_DTYPE)
             sums = take_sums() if deposit else _NO_SUMS
-            outputs = (sums, _NO_DELTAS if deltas is None else deltas, scratch.view(FLIGHT_DTYPE))
+            outputs = (sums, _NO_DELTAS if deltas is None else deltas, scratch)
             advance(some, origin, window.vectors, window.cells, self._rules, *outputs)
             if deposit:
                 idle_sums.append(sums)

@@ -1,13 +1,14 @@
 """The Numba kernel that corrects samples on their way into a panel (see `counting`).
 
 One frame's row of a panel passes through a few short loops, each of which vectorises. Between
-them the row rests in L1 as float64, with NaN for an invalid sample.
+them the row rests in L1 as float64, with NaN for an invalid sample. There is no fastmath:
+a fused multiply-add would round differently from the other back end.
 """
 
 import numpy as np
-from numba import njit
 from numpy import uint64
 
+from gpukernels._jit import inline, kernel
 from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.corrections import ADC_RANGE, Maps
 from gpukernels.histogram.numba_kernels.counting import (
@@ -17,12 +18,8 @@ from gpukernels.histogram.numba_kernels.counting import (
     slots_of_row,
 )
 
-# No fastmath: a fused multiply-add would round differently from the other back end.
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
-_inline = njit(inline="always", error_model="numpy")
 
-
-@_kernel
+@kernel
 def count_corrected(
     frames: HostArray,
     start: int,
@@ -61,7 +58,7 @@ def count_corrected(
         count_panel(panel, first, int(width), counts, outside)
 
 
-@_inline
+@inline
 def _track(
     raw: HostArray,
     at: uint64,
@@ -82,7 +79,7 @@ def _track(
         values[column] = residual
 
 
-@_inline
+@inline
 def _apply_stages(
     raw: HostArray,
     at: uint64,

@@ -10,10 +10,10 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numba import njit
 from numpy import uint64
 from numpy.polynomial import Chebyshev, Polynomial
 
+from gpukernels._jit import REORDER, kernel, lean_helper, lean_inline
 from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.model import (
     AMPLITUDE,
@@ -37,15 +37,10 @@ from gpukernels.histogram.model import (
     FitStatus,
 )
 
-# Sums may be reordered, but NaN must keep its meaning.
-_FAST = {"contract", "reassoc", "nsz"}
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath=_FAST)
-# Helpers allocate nothing, so they can do without reference counting and Python wrappers.
-_BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_over_bins = njit(error_model="numpy", fastmath=_FAST, **_BARE)
+_over_bins = lean_helper(fastmath=REORDER)
 # Loops over six parameters would only lose by being vectorised.
-_helper = njit(error_model="numpy", fastmath={"contract"}, **_BARE)
-_scalar = njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
+_helper = lean_helper(fastmath={"contract"})
+_scalar = lean_inline(fastmath={"contract"})
 
 _MAX_U = 9.0
 _TAIL_SCALE = 0.25
@@ -74,7 +69,7 @@ _BITS_OF_ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _LOG_2 = math.log(2)
 
 
-@_kernel
+@kernel(fastmath=REORDER)
 def fit_pixels(
     counts: HostArray,
     n_free: int,

@@ -7,9 +7,9 @@ numbers below 2**53 and vectorises better than 64-bit integer products.
 import math
 
 import numpy as np
-from numba import njit
 from numpy import uint64
 
+from gpukernels._jit import inline, kernel
 from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.corrections import ADC_RANGE
 from gpukernels.histogram.dark_sums import DIGIT_BITS
@@ -18,11 +18,8 @@ from gpukernels.histogram.numba_kernels.counting import PANEL_PIXELS, prefetch_a
 MAX_FRAMES_PER_CALL = 1 << 20
 _BASE = float(1 << DIGIT_BITS)
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
-_inline = njit(inline="always", error_model="numpy")
 
-
-@_kernel
+@kernel
 def sum_darks(
     frames: HostArray,
     start: int,
@@ -68,7 +65,7 @@ def sum_darks(
                     sums[stage, term, column] = 0
 
 
-@_inline
+@inline
 def _add_digits(digits: HostArray, width: uint64, sums: HostArray, stage: uint64) -> None:
     """Split the scaled samples in ``digits[0]``, and add all their terms but the count."""
     one, n_digits = uint64(1), uint64(len(digits) - 1)
@@ -91,7 +88,7 @@ def _add_digits(digits: HostArray, width: uint64, sums: HostArray, stage: uint64
             term += one
 
 
-@_kernel
+@kernel
 def raise_levels(
     frames: HostArray,
     start: int,
@@ -116,7 +113,7 @@ def raise_levels(
             level[pixel] = needed
 
 
-@_kernel
+@kernel
 def _move_digits_down(terms: HostArray, pixel: int, n_digits: int, steps: int) -> None:
     pairs = 1 + n_digits
     for j in range(n_digits - 1, -1, -1):

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukernels._lanes import (
+from gpukernels._jit import lean_inline, lean_kernel
+from gpukernels._simd import (
     WIDTH,
     Lanes,
     absolute,
@@ -20,13 +21,12 @@ from gpukernels._lanes import (
     store,
 )
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose.numba_kernels import inline, kernel
 from gpukernels.pose.rig import FIRST_JOINT, Model
 
 Row = tuple[Lanes, Lanes, Lanes, Lanes]
 
 
-@kernel
+@lean_kernel
 def pose_joints(
     model: Model, poses: HostArray, first: int, pose: HostArray, world: HostArray, skin: HostArray
 ) -> None:
@@ -63,7 +63,7 @@ def pose_joints(
                 store(skin, (joint, 4 * r + c), bound[c])
 
 
-@kernel
+@lean_kernel
 def skin_vertices(model: Model, skin: HostArray, points: HostArray) -> None:
     """Fill `points` (V, 3, lane) from the matrices `skin` (J, 12, lane)."""
     joints, weighted = model.influence_joint, model.influence_point
@@ -81,7 +81,7 @@ def skin_vertices(model: Model, skin: HostArray, points: HostArray) -> None:
         store(points, (vertex, 2), z)
 
 
-@inline
+@lean_inline
 def _sine_and_cosine(degrees: Lanes) -> tuple[Lanes, Lanes]:
     """Taylor series around the nearest right angle, so those are exact."""
     quarters = round_to_even(degrees * (1 / 90))
@@ -95,7 +95,7 @@ def _sine_and_cosine(degrees: Lanes) -> tuple[Lanes, Lanes]:
     return select(quadrant >= 2, 0 - sine, sine), select(quadrant >= 2, 0 - cosine, cosine)
 
 
-@inline
+@lean_inline
 def _rotation(pose: HostArray, at: int) -> tuple[Row, Row, Row]:
     sx, cx = _sine_and_cosine(load(pose, at))
     sy, cy = _sine_and_cosine(load(pose, at + 1))
@@ -108,7 +108,7 @@ def _rotation(pose: HostArray, at: int) -> tuple[Row, Row, Row]:
     )
 
 
-@inline
+@lean_inline
 def _constant(matrices: HostArray, j: int) -> Any:
     m = matrices
     return (
@@ -118,7 +118,7 @@ def _constant(matrices: HostArray, j: int) -> Any:
     )
 
 
-@inline
+@lean_inline
 def _load_row(matrices: HostArray, joint: int, r: int) -> Row:
     return (
         load(matrices, (joint, 4 * r)),
@@ -128,7 +128,7 @@ def _load_row(matrices: HostArray, joint: int, r: int) -> Row:
     )
 
 
-@inline
+@lean_inline
 def _times(row: Row, matrix: Any) -> Row:
     x, y, z, w = row
     a, b, c = matrix

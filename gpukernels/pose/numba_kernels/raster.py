@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32, float64, int32, uint64
 
-from gpukernels._lanes import (
+from gpukernels._jit import lean_helper, lean_inline, lean_kernel
+from gpukernels._simd import (
     PACKING_ORDER,
     WIDTH,
     Lanes,
     absolute,
+    aligned_zeros,
     bits,
     convert,
     count_bits,
@@ -31,7 +33,6 @@ from gpukernels._lanes import (
 )
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.cameras import MAX_COORDINATE, SUBPIXELS, View
-from gpukernels.pose.numba_kernels import inline, kernel, stage
 
 _LEFT, _TOP, _RIGHT, _BOTTOM, VALID = range(5)
 _LARGEST_Q = 1e30
@@ -92,21 +93,14 @@ def new_canvas(n_vertices: int, view: View) -> Canvas:
     )
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> HostArray:
-    """Zeros that start on a cache line, so that no load of lanes straddles two."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-@kernel
+@lean_kernel
 def draw(faces: HostArray, view: View, cols: int, canvas: Canvas) -> None:
     """Draw ``canvas.points`` into ``canvas.depth``."""
     _project(view, cols, canvas)
     _draw_faces(faces, view.cull, view.background.shape[1], canvas)
 
 
-@kernel
+@lean_kernel
 def collect_runs(view: View, canvas: Canvas, lane: int) -> int:
     """Move one lane's image into the canvas's runs, as the camera sees it. Returns their count."""
     box, depth, run_at, run_depth = canvas.box, canvas.depth, canvas.run_at, canvas.run_depth
@@ -129,7 +123,7 @@ def collect_runs(view: View, canvas: Canvas, lane: int) -> int:
     return n_runs
 
 
-@stage
+@lean_helper
 def _project(view: View, cols: int, canvas: Canvas) -> None:
     points, snapped, depths, box = canvas.points, canvas.snapped, canvas.q, canvas.box
     m, lens = view.transform, view.lens
@@ -165,7 +159,7 @@ def _project(view: View, cols: int, canvas: Canvas) -> None:
     store(box, VALID, convert(valid, int32))
 
 
-@stage
+@lean_helper
 def _draw_faces(faces: HostArray, cull: bool, pitch: int, canvas: Canvas) -> None:
     """Walk each face's box in all lanes at once, and pack the hits without branching."""
     snapped, depths, box = canvas.snapped, canvas.q, canvas.box
@@ -233,7 +227,7 @@ def _draw_faces(faces: HostArray, cull: bool, pitch: int, canvas: Canvas) -> Non
     _write_hits(canvas, n_hits)
 
 
-@inline
+@lean_inline
 def _edge(
     u0: Lanes, v0: Lanes, u1: Lanes, v1: Lanes, u: Lanes, v: Lanes, width: Lanes
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:
@@ -243,7 +237,7 @@ def _edge(
     return du * (v - v0) - dv * (u - u0), least, (0 - dv) << 8, (du + dv * (width - 1)) << 8
 
 
-@stage
+@lean_helper
 def _write_hits(canvas: Canvas, n_hits: int) -> None:
     depth, q = canvas.depth, canvas.hit_q
     for hit in range(uint64(n_hits)):
@@ -251,7 +245,7 @@ def _write_hits(canvas: Canvas, n_hits: int) -> None:
         depth[0, at] = q[hit] if q[hit] > depth[0, at] else depth[0, at]
 
 
-@stage
+@lean_helper
 def _draw_large_face(
     a: int, b: int, c: int, lane: int, cull: bool, pitch: int, canvas: Canvas
 ) -> None:
@@ -283,7 +277,7 @@ def _draw_large_face(
             store(depth, at, maximum(q, load(depth, at)))
 
 
-@inline
+@lean_inline
 def _wide_edge(u0: int, v0: int, u1: int, v1: int, u: Lanes, v: int) -> tuple[Lanes, Lanes]:
     du, dv = u1 - u0, v1 - v0
     value = fma(u, -dv, du * (v - v0) + dv * u0)

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32, float64
 
-from gpukernels._lanes import (
+from gpukernels._jit import lean_inline, lean_kernel
+from gpukernels._simd import (
     WIDTH,
     Lanes,
     absolute,
+    aligned_zeros,
     convert,
     load,
     minimum,
@@ -20,9 +22,8 @@ from gpukernels._lanes import (
 )
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.cameras import View
-from gpukernels.pose.numba_kernels import inline, kernel
 from gpukernels.pose.numba_kernels.posing import pose_joints, skin_vertices
-from gpukernels.pose.numba_kernels.raster import VALID, Canvas, aligned_zeros, collect_runs, draw
+from gpukernels.pose.numba_kernels.raster import VALID, Canvas, collect_runs, draw
 from gpukernels.pose.records import TICKS_PER_UNIT, Observed
 from gpukernels.pose.rig import FIRST_JOINT, Model
 
@@ -41,7 +42,7 @@ def new_bones(n_joints: int) -> Bones:
     return Bones(*(aligned_zeros((*shape, WIDTH), float32) for shape in shapes))
 
 
-@kernel
+@lean_kernel
 def score_poses(
     model: Model,
     view: View,
@@ -77,7 +78,7 @@ def score_poses(
                 )
 
 
-@kernel
+@lean_kernel
 def sum_errors(images: HostArray, depth: HostArray, tau: float32, ticks: HostArray) -> None:
     """Fill `ticks` (frames, images) by comparing padded (n, pixels) images with frames."""
     for frame in range(len(depth)):
@@ -89,7 +90,7 @@ def sum_errors(images: HostArray, depth: HostArray, tau: float32, ticks: HostArr
             ticks[frame, image] = total(summed)
 
 
-@kernel
+@lean_kernel
 def copy_images(view: View, canvas: Canvas, images: HostArray) -> None:
     """Move the canvas's drawings into up to eight padded (n, pixels) `images`."""
     for lane in range(WIDTH):
@@ -102,7 +103,7 @@ def copy_images(view: View, canvas: Canvas, images: HostArray) -> None:
                 store(images, (lane, canvas.run_at[run]), load(canvas.run_depth, run))
 
 
-@inline
+@lean_inline
 def _ticks(drawn: Lanes, seen: Lanes, tau: float32) -> Lanes:
     """A missing pixel counts as `tau`, which cancels between a pose and the empty scene."""
     return convert(round_to_even(minimum(absolute(drawn - seen), tau) * TICKS_PER_UNIT), float64)

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy import uint64
 
+from gpukernels._jit import lean_helper, lean_inline, lean_kernel
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.cameras import View
-from gpukernels.pose.numba_kernels import inline, kernel, stage
 from gpukernels.pose.numba_kernels.raster import Canvas
 from gpukernels.pose.numba_kernels.scoring import Bones, score_poses
 from gpukernels.pose.records import Observed, Strategy
@@ -14,7 +14,7 @@ from gpukernels.pose.rig import Model
 _SMALLEST_VARIANCE = 1e-12
 
 
-@kernel
+@lean_kernel
 def search(
     model: Model,
     view: View,
@@ -62,7 +62,7 @@ def search(
     return best_cost
 
 
-@inline
+@lean_inline
 def _noise(key: uint64, generation: int, pair: int, dimension: int) -> float:
     counter = uint64(generation << 40 | pair << 20 | dimension)
     mixed = key + counter * uint64(0x9E3779B97F4A7C15)
@@ -75,7 +75,7 @@ def _noise(key: uint64, generation: int, pair: int, dimension: int) -> float:
     return float(summed - 2 * 0xFFFF) * (1.7320508075688772 / 65536)
 
 
-@stage
+@lean_helper
 def _factorise(covariance: HostArray, step: HostArray, factor: HostArray) -> None:
     for j in range(len(step)):
         pivot = covariance[j, j]
@@ -89,7 +89,7 @@ def _factorise(covariance: HostArray, step: HostArray, factor: HostArray) -> Non
             factor[i, j] = rest / root
 
 
-@stage
+@lean_helper
 def _sample_pair(
     driver: HostArray,
     limits: HostArray,
@@ -113,7 +113,7 @@ def _sample_pair(
         samples[2 * pair + 1, entry] = min(max(mean[i] - offset, lower), upper)
 
 
-@stage
+@lean_helper
 def _rank(cost: HostArray, elite: HostArray) -> None:
     for sample in range(uint64(len(cost))):
         rank = 0
@@ -125,7 +125,7 @@ def _rank(cost: HostArray, elite: HostArray) -> None:
             elite[rank] = sample
 
 
-@stage
+@lean_helper
 def _adapt(
     strategy: Strategy, samples: HostArray, elite: HostArray, mean: HostArray, covariance: HostArray
 ) -> None:

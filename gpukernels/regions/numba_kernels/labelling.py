@@ -6,20 +6,19 @@ touch where the AND of their rows begins a run of its own, so there is no search
 """
 
 import numpy as np
-from numba import njit
 from numpy import int32, uint32, uint64
 
-from gpukernels._lanes import WIDTH, count_bits, store
+from gpukernels._jit import inline, kernel, lean_inline
+from gpukernels._simd import WIDTH, bits, count_bits, load, lowest_bit, store
 from gpukernels.device.arrays import HostArray
-from gpukernels.regions.numba_kernels.bits import WORD, lowest_bit, nonzero_bits
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
+WORD = 64
 _ZERO, _ONE = uint64(0), uint64(1)
 _WORD, _TOP, _LANES = uint64(WORD), uint64(WORD - 1), uint64(WIDTH)
 
 
-@_kernel
-def pack_rows(pixels: HostArray, bits: HostArray) -> int:
+@kernel
+def pack_rows(pixels: HostArray, words: HostArray) -> int:
     """Pack (rows, cols) bytes into (rows, cols // 64 + 1) words; return the number of runs.
 
     The spare bit at the end of each row is clear, so every run ends within its row.
@@ -30,29 +29,34 @@ def pack_rows(pixels: HostArray, bits: HostArray) -> int:
     for y in range(uint64(len(pixels))):
         row, carry = pixels[y], _ZERO
         for column in range(whole):
-            word = nonzero_bits(row, column * _WORD)
-            bits[y, column] = word
+            word = _nonzero_bits(row, column * _WORD)
+            words[y, column] = word
             n_runs += count_bits(word & ~(word << _ONE | carry))
             carry = word >> _TOP
         word = _ZERO
         if whole and rest:
-            word = nonzero_bits(row, cols - _WORD) >> (_WORD - rest)
+            word = _nonzero_bits(row, cols - _WORD) >> (_WORD - rest)
         else:
             for bit in range(rest):
                 word |= uint64(row[bit] != 0) << bit
-        bits[y, whole] = word
+        words[y, whole] = word
         n_runs += count_bits(word & ~(word << _ONE | carry))
     return int(n_runs)
 
 
-@_kernel
-def list_runs(bits: HostArray, runs: HostArray) -> None:
+@lean_inline
+def _nonzero_bits(row: HostArray, at: uint64) -> uint64:
+    return uint64(bits(load(row, at, WORD) != 0))
+
+
+@kernel
+def list_runs(words: HostArray, runs: HostArray) -> None:
     """Fill the flat table `runs` with (y, x0, x1), in raster order."""
     edge = _ZERO
-    for y in range(uint64(len(bits))):
+    for y in range(uint64(len(words))):
         carry = _ZERO
-        for column in range(uint64(bits.shape[1])):
-            word = bits[y, column]
+        for column in range(uint64(words.shape[1])):
+            word = words[y, column]
             edges = word ^ (word << _ONE | carry)
             carry = word >> _TOP
             while edges:
@@ -63,17 +67,17 @@ def list_runs(bits: HostArray, runs: HostArray) -> None:
                 edges &= edges - _ONE
 
 
-@_kernel
-def join_runs(bits: HostArray, parents: HostArray) -> int:
+@kernel
+def join_runs(words: HostArray, parents: HostArray) -> int:
     """Turn `parents` into each run's label, and return the number of regions."""
     for run in range(uint64(len(parents))):
         parents[run] = run
     runs_above, runs_here = _ZERO, _ZERO
-    for y in range(uint64(len(bits))):
+    for y in range(uint64(len(words))):
         carry_above, carry_here = _ZERO, _ZERO
-        for column in range(uint64(bits.shape[1])):
-            here = bits[y, column]
-            above = bits[y - _ONE, column] if y else _ZERO
+        for column in range(uint64(words.shape[1])):
+            here = words[y, column]
+            above = words[y - _ONE, column] if y else _ZERO
             starts_here = here & ~(here << _ONE | carry_here)
             starts_above = above & ~(above << _ONE | carry_above)
             carry_here, carry_above = here >> _TOP, above >> _TOP
@@ -89,7 +93,7 @@ def join_runs(bits: HostArray, parents: HostArray) -> int:
     return int(number_roots(parents))
 
 
-@njit(inline="always")
+@inline
 def unite(parents: HostArray, first: np.uint64, second: np.uint64) -> None:
     """Join two sets under the smaller root, which is the first in raster order."""
     # Two steps nearly always reach the root, and cost less than a mispredicted branch.
@@ -104,7 +108,7 @@ def unite(parents: HostArray, first: np.uint64, second: np.uint64) -> None:
     parents[max(one, other)] = parents[first] = parents[second] = root
 
 
-@_kernel
+@kernel
 def number_roots(parents: HostArray) -> int:
     """Replace each parent by the rank of its root, from 1. A parent precedes its children."""
     count = uint32(0)
@@ -116,7 +120,7 @@ def number_roots(parents: HostArray) -> int:
     return int(count)
 
 
-@_kernel
+@kernel
 def measure(runs: HostArray, run_labels: HostArray, areas: HostArray, boxes: HostArray) -> None:
     """Fill the areas and boxes of labels 1 and up; label 0 gets zeros."""
     areas[0] = 0
@@ -134,7 +138,7 @@ def measure(runs: HostArray, run_labels: HostArray, areas: HostArray, boxes: Hos
         boxes[region, 3] = y + 1
 
 
-@_kernel
+@kernel
 def write_labels(runs: HostArray, run_labels: HostArray, cols: int, labels: HostArray) -> None:
     """Fill the flat image `labels`.
 
@@ -158,7 +162,7 @@ def write_labels(runs: HostArray, run_labels: HostArray, cols: int, labels: Host
             labels[pixel] = run_labels[last]
 
 
-@njit(inline="always")
+@inline
 def _overfill(labels: HostArray, start: np.uint64, stop: np.uint64, value: np.int32) -> None:
     store(labels, start, value)
     at = start + _LANES

@@ -1,9 +1,9 @@
 """Sampling a guide under masks, both given as runs. `tables.py` describes the arrays."""
 
 import numpy as np
-from numba import njit
 from numpy import uint64
 
+from gpukernels._jit import kernel
 from gpukernels.device.arrays import HostArray
 from gpukernels.regions.numba_kernels.labelling import number_roots, unite
 from gpukernels.regions.tables import (
@@ -22,10 +22,8 @@ from gpukernels.regions.tables import (
     VALUE,
 )
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
 
-
-@_kernel
+@kernel
 def sample_requests(
     row_starts: HostArray,
     guide: HostArray,
@@ -73,7 +71,7 @@ def sample_requests(
         record[7], record[8] = middle_y, middle_x
 
 
-@_kernel
+@kernel
 def _usable_pieces(
     row_starts: HostArray,
     guide: HostArray,
@@ -109,7 +107,7 @@ def _usable_pieces(
     return inside, n_pieces
 
 
-@_kernel
+@kernel
 def label_patches(row_starts: HostArray, stops: HostArray, values: HostArray) -> HostArray:
     """For runs that tile the rows: the 4-connected patch of equal value of each, from 1."""
     parents = np.arange(len(stops)).astype(np.uint32)

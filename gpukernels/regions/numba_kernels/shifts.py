@@ -6,19 +6,18 @@ of its width. Here each line pixel adds the window of points around it to the ta
 """
 
 import numpy as np
-from numba import njit
 from numpy import uint8, uint64
 
+from gpukernels._jit import kernel
 from gpukernels.device.arrays import HostArray
 from gpukernels.regions.tables import COST_PER_PIXEL, GAIN_PER_POINT, POINTS_BESIDE, POINTS_ON
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
 # Pixels whose points are summed as bytes before they are widened.
 _GROUP = 8
 _VECTOR = 32
 
 
-@_kernel
+@kernel
 def map_points(lines: HostArray, reach: int) -> HostArray:
     """What a line pixel scores at each place, inside a frame of `reach` pixels of zeros.
 
@@ -36,7 +35,7 @@ def map_points(lines: HostArray, reach: int) -> HostArray:
     return points
 
 
-@_kernel
+@kernel
 def best_shifts(
     ys: HostArray,
     xs: HostArray,
@@ -73,7 +72,7 @@ def best_shifts(
         scores[number] = totals[best_y, best_x] / (POINTS_ON * max(n, 1))
 
 
-@_kernel
+@kernel
 def _add_group(points: HostArray, pitch: np.uint64, corners: HostArray, totals: HostArray) -> None:
     a, b, c, d = corners[0], corners[1], corners[2], corners[3]
     e, f, g, h = corners[4], corners[5], corners[6], corners[7]

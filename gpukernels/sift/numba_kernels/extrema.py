@@ -5,16 +5,16 @@
 
 from numpy import float32, float64, uint64
 
-from gpukernels.device.arrays import HostArray
-from gpukernels.sift.numba_kernels import helper, kernel
-from gpukernels.sift.numba_kernels.vectors import (
-    at_least,
+from gpukernels._simd import (
+    bits,
     load,
     lowest_bit,
     maximum,
     minimum,
     store,
 )
+from gpukernels.device.arrays import HostArray
+from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 from gpukernels.sift.scale_space import (
     BORDER,
     LEVELS,
@@ -29,7 +29,7 @@ RING_ROWS = 3 * (LEVELS - 1)
 _LANES = 16
 
 
-@kernel
+@fast_kernel
 def find_extrema(
     pyramid: HostArray,
     octave: Octave,
@@ -76,7 +76,7 @@ def find_extrema(
     return count
 
 
-@helper
+@fast_inline
 def _likely_lanes(
     ring: HostArray, above: int, here: int, below: int, step: int, floor: float
 ) -> int:
@@ -87,40 +87,40 @@ def _likely_lanes(
         neighbour = load(ring, at, _LANES)
         high, low = maximum(high, neighbour), minimum(low, neighbour)
     centre = load(ring, here, _LANES)
-    lanes: int = at_least(centre, high) | at_least(low, centre)
+    lanes: int = bits((centre >= high) | (centre <= low))
     return lanes
 
 
-@helper
+@fast_inline
 def _beats_other_levels(ring: HostArray, at: int, rows: tuple[int, int, int], step: int) -> bool:
     centre = ring[uint64(at + rows[1])]
     high = low = load(ring, at + rows[1] - 1, 4) * 0 + centre
     for row in rows:
         finer, coarser = load(ring, at + row - step - 1, 4), load(ring, at + row + step - 1, 4)
         high, low = maximum(high, maximum(finer, coarser)), minimum(low, minimum(finer, coarser))
-    lanes: int = at_least(centre, high) if centre > 0 else at_least(low, centre)
+    lanes: int = bits(high <= centre) if centre > 0 else bits(low >= centre)
     return lanes & 7 == 7
 
 
-@helper
+@fast_inline
 def _dog(pyramid: HostArray, at: int, plane: int) -> float:
     return float64(pyramid[uint64(at + plane)] - pyramid[uint64(at)])
 
 
-@helper
+@fast_inline
 def _slope_and_bend(pyramid: HostArray, at: int, step: int, plane: int) -> tuple[float, float]:
     before, after = _dog(pyramid, at - step, plane), _dog(pyramid, at + step, plane)
     return 0.5 * (after - before), after + before - 2.0 * _dog(pyramid, at, plane)
 
 
-@helper
+@fast_inline
 def _twist(pyramid: HostArray, at: int, one: int, other: int, plane: int) -> float:
     alike = _dog(pyramid, at + one + other, plane) + _dog(pyramid, at - one - other, plane)
     unlike = _dog(pyramid, at + one - other, plane) + _dog(pyramid, at - one + other, plane)
     return float(alike - unlike) / 4
 
 
-@kernel
+@fast_kernel
 def _refine(
     pyramid: HostArray,
     octave: Octave,

@@ -4,22 +4,22 @@ Both go in three passes: gather the window's gradients into flat rows of `sample
 arithmetic there in a loop that vectorises, then scatter into a histogram.
 """
 
-from math import ceil, cos, exp, floor, pi, sin, sqrt
+from math import ceil, cos, exp, floor, pi, sin
 
 import numpy as np
 from numpy import float32, int32, uint64
 
-from gpukernels.device.arrays import HostArray
-from gpukernels.sift.numba_kernels import helper, kernel
-from gpukernels.sift.numba_kernels.vectors import (
+from gpukernels._simd import (
+    absolute,
+    copysign,
     load,
-    magnitude,
     maximum,
     minimum,
-    square_root,
+    sqrt,
     store,
-    with_sign,
 )
+from gpukernels.device.arrays import HostArray
+from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 from gpukernels.sift.scale_space import DESCRIPTOR_LENGTH, ORIENTATION_BINS
 
 # The largest descriptor window is 15 sigma, or 61 pixels, a side. The odd number of cache lines
@@ -42,31 +42,31 @@ _UPPER = (np.arange(8) >> np.array([[2], [1], [0]]) & 1).astype(float32)
 _SHARE_START, _SHARE_SLOPE = 1 - _UPPER, 2 * _UPPER - 1
 
 
-@helper
+@fast_inline
 def _to_polar(samples: HostArray, count: int) -> None:
     """Replace each gradient by its length and its direction in turns, from 0 to 1 within 2e-6."""
     for k in range(0, count, _LANES):
         x, y = load(samples, _GX + k, _LANES), load(samples, _GY + k, _LANES)
-        across, down = magnitude(x), magnitude(y)
+        across, down = absolute(x), absolute(y)
         t = minimum(across, down) / (maximum(across, down) + 1e-30)
         s = t * t
         tail = 0.02871339 + s * (-0.01359287 + s * 0.00333126)
         turns = t * (0.15913564 + s * (-0.05258564 + s * tail))
         # Unfold the eighth of a turn: about the diagonal, then about each axis.
-        turns = 0.125 - with_sign(0.125 - turns, across - down)
-        turns = 0.5 - with_sign(0.25 + with_sign(0.25 - turns, x), y)
-        store(samples, _GX + k, square_root(x * x + y * y))
+        turns = 0.125 - copysign(0.125 - turns, across - down)
+        turns = 0.5 - copysign(0.25 + copysign(0.25 - turns, x), y)
+        store(samples, _GX + k, sqrt(x * x + y * y))
         store(samples, _GY + k, turns)
 
 
-@helper
+@fast_inline
 def _decay(t: float32) -> float32:
     """exp(-t) for t from 0 to 1.6, to within 6e-6."""
     tail = float32(-0.16132) + t * (float32(0.0347109) + t * float32(-0.0038454))
     return float32(0.9999945) + t * (float32(-0.9997452) + t * (float32(0.4980846) + t * tail))
 
 
-@helper
+@fast_inline
 def _gather(pyramid: HostArray, at: int, pitch: int, samples: HostArray, slot: int) -> None:
     for row, step in ((_GX, 1), (_GY, pitch)):
         store(
@@ -74,7 +74,7 @@ def _gather(pyramid: HostArray, at: int, pitch: int, samples: HostArray, slot: i
         )
 
 
-@helper
+@fast_inline
 def _pad(samples: HostArray, count: int) -> int:
     """Fill up to a whole number of vectors with samples of no weight."""
     for row in (_GX, _GY, _U, _V):
@@ -82,7 +82,7 @@ def _pad(samples: HostArray, count: int) -> int:
     return -(-count // _LANES) * _LANES
 
 
-@kernel
+@fast_kernel
 def orient(
     pyramid: HostArray,
     octaves: HostArray,
@@ -131,7 +131,7 @@ def orient(
         n_angles[index] = _find_peaks(sums, samples, angles[index])
 
 
-@helper
+@fast_inline
 def _find_peaks(sums: HostArray, scratch: HostArray, angles: HostArray) -> int:
     bins = ORIENTATION_BINS
     for k in range(bins + 1):
@@ -158,7 +158,7 @@ def _find_peaks(sums: HostArray, scratch: HostArray, angles: HostArray) -> int:
     return max(count, 1)
 
 
-@kernel
+@fast_kernel
 def describe(
     pyramid: HostArray,
     octaves: HostArray,
@@ -187,7 +187,7 @@ def describe(
             _normalise(sums[_BOXES:], root_sift, keypoint.desc)
 
 
-@helper
+@fast_inline
 def _gather_square(
     pyramid: HostArray, octave: HostArray, point: HostArray, angle: float, samples: HostArray
 ) -> int:
@@ -217,7 +217,7 @@ def _gather_square(
     return padded
 
 
-@helper
+@fast_inline
 def _weigh(samples: HostArray, count: int, turns: float) -> None:
     """Replace each sample by its weight, its three fractions and its box."""
     slots = samples.view(int32)
@@ -236,12 +236,12 @@ def _weigh(samples: HostArray, count: int, turns: float) -> None:
         slots[uint64(_SLOT + k)] = box * 8
 
 
-@helper
+@fast_inline
 def _at_most(value: float, limit: float) -> float:
     return value if value < limit else limit
 
 
-@helper
+@fast_inline
 def _scatter(samples: HostArray, count: int, sums: HostArray) -> None:
     """Add up the boxes, then fold them into the descriptor that follows them in `sums`."""
     slots = samples.view(int32)
@@ -251,13 +251,11 @@ def _scatter(samples: HostArray, count: int, sums: HostArray) -> None:
     for first in range(stride):
         for stream in range(_STREAMS):
             k = first + stream * stride
-            rows = load(_SHARE_START, 0, 8) + load(_SHARE_SLOPE, 0, 8) * samples[uint64(_V + k)]
-            columns = load(_SHARE_START, 8, 8) + load(_SHARE_SLOPE, 8, 8) * samples[uint64(_U + k)]
-            bins = load(_SHARE_START, 16, 8) + load(_SHARE_SLOPE, 16, 8) * samples[uint64(_GY + k)]
+            rows = load(_SHARE_START, 0) + load(_SHARE_SLOPE, 0) * samples[uint64(_V + k)]
+            columns = load(_SHARE_START, 1) + load(_SHARE_SLOPE, 1) * samples[uint64(_U + k)]
+            bins = load(_SHARE_START, 2) + load(_SHARE_SLOPE, 2) * samples[uint64(_GY + k)]
             box = slots[uint64(_SLOT + k)]
-            store(
-                sums, box, load(sums, box, 8) + (rows * columns) * (bins * samples[uint64(_GX + k)])
-            )
+            store(sums, box, load(sums, box) + (rows * columns) * (bins * samples[uint64(_GX + k)]))
     for row in range(4):
         for column in range(4):
             for direction in range(8):
@@ -268,17 +266,17 @@ def _scatter(samples: HostArray, count: int, sums: HostArray) -> None:
                 sums[uint64(_BOXES + (4 * row + column) * 8 + direction)] = total
 
 
-@helper
+@fast_inline
 def _normalise(values: HostArray, root_sift: bool, descriptor: HostArray) -> None:
     squares = total = float32(1e-30)
     for k in range(DESCRIPTOR_LENGTH):
         squares += values[k] * values[k]
-    cap, squares = float32(0.2) * sqrt(squares), float32(1e-30)
+    cap, squares = float32(0.2) * np.sqrt(squares), float32(1e-30)
     for k in range(DESCRIPTOR_LENGTH):
         values[k] = _at_most(values[k], cap)
         squares += values[k] * values[k]
         total += values[k]
-    factor = float32(512) / sqrt(total if root_sift else squares)
+    factor = float32(512) / np.sqrt(total if root_sift else squares)
     for k in range(DESCRIPTOR_LENGTH):
-        value = sqrt(abs(values[k])) if root_sift else values[k]
+        value = np.sqrt(abs(values[k])) if root_sift else values[k]
         descriptor[k] = int32(_at_most(value * factor + float32(0.5), float32(255)))

@@ -2,9 +2,15 @@
 
 from numpy import float32, uint64
 
+from gpukernels._simd import (
+    Lanes,
+    bits,
+    load,
+    lowest_bit,
+    store,
+)
 from gpukernels.device.arrays import HostArray
-from gpukernels.sift.numba_kernels import helper, kernel
-from gpukernels.sift.numba_kernels.vectors import at_least, load, lowest_bit, store
+from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 from gpukernels.sift.scale_space import DESCRIPTOR_LENGTH
 
 # Four queries against sixteen candidates keep eight AVX registers of sums busy.
@@ -20,7 +26,7 @@ SCRATCH_SIZE = _SCORES_START + _LANES
 FAR = 1e9
 
 
-@kernel
+@fast_kernel
 def two_nearest(
     queries: HostArray,
     candidates: HostArray,
@@ -54,7 +60,7 @@ def two_nearest(
                         _keep(found, start + strip * _LANES, first + row, scratch, best, scores)
 
 
-@helper
+@fast_inline
 def _fill_panel(candidates: HostArray, start: int, count: int, scratch: HostArray) -> int:
     n_strips = -(-count // _LANES)
     for index in range(n_strips * _LANES):
@@ -67,11 +73,11 @@ def _fill_panel(candidates: HostArray, start: int, count: int, scratch: HostArra
     return n_strips
 
 
-@helper
+@fast_inline
 def _keep(
-    found: object, first: int, query: int, scratch: HostArray, best: HostArray, scores: HostArray
+    found: Lanes, first: int, query: int, scratch: HostArray, best: HostArray, scores: HostArray
 ) -> None:
-    lanes = at_least(scores[query, 1], found)
+    lanes = bits(found <= scores[query, 1])
     store(scratch, _SCORES_START, found)
     while lanes:
         lane = lowest_bit(lanes)

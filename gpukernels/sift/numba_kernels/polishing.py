@@ -3,9 +3,17 @@
 import numpy as np
 from numpy import float32, uint64
 
+from gpukernels._jit import lean_kernel
+from gpukernels._simd import (
+    Lanes,
+    lane_numbers,
+    load,
+    select,
+    store,
+    total,
+)
 from gpukernels.device.arrays import HostArray
-from gpukernels.sift.numba_kernels import exact_kernel, helper, kernel
-from gpukernels.sift.numba_kernels.vectors import load, store, total
+from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 
 TERMS = 9
 _SPIKE = 4
@@ -16,7 +24,7 @@ _SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]])
 _WEIGHTS = np.array([np.convolve(row, [0.25, 0.5, 0.25, 0, 0]) for row in _SPLINE], float32)
 
 
-@exact_kernel
+@lean_kernel
 def despike(image: HostArray, out: HostArray) -> None:
     """Flatten the pixels that stand far outside the range of their neighbours. Skips the rim."""
     one, two = uint64(1), uint64(2)
@@ -32,13 +40,13 @@ def despike(image: HostArray, out: HostArray) -> None:
             target[x + one] = float32(0.5) * (low + high) if is_spike else own
 
 
-@helper
-def _weights(fraction: float) -> object:
-    upper = load(_WEIGHTS, 16, 8) + load(_WEIGHTS, 24, 8) * fraction
-    return load(_WEIGHTS, 0, 8) + (load(_WEIGHTS, 8, 8) + upper * fraction) * fraction
+@fast_inline
+def _weights(fraction: float) -> Lanes:
+    upper = load(_WEIGHTS, 2) + load(_WEIGHTS, 3) * fraction
+    return load(_WEIGHTS, 0) + (load(_WEIGHTS, 1) + upper * fraction) * fraction
 
 
-@kernel
+@fast_kernel
 def resample(plane: HostArray, matrix: HostArray, scratch: HostArray, out: HostArray) -> None:
     """``out(p) = plane(matrix @ p)``, smoothed. `scratch` holds 8 floats."""
     height, width = plane.shape
@@ -52,14 +60,14 @@ def resample(plane: HostArray, matrix: HostArray, scratch: HostArray, out: HostA
                 continue
             left, top = int(x), int(y)
             store(scratch, 0, _weights(float32(y - top)))
-            at = (top - 2) * width + left - 2
-            columns = load(plane, at, 8) * scratch[0]
+            columns = load(plane, (top - 2, left - 2)) * scratch[0]
             for k in range(1, 6):
-                columns = columns + load(plane, at + k * width, 8) * scratch[k]
-            out[row, column] = total(columns * _weights(float32(x - left)), 6)
+                columns += load(plane, (top - 2 + k, left - 2)) * scratch[k]
+            weighted = columns * _weights(float32(x - left))
+            out[row, column] = total(select(lane_numbers() < 6, weighted, 0))  # the rest may be NaN
 
 
-@kernel
+@fast_kernel
 def sum_products(
     reference: HostArray,
     moved: HostArray,
@@ -74,19 +82,17 @@ def sum_products(
     `terms` is scratch for one row: (TERMS, width rounded up to 32), and starts as zeros.
     """
     height, width = reference.shape
-    pitch = terms.shape[1]
     for y in range(1, height - 1):
         _row_terms(reference, moved, y, float32(gain), float32(offset), float32(noise), terms)
         for i in range(TERMS):
             for j in range(i, TERMS):
-                products = load(terms, i * pitch, 32) * load(terms, j * pitch, 32)
+                products = load(terms, i, 32) * load(terms, j, 32)
                 for x in range(32, width, 32):
-                    pair = load(terms, i * pitch + x, 32) * load(terms, j * pitch + x, 32)
-                    products = products + pair
-                sums[i, j] += total(products, 32)
+                    products += load(terms, (i, x), 32) * load(terms, (j, x), 32)
+                sums[i, j] += total(products)
 
 
-@helper
+@fast_inline
 def _row_terms(
     reference: HostArray,
     moved: HostArray,

@@ -2,9 +2,12 @@
 
 from numpy import float32, uint64
 
+from gpukernels._simd import (
+    load,
+    store,
+)
 from gpukernels.device.arrays import HostArray
-from gpukernels.sift.numba_kernels import helper, kernel
-from gpukernels.sift.numba_kernels.vectors import load, store
+from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 
 BAND_ROWS = 8
 #: Floats on either side of a row of the band, for its mirrored ends.
@@ -12,12 +15,12 @@ MARGIN = 16
 _LANES = 32
 
 
-@helper
+@fast_inline
 def _mirrored(at: int, size: int) -> int:
     return -1 - at if at < 0 else min(at, 2 * size - 1 - at)
 
 
-@kernel
+@fast_kernel
 def blur(
     source: HostArray,
     target: HostArray,
@@ -43,11 +46,11 @@ def blur(
         for x in range(0, width, _LANES):
             for row in range(n_rows):
                 centre = row + radius
-                total = load(source, row_starts[uint64(centre)] + x, _LANES) * taps[0]
+                total = load(source, (0, row_starts[uint64(centre)] + x), _LANES) * taps[0]
                 for k in range(1, radius + 1):
-                    above = load(source, row_starts[uint64(centre - k)] + x, _LANES)
-                    below = load(source, row_starts[uint64(centre + k)] + x, _LANES)
-                    total = total + (above + below) * taps[uint64(k)]
+                    above = load(source, (0, row_starts[uint64(centre - k)] + x), _LANES)
+                    below = load(source, (0, row_starts[uint64(centre + k)] + x), _LANES)
+                    total += (above + below) * taps[uint64(k)]
                 store(band, row * band_pitch + MARGIN + x, total)
         for row in range(n_rows):
             first = row * band_pitch + MARGIN
@@ -59,11 +62,11 @@ def blur(
                 total = load(band, at, _LANES) * taps[0]
                 for k in range(1, radius + 1):
                     pair = load(band, at - k, _LANES) + load(band, at + k, _LANES)
-                    total = total + pair * taps[uint64(k)]
-                store(target, (top + row) * pitch + x, total)
+                    total += pair * taps[uint64(k)]
+                store(target, (top + row, x), total)
 
 
-@kernel
+@fast_kernel
 def double(source: HostArray, target: HostArray) -> None:
     """Enlarge `source`, which has no padding, bilinearly. Pixel i lands on 2i."""
     height, width = source.shape

@@ -2,14 +2,14 @@
 
 from numpy import float64, floor, int32, rint, uint64
 
+from gpukernels._jit import lean_kernel
 from gpukernels.device.arrays import HostArray
-from gpukernels.sift.numba_kernels import exact_kernel
 
 # A place this near to a pixel centre is on it, so that a quarter turn is exact and keeps its edges.
 _SNAP = 1e-9
 
 
-@exact_kernel
+@lean_kernel
 def warp_rows(
     pixels: HostArray,
     shape: tuple[int, int],
@@ -54,14 +54,14 @@ def warp_rows(
             target[k] = outside if starts[k] < 0 else inside
 
 
-@exact_kernel
+@lean_kernel
 def _between(first: float, second: float, fraction: float) -> float64:
     """A neighbour of no weight does not count: it may be NaN, or from the next row."""
     blended = (1 - fraction) * first + fraction * second
     return float64(first) if fraction < _SNAP else float64(blended)
 
 
-@exact_kernel
+@lean_kernel
 def _locate(matrix: HostArray, row: int, shape: tuple[int, int], places: HostArray) -> None:
     """For each column: the index of its upper left pixel, or -1 outside, and the two fractions."""
     height, width = shape

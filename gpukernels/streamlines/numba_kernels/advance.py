@@ -6,18 +6,20 @@ branches on what a line is doing: every lane works out both a Heun step and a pi
 and keeps one. Lanes from `live` up are idle, and stay where they are.
 """
 
-from numba import njit
 from numpy import float32, int32, int64, uint64
 
-from gpukernels._lanes import (
+from gpukernels._jit import lean_helper, lean_inline, lean_kernel
+from gpukernels._simd import (
     WIDTH,
     Lanes,
     bits,
     convert,
-    count_bits,
+    gather,
     load,
+    lowest_bit,
     round_to_even,
     select,
+    sqrt,
     store,
 )
 from gpukernels.device.arrays import HostArray
@@ -40,19 +42,15 @@ from gpukernels.streamlines.numba_kernels.flight import (
     N_LANES,
     Flight,
     enter,
-    helper,
     leave,
     settle,
 )
-from gpukernels.streamlines.numba_kernels.simd import gather, sqrt, xor
 
 # A sample whose squared length is below this has no direction.
 _VANISHING = 2.0**-80
 
-_inline = njit(error_model="numpy", _nrt=False, forceinline=True)
 
-
-@njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+@lean_kernel
 def advance(
     lines: HostArray,
     origin: tuple[int, int],
@@ -89,8 +87,7 @@ def advance(
         _choose_moves(lanes, live, vectors, rules)
         doubtful = _look_ahead(lanes, live, cells, rules)
         while doubtful:
-            first = int64(count_bits(~doubtful & doubtful - uint64(1)))
-            settle(lanes, int(first), cells, rules)
+            settle(lanes, int(int64(lowest_bit(doubtful))), cells, rules)
             doubtful &= doubtful - uint64(1)
         if len(deltas):
             _record(lanes, live, deltas)
@@ -113,7 +110,7 @@ def advance(
                 lanes.status[live] = 0
 
 
-@_inline
+@lean_inline
 def _probe(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
     """Keep Heun's first sample, and find the place of the second."""
     for at in range(0, live, WIDTH):
@@ -124,10 +121,10 @@ def _probe(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
         store(lanes.first_v, at, v)
         store(lanes.probe_x, at, x)
         store(lanes.probe_y, at, y)
-        store(lanes.corner, at, _cell(x - HALF, y - HALF, vectors))
+        store(lanes.corner, at, _pair(x - HALF, y - HALF, vectors))
 
 
-@_inline
+@lean_inline
 def _choose_moves(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
     """Heun's step or a piece of a rescue. A rescue with nowhere to go gives no move."""
     neighbour_shift = 0 if rules.sign > 0 else UP_SHIFT
@@ -157,10 +154,10 @@ def _choose_moves(lanes: Flight, live: int, vectors: HostArray, rules: Rules) ->
         store(lanes.aim_y, at, select(rescuing, aim_y - move_y, 0))
         # A negative countdown, as on a field without heights, never reaches a check.
         store(lanes.countdown, at, select(rescuing, 0, select(countdown > 0, countdown - 1, -1)))
-        store(lanes.next_cell, at, _cell(x + move_x, y + move_y, vectors))
+        store(lanes.next_pair, at, _pair(x + move_x, y + move_y, vectors))
 
 
-@_inline
+@lean_inline
 def _look_ahead(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
     """Measure each move and read the cell it ends in. Returns the lanes to `settle`, as bits."""
     doubtful = uint64(0)
@@ -169,19 +166,19 @@ def _look_ahead(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uin
         move_x, move_y = load(lanes.move_x, at), load(lanes.move_y, at)
         across, along = _real(move_x) * rules.x_scale, _real(move_y) * rules.y_scale
         piece = _nearest(sqrt(across * across + along * along))
-        height, flags = gather(cells, lanes.next_cell, at, 0, 2)
+        height, flags = gather(cells, load(lanes.next_pair, at), 0, 2)
         store(lanes.piece, at, piece)
         store(lanes.next_height, at, height * rules.sign)
         store(lanes.next_flags, at, flags)
 
-        diagonal = (xor(x, x + move_x) >= ONE) & (xor(y, y + move_y) >= ONE)
+        diagonal = ((x ^ (x + move_x)) >= ONE) & ((y ^ (y + move_y)) >= ONE)
         obstacles = flags & BLOCKED | select(diagonal, flags & BESIDE_BLOCKED, 0)
         may_end = (obstacles > 0) | ((move_x | move_y) == 0) | (piece >= load(lanes.room, at))
         doubtful |= uint64(bits(may_end)) << uint64(at)
     return doubtful & ~uint64(0) >> uint64(N_LANES - live)
 
 
-@_inline
+@lean_inline
 def _move(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
     """Move, and check the height where that is due. Returns the lanes that are done, as bits."""
     done = uint64(0)
@@ -194,7 +191,7 @@ def _move(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
         y += move_y
         store(lanes.x, at, x)
         store(lanes.y, at, y)
-        store(lanes.corner, at, _cell(x - HALF, y - HALF, cells))
+        store(lanes.corner, at, _pair(x - HALF, y - HALF, cells))
         store(lanes.flags, at, load(lanes.next_flags, at))
         store(lanes.room, at, load(lanes.room, at) - load(lanes.piece, at))
         steps = load(lanes.steps, at)
@@ -212,7 +209,7 @@ def _move(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
     return done & ~uint64(0) >> uint64(N_LANES - live)
 
 
-@_inline
+@lean_inline
 def _deposit(lanes: Flight, live: int, sums: HostArray) -> None:
     """Credit each piece, and its moment about the seed, to the cell of its midpoint."""
     if len(sums):
@@ -225,7 +222,7 @@ def _deposit(lanes: Flight, live: int, sums: HostArray) -> None:
         lanes.length[lane] += lanes.piece[lane]
 
 
-@helper
+@lean_helper
 def _record(lanes: Flight, live: int, deltas: HostArray) -> None:
     """Differences of rounded positions, so that decoding never drifts."""
     for lane in range(live):
@@ -237,15 +234,16 @@ def _record(lanes: Flight, live: int, deltas: HostArray) -> None:
             deltas[at, 1] = (y + move_y >> PATH_SHIFT) - (y >> PATH_SHIFT)
 
 
-@_inline
+@lean_inline
 def _sample(lanes: Flight, live: int, vectors: HostArray, rules: Rules, stage: int) -> None:
     """Put the field's direction in `u` and `v`: at each line, or in stage 1 at its probe."""
     xs, ys = (lanes.probe_x, lanes.probe_y) if stage else (lanes.x, lanes.y)
     for at in range(0, live, WIDTH):
         right = _real(load(xs, at) - HALF & ONE - 1) * (1 / ONE)
         down = _real(load(ys, at) - HALF & ONE - 1) * (1 / ONE)
-        u00, v00, u01, v01 = gather(vectors, lanes.corner, at, 0, 4)
-        u10, v10, u11, v11 = gather(vectors, lanes.corner, at, vectors.shape[1], 4)
+        corner = load(lanes.corner, at)
+        u00, v00, u01, v01 = gather(vectors, corner, 0, 4)
+        u10, v10, u11, v11 = gather(vectors, corner, 2 * vectors.shape[1], 4)
         u0, v0 = u00 + (u10 - u00) * down, v00 + (v10 - v00) * down
         u1, v1 = u01 + (u11 - u01) * down, v01 + (v11 - v01) * down
         store(lanes.u, at, u0 + (u1 - u0) * right)
@@ -254,14 +252,14 @@ def _sample(lanes: Flight, live: int, vectors: HostArray, rules: Rules, stage: i
     if rules.jitter > 0:
         for at in range(0, live, WIDTH):
             counter = (load(lanes.steps, at) << 1) + stage + load(lanes.key_low, at)
-            noise = _scramble(xor(_scramble(counter), load(lanes.key_high, at)))
+            noise = _scramble(_scramble(counter) ^ load(lanes.key_high, at))
             across, along = _real(noise & 0xFFFF) - 32767.5, _real(noise >> 16 & 0xFFFF) - 32767.5
             store(lanes.u, at, load(lanes.u, at) + across * 2.0**-16 * rules.jitter)
             store(lanes.v, at, load(lanes.v, at) + along * 2.0**-16 * rules.jitter)
         _set_lengths(lanes, live, float32(1))
 
 
-@_inline
+@lean_inline
 def _set_lengths(lanes: Flight, live: int, length: float32) -> None:
     for at in range(0, live, WIDTH):
         u, v = load(lanes.u, at), load(lanes.v, at)
@@ -271,24 +269,30 @@ def _set_lengths(lanes: Flight, live: int, length: float32) -> None:
         store(lanes.v, at, v * scale)
 
 
-@_inline
+@lean_inline
 def _scramble(word: Lanes) -> Lanes:
     """MurmurHash3's finaliser. The masks undo the sign that shifting lanes brings in."""
-    word = xor(word, word >> 16 & 0xFFFF) * 0x85EBCA6B
-    word = xor(word, word >> 13 & 0x7FFFF) * 0xC2B2AE35
-    return xor(word, word >> 16 & 0xFFFF)
+    word = (word ^ word >> 16 & 0xFFFF) * 0x85EBCA6B
+    word = (word ^ word >> 13 & 0x7FFFF) * 0xC2B2AE35
+    return word ^ word >> 16 & 0xFFFF
 
 
-@_inline
+@lean_inline
 def _cell(x: Lanes, y: Lanes, raster: HostArray) -> Lanes:
     return (y >> FRACTION_BITS) * raster.shape[1] + (x >> FRACTION_BITS)
 
 
-@_inline
+@lean_inline
+def _pair(x: Lanes, y: Lanes, raster: HostArray) -> Lanes:
+    """Where a cell's two numbers lie in the flattened raster."""
+    return _cell(x, y, raster) << 1
+
+
+@lean_inline
 def _real(whole: Lanes) -> Lanes:
     return convert(whole, float32)
 
 
-@_inline
+@lean_inline
 def _nearest(real: Lanes) -> Lanes:
     return convert(round_to_even(real), int32)

@@ -7,9 +7,9 @@ and the rare moves that end a line are cut short. ``streamlines.cu`` does the sa
 from typing import Any, TypeAlias
 
 import numpy as np
-from numba import njit
 from numpy import float32, int64, uint64
 
+from gpukernels._jit import lean_helper
 from gpukernels.device.arrays import HostArray
 from gpukernels.streamlines.layout import (
     AIM_X,
@@ -42,7 +42,7 @@ N_LANES = 64
 _COLUMNS = {
     "int64": "line length path path_end",
     "int32": "x y aim_x aim_y countdown mark flags room status probe_x probe_y "
-    "move_x move_y piece next_height next_flags corner next_cell middle_cell",
+    "move_x move_y piece next_height next_flags corner next_pair middle_cell",
     "uint32": "steps key_low key_high",
     "float32": "u v first_u first_v",
 }
@@ -56,11 +56,8 @@ Flight: TypeAlias = Any
 # `room` is the length left to a line, as far as an int32 can say.
 _MOST_ROOM = 1 << 30
 
-# Nothing here allocates. Without the runtime, passing an array counts no references.
-helper = njit(error_model="numpy", _nrt=False)
 
-
-@helper
+@lean_helper
 def enter(
     lanes: Flight,
     lane: int,
@@ -79,7 +76,8 @@ def enter(
             return False
         line[MARK], line[COUNTDOWN] = cells[row, col, 0] * rules.sign, rules.check_interval
     lanes.x[lane], lanes.y[lane], lanes.flags[lane] = x, y, flags
-    lanes.corner[lane] = (y - HALF >> FRACTION_BITS) * cells.shape[1] + (x - HALF >> FRACTION_BITS)
+    corner = (y - HALF >> FRACTION_BITS) * cells.shape[1] + (x - HALF >> FRACTION_BITS)
+    lanes.corner[lane] = 2 * corner
     lanes.length[lane], lanes.steps[lane] = line[LENGTH], line[STEPS]
     lanes.path[lane], lanes.path_end[lane] = line[PATH], line[PATH_END]
     lanes.mark[lane], lanes.countdown[lane] = line[MARK], line[COUNTDOWN]
@@ -91,7 +89,7 @@ def enter(
     return True
 
 
-@helper
+@lean_helper
 def leave(lanes: Flight, lane: int, line: HostArray, origin: tuple[int, int]) -> None:
     """Write a lane back to its `line`."""
     line[X], line[Y] = lanes.x[lane] + origin[0], lanes.y[lane] + origin[1]
@@ -101,7 +99,7 @@ def leave(lanes: Flight, lane: int, line: HostArray, origin: tuple[int, int]) ->
     line[STATUS] = lanes.status[lane]
 
 
-@helper
+@lean_helper
 def settle(lanes: Flight, lane: int, cells: HostArray, rules: Rules) -> None:
     """Look closely at a move that may end its line: shorten it and set the status if it does."""
     move_x, move_y = int64(lanes.move_x[lane]), int64(lanes.move_y[lane])
@@ -124,7 +122,7 @@ def settle(lanes: Flight, lane: int, cells: HostArray, rules: Rules) -> None:
     lanes.room[lane] = min(left, _MOST_ROOM)
 
 
-@helper
+@lean_helper
 def _first_obstacle(
     cells: HostArray, x: int, y: int, move_x: int, move_y: int
 ) -> tuple[int, int, int]:
@@ -148,20 +146,20 @@ def _first_obstacle(
     return (obstacle, gap_x, span_x) if column_last else (obstacle, gap_y, span_y)
 
 
-@helper
+@lean_helper
 def _status_at(obstacle: int) -> int:
     if obstacle == STOP:
         return Status.STOP_MASK.value
     return Status.EDGE.value if obstacle & BEYOND_EDGE else Status.NODATA.value
 
 
-@helper
+@lean_helper
 def _part(move: int, share: int, whole: int) -> int:
     """Rounded towards zero, so that a cut move stays on its own side of a boundary."""
     return move * share // whole if move >= 0 else -(-move * share // whole)
 
 
-@helper
+@lean_helper
 def _split_mix(bits: np.uint64) -> np.uint64:
     bits = (bits ^ bits >> uint64(30)) * uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> uint64(27)) * uint64(0x94D049BB133111EB)

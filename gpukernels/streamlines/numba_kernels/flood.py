@@ -6,17 +6,15 @@ cells on the rim of a depression or flat need the heap. Most of a landscape neve
 """
 
 import numpy as np
-from numba import njit
 from numpy import int64, uint64
 
+from gpukernels._jit import kernel
 from gpukernels.device.arrays import HostArray
 
 _LARGEST_FLOAT = 0x7F7FFFFF
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
 
-
-@_kernel
+@kernel
 def flood(heights: HostArray, outside: HostArray, cols: int) -> tuple[int, float]:
     """Fill flat float32 `heights` in place. Returns the cells raised and the largest rise.
 
@@ -74,18 +72,18 @@ def flood(heights: HostArray, outside: HostArray, cols: int) -> tuple[int, float
     return raised, largest_rise
 
 
-@_kernel
+@kernel
 def _swap_order(bits: int) -> int:
     """Between a float32's bits and an integer that sorts as the float does."""
     return bits if bits >= 0 else -(2**31) - bits
 
 
-@_kernel
+@kernel
 def _height(key: int) -> float:
     return float(np.float64(np.int32(_swap_order(int64(key))).view(np.float32)))
 
 
-@_kernel
+@kernel
 def _push(heap: HostArray, size: int, entry: np.uint64) -> None:
     hole = size
     while hole:
@@ -96,7 +94,7 @@ def _push(heap: HostArray, size: int, entry: np.uint64) -> None:
     heap[hole] = entry
 
 
-@_kernel
+@kernel
 def _pop(heap: HostArray, last: int) -> np.uint64:
     lowest: np.uint64 = heap[0]
     hole, entry = 0, heap[last]

@@ -3,15 +3,13 @@
 import math
 
 import numpy as np
-from numba import njit
 
+from gpukernels._jit import kernel
 from gpukernels.device.arrays import HostArray
 from gpukernels.streamlines.layout import NEGLIGIBLE, NO_NEIGHBOUR, UP_SHIFT
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
 
-
-@_kernel
+@kernel
 def describe_terrain(
     heights: HostArray, dx: float, dy: float, vectors: HostArray, cells: HostArray
 ) -> None:
@@ -47,7 +45,7 @@ def describe_terrain(
             cells[row, col, 1] = down | up << UP_SHIFT
 
 
-@_kernel
+@kernel
 def _fall(before: float, here: np.float64, after: float) -> np.float64:
     """Minus the difference per cell: central, or one-sided beside the outside."""
     if math.isnan(here) or (math.isnan(before) and math.isnan(after)):

@@ -1,0 +1,26 @@
+"""How the Numba kernels are compiled. Each decorator also takes further options of ``njit``.
+
+Numba's cache notices a change only in a kernel's own file. After editing a function that kernels
+in other files call, delete their ``*.nbi`` files.
+"""
+
+from functools import partial
+from typing import Any
+
+from numba import njit
+
+#: Lets sums be reordered and fused. Unlike ``fastmath=True``, it keeps NaN and true division.
+REORDER = {"contract", "reassoc", "nsz"}
+
+#: Called from Python, on plain threads.
+kernel: Any = partial(njit, nogil=True, cache=True, error_model="numpy")
+#: Pasted into its caller before types are inferred.
+inline: Any = partial(njit, inline="always", error_model="numpy")
+
+# Lean code cannot allocate. In return, passing it an array counts no references.
+_LEAN = {"_nrt": False, "no_cfunc_wrapper": True}
+
+lean_kernel: Any = partial(kernel, **_LEAN)
+#: Called only from compiled code.
+lean_helper: Any = partial(njit, error_model="numpy", no_cpython_wrapper=True, **_LEAN)
+lean_inline: Any = partial(lean_helper, forceinline=True)
