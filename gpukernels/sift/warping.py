@@ -116,7 +116,7 @@ def _ceiling(dtype: np.dtype[Any]) -> float:
 def _warp_on_cpu(
     frames: HostArray, matrices: HostArray, fill: HostArray, shape: tuple[int, ...], threads: int
 ) -> HostArray:
-    out = np.zeros(shape, fill.dtype)
+    out = np.empty(shape, fill.dtype)
     for frame, matrix, target in zip(frames, matrices, out, strict=True):
         for channel in np.ndindex(shape[3:]):
             _warp_plane(frame[..., *channel], matrix, fill, target[..., *channel], threads)
@@ -126,18 +126,18 @@ def _warp_on_cpu(
 def _warp_plane(
     image: HostArray, matrix: HostArray, fill: HostArray, target: HostArray, threads: int
 ) -> None:
-    from gpukernels.sift.numba_kernels.warping import warp_rows
+    from gpukernels.sift.numba_kernels.warping import new_scratch, warp_rows
 
     # Numba has no float16, and would not round to a boolean.
     working = np.dtype({"e": "f4", "?": "u1"}.get(fill.dtype.char, fill.dtype.str))
-    pixels = np.require(image, working, ["C", "A"]).reshape(-1)
+    pixels = np.require(image, working, ["C", "A"]).view()
     pixels.flags.writeable = False  # One compiled version then serves all callers.
-    out = np.require(target, working, ["C"])
-    how = (image.shape, matrix, fill.astype(working), _ceiling(fill.dtype))
+    is_plain = target.dtype == working and target.flags.c_contiguous
+    out = target if is_plain else np.empty(target.shape, working)
+    how = (matrix, fill.astype(working), _ceiling(fill.dtype))
 
     def fill_rows(start: int, stop: int) -> None:
-        scratch = np.empty((3, out.shape[1])), np.empty((4, out.shape[1]), working)
-        warp_rows(pixels, *how, start, stop, *scratch, out)
+        warp_rows(pixels, *how, start, stop, *new_scratch(out.shape[1]), out)
 
     for_each_span(fill_rows, len(out), max(1, _PIXELS_WORTH_A_THREAD // out.shape[1]), threads)
     if out is not target:

@@ -77,6 +77,15 @@ def test_neighbours_of_no_weight_do_not_spread_and_the_largest_value_does_not_wr
     assert bright.min() >= 2**63 - 1024
 
 
+@pytest.mark.parametrize("shape", [(1, 19), (19, 1), (2, 8), (3, 17)], ids=str)
+def test_the_last_row_and_column_are_reached_and_not_passed(device, shape):
+    image, zoom = noise("f8", shape), np.diag([0.25, 0.25, 1])
+    larger = tuple(4 * side for side in shape)
+    expected = ndimage.affine_transform(image, zoom, output_shape=larger, order=1, cval=np.nan)
+    found = warp(image, zoom, shape=larger, fill=np.nan, device=device)
+    np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
 def test_cupy_in_gives_cupy_out(gpu):
     import cupy
 
