@@ -124,20 +124,25 @@ def total(typing_context: Any, lanes: Any) -> Any:
     return lanes.dtype(lanes), generate
 
 
+def _conversion(source: LanesType, target: LanesType) -> str:
+    """The LLVM instruction. Between equal types, the builder emits none."""
+    if source.dtype == types.boolean:
+        return "sext"
+    widens = target.dtype.bitwidth > source.dtype.bitwidth
+    if source.is_float and target.is_float:
+        return "fpext" if widens else "fptrunc"
+    if source.is_float:
+        return "fptosi" if target.dtype.signed else "fptoui"
+    if target.is_float:
+        return "sitofp" if source.dtype.signed else "uitofp"
+    return ("sext" if source.dtype.signed else "zext") if widens else "trunc"
+
+
 @intrinsic
 def convert(typing_context: Any, lanes: Any, dtype: Any) -> Any:
-    """Floats to or from integers that can hold them, or other floats. Masks become -1 and 0."""
+    """Like ``astype``, for values that `dtype` can hold. Masks become -1 and 0."""
     result = LanesType(dtype.dtype, lanes.width)
-    if result == lanes:
-        return result(lanes, dtype), lambda context, builder, _, arguments: arguments[0]
-    if lanes.is_float and result.is_float:
-        name = "fpext" if result.dtype.bitwidth > lanes.dtype.bitwidth else "fptrunc"
-    elif lanes.is_float:
-        name = "fptosi" if result.dtype.signed else "fptoui"
-    elif lanes.dtype == types.boolean:
-        name = "sext"
-    else:
-        name = "sitofp" if lanes.dtype.signed else "uitofp"
+    name = _conversion(lanes, result)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return getattr(builder, name)(arguments[0], context.get_value_type(result))

@@ -23,7 +23,7 @@ def compare_and_total(values, others):
 def gather_as_floats(table, places, out):
     left, right = gather(table, load(places, 0), 3, 2)
     store(out, 0, convert(left, np.float64))
-    store(out, 1, convert(right, np.float64))
+    store(out, 1, convert(convert(right, np.int32), np.float64))
 
 
 @njit
@@ -48,7 +48,7 @@ def test_wide_lanes_compare_as_numpy_does():
     assert compare_and_total(values, others.reshape(2, 18)) == expected
 
 
-@pytest.mark.parametrize("dtype", ["u2", "i4"])
+@pytest.mark.parametrize("dtype", ["u2", "i2", "i4"])
 def test_gathered_integers_keep_their_sign(dtype):
     table, out = np.arange(-20, 20).astype(dtype), np.empty((2, 8))
     places = np.int32([5, 0, 35, 16, 16, 2, 30, 9])
