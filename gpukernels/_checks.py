@@ -1,7 +1,13 @@
-"""Checks of scalar arguments, worded alike in every family."""
+"""Checks of arguments, worded alike in every family."""
 
 import math
+from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from gpukernels.device.arrays import Array, is_device_array
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
@@ -12,6 +18,11 @@ def whole_number(name: str, value: object, least: int = 1, most: int | None = No
             return number
     bounds = f"of {least:,} or more" if most is None else f"from {least:,} to {most:,}"
     raise ValueError(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def optional_whole_number(name: str, value: object, least: int = 1) -> int | None:
+    """Like `whole_number`, letting None through."""
+    return None if value is None else whole_number(name, value, least)
 
 
 def real_number(name: str, value: object, least: float, most: float = math.inf) -> float:
@@ -30,6 +41,32 @@ def positive_number(name: str, value: object, may_be_infinite: bool = False) -> 
         kind = "number" if may_be_infinite else "finite number"
         raise ValueError(f"{name} must be a {kind} above 0, not {value!r}.")
     return number
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a `value` that is not among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def as_array(name: str, values: Any, missing: str = "NaN") -> Array:
+    """A CuPy array as it is, and anything else as a NumPy array.
+
+    A masked array is refused, with the advice to put `missing` where it is masked.
+    """
+    if isinstance(values, np.ma.MaskedArray):
+        raise TypeError(
+            f"A mask would be ignored; pass {name} as a plain array, with {missing} where masked."
+        )
+    return values if is_device_array(values) else np.asarray(values)
+
+
+def real_array(name: str, values: Any, missing: str = "NaN") -> Array:
+    """Like `as_array`, for booleans or real numbers."""
+    array = as_array(name, values, missing)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
+    return array
 
 
 def _as_float(value: object) -> float:

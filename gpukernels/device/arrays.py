@@ -1,7 +1,7 @@
 """CuPy, imported late, and moving arrays between host and device."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +29,20 @@ def is_device_array(array: object) -> bool:
     """Whether `array` is a CuPy array. Never imports CuPy."""
     array_type = getattr(sys.modules.get("cupy"), "ndarray", None)
     return array_type is not None and isinstance(array, array_type)
+
+
+def require_gpu(name: str, array: DeviceArray, device_id: int) -> None:
+    """Refuse an array that lies on another GPU than the work."""
+    if array.device.id != device_id:
+        raise ValueError(
+            f"GPU {array.device.id} holds {name}, but the work is on GPU {device_id}; "
+            "create both while the same GPU is current."
+        )
+
+
+def gpu_holding(*arrays: Any) -> AbstractContextManager[Any]:
+    """Make the GPU of the first CuPy array among `arrays` current, if there is one."""
+    return next((array.device for array in arrays if is_device_array(array)), nullcontext())
 
 
 def to_host(array: Array) -> HostArray:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from gpukernels._checks import whole_number
 from gpukernels.device.arrays import HostArray
 
 _PIECES_PER_THREAD = 4
@@ -20,6 +21,11 @@ def default_threads() -> int:
     import numba
 
     return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def thread_count(threads: int | None) -> int:
+    """Resolve a ``threads=`` argument."""
+    return default_threads() if threads is None else whole_number("threads", threads)
 
 
 def for_each_span(

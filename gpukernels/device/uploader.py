@@ -2,15 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpukernels._stopwatch import timed
-from gpukernels.device.arrays import DeviceArray, HostArray, copy_to_device
+from gpukernels.device.arrays import (
+    Array,
+    DeviceArray,
+    HostArray,
+    Stream,
+    copy_to_device,
+    is_device_array,
+    load_cupy,
+    require_gpu,
+)
 from gpukernels.device.pinning import is_pinned
 from gpukernels.device.threads import threaded_copy
 from gpukernels.device.workspace import Workspace
+
+#: Takes a batch on the device, and must queue its work on the stream given.
+Consumer: TypeAlias = Callable[[DeviceArray, Stream], None]
 
 
 @dataclass
@@ -22,10 +34,9 @@ class _Buffer:
 
 
 class BatchUploader:
-    """Gathers frames into two device buffers, used in turn.
+    """Hands frames to a kernel, in order. Host frames gather in two device buffers, used in turn.
 
-    Copies have a stream of their own. Each method takes `consume`, which is called with a batch
-    on the device and must queue its work on the workspace's stream.
+    Those are allocated when first needed, and copies into them have a stream of their own.
     """
 
     def __init__(
@@ -35,16 +46,43 @@ class BatchUploader:
         self._batch_shape = batch_shape
         self._dtype = dtype
         self._threads = threads
-        # One allocation, so that a refusal leaves no half of it charged to the budget.
-        both = workspace.empty((2, *batch_shape), dtype, "two batches of frames (see batch_size)")
-        self._buffers = [
-            _Buffer(both[half], workspace.new_event(), workspace.new_event()) for half in range(2)
-        ]
-        self._copy_stream = workspace.new_stream()
+        self._buffers: list[_Buffer] = []
         self._filled = 0
 
-    def put(self, frames: HostArray, consume: Callable[[DeviceArray], None]) -> None:
+    def put(self, frames: Array, consume: Consumer) -> None:
         """Send `frames`, which the caller may overwrite once this returns."""
+        with self._workspace.device:
+            if is_device_array(frames):
+                self._put_from_device(frames, consume)
+            else:
+                self._put_from_host(frames, consume)
+
+    def flush(self, consume: Consumer) -> None:
+        """Hand over the batch gathered so far."""
+        if not self._filled:
+            return
+        buffer, filled = self._buffers[0], self._filled
+        self._buffers.reverse()
+        self._filled = 0
+        stream = self._workspace.stream
+        with self._workspace.device:
+            buffer.copied.record(self._copy_stream)
+            stream.wait_event(buffer.copied)
+            consume(buffer.on_device[:filled], stream)
+            buffer.consumed.record(stream)
+
+    def _put_from_device(self, frames: DeviceArray, consume: Consumer) -> None:
+        require_gpu("the frames", frames, self._workspace.device.id)
+        self.flush(consume)
+        # Strided frames are copied first, so take those a batch at a time.
+        step = max(1, len(frames)) if frames.flags.c_contiguous else self._batch_shape[0]
+        with self._workspace.callers_stream() as stream:
+            for start in range(0, len(frames), step):
+                consume(load_cupy().ascontiguousarray(frames[start : start + step]), stream)
+
+    def _put_from_host(self, frames: HostArray, consume: Consumer) -> None:
+        if not self._buffers:
+            self._allocate()
         direct = frames.dtype == self._dtype and is_pinned(frames)
         batch_size = self._batch_shape[0]
         while len(frames):
@@ -64,18 +102,14 @@ class BatchUploader:
             with timed("copying"):
                 self._copy_stream.synchronize()
 
-    def flush(self, consume: Callable[[DeviceArray], None]) -> None:
-        """Hand over the batch gathered so far."""
-        if not self._filled:
-            return
-        buffer, filled = self._buffers[0], self._filled
-        self._buffers.reverse()
-        self._filled = 0
-        stream = self._workspace.stream
-        buffer.copied.record(self._copy_stream)
-        stream.wait_event(buffer.copied)
-        consume(buffer.on_device[:filled])
-        buffer.consumed.record(stream)
+    def _allocate(self) -> None:
+        workspace, purpose = self._workspace, "two batches of frames (see batch_size)"
+        # One allocation, so that a refusal leaves no half of it charged to the budget.
+        both = workspace.empty((2, *self._batch_shape), self._dtype, purpose)
+        self._copy_stream = workspace.new_stream()
+        self._buffers = [
+            _Buffer(both[half], workspace.new_event(), workspace.new_event()) for half in range(2)
+        ]
 
     def _stage(self, buffer: _Buffer, place: slice, piece: HostArray) -> HostArray:
         if buffer.staging is None:

@@ -4,11 +4,12 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from math import prod
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpukernels._closing import Closing
 from gpukernels._stopwatch import timed
 from gpukernels.device import pinning
 from gpukernels.device.arrays import (
@@ -24,7 +25,7 @@ from gpukernels.device.errors import DeviceError, GpuMemoryError
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
-class Workspace:
+class Workspace(Closing):
     """Device memory within a budget, pinned buffers and streams, on the current GPU.
 
     Memory comes straight from the driver rather than from CuPy's pool, so it returns to the
@@ -139,12 +140,6 @@ class Workspace:
         self._release()
         self.stream = None
         self.used = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _require_open(self) -> None:
         if not self._release.alive:

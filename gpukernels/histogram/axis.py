@@ -7,22 +7,15 @@ is the number of edges at or below it.
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels._checks import whole_number
+
 MAX_BINS = 1 << 24
-
-
-def positive_integer(name: str, value: object) -> int:
-    """`value` as an int, or an error that names it."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
-    return int(value)
 
 
 @dataclass(frozen=True)
@@ -40,9 +33,7 @@ class Axis:
     xmax: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_bins", positive_integer("n_bins", self.n_bins))
-        if self.n_bins > MAX_BINS:
-            raise ValueError(f"n_bins must be at most {MAX_BINS:,}, not {self.n_bins:,}.")
+        object.__setattr__(self, "n_bins", whole_number("n_bins", self.n_bins, 1, MAX_BINS))
         for name in ("xmin", "xmax"):
             limit = getattr(self, name)
             if not isinstance(limit, Real):

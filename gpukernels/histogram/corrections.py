@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gpukernels._checks import real_array, real_number, whole_number
 from gpukernels.device.arrays import Array, HostArray, to_host
-from gpukernels.histogram.axis import positive_integer
 
 N_STAGES = 3
 # A JUNGFRAU sample is two stage bits (00, 01 or 11) above a 14-bit ADC value.
@@ -42,12 +42,9 @@ class Drift:
     n_sigma: float = 1.0
 
     def __post_init__(self) -> None:
-        if positive_integer("n_darks", self.n_darks) < 2:
+        if whole_number("n_darks", self.n_darks) < 2:
             raise ValueError("Drift tracking needs at least 2 dark frames, to know the noise.")
-        if not isinstance(self.n_sigma, Real):
-            raise TypeError(f"n_sigma must be a number, not {self.n_sigma!r}.")
-        if not 0 <= self.n_sigma < math.inf:
-            raise ValueError(f"n_sigma must be finite and at least 0, not {self.n_sigma}.")
+        real_number("n_sigma", self.n_sigma, 0)
 
     @classmethod
     def from_darks(cls, darks: ArrayLike | Array, n_sigma: float = 1.0, **options: Any) -> Self:
@@ -176,10 +173,7 @@ def require_stage_bits(dtype: np.dtype[Any]) -> None:
 def _numbers(name: str, values: Any) -> NDArray[np.float64]:
     if isinstance(values, np.ma.MaskedArray):
         values = np.ma.filled(values.astype(np.float64), np.nan)
-    array = to_host(values)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must be an array of real numbers, not of {array.dtype}.")
-    return array.astype(np.float64, order="C")
+    return to_host(real_array(name, values)).astype(np.float64, order="C")
 
 
 def _plane(name: str, values: Any, shape: tuple[int, int]) -> NDArray[np.float64]:

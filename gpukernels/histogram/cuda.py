@@ -17,6 +17,7 @@ from gpukernels.device.arrays import (
     fill_with_zeros,
     is_device_array,
     load_cupy,
+    require_gpu,
     to_host,
 )
 from gpukernels.device.pinning import is_partly_pinned
@@ -90,7 +91,8 @@ class CudaCounter:
 
     def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any], invalid: float) -> None:
         """Get ready for frames of `dtype`, in which the value `invalid` is not data."""
-        self._batch_shape, self._dtype, self._invalid = batch_shape, dtype, invalid
+        self._uploader = BatchUploader(self._workspace, batch_shape, dtype, self._threads)
+        self._invalid = invalid
         self._sample_dtype = dtype if self._maps else kernel_dtype(dtype)
         with self._workspace.device:
             if self._maps:
@@ -106,25 +108,15 @@ class CudaCounter:
 
     def add(self, frames: Array) -> None:
         """Queue `frames` for counting. They may be overwritten once this returns."""
-        if is_device_array(frames):
-            if self._is_tracking:
-                self.totals()  # a tracked pedestal must see waiting frames first
-            self._add_from_device(frames)
-            return
-        with self._workspace.device:
-            if self._uploader is None:
-                self._uploader = BatchUploader(
-                    self._workspace, self._batch_shape, self._dtype, self._threads
-                )
-            self._uploader.put(frames, self._count_batch)
+        assert self._uploader is not None
+        self._uploader.put(frames, self._count)
 
     def totals(self) -> tuple[DeviceArray, DeviceArray]:
         """The live counts and samples outside the bins, ready on the caller's stream."""
-        with self._workspace.device:
-            if self._uploader is not None:
-                self._uploader.flush(self._count_batch)
-            with self._workspace.callers_stream():
-                return self._counts, self._outside
+        if self._uploader is not None:
+            self._uploader.flush(self._count)
+        with self._workspace.callers_stream():
+            return self._counts, self._outside
 
     def running_total(self) -> HostArray:
         """A copy of the tracked pedestal's total, (pixels,)."""
@@ -143,7 +135,7 @@ class CudaCounter:
         """Copy part of `totals` into `out`, on the host or the device."""
         with self._workspace.callers_stream() as stream:
             if is_device_array(out):
-                self._require_own_gpu(out, "The output is")
+                require_gpu("the output", out, self._workspace.device.id)
                 load_cupy().copyto(out, live, casting="unsafe")
             elif out.dtype == live.dtype and out.flags.c_contiguous and not is_partly_pinned(out):
                 copy_to_host(out, live, stream)
@@ -178,7 +170,7 @@ class CudaCounter:
         """Forget all frames."""
         with self._workspace.device:
             if self._uploader is not None:
-                self._uploader.flush(lambda batch: None)
+                self._uploader.flush(lambda batch, stream: None)
             fill_with_zeros(self._counts, self._workspace.stream)
             fill_with_zeros(self._outside, self._workspace.stream)
             if self._maps and self._is_tracking:
@@ -190,21 +182,6 @@ class CudaCounter:
         self._workspace.close()
         self._counts = self._outside = self._edges = self._table = self._uploader = None
         self._on_device = []
-
-    def _require_own_gpu(self, array: DeviceArray, subject: str) -> None:
-        if array.device.id != self._workspace.device.id:
-            raise ValueError(
-                f"{subject} on GPU {array.device.id} and the histogram on GPU "
-                f"{self._workspace.device.id}; create both while the same GPU is current."
-            )
-
-    def _add_from_device(self, frames: DeviceArray) -> None:
-        self._require_own_gpu(frames, "The frames are")
-        # Strided frames are copied first, so take those a batch at a time.
-        step = len(frames) if frames.flags.c_contiguous else self._batch_shape[0]
-        with self._workspace.callers_stream() as stream:
-            for start in range(0, len(frames), step):
-                self._count(load_cupy().ascontiguousarray(frames[start : start + step]), stream)
 
     def _add_counters(self, ours: DeviceArray, theirs: Array) -> None:
         workspace = self._workspace
@@ -225,9 +202,6 @@ class CudaCounter:
                     ours[part], copy, copy.size, threads=copy.size, stream=workspace.stream
                 )
             del copy  # or two pieces would be held while the budget counts one
-
-    def _count_batch(self, frames: DeviceArray) -> None:
-        self._count(frames, self._workspace.stream)
 
     def _count(self, frames: DeviceArray, stream: Stream) -> None:
         samples = frames.view(self._sample_dtype)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukernels._checks import as_array
 from gpukernels.device import Backend, select_backend
 from gpukernels.device.arrays import Array, is_device_array
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
@@ -11,12 +12,9 @@ from gpukernels.histogram.counts import FRAME_DTYPES, one_of
 
 def as_stack(frames: Any, frame_shape: tuple[int, int], backend: Backend) -> Array:
     """One frame or several as an array (n, rows, cols) that `backend` can read."""
-    if isinstance(frames, np.ma.MaskedArray):
-        raise TypeError("A mask would be ignored; pass float frames with NaN where masked.")
+    frames = as_array("frames", frames)
     if is_device_array(frames):
         select_backend(backend, frames)
-    else:
-        frames = np.asarray(frames)
     if frames.shape == frame_shape:
         return frames[None]
     if frames.shape[1:] != frame_shape:

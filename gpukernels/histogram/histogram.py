@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from gpukernels._checks import optional_whole_number, whole_number
+from gpukernels._closing import Closing
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array
-from gpukernels.device.threads import default_threads
-from gpukernels.histogram.axis import Axis, positive_integer
+from gpukernels.device.threads import thread_count
+from gpukernels.histogram.axis import Axis
 from gpukernels.histogram.corrections import (
     Corrections,
     Drift,
@@ -46,7 +48,7 @@ def default_batch_size(frame_bytes: int, backend: Backend) -> int:
     return min(max(1, _BATCH_BYTES[backend] // frame_bytes), MAX_FRAMES_PER_PASS)
 
 
-class PixelHistogram:
+class PixelHistogram(Closing):
     """One histogram per pixel, filled from a stream of frames.
 
     A value is widened to float64 and falls in bin i if ``edges[i] <= value < edges[i + 1]``, so
@@ -108,16 +110,13 @@ class PixelHistogram:
         threads: int | None = None,
         gpu_memory_limit: int | None = None,
     ) -> None:
-        self._frame_shape = (positive_integer("rows", rows), positive_integer("cols", cols))
+        self._frame_shape = (whole_number("rows", rows), whole_number("cols", cols))
         self._axis = Axis(n_bins, xmin, xmax)
         self._dtype = None if dtype is None else one_of("dtype", dtype, FRAME_DTYPES)
         self._storage_dtype = one_of("storage_dtype", storage_dtype, STORAGE_DTYPES)
-        self._batch_size = (
-            None if batch_size is None else positive_integer("batch_size", batch_size)
-        )
-        threads = default_threads() if threads is None else positive_integer("threads", threads)
-        if gpu_memory_limit is not None:
-            gpu_memory_limit = positive_integer("gpu_memory_limit", gpu_memory_limit)
+        self._batch_size = optional_whole_number("batch_size", batch_size)
+        threads = thread_count(threads)
+        gpu_memory_limit = optional_whole_number("gpu_memory_limit", gpu_memory_limit)
         if not isinstance(corrections, Corrections | None):
             raise TypeError(f"corrections must be Corrections, not {type(corrections).__name__}.")
         self._corrections = wanted = corrections or Corrections()
@@ -326,12 +325,6 @@ class PixelHistogram:
             counter, self._open_counter = self._open_counter, None
             if counter is not None:
                 counter.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         rows, cols, n_bins = self.shape

@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import as_array, require_choice, whole_number
 from gpukernels.device import CudaModule, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
 from gpukernels.device.signature import cuda_type
-from gpukernels.device.threads import default_threads, for_each_span
-from gpukernels.histogram.axis import Axis, positive_integer
+from gpukernels.device.threads import for_each_span, thread_count
+from gpukernels.histogram.axis import Axis
 from gpukernels.histogram.counts import STORAGE_DTYPES, one_of
 from gpukernels.histogram.model import FREE_PARAMETERS, N_OUTPUTS
 
@@ -64,8 +65,7 @@ class PeakFit(NamedTuple):
 
 def window_bins(axis: Axis, window: tuple[float, float] | None, model: str) -> slice:
     """The bins whose centres lie in `window`, or a ValueError if `model` needs more."""
-    if not isinstance(model, str) or model not in FREE_PARAMETERS:
-        raise ValueError(f"model must be one of {', '.join(FREE_PARAMETERS)}, not {model!r}.")
+    require_choice("model", model, FREE_PARAMETERS)
     window = (axis.xmin, axis.xmax) if window is None else window
     if np.shape(window) != (2,) or not all(isinstance(end, Real) for end in window):
         raise TypeError(f"window must be two numbers, low and high, not {window!r}.")
@@ -129,17 +129,15 @@ def fit_peaks(
     """
     if not isinstance(axis, Axis):
         raise TypeError(f"axis must be an Axis(n_bins, xmin, xmax), not {type(axis).__name__}.")
-    if isinstance(counts, np.ma.MaskedArray):
-        raise TypeError("A mask would be ignored; pass counts that are zero in masked pixels.")
-    spectra: Array = counts if is_device_array(counts) else np.asarray(counts)
+    spectra = as_array("counts", counts, missing="0")
     one_of("The dtype of counts", spectra.dtype, _COUNT_DTYPES)
     if spectra.shape[-1:] != (axis.n_bins,):
         raise ValueError(f"counts must have shape (..., {axis.n_bins}), not {spectra.shape}.")
     bins = window_bins(axis, window, model)
-    threads = positive_integer("threads", default_threads() if threads is None else threads)
+    threads = thread_count(threads)
     if batch_size is None:
         batch_size = max(1, GPU_BATCH_BYTES // (8 * (bins.stop - bins.start + 1)))
-    batch_size = positive_integer("batch_size", batch_size)
+    batch_size = whole_number("batch_size", batch_size)
     bin_width = (axis.xmax - axis.xmin) / axis.n_bins
     settings = (FREE_PARAMETERS[model], float(axis.centers()[bins.start]), bin_width)
 

@@ -14,10 +14,6 @@ constexpr bool IS_FLOAT = Sample(0.5) != Sample(0);
 template <typename Sample>
 constexpr i32 N_DIGITS = (sizeof(Sample) + 1) / 2 + IS_FLOAT<Sample>;
 
-__device__ __forceinline__ bool is_finite(double value) {
-    return fabs(value) <= 0x1.fffffffffffffp1023;
-}
-
 // The term for the product of digits i <= j.
 template <i32 DIGITS>
 __device__ __forceinline__ i32 pair_term(i32 i, i32 j) {

@@ -2,11 +2,13 @@
 
 import threading
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from gpukernels._checks import optional_whole_number, whole_number
+from gpukernels._closing import Closing
 from gpukernels.device import Backend, CudaModule, Device, Workspace, select_backend
 from gpukernels.device.arrays import (
     Array,
@@ -18,9 +20,8 @@ from gpukernels.device.arrays import (
     to_host,
 )
 from gpukernels.device.signature import cuda_type
-from gpukernels.device.threads import default_threads, for_each_span
+from gpukernels.device.threads import for_each_span, thread_count
 from gpukernels.device.uploader import BatchUploader
-from gpukernels.histogram.axis import positive_integer
 from gpukernels.histogram.corrections import N_STAGES, invalid_sample, require_stage_bits
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
 from gpukernels.histogram.dark_sums import MAX_FRAMES, DarkSums, first_level, n_digits, term_digits
@@ -35,7 +36,7 @@ _BATCH_BYTES = 64 << 20
 _SAMPLES_WORTH_A_THREAD = 1 << 21
 
 
-class Pedestal:
+class Pedestal(Closing):
     """The mean and the population standard deviation of each pixel, from a stream of frames.
 
     Sums are kept in integers, so results are the same on both back ends, however the frames are
@@ -77,15 +78,11 @@ class Pedestal:
         device: Device = "auto",
         threads: int | None = None,
     ) -> None:
-        self._frame_shape = (positive_integer("rows", rows), positive_integer("cols", cols))
+        self._frame_shape = (whole_number("rows", rows), whole_number("cols", cols))
         self._n_stages = N_STAGES if gain_stages else 1
         self._invalid_value = invalid_value
-        self._threads = positive_integer(
-            "threads", default_threads() if threads is None else threads
-        )
-        self._batch_size = (
-            None if batch_size is None else positive_integer("batch_size", batch_size)
-        )
+        self._threads = thread_count(threads)
+        self._batch_size = optional_whole_number("batch_size", batch_size)
         self._backend = select_backend(device)
         self._dtype: np.dtype[Any] | None = None
         self._summer: _CpuSummer | _CudaSummer | None = None
@@ -145,12 +142,6 @@ class Pedestal:
             summer, self._summer, self._is_closed = self._summer, None, True
             if isinstance(summer, _CudaSummer):
                 summer.workspace.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -229,34 +220,19 @@ class _CudaSummer:
         self.workspace = workspace = Workspace()
         self._terms = workspace.upload(terms, "the sums")
         self._level = workspace.upload(level, "the scale of the sums")
-        self._batch_shape, self._dtype = batch_shape, dtype
-        self._invalid, self._threads = invalid, threads
+        self._invalid = invalid
         self._kernel = MODULE.kernel("sum_darks", cuda_type(dtype), str(len(terms)))
-        self._uploader: BatchUploader | None = None
+        self._uploader = BatchUploader(workspace, batch_shape, dtype, threads)
 
     def add(self, frames: Array) -> None:
-        if is_device_array(frames):
-            # Strided frames are copied first, so take those a batch at a time.
-            step = max(1, len(frames)) if frames.flags.c_contiguous else self._batch_shape[0]
-            with self.workspace.callers_stream() as stream:
-                for start in range(0, len(frames), step):
-                    self._sum(load_cupy().ascontiguousarray(frames[start : start + step]), stream)
-            return
-        with self.workspace.device:
-            if self._uploader is None:
-                layout = (self._batch_shape, self._dtype, self._threads)
-                self._uploader = BatchUploader(self.workspace, *layout)
-            self._uploader.put(frames, self._sum)
+        self._uploader.put(frames, self._sum)
 
     def read(self) -> tuple[HostArray, HostArray]:
-        with self.workspace.device:
-            if self._uploader is not None:
-                self._uploader.flush(self._sum)
-            with self.workspace.callers_stream():
-                return to_host(self._terms), to_host(self._level)
+        self._uploader.flush(self._sum)
+        with self.workspace.callers_stream():
+            return to_host(self._terms), to_host(self._level)
 
-    def _sum(self, frames: DeviceArray, stream: Stream = None) -> None:
+    def _sum(self, frames: DeviceArray, stream: Stream) -> None:
         n_pixels = self._level.size
         arguments = (frames, len(frames), n_pixels, self._invalid, self._terms, self._level)
-        stream = self.workspace.stream if stream is None else stream
         self._kernel.launch(*arguments, threads=n_pixels, block=128, stream=stream)

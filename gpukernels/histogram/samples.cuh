@@ -4,8 +4,6 @@
 // A JUNGFRAU sample is two stage bits (00, 01 or 11) above a 14-bit ADC value.
 constexpr u32 ADC_RANGE = 1 << 14;
 
-__device__ __forceinline__ double not_a_number() { return double(__uint_as_float(0x7fc00000u)); }
-
 template <typename Sample>
 __device__ __forceinline__ double widen(Sample sample) {
     return double(sample);

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpukernels._checks import whole_number
+from gpukernels._checks import real_array
 from gpukernels.device import Backend, Device, select_backend
-from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
-from gpukernels.device.threads import default_threads
+from gpukernels.device.arrays import Array, is_device_array, load_cupy, require_gpu, to_host
+from gpukernels.device.threads import thread_count
 from gpukernels.pose.cameras import Camera, View
 from gpukernels.pose.cuda import CudaEngine, spill_bytes
 from gpukernels.pose.rig import Model, Rig, model_of
@@ -27,7 +27,7 @@ def open_engine(
     device: Device, model: Model | None, view: View | None, threads: int | None, *inputs: object
 ) -> Engine:
     """The engine for `device` and the arrays that it will get."""
-    threads = default_threads() if threads is None else whole_number("threads", threads, 1)
+    threads = thread_count(threads)
     if select_backend(device, *inputs) == "gpu":
         return CudaEngine(model, view)
     from gpukernels.pose.cpu import CpuEngine  # Numba takes a while to import.
@@ -35,13 +35,11 @@ def open_engine(
     return CpuEngine(model, view, threads)
 
 
-def numbers(name: str, values: Any) -> Array:
+def numbers(name: str, values: Any, missing: str = "NaN") -> Array:
     """`values` as an array of real numbers, on the host or the current GPU."""
-    array = values if is_device_array(values) else np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
-    if is_device_array(values) and values.device.id != load_cupy().cuda.runtime.getDevice():
-        raise ValueError(f"{name} is on GPU {values.device.id}; make that the current GPU.")
+    array = real_array(name, values, missing)
+    if is_device_array(array):
+        require_gpu(name, array, load_cupy().cuda.runtime.getDevice())
     return array
 
 

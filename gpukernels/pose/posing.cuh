@@ -6,9 +6,6 @@
 
 constexpr u32 FIRST_JOINT = 9;
 
-__device__ __forceinline__ float infinity() { return __uint_as_float(0x7f800000u); }
-__device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fc00000u); }
-
 struct Matrix {
     float4 x, y, z;
 };

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from gpukernels.device.arrays import HostArray
 
 #: Where the parts of a pose lie. Three angles a joint follow them.
-TRANSLATION, ROTATION, SCALE = slice(0, 3), slice(3, 6), slice(6, 9)
+TRANSLATION, SCALE = slice(0, 3), slice(6, 9)
 YAW = 5
 FIRST_JOINT = 9
 

@@ -163,7 +163,7 @@ class _Task:
                 f"{camera.shape} or a stack of them."
             )
         self._frames = given if given.ndim == 3 else given[None]
-        self._mask = None if mask is None else numbers("mask", mask)
+        self._mask = None if mask is None else numbers("mask", mask, missing="0")
         if self._mask is not None and self._mask.shape not in (camera.shape, given.shape):
             raise ValueError(f"mask must have the shape of the frames, not {self._mask.shape}.")
 

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(256, 4) advance_searches(
             gaussian.covariance[at] = deviation * deviation;
         }
         for (u32 i = threadIdx.x; i < n; i += blockDim.x) gaussian.mean[i] = best[entry[i]];
-        if (threadIdx.x == 0) best_cost[search] = __uint_as_float(0x7f800000u);
+        if (threadIdx.x == 0) best_cost[search] = infinity();
     } else {
         const double* const cost = all_costs + search * population;
         for (u32 sample = threadIdx.x; sample < population; sample += blockDim.x) {

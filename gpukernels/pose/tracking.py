@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import real_array
 from gpukernels.device import Device
 from gpukernels.device.arrays import HostArray, to_host
 from gpukernels.pose.cameras import HeightCamera
-from gpukernels.pose.engines import numbers, spans
+from gpukernels.pose.engines import spans
 from gpukernels.pose.foreground import Finder, find_blob, silhouette
 from gpukernels.pose.rendering import forward_kinematics
 from gpukernels.pose.rig import SCALE, Rig, model_of
@@ -160,7 +161,7 @@ def _checked_video(rig: Rig, frames: ArrayLike, camera: HeightCamera) -> HostArr
     model_of(rig)
     if not isinstance(camera, HeightCamera):
         raise TypeError(f"Tracking needs a HeightCamera, not {type(camera).__name__}.")
-    video = numbers("frames", to_host(frames))
+    video = to_host(real_array("frames", frames))
     if video.shape[1:] != camera.shape:
         raise ValueError(
             f"frames has shape {video.shape}, but must be a stack of the camera's {camera.shape}."

@@ -12,6 +12,7 @@ from gpukernels.device.arrays import (
     Array,
     DeviceArray,
     copy_to_host,
+    gpu_holding,
     is_device_array,
     load_cupy,
     to_host,
@@ -33,7 +34,7 @@ def label_stack(masks: Array, dense: bool) -> StackIndex:
     """Label (frames, rows, cols) bytes. The result is on the host if they are."""
     cupy, resident = load_cupy(), is_device_array(masks)
     place: Any = cupy if resident else np
-    with masks.device if resident else cupy.cuda.Device():  # type: ignore[union-attr]
+    with gpu_holding(masks):
         labels = place.empty(masks.shape, np.int32) if dense else None
         frames: list[RegionIndex] = []
         step = max(1, PIXELS_PER_BATCH // max(1, masks[:1].size))

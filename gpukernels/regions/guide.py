@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import as_array
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.regions.tables import INT32_MAX, GuideTables
 
@@ -97,7 +98,7 @@ class Guide:
 
 
 def _plane(name: str, given: Any, shape: tuple[int, int] | None, highest: int) -> HostArray:
-    plane = to_host(given)
+    plane = to_host(as_array(name, given, missing="0"))
     if plane.dtype.kind not in "biu":
         raise TypeError(f"A guide's {name} must be integers, not {plane.dtype}.")
     if plane.ndim != 2 or plane.shape != (shape or plane.shape):

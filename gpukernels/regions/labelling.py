@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpukernels._checks import real_array
 from gpukernels.device import Device, select_backend
 from gpukernels.device.arrays import Array, is_device_array, load_cupy
 from gpukernels.regions import cuda_labelling
@@ -53,12 +54,7 @@ def label(mask: ArrayLike | Array, *, dense: bool = True, device: Device = "auto
 
 def as_mask(name: str, mask: Any, dimensions: tuple[int, ...]) -> Array:
     """`mask` as bytes that are zero where it is, on the device that it is on."""
-    if isinstance(mask, np.ma.MaskedArray):
-        raise TypeError(f"The hidden pixels of {name} would count; pass {name}.filled(0).")
-    if not is_device_array(mask):
-        mask = np.asarray(mask)
-    if mask.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold booleans or real numbers, not {mask.dtype}.")
+    mask = real_array(name, mask, missing="0")
     if mask.ndim not in dimensions:
         shapes = " or ".join({2: "(rows, cols)", 3: "(frames, rows, cols)"}[n] for n in dimensions)
         raise ValueError(f"{name} must have shape {shapes}, not {mask.shape}.")

@@ -1,7 +1,6 @@
 """`sample`: the public interface and validation, for both back ends."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from gpukernels.device.arrays import (
     Array,
     DeviceArray,
     HostArray,
+    gpu_holding,
     is_device_array,
     load_cupy,
     to_host,
@@ -110,7 +110,7 @@ def sample(
         return []
     if backend == "cpu":
         return as_samples(guide, batch, records_on_cpu(guide, batch))
-    with nullcontext() if resident is None else resident.device:
+    with gpu_holding(resident):
         tables = cuda_sampling.upload_guide(guide.tables)
         return as_samples(guide, batch, records_on_gpu(guide, tables, batch, resident))
 

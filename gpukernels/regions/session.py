@@ -8,13 +8,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import count
-from typing import Any, Self
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpukernels._checks import whole_number
+from gpukernels._closing import Closing
 from gpukernels.device import Device
 from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
 from gpukernels.regions import cuda_sampling
@@ -34,7 +35,7 @@ from gpukernels.regions.shifts import Shifts, check_search, find_shifts
 from gpukernels.regions.tables import BY_LABEL, DY, FIRST_RUN, LAST_RUN, Batch, GuideTables
 
 
-class Session:
+class Session(Closing):
     """`label`, `sample` and `find_shifts` for one job, with caches and measured routing.
 
     Results are NumPy arrays, and the same by every route. Close the session, or use it in a
@@ -207,12 +208,6 @@ class Session:
                 # After a fault every CUDA call fails, and that has been reported already.
                 with suppress(cupy.cuda.runtime.CUDARuntimeError):
                     cupy.get_default_memory_pool().free_all_blocks()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @contextmanager
     def _open(self) -> Iterator[None]:

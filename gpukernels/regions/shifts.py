@@ -1,6 +1,5 @@
 """`find_shifts`: the public interface and validation, for both back ends."""
 
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from gpukernels._checks import whole_number
 from gpukernels.device import Device, select_backend
-from gpukernels.device.arrays import Array, HostArray, is_device_array, to_host
+from gpukernels.device.arrays import Array, HostArray, gpu_holding, is_device_array, to_host
 from gpukernels.regions import cuda_shifts
 from gpukernels.regions.labelling import as_mask
 from gpukernels.regions.tables import INT32_MAX
@@ -74,8 +73,8 @@ def find_shifts(
         from gpukernels.regions import cpu  # Numba takes a while to import.
 
         return Shifts(*cpu.search_windows(ours, theirs, windows, int(reach)))
-    resident = [mask for mask in (ours, theirs) if is_device_array(mask)]
-    with resident[0].device if resident else nullcontext():  # type: ignore[union-attr]
+    resident = is_device_array(ours) or is_device_array(theirs)
+    with gpu_holding(ours, theirs):
         found = cuda_shifts.search_windows(ours, theirs, windows, int(reach))
     return Shifts(*(found if resident else map(to_host, found)))
 

@@ -6,13 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from gpukernels._checks import whole_number
-from gpukernels.device.arrays import Array, is_device_array
-
-
-def as_array(values: ArrayLike | Array) -> Array:
-    """A CuPy array as it is, and anything else as a NumPy array."""
-    return values if is_device_array(values) else np.asarray(values)
+from gpukernels._checks import as_array, whole_number
+from gpukernels.device.arrays import Array
 
 
 def ratio(value: object) -> float:
@@ -46,7 +41,7 @@ def checked_mask(mask: ArrayLike | Array | None, shape: tuple[int, ...]) -> Arra
     """`mask` as an array, if it suits images of `shape`."""
     if mask is None:
         return None
-    array = as_array(mask)
+    array = as_array("mask", mask, missing="0")
     real_dtype(array.dtype)
     if array.shape != shape[:2]:
         raise ValueError(f"mask must have the shape {shape[:2]} of a frame, not {array.shape}.")

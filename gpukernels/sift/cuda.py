@@ -17,9 +17,10 @@ from gpukernels.device.arrays import (
     fill_with_zeros,
     is_device_array,
     load_cupy,
+    require_gpu,
 )
 from gpukernels.device.launcher import device_limits
-from gpukernels.sift.gpu_frames import as_bytes, kind_of, require_gpu, upload
+from gpukernels.sift.gpu_frames import as_bytes, kind_of, upload
 from gpukernels.sift.records import KEYPOINT, DeviceKeypoints, Keypoints
 from gpukernels.sift.scale_space import (
     EXTREMUM,
@@ -148,7 +149,7 @@ class CudaDetector:
         workspace = self._workspace
         borrowed = [array for array in (frames, mask) if is_device_array(array)]
         for array in borrowed:
-            require_gpu(array, workspace.device.id)
+            require_gpu("an input", array, workspace.device.id)
         order = workspace.callers_stream() if borrowed else nullcontext(workspace.stream)
         with workspace.device, order as stream:
             self._stream: Stream = stream

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukernels._checks import positive_number
+from gpukernels._checks import positive_number, require_choice
 from gpukernels.device.arrays import to_host
 from gpukernels.sift.records import on_host
 
@@ -76,7 +76,7 @@ def fit_transform(
         raise ValueError(
             f"Give a target for each source point, not {len(target)} for {len(source)}."
         )
-    require_model(model)
+    require_choice("model", model, MINIMAL_PAIRS)
     threshold = positive_number("threshold", threshold)
     with np.errstate(all="ignore"):  # Degenerate samples give NaN, and so no inliers.
         matrix = _consensus(source, target, model, threshold, np.random.default_rng(seed))
@@ -121,12 +121,6 @@ def positions(points: Any) -> Floats:
     if values.shape[1:] != (2,) or not np.isfinite(values).all():
         raise ValueError(f"Points must be finite, and of shape (n, 2); these have {values.shape}.")
     return values
-
-
-def require_model(model: str) -> None:
-    """Refuse a model that does not exist."""
-    if model not in MINIMAL_PAIRS:
-        raise ValueError(f"model must be one of {', '.join(MINIMAL_PAIRS)}, not {model!r}.")
 
 
 def _consensus(

@@ -12,6 +12,7 @@ from gpukernels.device.arrays import (
     copy_to_device,
     is_device_array,
     load_cupy,
+    require_gpu,
 )
 from gpukernels.device.pinning import is_partly_pinned
 
@@ -33,7 +34,7 @@ def on_device(array: Array) -> DeviceArray:
     """`array`, contiguous and on the current GPU. Any copy is made on the current stream."""
     cupy = load_cupy()
     if is_device_array(array):
-        require_gpu(array, cupy.cuda.Device().id)
+        require_gpu("an input", array, cupy.cuda.Device().id)
         return cupy.ascontiguousarray(array)
     copy = cupy.empty(array.shape, array.dtype.newbyteorder("="))
     if array.size:
@@ -47,12 +48,3 @@ def upload(target: DeviceArray, source: HostArray, stream: Stream) -> None:
     """Queue a copy from a host array of any layout, which must stay as it is until that has run."""
     plain = np.ascontiguousarray(source, target.dtype)
     copy_to_device(target, plain.copy() if is_partly_pinned(plain) else plain, stream)
-
-
-def require_gpu(array: DeviceArray, device_id: int) -> None:
-    """Refuse an array that lies on another GPU."""
-    if array.device.id != device_id:
-        raise ValueError(
-            f"The array is on GPU {array.device.id} and the work on GPU {device_id}; "
-            "create both while the same GPU is current."
-        )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukernels._checks import whole_number
+from gpukernels._checks import as_array
 from gpukernels.device import CudaModule, Device, select_backend
 from gpukernels.device.arrays import (
     Array,
@@ -16,7 +16,7 @@ from gpukernels.device.arrays import (
     to_host,
 )
 from gpukernels.device.launcher import device_limits
-from gpukernels.device.threads import default_threads, for_each_span
+from gpukernels.device.threads import for_each_span, thread_count
 from gpukernels.sift import checks
 from gpukernels.sift.gpu_frames import on_device
 from gpukernels.sift.records import DeviceKeypoints
@@ -79,7 +79,7 @@ def match(
     """
     ours, theirs = _descriptors("points", points), _descriptors("others", others)
     ratio = checks.ratio(ratio)
-    threads = default_threads() if threads is None else whole_number("threads", threads)
+    threads = thread_count(threads)
     backend = select_backend(device, ours, theirs)
     stays = is_device_array(ours) or is_device_array(theirs)
     if not len(ours) or len(theirs) < 2:
@@ -95,7 +95,7 @@ def _descriptors(name: str, points: Any) -> Array:
     has_fields = isinstance(points, DeviceKeypoints | dict) or getattr(
         getattr(points, "dtype", None), "names", None
     )
-    values = checks.as_array(points["desc"] if has_fields else points)
+    values = as_array(name, points["desc"] if has_fields else points)
     if values.ndim != 2 or values.shape[1] != DESCRIPTOR_LENGTH:
         raise ValueError(
             f"{name} must be keypoints or (n, 128) descriptors, not of shape {values.shape}."

@@ -2,16 +2,17 @@
 
 import threading
 from math import isfinite
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import psutil
 from numpy.typing import ArrayLike, DTypeLike
 
-from gpukernels._checks import positive_number, whole_number
+from gpukernels._checks import as_array, optional_whole_number, positive_number, whole_number
+from gpukernels._closing import Closing
 from gpukernels.device import Backend, Device, GpuMemoryError, select_backend
 from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
-from gpukernels.device.threads import default_threads
+from gpukernels.device.threads import thread_count
 from gpukernels.sift import checks, cuda
 from gpukernels.sift.records import KEYPOINT, DeviceKeypoints, Keypoints
 from gpukernels.sift.scale_space import Settings
@@ -30,7 +31,7 @@ class MemoryNeed(NamedTuple):
     by_purpose: dict[str, int]
 
 
-class SiftPlan:
+class SiftPlan(Closing):
     """Finds SIFT keypoints (Lowe, IJCV 2004) in images of one shape and dtype.
 
     The plan allocates its buffers once, on first use, so `memory` can be read beforehand. Results
@@ -117,9 +118,9 @@ class SiftPlan:
             batch_size=batch_size,
             capacity=capacity,
         )
-        self._threads = _optional("threads", threads) or default_threads()
-        self._max_block_size = _optional("max_block_size", max_block_size, 32) or 1024
-        self._memory_limit = _optional("memory_limit", memory_limit)
+        self._threads = thread_count(threads)
+        self._max_block_size = optional_whole_number("max_block_size", max_block_size, 32) or 1024
+        self._memory_limit = optional_whole_number("memory_limit", memory_limit)
         self._profile = profile
         self._backend = select_backend(device)
         self._gpu = load_cupy().cuda.Device() if self._backend == "gpu" else None
@@ -170,7 +171,7 @@ class SiftPlan:
 
         A CuPy image gives `DeviceKeypoints`. `mask` is non-zero where keypoints may lie.
         """
-        image = checks.as_array(image)
+        image = as_array("image", image)
         if image.shape != self._shape:
             raise ValueError(
                 f"This plan is for images of shape {self._shape}, not {image.shape}; make a plan "
@@ -182,7 +183,7 @@ class SiftPlan:
         self, frames: ArrayLike | Array, mask: ArrayLike | Array | None = None
     ) -> list[Any]:
         """The `keypoints` of each of any number of frames, with one `mask` for all."""
-        stack, usable = checks.as_array(frames), checks.checked_mask(mask, self._shape)
+        stack, usable = as_array("frames", frames), checks.checked_mask(mask, self._shape)
         if stack.shape[1:] != self._shape:
             raise ValueError(
                 f"This plan is for stacks of frames of shape {self._shape}, not for an array of "
@@ -208,12 +209,6 @@ class SiftPlan:
             if self._detector is not None:
                 self._detector.close()
             self._detector = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _open(self) -> "CpuDetector | cuda.CudaDetector":
         if self._detector is None and self._gpu is not None:
@@ -267,12 +262,12 @@ def checked_settings(
         dtype,
         bool(upsample),
         bool(root_sift),
-        _optional("max_keypoints", max_keypoints),
+        optional_whole_number("max_keypoints", max_keypoints),
         None if value_range is None else _checked_range(value_range),
         positive_number("contrast_threshold", contrast_threshold),
         positive_number("edge_threshold", edge_threshold),
         whole_number("batch_size", batch_size, most=_MAX_BATCH),
-        _optional("capacity", capacity),
+        optional_whole_number("capacity", capacity),
     )
 
 
@@ -285,10 +280,6 @@ def memory_needed(settings: Settings, backend: Backend, threads: int) -> MemoryN
 
         by_purpose = cpu.memory_needed(settings, threads)
     return MemoryNeed(sum(by_purpose.values()), by_purpose)
-
-
-def _optional(name: str, value: object, least: int = 1) -> int | None:
-    return None if value is None else whole_number(name, value, least)
 
 
 def _checked_range(value_range: Any) -> tuple[float, float]:

@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpukernels._checks import positive_number
+from gpukernels._checks import as_array, positive_number, require_choice
 from gpukernels.device import Backend, CudaModule, Device, select_backend
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy, to_host
 from gpukernels.sift import checks, contrast
-from gpukernels.sift.fitting import Floats, Model, require_model, transform_points
+from gpukernels.sift.fitting import MINIMAL_PAIRS, Floats, Model, transform_points
 from gpukernels.sift.gpu_frames import as_bytes, kind_of, on_device
 from gpukernels.sift.warping import checked_matrices
 
@@ -81,7 +81,7 @@ def polish(
     start = checked_matrices(to_host(matrix)[None], 1)[0]
     if start[2].tolist() != [0, 0, 1]:
         raise ValueError(f"The last row of the matrix must be 0, 0, 1, not {start[2]}.")
-    images = [checks.as_array(each) for each in (reference, image)]
+    images = as_array("reference", reference), as_array("image", image)
     for each in images:
         checks.real_dtype(each.dtype)
         mask = checks.checked_mask(mask, checks.image_shape(each.shape))
@@ -94,7 +94,7 @@ def polish(
 
 def require_polishable(model: str) -> None:
     """Refuse a model that the polish cannot move in."""
-    require_model(model)
+    require_choice("model", model, MINIMAL_PAIRS)
     if model not in _DIRECTIONS:
         raise ValueError(
             f"The polish needs one of the models {', '.join(_DIRECTIONS)}, not {model}."

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpukernels._checks import positive_number, whole_number
+from gpukernels._checks import as_array, positive_number, require_choice, whole_number
+from gpukernels._closing import Closing
 from gpukernels.device import Device, select_backend
 from gpukernels.device.arrays import Array, to_host
 from gpukernels.sift import checks
@@ -18,7 +19,6 @@ from gpukernels.sift.fitting import (
     Floats,
     Model,
     fit_transform,
-    require_model,
     transform_points,
 )
 from gpukernels.sift.matching import match
@@ -89,7 +89,7 @@ class View:
         return [*bright, spots.distinct(strong)[: spots.MOST_SPOTS]]
 
 
-class Aligner:
+class Aligner(Closing):
     """Finds the transforms between images.
 
     Keypoints are matched both ways and fitted robustly. Where that gives few inliers, as on beads
@@ -133,13 +133,15 @@ class Aligner:
         threads: int | None = None,
         **detector: Any,
     ) -> None:
-        (require_polishable if polish else require_model)(model)
+        require_choice("model", model, MINIMAL_PAIRS)
+        if polish:
+            require_polishable(model)
         self._model = model
         self._ratio = checks.ratio(ratio)
         self._threshold = positive_number("threshold", threshold)
         self._min_inliers = whole_number("min_inliers", min_inliers, MINIMAL_PAIRS[model])
         self._polish, self._seed = polish, whole_number("seed", seed, 0)
-        self._mask = None if mask is None else checks.as_array(mask)
+        self._mask = None if mask is None else as_array("mask", mask, missing="0")
         backend = select_backend(device, mask)
         self._where: dict[str, Any] = {"device": backend, "threads": threads}
         self._detector = {"root_sift": True, **detector}
@@ -148,7 +150,7 @@ class Aligner:
 
     def views(self, frames: ArrayLike | Array) -> list[View]:
         """Find the keypoints of a stack of frames, so that `register` can use them many times."""
-        stack = checks.as_array(frames)
+        stack = as_array("frames", frames)
         shape, dtype = stack.shape[1:], checks.real_dtype(stack.dtype)
         if self._plan is None or (shape, dtype) != (self._plan.shape, self._plan.dtype):
             self.close()
@@ -199,14 +201,8 @@ class Aligner:
         if self._plan is not None:
             self._plan.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _view(self, image: View | ArrayLike | Array) -> View:
-        return image if isinstance(image, View) else self.views(checks.as_array(image)[None])[0]
+        return image if isinstance(image, View) else self.views(as_array("image", image)[None])[0]
 
     def _pattern_fits(self, ours: View, theirs: View) -> list[Fit]:
         from gpukernels.sift.spots import fit_pattern

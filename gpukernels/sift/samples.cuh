@@ -15,11 +15,6 @@ __device__ __forceinline__ To bit_cast(From value) {
     return both.to;
 }
 
-__device__ __forceinline__ bool is_finite(double value) {
-    return fabs(value) <= 0x1.fffffffffffffp1023;
-}
-__device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fc00000u); }
-
 __device__ __forceinline__ float from_half(u32 bits) {
     const u32 exponent = bits >> 10 & 31, fraction = bits & 1023;
     const u32 widened = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;

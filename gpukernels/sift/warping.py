@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 from numpy.typing import ArrayLike
 
-from gpukernels._checks import whole_number
+from gpukernels._checks import as_array, whole_number
 from gpukernels.device import CudaModule, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
-from gpukernels.device.threads import default_threads, for_each_span
+from gpukernels.device.threads import for_each_span, thread_count
 from gpukernels.sift import checks
 from gpukernels.sift.gpu_frames import as_bytes, kind_of, on_device
 
@@ -30,7 +30,7 @@ def warp(image: ArrayLike | Array, matrix: ArrayLike, **options: Any) -> Any:
     >>> warp(np.uint16([[10, 20, 40]]), half_right, fill=7)
     array([[15, 30,  7]], dtype=uint16)
     """
-    return warp_batch(checks.as_array(image)[None], to_host(matrix)[None], **options)[0]
+    return warp_batch(as_array("image", image)[None], to_host(matrix)[None], **options)[0]
 
 
 def warp_batch(
@@ -59,7 +59,7 @@ def warp_batch(
     shape
         The rows and columns of the output, before the margin. By default, those of a frame.
     """
-    stack = checks.as_array(frames)
+    stack = as_array("frames", frames)
     sides, dtype = checks.image_shape(stack.shape[1:]), checks.real_dtype(stack.dtype)
     margin = whole_number("margin", margin, 0)
     rows, cols = (
@@ -67,7 +67,7 @@ def warp_batch(
     )
     shifted = checked_matrices(matrices, len(stack)) @ [[1, 0, -margin], [0, 1, -margin], [0, 0, 1]]
     filler = fill_value(fill, dtype)
-    threads = default_threads() if threads is None else whole_number("threads", threads)
+    threads = thread_count(threads)
     out_shape = (len(stack), rows, cols, *sides[2:])
     n_bytes, free = prod(out_shape) * dtype.itemsize, psutil.virtual_memory().available
     if n_bytes > free and not is_device_array(stack):

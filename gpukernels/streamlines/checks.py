@@ -28,7 +28,7 @@ def raster_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def real_array(name: str, values: Any) -> HostArray:
+def maskable_array(name: str, values: Any) -> HostArray:
     """`values` in host memory, with any mask kept."""
     array = values if isinstance(values, np.ma.MaskedArray) else to_host(values)
     if array.dtype.kind not in "iuf":
@@ -50,7 +50,7 @@ def as_mask(name: str, values: Any, shape: tuple[int, ...]) -> NDArray[np.bool_]
 def as_seeds(seeds: Any) -> Array:
     """``(n, 2)`` real numbers, left on the device if they are there."""
     if not is_device_array(seeds):
-        seeds = real_array("seeds", seeds)
+        seeds = maskable_array("seeds", seeds)
         if isinstance(seeds, np.ma.MaskedArray):
             seeds = np.ma.filled(seeds.astype(np.float64), np.nan)
         seeds = seeds.reshape(0, 2) if seeds.shape == (0,) else seeds

@@ -16,6 +16,7 @@ from gpukernels.device.arrays import (
     fill_with_zeros,
     is_device_array,
     load_cupy,
+    require_gpu,
 )
 from gpukernels.device.launcher import device_limits
 from gpukernels.streamlines.layout import HALO, LINE_WORDS, ONE, Rules, Window
@@ -82,7 +83,7 @@ class CudaEngine:
         workspace, cupy = self._workspace, load_cupy()
         stays = is_device_array(seeds)
         if stays:
-            self._require_own_gpu(seeds)
+            require_gpu("the seeds", seeds, workspace.device.id)
         with workspace.device:
             xp = cupy if stays else np
             out = Lines(*(xp.empty((len(seeds), *shape), dtype) for dtype, shape in RESULT_LAYOUT))
@@ -177,13 +178,6 @@ class CudaEngine:
         """Wait for the GPU and release everything held on it."""
         self._workspace.close()
         self._vectors = self._cells = self._sums = self._held = self._counters = None
-
-    def _require_own_gpu(self, seeds: DeviceArray) -> None:
-        if seeds.device.id != self._workspace.device.id:
-            raise ValueError(
-                f"The seeds are on GPU {seeds.device.id} and the field on GPU "
-                f"{self._workspace.device.id}; trace while the seeds' GPU is current."
-            )
 
     def _live_sums(self) -> DeviceArray:
         if self._sums is None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels.device.arrays import HostArray
-from gpukernels.streamlines.checks import as_mask, pixel_sides, raster_shape, real_array
+from gpukernels.streamlines.checks import as_mask, maskable_array, pixel_sides, raster_shape
 from gpukernels.streamlines.heights import as_heights, fill_depressions
 from gpukernels.streamlines.layout import (
     BESIDE_BLOCKED,
@@ -113,7 +113,7 @@ class FlowField:
         mask
             ``(rows, cols)``, true inside.
         """
-        given, (dx, dy) = real_array("uv", uv), pixel_sides(pixel_size)
+        given, (dx, dy) = maskable_array("uv", uv), pixel_sides(pixel_size)
         if given.ndim != 3 or given.shape[2] != 2:
             raise ValueError(f"uv must have shape (rows, cols, 2), not {given.shape}.")
         shape = raster_shape(given.shape[:2])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukernels.streamlines.checks import as_mask, raster_shape, real_array
+from gpukernels.streamlines.checks import as_mask, maskable_array, raster_shape
 
 #: The flood numbers cells, its rim included, with 32 bits.
 MOST_CELLS_TO_FILL = 2**32 - 1
@@ -31,7 +31,7 @@ class Filled(NamedTuple):
 
 def as_heights(dem: Any, nodata: float | None = None, mask: Any = None) -> NDArray[np.float32]:
     """A float32 copy of a block of a DEM, with NaN wherever it is outside."""
-    given = real_array("The DEM", dem)
+    given = maskable_array("The DEM", dem)
     values = np.ma.getdata(given)
     with np.errstate(over="ignore"):
         heights = values.astype(np.float32, order="C")

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from gpukernels._checks import positive_number, real_number, whole_number
+from gpukernels._checks import positive_number, real_number, require_choice, whole_number
 from gpukernels.streamlines.layout import ONE, Rules
 from gpukernels.streamlines.lines import length_unit
 
@@ -30,8 +30,7 @@ class TraceOptions:
     rng_seed: int = 1
 
     def __post_init__(self) -> None:
-        if self.direction not in get_args(Direction):
-            raise ValueError(f"direction must be 'down' or 'up', not {self.direction!r}.")
+        require_choice("direction", self.direction, get_args(Direction))
         if self.max_length is not None:
             positive_number("max_length", self.max_length)
         real_number("step", self.step, _SHORTEST_STEP, 0.5)

@@ -346,10 +346,9 @@ __global__ void make_rasters(
     const u64 cell = global_thread_index();
     if (cell >= u64(rows) * cols) return;
     const u64 at = 2 * ((cell / cols + HALO) * (cols + 2 * HALO) + cell % cols + HALO);
-    const float not_a_number = __uint_as_float(0x7fc00000);
     const bool inside = !(cells[at + 1] & NO_DATA);
     const double weight = double(sums[at]);
-    sca[cell] = inside ? float(weight * sca_scale) : not_a_number;
+    sca[cell] = inside ? float(weight * sca_scale) : not_a_number();
     mean_length[cell] =
-        inside && weight ? float(double(sums[at + 1]) / weight * mean_scale) : not_a_number;
+        inside && weight ? float(double(sums[at + 1]) / weight * mean_scale) : not_a_number();
 }

@@ -1,15 +1,16 @@
 """`Tracer`: batches of seeds on one field, on either back end."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels._checks import positive_number, whole_number
+from gpukernels._closing import Closing
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array, to_host
-from gpukernels.device.threads import default_threads
+from gpukernels.device.threads import thread_count
 from gpukernels.streamlines import layout
 from gpukernels.streamlines.checks import as_seeds
 from gpukernels.streamlines.cuda import CudaEngine
@@ -43,7 +44,7 @@ def _ignore(count: int) -> None:
     pass
 
 
-class Tracer:
+class Tracer(Closing):
     """Traces batch after batch of seeds on one field, which goes to the GPU once.
 
     `trace` is the simpler way in. Batches, tiles, threads and the back end change no bit of any
@@ -83,7 +84,7 @@ class Tracer:
                 f"field must be a FlowField, not {type(field).__name__}; see FlowField.from_dem."
             )
         self._rules = rules = options.rules(field.pixel_size, field.has_heights)
-        threads = default_threads() if threads is None else whole_number("threads", threads)
+        threads = thread_count(threads)
         if positive_number("gpu_memory_share", gpu_memory_share) > 1:
             raise ValueError(f"gpu_memory_share must be at most 1, not {gpu_memory_share}.")
         if tile_size is None:
@@ -187,12 +188,6 @@ class Tracer:
         engine, self._open_engine, self._totals = self._open_engine, None, None
         if engine is not None:
             engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @property
     def _engine(self) -> "CpuEngine | CudaEngine":

@@ -218,7 +218,7 @@ def test_bad_corrections(wanted, dtype, error, message):
 def test_bad_drift():
     with pytest.raises(ValueError, match="at least 2 dark frames"):
         Drift.from_darks(one_pixel(1))
-    with pytest.raises(ValueError, match="n_sigma must be finite and at least 0"):
+    with pytest.raises(ValueError, match="n_sigma must be a finite number of 0 or more"):
         Drift(ONES, 2, ONES, -1)
     with pytest.raises(ValueError, match="No pedestal is tracked"):
         PixelHistogram(1, 2, 4, 0, 4).pedestal_mean()

@@ -82,9 +82,9 @@ def test_a_histogram_keeps_to_its_own_gpu():
     histogram.merge(filled(frames[20:], *AXIS, device="gpu"))
     assert {getattr(histogram, name)().device.id for name in RESULTS} == {1}
     assert_counts(histogram, frames)
-    with pytest.raises(ValueError, match="frames are on GPU 0 and the histogram on GPU 1"):
+    with pytest.raises(ValueError, match="GPU 0 holds the frames, but the work is on GPU 1"):
         histogram.fill_histogram(cupy.asarray(frames))
-    with pytest.raises(ValueError, match="output is on GPU 0 and the histogram on GPU 1"):
+    with pytest.raises(ValueError, match="GPU 0 holds the output, but the work is on GPU 1"):
         histogram.values(out=cupy.empty(histogram.shape, np.uint32))
 
 

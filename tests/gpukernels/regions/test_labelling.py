@@ -115,8 +115,8 @@ def test_runs_and_statistics_without_the_image(device):
     ("mask", "error", "message"),
     [
         (np.zeros(4), ValueError, "must have shape"),
-        (np.zeros((2, 2), complex), TypeError, "booleans or real"),
-        (np.ma.zeros((2, 2)), TypeError, "filled"),
+        (np.zeros((2, 2), complex), TypeError, "real numbers, not complex"),
+        (np.ma.zeros((2, 2)), TypeError, "with 0 where masked"),
         (np.broadcast_to(True, (2**16, 2**15)), ValueError, "work on tiles"),
     ],
 )

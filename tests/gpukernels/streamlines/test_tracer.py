@@ -148,7 +148,7 @@ def test_the_cuda_source_shares_the_layout():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"direction": "both"}, "'down' or 'up'"),
+        ({"direction": "both"}, "one of down, up, not 'both'"),
         ({"step": 0.6}, "0.001 to 0.5"),
         ({"step": 0}, "0.001 to 0.5"),
         ({"max_length": -1}, "above 0"),
