@@ -8,15 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpukernels._simd.lanes import (
-    INT32,
-    WIDTH,
-    LanesType,
-    as_lanes,
-    common_lanes,
-    compare,
-    shuffle,
-)
+from gpukernels._simd.lanes import INT32, WIDTH, LanesType, as_lanes, common_lanes, compare, shuffle
 
 #: Row m lists the set bits of m first: `permute` by it packs the lanes of a mask together.
 PACKING_ORDER = np.argsort(

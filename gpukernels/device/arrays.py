@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from gpukernels._stopwatch import timed
 
@@ -52,6 +52,13 @@ def to_host(array: Array) -> HostArray:
     on_device: DeviceArray = array
     with on_device.device:  # so that the copy is ordered on that GPU's current stream
         return np.asarray(on_device.get())
+
+
+def read_only(array: HostArray, dtype: DTypeLike | None = None) -> HostArray:
+    """A contiguous, read-only view or copy, so that one compiled kernel serves every caller."""
+    view = np.require(array, dtype, ["C", "A", "E"]).view()
+    view.flags.writeable = False
+    return view
 
 
 def copy_to_device(target: DeviceArray, source: HostArray, stream: Stream) -> None:

@@ -10,6 +10,7 @@ from gpukernels.device.arrays import HostArray
 
 FRAME_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64")
 STORAGE_DTYPES = ("uint8", "uint16", "uint32", "uint64", "float32", "float64")
+COUNT_DTYPES = (*STORAGE_DTYPES, "int32", "int64")
 
 # The rows of the (3, pixels) array of samples that fell in no bin.
 UNDERFLOW, OVERFLOW, INVALID = range(3)

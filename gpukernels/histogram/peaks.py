@@ -1,34 +1,24 @@
 """`fit_peaks`: one peak in every pixel's histogram, on either back end."""
 
-from itertools import product
-from math import prod
 from numbers import Real
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpukernels._checks import as_array, require_choice, whole_number
-from gpukernels.device import CudaModule, Device, select_backend
-from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
-from gpukernels.device.signature import cuda_type
-from gpukernels.device.threads import for_each_span, thread_count
+from gpukernels.device import Device, select_backend
+from gpukernels.device.arrays import Array
+from gpukernels.device.threads import thread_count
+from gpukernels.histogram import cuda_peaks
 from gpukernels.histogram.axis import Axis
-from gpukernels.histogram.counts import STORAGE_DTYPES, one_of
+from gpukernels.histogram.counts import COUNT_DTYPES, one_of
 from gpukernels.histogram.model import FREE_PARAMETERS, N_OUTPUTS
 
 Model = Literal["charge-sharing", "gaussian"]
 
-_COUNT_DTYPES = (*STORAGE_DTYPES, "int32", "int64")
-
-MODULE = CudaModule(
-    Path(__file__).with_name("peaks.cu"),
-    {"accumulate_bins": product(map(cuda_type, _COUNT_DTYPES)), "fit_pixels": [()]},
-)
 
 GPU_BATCH_BYTES = 256 << 20
-_CPU_BATCH_BYTES = 256 << 10
 
 
 class PeakFit(NamedTuple):
@@ -130,7 +120,7 @@ def fit_peaks(
     if not isinstance(axis, Axis):
         raise TypeError(f"axis must be an Axis(n_bins, xmin, xmax), not {type(axis).__name__}.")
     spectra = as_array("counts", counts, missing="0")
-    one_of("The dtype of counts", spectra.dtype, _COUNT_DTYPES)
+    one_of("The dtype of counts", spectra.dtype, COUNT_DTYPES)
     if spectra.shape[-1:] != (axis.n_bins,):
         raise ValueError(f"counts must have shape (..., {axis.n_bins}), not {spectra.shape}.")
     bins = window_bins(axis, window, model)
@@ -143,63 +133,10 @@ def fit_peaks(
 
     shape = spectra.shape[:-1]
     if select_backend(device, spectra) == "gpu":
-        results, status = _fit_on_gpu(spectra, bins, settings, batch_size)
+        results, status = cuda_peaks.fit_spectra(spectra, bins, settings, batch_size)
     else:
-        results, status = _fit_on_cpu(_window_rows(spectra, bins), settings, threads)
+        from gpukernels.histogram import cpu_peaks  # Numba takes a while to import.
+
+        results, status = cpu_peaks.fit_spectra(spectra, bins, settings, threads)
     columns = [results[output] for output in range(N_OUTPUTS)]
     return PeakFit._make(column.reshape(shape) for column in (*columns, status))
-
-
-def _window_rows(counts: HostArray, bins: slice) -> HostArray:
-    return counts[..., bins].reshape(-1, bins.stop - bins.start)
-
-
-def _fit_on_cpu(
-    rows: HostArray, settings: tuple[Any, ...], threads: int
-) -> tuple[HostArray, HostArray]:
-    from gpukernels.histogram.numba_kernels import fitting  # Numba takes a while to import.
-
-    results, status = np.empty((N_OUTPUTS, len(rows))), np.empty(len(rows), np.uint8)
-    step = max(1, _CPU_BATCH_BYTES // (8 * rows.shape[1]))
-
-    def fit_span(start: int, stop: int) -> None:
-        for first in range(start, stop, step):
-            part = slice(first, min(first + step, stop))
-            block = rows[part].astype(np.float64, order="C")
-            fitted = np.empty((len(block), N_OUTPUTS))
-            fitting.fit_pixels(block, *settings, fitted, status[part])
-            results[:, part] = fitted.T
-
-    for_each_span(fit_span, len(rows), step, threads)
-    return results, status
-
-
-def _fit_on_gpu(
-    counts: Array, bins: slice, settings: tuple[Any, ...], batch_size: int
-) -> tuple[Array, Array]:
-    cupy, on_device = load_cupy(), is_device_array(counts)
-    n_pixels, n_bins = prod(counts.shape[:-1]), bins.stop - bins.start
-    accumulate = MODULE.kernel("accumulate_bins", cuda_type(counts.dtype.name))
-    fit = MODULE.kernel("fit_pixels")
-    if on_device:
-        rows = cupy.ascontiguousarray(counts).reshape(n_pixels, counts.shape[-1])
-        first_bin = bins.start
-    else:  # only the window crosses the link
-        rows, first_bin = _window_rows(counts, bins), 0
-    # Everything is queued on the caller's stream, so CuPy's pool may have it back at any time.
-    stream = cupy.cuda.get_current_stream()
-    results, status = cupy.empty((N_OUTPUTS, n_pixels), np.float64), cupy.empty(n_pixels, np.uint8)
-    running = cupy.empty((n_bins + 1) * min(batch_size, n_pixels), np.float64)
-    for start in range(0, n_pixels, batch_size):
-        batch = rows[start : start + batch_size]
-        if not on_device:
-            batch = cupy.asarray(np.ascontiguousarray(batch, counts.dtype.name))
-        size, pitch = batch.shape
-        accumulate.launch(
-            batch, size, pitch, first_bin, n_bins, running, threads=size, stream=stream
-        )
-        outputs = (start, n_pixels, results, status)
-        fit.launch(
-            running, size, n_bins, *settings, *outputs, threads=size, block=64, stream=stream
-        )
-    return (results, status) if on_device else (to_host(results), to_host(status))

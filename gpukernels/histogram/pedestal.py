@@ -1,39 +1,26 @@
 """`Pedestal`: the mean and noise of each pixel over a dark run."""
 
 import threading
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gpukernels._checks import optional_whole_number, whole_number
 from gpukernels._closing import Closing
-from gpukernels.device import Backend, CudaModule, Device, Workspace, select_backend
-from gpukernels.device.arrays import (
-    Array,
-    DeviceArray,
-    HostArray,
-    Stream,
-    is_device_array,
-    load_cupy,
-    to_host,
-)
-from gpukernels.device.signature import cuda_type
-from gpukernels.device.threads import for_each_span, thread_count
-from gpukernels.device.uploader import BatchUploader
+from gpukernels.device import Backend, Device, select_backend
+from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy
+from gpukernels.device.threads import thread_count
 from gpukernels.histogram.corrections import N_STAGES, invalid_sample, require_stage_bits
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
+from gpukernels.histogram.cuda_pedestal import CudaSummer
 from gpukernels.histogram.dark_sums import MAX_FRAMES, DarkSums, first_level, n_digits, term_digits
 from gpukernels.histogram.frames import accept_dtype, as_stack
 
-MODULE = CudaModule(
-    Path(__file__).with_name("pedestal.cu"),
-    {"sum_darks": [*((cuda_type(dtype), "1") for dtype in FRAME_DTYPES), ("u16", str(N_STAGES))]},
-)
+if TYPE_CHECKING:
+    from gpukernels.histogram.cpu_pedestal import CpuSummer
 
 _BATCH_BYTES = 64 << 20
-_SAMPLES_WORTH_A_THREAD = 1 << 21
 
 
 class Pedestal(Closing):
@@ -85,7 +72,7 @@ class Pedestal(Closing):
         self._batch_size = optional_whole_number("batch_size", batch_size)
         self._backend = select_backend(device)
         self._dtype: np.dtype[Any] | None = None
-        self._summer: _CpuSummer | _CudaSummer | None = None
+        self._summer: CpuSummer | CudaSummer | None = None
         self._n_frames = 0
         self._is_closed = self._results_on_device = False
         self._lock = threading.RLock()
@@ -140,14 +127,14 @@ class Pedestal(Closing):
         """Release the sums, device memory and pinned buffers."""
         with self._lock:
             summer, self._summer, self._is_closed = self._summer, None, True
-            if isinstance(summer, _CudaSummer):
+            if isinstance(summer, CudaSummer):
                 summer.workspace.close()
 
     def _require_open(self) -> None:
         if self._is_closed:
             raise ValueError("This pedestal is closed; read its results before closing it.")
 
-    def _prepare(self, dtype: np.dtype[Any]) -> "_CpuSummer | _CudaSummer":
+    def _prepare(self, dtype: np.dtype[Any]) -> "CpuSummer | CudaSummer":
         if self._n_stages > 1:
             require_stage_bits(dtype)
         invalid = invalid_sample(self._invalid_value, dtype)
@@ -156,83 +143,19 @@ class Pedestal(Closing):
         level = np.full(n_pixels, first_level(dtype), np.int32)
         batch_size = self._batch_size or max(1, _BATCH_BYTES // (n_pixels * dtype.itemsize))
         batch_shape = (batch_size, *self._frame_shape)
-        kind = _CudaSummer if self._backend == "gpu" else _CpuSummer
-        self._summer = kind(terms, level, batch_shape, dtype, invalid, self._threads)
+        setup = (terms, level, batch_shape, dtype, invalid, self._threads)
+        if self._backend == "gpu":
+            self._summer = CudaSummer(*setup)
+        else:
+            from gpukernels.histogram import cpu_pedestal  # Numba takes a while to import.
+
+            self._summer = cpu_pedestal.CpuSummer(*setup)
         self._dtype = dtype
         return self._summer
 
     def _as_result(self, maps: HostArray) -> Array:
         maps = maps if self._n_stages > 1 else maps[0]
-        if self._results_on_device and isinstance(self._summer, _CudaSummer):
+        if self._results_on_device and isinstance(self._summer, CudaSummer):
             with self._summer.workspace.device:
                 return load_cupy().asarray(maps)
         return maps
-
-
-class _CpuSummer:
-    def __init__(
-        self,
-        terms: HostArray,
-        level: HostArray,
-        batch_shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        invalid: float,
-        threads: int,
-    ) -> None:
-        self._terms, self._level, self._batch_frames = terms, level, batch_shape[0]
-        self._dtype, self._invalid, self._threads = dtype, invalid, threads
-
-    def add(self, frames: HostArray) -> None:
-        from gpukernels.histogram.numba_kernels import counting, summing  # slow to import
-
-        # Frames that must be copied to be read are taken a batch at a time.
-        step = min(self._batch_frames, summing.MAX_FRAMES_PER_CALL)
-        if frames.flags.c_contiguous and frames.flags.aligned and frames.dtype.isnative:
-            step = summing.MAX_FRAMES_PER_CALL
-        settings = (self._invalid, n_digits(self._dtype), self._terms, self._level)
-        for first in range(0, len(frames), step):
-            piece = np.require(frames[first : first + step], self._dtype, ["C", "A", "E"])
-            samples = piece.reshape(len(piece), -1)
-            samples.flags.writeable = False  # one compiled version then serves all callers
-
-            def sum_pixels(start: int, stop: int, samples: HostArray = samples) -> None:
-                if samples.dtype.kind == "f":
-                    summing.raise_levels(samples, start, stop, *settings)
-                summing.sum_darks(samples, start, stop, *settings)
-
-            threads = min(self._threads, 1 + samples.size // _SAMPLES_WORTH_A_THREAD)
-            for_each_span(sum_pixels, samples.shape[1], counting.PANEL_PIXELS, threads)
-
-    def read(self) -> tuple[HostArray, HostArray]:
-        return self._terms.copy(), self._level.copy()
-
-
-class _CudaSummer:
-    def __init__(
-        self,
-        terms: HostArray,
-        level: HostArray,
-        batch_shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        invalid: float,
-        threads: int,
-    ) -> None:
-        self.workspace = workspace = Workspace()
-        self._terms = workspace.upload(terms, "the sums")
-        self._level = workspace.upload(level, "the scale of the sums")
-        self._invalid = invalid
-        self._kernel = MODULE.kernel("sum_darks", cuda_type(dtype), str(len(terms)))
-        self._uploader = BatchUploader(workspace, batch_shape, dtype, threads)
-
-    def add(self, frames: Array) -> None:
-        self._uploader.put(frames, self._sum)
-
-    def read(self) -> tuple[HostArray, HostArray]:
-        self._uploader.flush(self._sum)
-        with self.workspace.callers_stream():
-            return to_host(self._terms), to_host(self._level)
-
-    def _sum(self, frames: DeviceArray, stream: Stream) -> None:
-        n_pixels = self._level.size
-        arguments = (frames, len(frames), n_pixels, self._invalid, self._terms, self._level)
-        self._kernel.launch(*arguments, threads=n_pixels, block=128, stream=stream)

@@ -8,11 +8,18 @@ from numpy.typing import ArrayLike
 from gpukernels._checks import real_array
 from gpukernels.device import Device, select_backend
 from gpukernels.device.arrays import Array, is_device_array, load_cupy
+from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_labelling
 from gpukernels.regions.tables import INT32_MAX
 
 
-def label(mask: ArrayLike | Array, *, dense: bool = True, device: Device = "auto") -> Any:
+def label(
+    mask: ArrayLike | Array,
+    *,
+    dense: bool = True,
+    device: Device = "auto",
+    threads: int | None = None,
+) -> Any:
     """Find the 4-connected regions of a mask, with their areas and boxes.
 
     Regions are numbered as `scipy.ndimage.label` numbers them, on both back ends.
@@ -26,6 +33,8 @@ def label(mask: ArrayLike | Array, *, dense: bool = True, device: Device = "auto
         False leaves out the label image, which is most of the cost. Areas, boxes and runs remain.
     device
         ``"gpu"``, ``"cpu"``, or ``"auto"`` for a GPU if one works.
+    threads
+        CPU threads. The default is ``NUMBA_NUM_THREADS``.
 
     Returns
     -------
@@ -41,14 +50,14 @@ def label(mask: ArrayLike | Array, *, dense: bool = True, device: Device = "auto
     >>> int(index.areas[1]), index.boxes[2].tolist()
     (2, [2, 0, 3, 1])
     """
-    pixels = as_mask("mask", mask, (2, 3))
+    pixels, threads = as_mask("mask", mask, (2, 3)), thread_count(threads)
     stack = pixels[None] if pixels.ndim == 2 else pixels
     if select_backend(device, stack) == "gpu":
         index = cuda_labelling.label_stack(stack, dense)
     else:
-        from gpukernels.regions import cpu  # Numba takes a while to import.
+        from gpukernels.regions import cpu_labelling  # Numba takes a while to import.
 
-        index = cpu.label_stack(stack, dense)
+        index = cpu_labelling.label_stack(stack, dense, threads)
     return index[0] if pixels.ndim == 2 else index
 
 

@@ -18,6 +18,7 @@ from gpukernels.device.arrays import (
     load_cupy,
     to_host,
 )
+from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_sampling
 from gpukernels.regions.guide import Guide
 from gpukernels.regions.tables import BY_LABEL, DX, DY, INT32_MAX, NO_WINNER, Batch, GuideTables
@@ -82,6 +83,7 @@ def sample(
     *,
     shifts: ArrayLike | Array | None = None,
     device: Device = "auto",
+    threads: int | None = None,
 ) -> list[Sample]:
     """Count the votes of a guide's pixels under each mask, in one batch.
 
@@ -97,6 +99,8 @@ def sample(
         `find_shifts`. A CuPy array must be int32, and is not copied to the host.
     device
         ``"gpu"``, ``"cpu"``, or ``"auto"`` for a GPU if one works.
+    threads
+        CPU threads. The default is ``NUMBA_NUM_THREADS``.
 
     Examples
     --------
@@ -105,21 +109,21 @@ def sample(
     (7, 2, 3)
     """
     batch, resident = pack_requests(guide, list(requests), shifts)
-    backend = select_backend(device, resident)
+    threads, backend = thread_count(threads), select_backend(device, resident)
     if not len(batch.requests):
         return []
     if backend == "cpu":
-        return as_samples(guide, batch, records_on_cpu(guide, batch))
+        return as_samples(guide, batch, records_on_cpu(guide, batch, threads))
     with gpu_holding(resident):
         tables = cuda_sampling.upload_guide(guide.tables)
         return as_samples(guide, batch, records_on_gpu(guide, tables, batch, resident))
 
 
-def records_on_cpu(guide: Guide, batch: Batch) -> HostArray:
+def records_on_cpu(guide: Guide, batch: Batch, threads: int) -> HostArray:
     """The raw records of a batch."""
-    from gpukernels.regions import cpu  # Numba takes a while to import.
+    from gpukernels.regions import cpu_sampling  # Numba takes a while to import.
 
-    return cpu.sample_batch(guide.tables, guide.shape[1], _bins(guide), batch)
+    return cpu_sampling.sample_batch(guide.tables, guide.shape[1], _bins(guide), batch, threads)
 
 
 def records_on_gpu(

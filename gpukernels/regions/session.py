@@ -18,6 +18,7 @@ from gpukernels._checks import whole_number
 from gpukernels._closing import Closing
 from gpukernels.device import Device
 from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
+from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_sampling
 from gpukernels.regions.guide import Guide
 from gpukernels.regions.index import RegionIndex
@@ -33,6 +34,8 @@ from gpukernels.regions.sampling import (
 )
 from gpukernels.regions.shifts import Shifts, check_search, find_shifts
 from gpukernels.regions.tables import BY_LABEL, DY, FIRST_RUN, LAST_RUN, Batch, GuideTables
+
+_ROUTES: tuple[Device, Device] = ("cpu", "gpu")
 
 
 class Session(Closing):
@@ -51,6 +54,8 @@ class Session(Closing):
     ----------
     device
         ``"gpu"``, ``"cpu"`` or ``"auto"``.
+    threads
+        CPU threads. The default is ``NUMBA_NUM_THREADS``.
     max_guides, max_guide_bytes
         Bounds on the guides kept on the GPU; the least recently used goes first. A guide that is
         larger by itself is used but not kept.
@@ -72,11 +77,13 @@ class Session(Closing):
         self,
         device: Device = "auto",
         *,
+        threads: int | None = None,
         max_guides: int = 16,
         max_guide_bytes: int = 128 << 20,
         max_results: int = 4096,
         warn: bool = True,
     ) -> None:
+        self._threads = thread_count(threads)
         self._router = Router(device, warn)
         self._max_guides = whole_number("max_guides", max_guides, 0)
         self._max_guide_bytes = whole_number("max_guide_bytes", max_guide_bytes, 0)
@@ -143,7 +150,8 @@ class Session(Closing):
             transitions = int(np.count_nonzero(is_open[..., 1:] != is_open[..., :-1]))
             return WorkClass("label", (pixels.size.bit_length(), transitions.bit_length()), dense)
 
-        on_cpu, on_gpu = (partial(label, pixels, dense=dense, device=to) for to in _ROUTES)
+        work = partial(label, pixels, dense=dense, threads=self._threads)
+        on_cpu, on_gpu = (partial(work, device=to) for to in _ROUTES)
         with self._open():
             return self._router.run(classify, "label", on_cpu, on_gpu, _same_regions)
 
@@ -165,7 +173,9 @@ class Session(Closing):
                 "shifts", (len(windows).bit_length(), int(searched).bit_length()), reach
             )
 
-        search = partial(find_shifts, ours, theirs, windows, margin=0, reach=reach)
+        search = partial(
+            find_shifts, ours, theirs, windows, margin=0, reach=reach, threads=self._threads
+        )
         on_cpu, on_gpu = (partial(search, device=to) for to in _ROUTES)
         with self._open():
             return self._router.run(classify, "shifts", on_cpu, on_gpu, _same_arrays)
@@ -227,7 +237,7 @@ class Session(Closing):
         records = self._router.run(
             lambda: WorkClass("sample", sizes, (bool(batch.requests[0, BY_LABEL]), was_resident)),
             "sample",
-            lambda: records_on_cpu(guide, batch),
+            lambda: records_on_cpu(guide, batch, self._threads),
             lambda: records_on_gpu(guide, self._on_gpu(guide), batch),
             np.array_equal,
             before_gpu=lambda: was_resident or self._guides.pop(number, None),
@@ -250,9 +260,6 @@ class Session(Closing):
     def _trim_results(self) -> None:
         while not self._stages and len(self._results) > self._max_results:
             self._results.popitem(last=False)
-
-
-_ROUTES: tuple[Device, Device] = ("cpu", "gpu")
 
 
 def _key(guide: int, runs: HostArray, request: list[int]) -> Hashable:

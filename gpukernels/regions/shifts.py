@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from gpukernels._checks import whole_number
 from gpukernels.device import Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, gpu_holding, is_device_array, to_host
+from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_shifts
 from gpukernels.regions.labelling import as_mask
 from gpukernels.regions.tables import INT32_MAX
@@ -41,6 +42,7 @@ def find_shifts(
     margin: int = 24,
     reach: int = 48,
     device: Device = "auto",
+    threads: int | None = None,
 ) -> Shifts:
     """For each box, find the shift that lays the lines round it best on those of a guide.
 
@@ -60,6 +62,8 @@ def find_shifts(
         The largest |dy| and |dx| to try, at most 127.
     device
         ``"gpu"``, ``"cpu"``, or ``"auto"`` for a GPU if one works.
+    threads
+        CPU threads. The default is ``NUMBA_NUM_THREADS``.
 
     Examples
     --------
@@ -69,10 +73,11 @@ def find_shifts(
     array([[ 2, -3]], dtype=int32)
     """
     ours, theirs, windows = check_search(lines, guide_lines, boxes, margin, reach)
+    threads = thread_count(threads)
     if select_backend(device, ours, theirs) == "cpu":
-        from gpukernels.regions import cpu  # Numba takes a while to import.
+        from gpukernels.regions import cpu_shifts  # Numba takes a while to import.
 
-        return Shifts(*cpu.search_windows(ours, theirs, windows, int(reach)))
+        return Shifts(*cpu_shifts.search_windows(ours, theirs, windows, int(reach), threads))
     resident = is_device_array(ours) or is_device_array(theirs)
     with gpu_holding(ours, theirs):
         found = cuda_shifts.search_windows(ours, theirs, windows, int(reach))
@@ -99,9 +104,8 @@ def check_search(
         table = np.zeros((0, 4), np.int32)
     if table.dtype.kind not in "iu" or table.shape[1:] != (4,):
         raise ValueError(f"boxes must be (n, 4) integers, not {table.dtype}{table.shape}.")
-    if (table[:, :2] > table[:, 2:]).any() or np.abs(table.astype(float)).max(
-        initial=0
-    ) > INT32_MAX:
+    farthest = np.abs(table.astype(float)).max(initial=0)
+    if farthest > INT32_MAX or (table[:, :2] > table[:, 2:]).any():
         raise ValueError("Each box must be 32-bit (x0, y0, x1, y1) with x0 <= x1 and y0 <= y1.")
     widened = table.astype(np.int64) + margin * np.array([-1, -1, 1, 1])
     return ours, theirs, widened.clip(0, ours.shape[::-1] * 2).astype(np.int32, order="C")

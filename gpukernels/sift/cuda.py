@@ -20,7 +20,7 @@ from gpukernels.device.arrays import (
     require_gpu,
 )
 from gpukernels.device.launcher import device_limits
-from gpukernels.sift.gpu_frames import as_bytes, kind_of, upload
+from gpukernels.sift.cuda_frames import as_bytes, kind_of, upload
 from gpukernels.sift.records import KEYPOINT, DeviceKeypoints, Keypoints
 from gpukernels.sift.scale_space import (
     EXTREMUM,

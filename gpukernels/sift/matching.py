@@ -1,35 +1,16 @@
 """Match descriptors by Lowe's ratio test, on either back end."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpukernels._checks import as_array
-from gpukernels.device import CudaModule, Device, select_backend
-from gpukernels.device.arrays import (
-    Array,
-    DeviceArray,
-    HostArray,
-    is_device_array,
-    load_cupy,
-    to_host,
-)
-from gpukernels.device.launcher import device_limits
-from gpukernels.device.threads import for_each_span, thread_count
-from gpukernels.sift import checks
-from gpukernels.sift.gpu_frames import on_device
+from gpukernels.device import Device, select_backend
+from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
+from gpukernels.device.threads import thread_count
+from gpukernels.sift import checks, cuda_matching
 from gpukernels.sift.records import DeviceKeypoints
 from gpukernels.sift.scale_space import DESCRIPTOR_LENGTH
-
-MODULE = CudaModule(
-    Path(__file__).with_name("match.cu"), {"two_nearest": [()], "accept_matches": [()]}
-)
-
-_TILE, _BLOCK = 64, 256
-_BLOCKS_PER_MULTIPROCESSOR = 4
-_MAX_SHARES = 16
-_QUERIES_WORTH_A_THREAD = 256
 
 
 class Matches(NamedTuple):
@@ -43,8 +24,8 @@ class Matches(NamedTuple):
         (m,) float32: the Euclidean distance between the two descriptors.
     """
 
-    pairs: Any
-    distances: Any
+    pairs: Array
+    distances: Array
 
 
 def match(
@@ -86,9 +67,11 @@ def match(
         empty = load_cupy().empty if stays else np.empty
         return Matches(empty((0, 2), np.int64), empty((0,), np.float32))
     if backend == "cpu":
-        return _match_on_cpu(ours, theirs, ratio, mutual, threads)
-    found = _match_on_gpu(ours, theirs, ratio, mutual)
-    return found if stays else Matches(*map(to_host, found))
+        from gpukernels.sift import cpu_matching  # Numba takes a while to import.
+
+        return Matches(*cpu_matching.match_descriptors(ours, theirs, ratio, mutual, threads))
+    found = cuda_matching.match_descriptors(ours, theirs, ratio, mutual)
+    return Matches(*(found if stays else map(to_host, found)))
 
 
 def _descriptors(name: str, points: Any) -> Array:
@@ -105,79 +88,3 @@ def _descriptors(name: str, points: Any) -> Array:
     if is_device_array(values) or not np.isin(values, np.arange(256)).all():
         raise ValueError(f"The descriptors of {name} must be bytes; scale and round them to uint8.")
     return values.astype(np.uint8)
-
-
-def _match_on_cpu(
-    ours: HostArray, theirs: HostArray, ratio: float, mutual: bool, threads: int
-) -> Matches:
-    best, distances = _two_nearest_on_cpu(ours, theirs, threads)
-    passing = np.flatnonzero(distances[:, 0] < ratio * distances[:, 1])
-    if mutual:
-        reverse, _ = _two_nearest_on_cpu(theirs[best[passing]], ours, threads)
-        passing = passing[reverse == passing]
-    pairs = np.column_stack([passing, best[passing]])
-    return Matches(pairs, distances[passing, 0].astype(np.float32))
-
-
-def _two_nearest_on_cpu(
-    queries: HostArray, candidates: HostArray, threads: int
-) -> tuple[HostArray, HostArray]:
-    from gpukernels.sift.numba_kernels import matching
-
-    queries, candidates = (
-        np.require(each, requirements=["C", "W"]) for each in (queries, candidates)
-    )
-    best = np.zeros(len(queries), np.int64)
-    scores = np.full((len(queries), 2), matching.FAR, np.float32)
-
-    def search(start: int, stop: int) -> None:
-        scratch = np.empty(matching.SCRATCH_SIZE, np.float32)
-        part = slice(start, stop)
-        matching.two_nearest(queries[part], candidates, scratch, best[part], scores[part])
-
-    for_each_span(search, len(queries), _QUERIES_WORTH_A_THREAD, threads)
-    norms = np.einsum("nk,nk->n", queries, queries, dtype=np.int64)
-    return best, np.sqrt(scores + norms[:, None])
-
-
-def _match_on_gpu(ours: Array, theirs: Array, ratio: float, mutual: bool) -> Matches:
-    cupy = load_cupy()
-    ours, theirs = _words(ours), _words(theirs)
-    forward = _two_nearest_on_gpu(ours, theirs)
-    reverse = _two_nearest_on_gpu(theirs, ours) if mutual else forward[:0]
-    pairs, distances = cupy.empty((len(ours), 2), np.int64), cupy.empty((len(ours),), np.float32)
-    count = cupy.empty((1,), np.uint32)
-    MODULE.kernel("accept_matches").launch(
-        *(forward, len(forward), len(ours), reverse, len(reverse), len(theirs), ratio),
-        *(pairs, distances, count),
-        blocks=1,
-        block=min(-(-len(ours) // 32) * 32, 1024),
-        stream=cupy.cuda.get_current_stream(),
-    )
-    n_matches = int(to_host(count)[0])
-    return Matches(pairs[:n_matches], distances[:n_matches])
-
-
-def _words(descriptors: Array) -> DeviceArray:
-    """Contiguous and aligned for 16-byte loads, which a view of a single record is not."""
-    plain = on_device(descriptors)
-    if plain.data.ptr % 16:
-        plain, view = load_cupy().empty(plain.shape, plain.dtype), plain
-        load_cupy().copyto(plain, view)
-    return plain.view(np.uint32)
-
-
-def _two_nearest_on_gpu(queries: DeviceArray, candidates: DeviceArray) -> DeviceArray:
-    """With too few queries to fill the GPU, several blocks share the candidates of each."""
-    cupy = load_cupy()
-    tiles = -(-len(queries) // _TILE)
-    filling = _BLOCKS_PER_MULTIPROCESSOR * device_limits(queries.device.id).multiprocessors
-    shares = min(-(-filling // tiles), -(-len(candidates) // _TILE), _MAX_SHARES)
-    nearest = cupy.empty((shares, len(queries), 3), np.uint32)
-    MODULE.kernel("two_nearest").launch(
-        *(queries, len(queries), candidates, len(candidates), nearest),
-        blocks=(tiles, shares),
-        block=_BLOCK,
-        stream=cupy.cuda.get_current_stream(),
-    )
-    return nearest

@@ -12,26 +12,23 @@ ground, where it would drop the very beads that tell the motion.
 """
 
 from math import prod
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpukernels._checks import as_array, positive_number, require_choice
-from gpukernels.device import Backend, CudaModule, Device, select_backend
-from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy, to_host
+from gpukernels.device import Backend, Device, select_backend
+from gpukernels.device.arrays import Array, to_host
 from gpukernels.sift import checks, contrast
+from gpukernels.sift.cuda_polishing import CudaPixels
 from gpukernels.sift.fitting import MINIMAL_PAIRS, Floats, Model, transform_points
-from gpukernels.sift.gpu_frames import as_bytes, kind_of, on_device
+from gpukernels.sift.scale_space import POLISH_TERMS
 from gpukernels.sift.warping import checked_matrices
 
-MODULE = CudaModule(
-    Path(__file__).with_name("polish.cu"),
-    {name: [()] for name in ("despike", "resample", "sum_products")},
-)
+if TYPE_CHECKING:
+    from gpukernels.sift.cpu_polishing import CpuPixels
 
-_TERMS = 9
 _MAX_STEPS = 20
 _SETTLED_PIXELS = 1e-3
 _FEWEST_PIXELS = 100
@@ -106,10 +103,16 @@ class Polisher:
 
     def __init__(self, model: Model, mask: Array | None, backend: Backend) -> None:
         motions = np.array(_DIRECTIONS[model], float)
-        self._basis = np.zeros((len(motions) + 2, _TERMS - 1))
+        self._basis = np.zeros((len(motions) + 2, POLISH_TERMS - 1))
         self._basis[:-2, :6], self._basis[-2:, 6:] = motions, np.eye(2)
         self._is_rigid = model == "rigid"
-        self._pixels = _CudaPixels(mask) if backend == "gpu" else _CpuPixels(mask)
+        self._pixels: CpuPixels | CudaPixels
+        if backend == "gpu":
+            self._pixels = CudaPixels(mask)
+        else:
+            from gpukernels.sift import cpu_polishing  # Numba takes a while to import.
+
+            self._pixels = cpu_polishing.CpuPixels(mask)
 
     def prepare(self, image: Array) -> Array:
         """A float32 plane without hot pixels, whose bulk has mean 0 and deviation 1."""
@@ -186,71 +189,3 @@ def _correlation(sums: Floats, gain: float) -> float:
     """Of the two images, over the pixels that counted. It is near 0 if only noise did."""
     of_sum = 4 * gain**2 * (sums[6, 6] - sums[6, 7] ** 2 / sums[7, 7])
     return float((of_sum - sums[8, 8]) / (of_sum + sums[8, 8]))
-
-
-class _CpuPixels:
-    def __init__(self, mask: Array | None) -> None:
-        from gpukernels.sift.numba_kernels import polishing
-
-        self._kernels = polishing
-        self._unused = None if mask is None else to_host(mask) == 0
-
-    def despike(self, image: HostArray, centre: float, scale: float) -> HostArray:
-        levels = contrast.grey(image)
-        with np.errstate(over="ignore", invalid="ignore"):
-            levels -= centre
-            levels *= scale
-            levels = np.ascontiguousarray(levels, np.float32)
-        plane = np.full_like(levels, np.nan)
-        self._kernels.despike(levels, plane)
-        if self._unused is not None:
-            plane[self._unused] = np.nan
-        return plane
-
-    def resample(self, plane: HostArray, matrix: Floats, shape: tuple[int, int]) -> HostArray:
-        out = np.empty(shape, np.float32)
-        self._kernels.resample(plane, np.ascontiguousarray(matrix), np.empty(8, np.float32), out)
-        return out
-
-    def sum_products(self, fixed: HostArray, moved: HostArray, *levels: float) -> Floats:
-        terms = np.zeros((_TERMS, -(-fixed.shape[1] // 32) * 32), np.float32)
-        sums = np.zeros((_TERMS, _TERMS))
-        self._kernels.sum_products(fixed, moved, *levels, terms, sums)
-        return sums
-
-
-class _CudaPixels:
-    def __init__(self, mask: Array | None) -> None:
-        self._cupy = load_cupy()
-        usable = on_device(np.ones(1, bool) if mask is None else mask)
-        self._mask = (as_bytes(usable), kind_of(usable.dtype), mask is not None)
-
-    def despike(self, image: Array, centre: float, scale: float) -> DeviceArray:
-        image, plane = on_device(image), self._cupy.empty(image.shape[:2], np.float32)
-        pixels = (as_bytes(image), kind_of(image.dtype), prod(image.shape[2:]), *plane.shape)
-        self._per_pixel("despike", plane, *pixels, centre, scale, *self._mask, plane)
-        return plane
-
-    def resample(self, plane: DeviceArray, matrix: Floats, shape: tuple[int, int]) -> DeviceArray:
-        out = self._cupy.empty(shape, np.float32)
-        self._per_pixel("resample", out, plane, *plane.shape, *matrix[:2].flat, out, *shape)
-        return out
-
-    def sum_products(self, fixed: DeviceArray, moved: DeviceArray, *levels: float) -> Floats:
-        upper = np.triu_indices(_TERMS)
-        rows = self._cupy.empty((len(fixed) - 2, len(upper[0])), np.float32)
-        MODULE.kernel("sum_products").launch(
-            *(fixed, moved, *fixed.shape, *levels, rows),
-            threads=32 * len(rows),
-            block=128,
-            stream=self._cupy.cuda.get_current_stream(),
-        )
-        sums = np.zeros((_TERMS, _TERMS))
-        sums[upper] = to_host(rows).sum(axis=0, dtype=float)
-        return sums
-
-    def _per_pixel(self, name: str, plane: DeviceArray, *arguments: Any) -> None:
-        stream = self._cupy.cuda.get_current_stream()
-        MODULE.kernel(name).launch(
-            *arguments, threads=plane.shape[::-1], block=(32, 8), stream=stream
-        )

@@ -1,4 +1,4 @@
-// Pixels of any real dtype. The dtype is a run-time `kind`, its place in gpu_frames.KINDS: the
+// Pixels of any real dtype. The dtype is a run-time `kind`, its place in cuda_frames.KINDS: the
 // branch is uniform and these kernels wait for memory, so one instance serves all.
 #ifndef GPUKERNELS_SIFT_SAMPLES_CUH
 #define GPUKERNELS_SIFT_SAMPLES_CUH

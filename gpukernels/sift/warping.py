@@ -1,7 +1,6 @@
 """Resample images through a transform, on either back end."""
 
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,16 +8,10 @@ import psutil
 from numpy.typing import ArrayLike
 
 from gpukernels._checks import as_array, whole_number
-from gpukernels.device import CudaModule, Device, select_backend
-from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
-from gpukernels.device.threads import for_each_span, thread_count
-from gpukernels.sift import checks
-from gpukernels.sift.gpu_frames import as_bytes, kind_of, on_device
-
-MODULE = CudaModule(Path(__file__).with_name("warp.cu"), {"warp_frames": [()]})
-
-_MAX_FRAMES_PER_LAUNCH = 65_535
-_PIXELS_WORTH_A_THREAD = 1 << 17
+from gpukernels.device import Device, select_backend
+from gpukernels.device.arrays import Array, HostArray, is_device_array, to_host
+from gpukernels.device.threads import thread_count
+from gpukernels.sift import checks, cuda_warping
 
 
 def warp(image: ArrayLike | Array, matrix: ArrayLike, **options: Any) -> Any:
@@ -76,8 +69,10 @@ def warp_batch(
             "fewer frames."
         )
     if select_backend(device, stack) == "cpu":
-        return _warp_on_cpu(stack, shifted, filler, out_shape, threads)
-    out = _warp_on_gpu(stack, shifted, filler, out_shape)
+        from gpukernels.sift import cpu_warping  # Numba takes a while to import.
+
+        return cpu_warping.warp_frames(stack, shifted, filler, _ceiling(dtype), out_shape, threads)
+    out = cuda_warping.warp_frames(stack, shifted, filler, _ceiling(dtype), out_shape)
     return out if is_device_array(stack) else to_host(out)
 
 
@@ -111,57 +106,3 @@ def _ceiling(dtype: np.dtype[Any]) -> float:
         return 0.0
     top = 1 if dtype.kind == "b" else np.iinfo(dtype).max
     return float(top if float(top) == top else np.nextafter(float(top), 0))
-
-
-def _warp_on_cpu(
-    frames: HostArray, matrices: HostArray, fill: HostArray, shape: tuple[int, ...], threads: int
-) -> HostArray:
-    out = np.empty(shape, fill.dtype)
-    for frame, matrix, target in zip(frames, matrices, out, strict=True):
-        for channel in np.ndindex(shape[3:]):
-            _warp_plane(frame[..., *channel], matrix, fill, target[..., *channel], threads)
-    return out
-
-
-def _warp_plane(
-    image: HostArray, matrix: HostArray, fill: HostArray, target: HostArray, threads: int
-) -> None:
-    from gpukernels.sift.numba_kernels.warping import new_scratch, warp_rows
-
-    # Numba has no float16, and would not round to a boolean.
-    working = np.dtype({"e": "f4", "?": "u1"}.get(fill.dtype.char, fill.dtype.str))
-    pixels = np.require(image, working, ["C", "A"]).view()
-    pixels.flags.writeable = False  # One compiled version then serves all callers.
-    is_plain = target.dtype == working and target.flags.c_contiguous
-    out = target if is_plain else np.empty(target.shape, working)
-    how = (matrix, fill.astype(working), _ceiling(fill.dtype))
-
-    def fill_rows(start: int, stop: int) -> None:
-        warp_rows(pixels, *how, start, stop, *new_scratch(out.shape[1]), out)
-
-    for_each_span(fill_rows, len(out), max(1, _PIXELS_WORTH_A_THREAD // out.shape[1]), threads)
-    if out is not target:
-        target[...] = out
-
-
-def _warp_on_gpu(
-    frames: Array, matrices: HostArray, fill: HostArray, shape: tuple[int, ...]
-) -> Any:
-    cupy, dtype = load_cupy(), fill.dtype
-    out = cupy.empty(shape, dtype)
-    for start in range(0, len(out), _MAX_FRAMES_PER_LAUNCH):
-        part = slice(start, start + _MAX_FRAMES_PER_LAUNCH)
-        pixels = (
-            as_bytes(on_device(frames[part])),
-            kind_of(dtype),
-            dtype.itemsize,
-            prod(shape[3:]),
-        )
-        how = (on_device(matrices[part]), as_bytes(on_device(fill)), _ceiling(dtype))
-        MODULE.kernel("warp_frames").launch(
-            *(*pixels, *frames.shape[1:3], *how, as_bytes(out[part]), *shape[1:3]),
-            threads=(shape[2], shape[1], len(out[part])),
-            block=(32, 8),
-            stream=cupy.cuda.get_current_stream(),
-        )
-    return out

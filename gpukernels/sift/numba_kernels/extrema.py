@@ -5,14 +5,7 @@
 
 from numpy import float32, float64, uint64
 
-from gpukernels._simd import (
-    bits,
-    load,
-    lowest_bit,
-    maximum,
-    minimum,
-    store,
-)
+from gpukernels._simd import bits, load, lowest_bit, maximum, minimum, store
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 from gpukernels.sift.scale_space import (

@@ -9,15 +9,7 @@ from math import ceil, cos, exp, floor, pi, sin
 import numpy as np
 from numpy import float32, int32, uint64
 
-from gpukernels._simd import (
-    absolute,
-    copysign,
-    load,
-    maximum,
-    minimum,
-    sqrt,
-    store,
-)
+from gpukernels._simd import absolute, copysign, load, maximum, minimum, sqrt, store
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 from gpukernels.sift.scale_space import DESCRIPTOR_LENGTH, ORIENTATION_BINS

@@ -2,13 +2,7 @@
 
 from numpy import float32, uint64
 
-from gpukernels._simd import (
-    Lanes,
-    bits,
-    load,
-    lowest_bit,
-    store,
-)
+from gpukernels._simd import Lanes, bits, load, lowest_bit, store
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 from gpukernels.sift.scale_space import DESCRIPTOR_LENGTH

@@ -4,18 +4,11 @@ import numpy as np
 from numpy import float32, uint64
 
 from gpukernels._jit import lean_kernel
-from gpukernels._simd import (
-    Lanes,
-    lane_numbers,
-    load,
-    select,
-    store,
-    total,
-)
+from gpukernels._simd import Lanes, lane_numbers, load, select, store, total
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
+from gpukernels.sift.scale_space import POLISH_TERMS
 
-TERMS = 9
 _SPIKE = 4
 _GAIN_SLACK = 0.4
 # Row p holds the coefficients of fraction**p for the pixels from -2 to 3: a cubic B-spline,
@@ -79,13 +72,13 @@ def sum_products(
 ) -> None:
     """Add the weighted products of each pixel's terms to the upper triangle of `sums`.
 
-    `terms` is scratch for one row: (TERMS, width rounded up to 32), and starts as zeros.
+    `terms` is scratch for one row: (POLISH_TERMS, width rounded up to 32), and starts as zeros.
     """
     height, width = reference.shape
     for y in range(1, height - 1):
         _row_terms(reference, moved, y, float32(gain), float32(offset), float32(noise), terms)
-        for i in range(TERMS):
-            for j in range(i, TERMS):
+        for i in range(POLISH_TERMS):
+            for j in range(i, POLISH_TERMS):
                 products = load(terms, i, 32) * load(terms, j, 32)
                 for x in range(32, width, 32):
                     products += load(terms, (i, x), 32) * load(terms, (j, x), 32)

@@ -2,10 +2,7 @@
 
 from numpy import float32, uint64
 
-from gpukernels._simd import (
-    load,
-    store,
-)
+from gpukernels._simd import load, store
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
 

@@ -1,4 +1,4 @@
-"""Bilinear warping, as in ``warp.cu``. Eight pixels go together, except at the frame's edge."""
+"""Bilinear warping, as in ``warping.cu``. Eight pixels go together, except at the frame's edge."""
 
 from typing import Any
 

@@ -38,13 +38,7 @@ from gpukernels.streamlines.layout import (
     UP_SHIFT,
     Rules,
 )
-from gpukernels.streamlines.numba_kernels.flight import (
-    N_LANES,
-    Flight,
-    enter,
-    leave,
-    settle,
-)
+from gpukernels.streamlines.numba_kernels.flight import N_LANES, Flight, enter, leave, settle
 
 # A sample whose squared length is below this has no direction.
 _VANISHING = 2.0**-80

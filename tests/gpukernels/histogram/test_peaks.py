@@ -9,7 +9,7 @@ from scipy.special import erfc, xlogy
 
 from gpukernels.device.arrays import load_cupy
 from gpukernels.histogram import Axis, FitStatus, fit_peaks, model, peak_model
-from gpukernels.histogram.peaks import MODULE
+from gpukernels.histogram.cuda_peaks import MODULE
 
 AXIS = Axis(100, 100, 200)
 X = AXIS.centers()

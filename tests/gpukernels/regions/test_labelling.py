@@ -68,10 +68,9 @@ def test_frames_of_a_stack_never_connect(device, monkeypatch):
 
 
 def test_threads_share_out_a_stack(monkeypatch):
-    monkeypatch.setattr("gpukernels.regions.cpu.default_threads", lambda: 3)
-    monkeypatch.setattr("gpukernels.regions.cpu._PIXELS_WORTH_A_THREAD", 1)
+    monkeypatch.setattr("gpukernels.regions.cpu_labelling._PIXELS_WORTH_A_THREAD", 1)
     masks = noise((7, 40, 70))
-    for index, mask in zip(label(masks), masks, strict=True):
+    for index, mask in zip(label(masks, threads=3), masks, strict=True):
         assert_matches_scipy(index, mask)
 
 

@@ -1,0 +1,51 @@
+"""Peak fits on the GPU: the host side of ``peaks.cu``."""
+
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpukernels.device import CudaModule
+from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
+from gpukernels.device.signature import cuda_type
+from gpukernels.histogram.counts import COUNT_DTYPES
+from gpukernels.histogram.model import N_OUTPUTS
+
+MODULE = CudaModule(
+    Path(__file__).with_name("peaks.cu"),
+    {"accumulate_bins": product(map(cuda_type, COUNT_DTYPES)), "fit_pixels": [()]},
+)
+
+
+def fit_spectra(
+    counts: Array, bins: slice, settings: tuple[Any, ...], batch_size: int
+) -> tuple[Array, Array]:
+    """The (outputs, pixels) results and the status of each pixel, fitted within `bins`."""
+    cupy, on_device = load_cupy(), is_device_array(counts)
+    n_pixels, n_bins = prod(counts.shape[:-1]), bins.stop - bins.start
+    accumulate = MODULE.kernel("accumulate_bins", cuda_type(counts.dtype.name))
+    fit = MODULE.kernel("fit_pixels")
+    if on_device:
+        rows = cupy.ascontiguousarray(counts).reshape(n_pixels, counts.shape[-1])
+        first_bin = bins.start
+    else:  # only the window crosses the link
+        rows, first_bin = counts[..., bins].reshape(n_pixels, n_bins), 0
+    # Everything is queued on the caller's stream, so CuPy's pool may have it back at any time.
+    stream = cupy.cuda.get_current_stream()
+    results, status = cupy.empty((N_OUTPUTS, n_pixels), np.float64), cupy.empty(n_pixels, np.uint8)
+    running = cupy.empty((n_bins + 1) * min(batch_size, n_pixels), np.float64)
+    for start in range(0, n_pixels, batch_size):
+        batch = rows[start : start + batch_size]
+        if not on_device:
+            batch = cupy.asarray(np.ascontiguousarray(batch, counts.dtype.name))
+        size, pitch = batch.shape
+        accumulate.launch(
+            batch, size, pitch, first_bin, n_bins, running, threads=size, stream=stream
+        )
+        outputs = (start, n_pixels, results, status)
+        fit.launch(
+            running, size, n_bins, *settings, *outputs, threads=size, block=64, stream=stream
+        )
+    return (results, status) if on_device else (to_host(results), to_host(status))

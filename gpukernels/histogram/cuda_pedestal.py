@@ -1,0 +1,53 @@
+"""Dark runs on the GPU: the host side of ``pedestal.cu``."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpukernels.device import CudaModule, Workspace
+from gpukernels.device.arrays import Array, DeviceArray, HostArray, Stream, to_host
+from gpukernels.device.signature import cuda_type
+from gpukernels.device.uploader import BatchUploader
+from gpukernels.histogram.corrections import N_STAGES
+from gpukernels.histogram.counts import FRAME_DTYPES
+
+MODULE = CudaModule(
+    Path(__file__).with_name("pedestal.cu"),
+    {"sum_darks": [*((cuda_type(dtype), "1") for dtype in FRAME_DTYPES), ("u16", str(N_STAGES))]},
+)
+
+
+class CudaSummer:
+    """Holds the sums in device memory."""
+
+    def __init__(
+        self,
+        terms: HostArray,
+        level: HostArray,
+        batch_shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        invalid: float,
+        threads: int,
+    ) -> None:
+        self.workspace = workspace = Workspace()
+        self._terms = workspace.upload(terms, "the sums")
+        self._level = workspace.upload(level, "the scale of the sums")
+        self._invalid = invalid
+        self._kernel = MODULE.kernel("sum_darks", cuda_type(dtype), str(len(terms)))
+        self._uploader = BatchUploader(workspace, batch_shape, dtype, threads)
+
+    def add(self, frames: Array) -> None:
+        """Add a stack of frames to the sums."""
+        self._uploader.put(frames, self._sum)
+
+    def read(self) -> tuple[HostArray, HostArray]:
+        """Host copies of the terms and the levels."""
+        self._uploader.flush(self._sum)
+        with self.workspace.callers_stream():
+            return to_host(self._terms), to_host(self._level)
+
+    def _sum(self, frames: DeviceArray, stream: Stream) -> None:
+        n_pixels = self._level.size
+        arguments = (frames, len(frames), n_pixels, self._invalid, self._terms, self._level)
+        self._kernel.launch(*arguments, threads=n_pixels, block=128, stream=stream)
