@@ -19,7 +19,7 @@ from _harness import (
 from _streamlines import add_dem_option, heights, rows_of_seeds
 
 from gpukernels.device.arrays import Array, load_cupy, to_host
-from gpukernels.streamlines import FlowField, TraceOptions, Tracer, trace
+from gpukernels.streamlines import FlowField, TraceSettings, Tracer, trace
 
 TARGET_BILLION_STEPS_PER_S = 5
 OURS, PEER = "seeds and results on the host", "Numba, all cores"
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     latest: dict[str, Array] = {}
 
     def contender(name: str, given: Array, **settings: Any) -> dict[str, Contender]:
-        tracer = Tracer(field, TraceOptions(), **settings)
+        tracer = Tracer(field, TraceSettings(), **settings)
 
         def run() -> None:
             latest[name] = tracer.trace(given).steps

@@ -41,12 +41,19 @@ def forward_kinematics(
 
     Parameters
     ----------
+    rig
+        The model.
     poses
         (..., 9 + 3J); see `Rig`. A CuPy array gives CuPy results.
     device
         ``"gpu"`` for CuPy's current GPU, ``"cpu"``, or ``"auto"`` for a GPU if one works.
     threads
         CPU threads. The default is ``NUMBA_NUM_THREADS``.
+
+    Returns
+    -------
+    Skeleton
+        With the leading axes of `poses`.
     """
     model, given = model_of(rig), checked_poses(rig, poses)
     engine = open_engine(device, model, None, threads, given)
@@ -94,6 +101,8 @@ def rasterize(
     ----------
     vertices, faces
         (..., V, 3) in the world, and (F, 3) vertex numbers.
+    camera
+        What sees them.
     cull
         Skip the faces that the camera sees clockwise. Only a closed mesh looks the same.
     device, threads

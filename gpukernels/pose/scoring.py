@@ -38,6 +38,8 @@ class Score(NamedTuple):
         an invalid pose.
     n_valid
         The valid pixels of each frame.
+    sigma
+        As given to `score`.
     """
 
     cost: Array
@@ -77,6 +79,8 @@ def score(
 
     Parameters
     ----------
+    rig, camera
+        The model, and what sees it.
     poses
         (P,) or (n, P) for all frames, which are then drawn once; or (frames, n, P).
     frames
@@ -96,6 +100,11 @@ def score(
         As for `forward_kinematics`.
     pass_bytes
         Larger inputs are scored in several passes of about this much working memory.
+
+    Returns
+    -------
+    Score
+        The cost of each pose in each frame.
 
     Examples
     --------

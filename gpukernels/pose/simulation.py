@@ -30,10 +30,21 @@ def simulate_video(
 
     Parameters
     ----------
+    rig, camera, n_frames
+        The model, what sees it, and for how long.
+    scale
+        Of the rig: one factor or three.
     roam
         The animal also walks round a circle of this radius, at 150 mm a second.
     noise, missing
         The standard deviation of each height, and the share of pixels that are NaN.
+    seed
+        Chooses the motion and the noise.
+
+    Returns
+    -------
+    frames, poses
+        (n_frames, rows, cols) float32 and (n_frames, 9 + 3J) float64.
     """
     rng = np.random.default_rng(seed)
     amplitude = np.zeros(rig.pose_length)

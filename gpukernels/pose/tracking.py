@@ -63,13 +63,22 @@ def track(
 
     Parameters
     ----------
+    rig, camera
+        The model, and what sees it.
     frames
         (frames, rows, cols) heights above the floor, with NaN where missing. The arena may be of
         any size. The animal is found on the host, so results are NumPy arrays.
     scale
         One factor or three. By default it comes from `fit_scale`.
+    settings
+        What to fit, and how hard to try.
     device, threads
         As for `forward_kinematics`.
+
+    Returns
+    -------
+    Track
+        The pose, joints, cost and status of each frame.
 
     Examples
     --------

@@ -102,6 +102,11 @@ def sample(
     threads
         CPU threads. The default is ``NUMBA_NUM_THREADS``.
 
+    Returns
+    -------
+    list of Sample
+        One for each request, in order.
+
     Examples
     --------
     >>> found = sample(Guide([[7, 7, 5, 7]]), [Request([(0, 0, 3)], shift=(0, 1))])[0]

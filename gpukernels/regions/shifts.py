@@ -65,6 +65,11 @@ def find_shifts(
     threads
         CPU threads. The default is ``NUMBA_NUM_THREADS``.
 
+    Returns
+    -------
+    Shifts
+        The best shift for each box, and its score.
+
     Examples
     --------
     >>> lines = np.zeros((20, 20), bool)

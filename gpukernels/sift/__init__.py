@@ -2,7 +2,7 @@
 
 from gpukernels.sift.fitting import Fit, fit_transform, transform_points
 from gpukernels.sift.matching import Matches, match
-from gpukernels.sift.plan import SiftPlan
+from gpukernels.sift.plan import MemoryNeed, SiftOptions, SiftPlan
 from gpukernels.sift.polishing import polish
 from gpukernels.sift.records import (
     KEYPOINT,
@@ -12,18 +12,21 @@ from gpukernels.sift.records import (
     to_opencv,
     to_silx,
 )
-from gpukernels.sift.registration import Aligner, Registration, Status
+from gpukernels.sift.registration import Aligner, AlignStatus, Registration, View
 from gpukernels.sift.warping import warp, warp_batch
 
 __all__ = [
     "KEYPOINT",
+    "AlignStatus",
     "Aligner",
     "DeviceKeypoints",
     "Fit",
     "Matches",
+    "MemoryNeed",
     "Registration",
+    "SiftOptions",
     "SiftPlan",
-    "Status",
+    "View",
     "fit_transform",
     "from_opencv",
     "from_silx",
@@ -35,3 +38,5 @@ __all__ = [
     "warp",
     "warp_batch",
 ]
+
+Status = AlignStatus

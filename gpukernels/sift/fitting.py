@@ -64,6 +64,13 @@ def fit_transform(
         ``"translation"``, ``"rigid"``, ``"similarity"``, ``"affine"`` or ``"homography"``.
     threshold
         The largest distance of an inlier, in pixels of the target.
+    seed
+        Chooses RANSAC's samples.
+
+    Returns
+    -------
+    Fit
+        The matrix, and which pairs agree with it.
 
     Examples
     --------

@@ -51,6 +51,13 @@ def match(
         Accept where the nearest distance is below this share of the second nearest.
     mutual
         Also require the point to be the nearest to its match.
+    device, threads
+        As for `SiftPlan`.
+
+    Returns
+    -------
+    Matches
+        The accepted pairs, and their distances.
 
     Examples
     --------

@@ -2,7 +2,7 @@
 
 import threading
 from math import isfinite
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import psutil
@@ -22,6 +22,34 @@ if TYPE_CHECKING:
 
 _MAX_BATCH = 65_535  # CUDA's limit on grid z
 _MAX_SIDE = 1 << 20  # Beyond this, float32 cannot hold a position to a tenth of a pixel.
+
+
+class SiftOptions(TypedDict, total=False):
+    """The keywords that decide an image's keypoints, wherever the detector runs.
+
+    Attributes
+    ----------
+    upsample : default True
+        Double the image first. That finds spots down to a sigma of 1 pixel rather than 2, and so
+        several times the keypoints, in four times the time and memory.
+    root_sift : default False
+        Take the square root of the descriptors (Arandjelović and Zisserman, CVPR 2012), which
+        match better.
+    max_keypoints : default None
+        Keep only the strongest.
+    value_range : default None
+        The values that become grey levels 0 and 255. By default uint8 is used as it is, and other
+        dtypes span percentiles 0.1 to 99.9 of each image, so that hot pixels do no harm.
+    contrast_threshold, edge_threshold : default 0.04 and 10
+        As in OpenCV: the first drops faint keypoints as it rises, the second edges as it falls.
+    """
+
+    upsample: bool
+    root_sift: bool
+    max_keypoints: int | None
+    value_range: tuple[float, float] | None
+    contrast_threshold: float
+    edge_threshold: float
 
 
 class MemoryNeed(NamedTuple):
@@ -44,19 +72,6 @@ class SiftPlan(Closing):
         ``(rows, cols)``, or ``(rows, cols, 3)`` for RGB. A fourth channel is ignored.
     dtype
         Any real dtype. Pixels that are not finite are filled in, and get no keypoint.
-    upsample
-        Double the image first. That finds spots down to a sigma of 1 pixel rather than 2, and so
-        several times the keypoints, in four times the time and memory.
-    root_sift
-        Take the square root of the descriptors (Arandjelović and Zisserman, CVPR 2012), which
-        match better.
-    max_keypoints
-        Keep only the strongest.
-    value_range
-        The values that become grey levels 0 and 255. By default uint8 is used as it is, and other
-        dtypes span percentiles 0.1 to 99.9 of each image, so that hot pixels do no harm.
-    contrast_threshold, edge_threshold
-        As in OpenCV: the first drops faint keypoints as it rises, the second edges as it falls.
     batch_size
         Frames that the GPU works on at once in `keypoints_batch`.
     capacity
@@ -71,6 +86,9 @@ class SiftPlan(Closing):
         The most bytes to plan for. The default is what is free.
     profile
         Record `stage_seconds` on the GPU too.
+    **options
+        `SiftOptions`: ``upsample``, ``root_sift``, ``max_keypoints``, ``value_range``,
+        ``contrast_threshold`` and ``edge_threshold``.
 
     Raises
     ------
@@ -91,12 +109,6 @@ class SiftPlan(Closing):
         shape: tuple[int, ...],
         dtype: DTypeLike,
         *,
-        upsample: bool = True,
-        root_sift: bool = False,
-        max_keypoints: int | None = None,
-        value_range: tuple[float, float] | None = None,
-        contrast_threshold: float = 0.04,
-        edge_threshold: float = 10.0,
         batch_size: int = 1,
         capacity: int | None = None,
         device: Device = "auto",
@@ -104,19 +116,11 @@ class SiftPlan(Closing):
         max_block_size: int | None = None,
         memory_limit: int | None = None,
         profile: bool = False,
+        **options: Unpack[SiftOptions],
     ) -> None:
         self._shape = checks.image_shape(shape)
         self._settings = checked_settings(
-            shape,
-            dtype,
-            upsample=upsample,
-            root_sift=root_sift,
-            max_keypoints=max_keypoints,
-            value_range=value_range,
-            contrast_threshold=contrast_threshold,
-            edge_threshold=edge_threshold,
-            batch_size=batch_size,
-            capacity=capacity,
+            shape, dtype, batch_size=batch_size, capacity=capacity, **options
         )
         self._threads = thread_count(threads)
         self._max_block_size = optional_whole_number("max_block_size", max_block_size, 32) or 1024

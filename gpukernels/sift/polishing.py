@@ -63,16 +63,23 @@ def polish(
 
     Parameters
     ----------
+    reference, image
+        Grey or RGB, of any real dtype.
+    matrix
+        (3, 3), with a last row of 0, 0, 1.
     model
         How the matrix may change. Any but ``"homography"``.
     mask
         Non-zero for the pixels to use, in both images.
     max_shift
         Give up once a corner has moved by this many pixels.
+    device
+        As for `SiftPlan`.
 
     Returns
     -------
-    The better matrix, or None if the images do not settle on one.
+    numpy.ndarray or None
+        The better matrix, or None if the images do not settle on one.
     """
     require_polishable(model)
     start = checked_matrices(to_host(matrix)[None], 1)[0]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gpukernels._checks import as_array, positive_number, require_choice, whole_number
 from gpukernels._closing import Closing
-from gpukernels.device import Device, select_backend
+from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, to_host
 from gpukernels.sift import checks
 from gpukernels.sift.fitting import (
@@ -31,7 +31,7 @@ _CONVINCING_INLIERS = 50
 _LEASH_ERRORS, _LEAST_LEASH_PIXELS = 20, 0.5
 
 
-class Status(IntEnum):
+class AlignStatus(IntEnum):
     """Whether a frame could be registered."""
 
     OK = 0
@@ -53,7 +53,7 @@ class Registration(NamedTuple):
     """
 
     matrix: Floats
-    status: Status
+    status: AlignStatus
     matches: int
     inliers: int
     rms: float
@@ -107,8 +107,10 @@ class Aligner(Closing):
         Refine each fit on the intensities.
     mask
         Non-zero for the pixels to use, in every image.
-    detector
-        Options of `SiftPlan`. Here `root_sift` is on by default.
+    device, threads
+        As for `SiftPlan`.
+    **detector
+        Further arguments of `SiftPlan`. Here `root_sift` is on by default.
 
     Examples
     --------
@@ -142,11 +144,16 @@ class Aligner(Closing):
         self._min_inliers = whole_number("min_inliers", min_inliers, MINIMAL_PAIRS[model])
         self._polish, self._seed = polish, whole_number("seed", seed, 0)
         self._mask = None if mask is None else as_array("mask", mask, missing="0")
-        backend = select_backend(device, mask)
+        self._backend = backend = select_backend(device, mask)
         self._where: dict[str, Any] = {"device": backend, "threads": threads}
         self._detector = {"root_sift": True, **detector}
         self._polisher = Polisher(model if polish else "affine", self._mask, backend)
         self._plan: SiftPlan | None = None
+
+    @property
+    def device(self) -> Backend:
+        """The back end that was chosen: ``"gpu"`` or ``"cpu"``."""
+        return self._backend
 
     def views(self, frames: ArrayLike | Array) -> list[View]:
         """Find the keypoints of a stack of frames, so that `register` can use them many times."""
@@ -166,7 +173,11 @@ class Aligner(Closing):
         fit = self.fit(ours, theirs)
         figures = (len(fit.inliers), int(fit.inliers.sum()), fit.rms)
         if fit.inliers.sum() < self._min_inliers:
-            status = Status.TOO_FEW_INLIERS if self._has_features(theirs) else Status.NO_FEATURES
+            status = (
+                AlignStatus.TOO_FEW_INLIERS
+                if self._has_features(theirs)
+                else AlignStatus.NO_FEATURES
+            )
             return Registration(np.eye(3), status, *figures, polished=False)
         better = None
         if self._polish:
@@ -174,7 +185,7 @@ class Aligner(Closing):
             leash = max(_LEAST_LEASH_PIXELS, _LEASH_ERRORS * _standard_error(fit))
             better = self._polisher.refine(ours.plane, theirs.plane, fit.matrix, leash)
         matrix = fit.matrix if better is None else better
-        return Registration(matrix, Status.OK, *figures, polished=better is not None)
+        return Registration(matrix, AlignStatus.OK, *figures, polished=better is not None)
 
     def fit(self, reference: View, image: View) -> Fit:
         """The fit that `register` starts from, with its pairs of points."""
@@ -189,20 +200,20 @@ class Aligner(Closing):
             return fit
         return self._best(fit, self._pattern_fits(reference, image))
 
+    def close(self) -> None:
+        """Release the detector's buffers. A later call allocates them again."""
+        if self._plan is not None:
+            self._plan.close()
+
+    def _view(self, image: View | ArrayLike | Array) -> View:
+        return image if isinstance(image, View) else self.views(as_array("image", image)[None])[0]
+
     def _has_features(self, view: View) -> bool:
         """Whether an image has enough keypoints or spots to be registered at all."""
         return (
             len(view.points) >= self._min_inliers
             or max(map(len, view.landmarks)) >= self._min_inliers
         )
-
-    def close(self) -> None:
-        """Release the detector's buffers."""
-        if self._plan is not None:
-            self._plan.close()
-
-    def _view(self, image: View | ArrayLike | Array) -> View:
-        return image if isinstance(image, View) else self.views(as_array("image", image)[None])[0]
 
     def _pattern_fits(self, ours: View, theirs: View) -> list[Fit]:
         from gpukernels.sift.spots import fit_pattern

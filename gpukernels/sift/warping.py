@@ -51,6 +51,13 @@ def warp_batch(
         Pixels to add on every side, so that what has drifted out of view is kept.
     shape
         The rows and columns of the output, before the margin. By default, those of a frame.
+    device, threads
+        As for `SiftPlan`.
+
+    Returns
+    -------
+    array
+        (n, rows + 2 margin, cols + 2 margin) and any colours, on the GPU if `frames` is.
     """
     stack = as_array("frames", frames)
     sides, dtype = checks.image_shape(stack.shape[1:]), checks.real_dtype(stack.dtype)

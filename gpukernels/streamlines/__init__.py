@@ -2,25 +2,29 @@
 
 from gpukernels.streamlines.field import FlowField, LazyField
 from gpukernels.streamlines.heights import Filled, fill_depressions
-from gpukernels.streamlines.layout import Status
+from gpukernels.streamlines.layout import LineStatus
 from gpukernels.streamlines.lines import Lines
-from gpukernels.streamlines.options import TraceOptions
 from gpukernels.streamlines.paths import Paths
 from gpukernels.streamlines.seeds import grid_seeds
+from gpukernels.streamlines.settings import Direction, TraceSettings
 from gpukernels.streamlines.streamlines import Streamlines, trace
 from gpukernels.streamlines.tracer import Tracer
 
 __all__ = [
+    "Direction",
     "Filled",
     "FlowField",
     "LazyField",
+    "LineStatus",
     "Lines",
     "Paths",
-    "Status",
     "Streamlines",
-    "TraceOptions",
+    "TraceSettings",
     "Tracer",
     "fill_depressions",
     "grid_seeds",
     "trace",
 ]
+
+Status = LineStatus
+TraceOptions = TraceSettings

@@ -27,7 +27,7 @@ MOMENT_SHIFT = 20
 NEGLIGIBLE = 2.0**-24
 
 
-class Status(IntEnum):
+class LineStatus(IntEnum):
     """Why a line ended."""
 
     EDGE = 0

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpukernels.device.arrays import Array, HostArray
 from gpukernels.streamlines import layout
-from gpukernels.streamlines.layout import ONE, Status
+from gpukernels.streamlines.layout import ONE, LineStatus
 
 #: A line's row, its seed and results, and the temporaries between them.
 BYTES_PER_SEED = 8 * layout.LINE_WORDS + 112
@@ -28,7 +28,7 @@ class Lines:
     end
         ``(n, 2)`` float64: column and row. A bad seed ends where it was given.
     status
-        uint8: a `Status`.
+        uint8: a `LineStatus`.
     """
 
     length: Array
@@ -64,7 +64,7 @@ def start_lines(seeds: HostArray, indices: HostArray, measure: Measure) -> NDArr
         within = (from_corner >= 0) & (from_corner <= n)
         lines[:, column] = np.minimum(np.rint(np.where(within, from_corner, 0) * ONE), n * ONE - 1)
         on_raster &= within
-    lines[:, layout.STATUS] = np.where(on_raster, layout.RUNNING, Status.BAD_SEED)
+    lines[:, layout.STATUS] = np.where(on_raster, layout.RUNNING, LineStatus.BAD_SEED)
     lines[:, layout.INDEX] = indices
     return lines
 
@@ -73,9 +73,9 @@ def finish_lines(lines: HostArray, seeds: HostArray, measure: Measure, out: Line
     """Fill `out` from the rows of lines that have ended."""
     out.status[:], out.steps[:] = lines[:, layout.STATUS], lines[:, layout.STEPS]
     out.length[:] = lines[:, layout.LENGTH] * measure.length_unit
-    out.length[out.status == Status.MAX_LENGTH] = measure.max_length
+    out.length[out.status == LineStatus.MAX_LENGTH] = measure.max_length
     out.end[:] = lines[:, layout.X : layout.Y + 1] / ONE - 0.5
-    bad = out.status == Status.BAD_SEED
+    bad = out.status == LineStatus.BAD_SEED
     out.end[bad] = seeds[bad]
 
 

@@ -11,9 +11,9 @@ from gpukernels.device.arrays import Array, to_host
 from gpukernels.streamlines.checks import as_seeds
 from gpukernels.streamlines.field import FlowField
 from gpukernels.streamlines.lines import Lines
-from gpukernels.streamlines.options import Direction, TraceOptions
 from gpukernels.streamlines.paths import Paths
 from gpukernels.streamlines.seeds import choose, grid_seeds
+from gpukernels.streamlines.settings import Direction, TraceSettings
 from gpukernels.streamlines.tracer import Progress, Tracer
 
 
@@ -95,6 +95,11 @@ def trace(
     tile_size, device, threads, gpu_memory_share
         As for `Tracer`.
 
+    Returns
+    -------
+    Streamlines
+        Each line's length, steps, end and status, and the rasters that the lines add up to.
+
     Examples
     --------
     >>> slope = np.tile(-np.arange(10.0), (4, 1))
@@ -104,7 +109,7 @@ def trace(
     """
     if not isinstance(field, FlowField):
         raise TypeError(f"field must be a FlowField, not {type(field).__name__}; see from_dem.")
-    options, inside = TraceOptions(direction, max_length, step, jitter, rng_seed), field.inside
+    settings, inside = TraceSettings(direction, max_length, step, jitter, rng_seed), field.inside
     seeds = grid_seeds(inside) if seeds is None else as_seeds(seeds)
     count = len(seeds) if n_paths == "all" else whole_number("n_paths", n_paths, 0)
     if area_per_seed is None:
@@ -112,7 +117,7 @@ def trace(
     area = positive_number("area_per_seed", area_per_seed)
     with Tracer(
         field if stop_mask is None else field.with_stop_mask(stop_mask),
-        options,
+        settings,
         sums=bool(sums),
         tile_size=tile_size,
         device=select_backend(device, seeds),

@@ -15,7 +15,7 @@ from gpukernels.streamlines import layout
 from gpukernels.streamlines.checks import as_seeds
 from gpukernels.streamlines.cuda import CudaEngine
 from gpukernels.streamlines.field import FlowField, LazyField
-from gpukernels.streamlines.layout import HALO, LARGEST_WINDOW, Status
+from gpukernels.streamlines.layout import HALO, LARGEST_WINDOW, LineStatus
 from gpukernels.streamlines.lines import (
     RESULT_LAYOUT,
     Lines,
@@ -25,8 +25,8 @@ from gpukernels.streamlines.lines import (
     rasters_from_sums,
     start_lines,
 )
-from gpukernels.streamlines.options import TraceOptions
 from gpukernels.streamlines.paths import UNITS_PER_PIXEL, Paths
+from gpukernels.streamlines.settings import TraceSettings
 from gpukernels.streamlines.tiles import visits
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Tracer(Closing):
 
     Parameters
     ----------
-    field, options
+    field, settings
         Where and how to trace.
     sums
         False skips the sums behind `rasters`. A function gets them instead, after each visit to
@@ -71,7 +71,7 @@ class Tracer(Closing):
     def __init__(
         self,
         field: FlowField | LazyField,
-        options: TraceOptions,
+        settings: TraceSettings,
         *,
         sums: bool | SumsSink = True,
         tile_size: int | None = None,
@@ -83,7 +83,7 @@ class Tracer(Closing):
             raise TypeError(
                 f"field must be a FlowField, not {type(field).__name__}; see FlowField.from_dem."
             )
-        self._rules = rules = options.rules(field.pixel_size, field.has_heights)
+        self._rules = rules = settings.rules(field.pixel_size, field.has_heights)
         threads = thread_count(threads)
         if positive_number("gpu_memory_share", gpu_memory_share) > 1:
             raise ValueError(f"gpu_memory_share must be at most 1, not {gpu_memory_share}.")
@@ -96,7 +96,7 @@ class Tracer(Closing):
         self._totals: HostArray | None = None
         self._results_on_device = False
         unit = length_unit(field.pixel_size)
-        self._measure = Measure(*field.shape, unit, options.max_length or np.inf)
+        self._measure = Measure(*field.shape, unit, settings.max_length or np.inf)
         self.device: Backend = select_backend(device)
         self._open_engine: CpuEngine | CudaEngine | None
         if self.device == "gpu":
@@ -155,7 +155,7 @@ class Tracer(Closing):
         self._advance(lines, False, deltas, _ignore)
         if not np.array_equal(lines[:, layout.STEPS], np.diff(offsets)):
             raise ValueError("These steps are not those of these seeds; leave them out.")
-        bad = lines[:, layout.STATUS] == Status.BAD_SEED
+        bad = lines[:, layout.STATUS] == LineStatus.BAD_SEED
         start[bad] = seeds[bad]
         return Paths(indices, start, offsets, deltas)
 

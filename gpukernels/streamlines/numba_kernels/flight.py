@@ -30,8 +30,8 @@ from gpukernels.streamlines.layout import (
     STATUS,
     STEPS,
     STOP,
+    LineStatus,
     Rules,
-    Status,
     X,
     Y,
 )
@@ -72,7 +72,9 @@ def enter(
     flags = cells[row, col, 1]
     if line[STEPS] == 0:
         if flags & BLOCKED:
-            line[STATUS] = Status.BAD_SEED.value if flags & NO_DATA else Status.STOP_MASK.value
+            line[STATUS] = (
+                LineStatus.BAD_SEED.value if flags & NO_DATA else LineStatus.STOP_MASK.value
+            )
             return False
         line[MARK], line[COUNTDOWN] = cells[row, col, 0] * rules.sign, rules.check_interval
     lanes.x[lane], lanes.y[lane], lanes.flags[lane] = x, y, flags
@@ -105,7 +107,7 @@ def settle(lanes: Flight, lane: int, cells: HostArray, rules: Rules) -> None:
     move_x, move_y = int64(lanes.move_x[lane]), int64(lanes.move_y[lane])
     if move_x == 0 and move_y == 0:
         beside = lanes.flags[lane] >> BESIDE_SHIFT & (BEYOND_EDGE | NO_DATA)
-        dead_end = Status.PIT.value if rules.sign > 0 else Status.PEAK.value
+        dead_end = LineStatus.PIT.value if rules.sign > 0 else LineStatus.PEAK.value
         lanes.status[lane] = _status_at(beside) if beside and rules.check_interval > 0 else dead_end
         return
     obstacle, share, whole = _first_obstacle(cells, lanes.x[lane], lanes.y[lane], move_x, move_y)
@@ -116,7 +118,7 @@ def settle(lanes: Flight, lane: int, cells: HostArray, rules: Rules) -> None:
     piece = int64(np.rint(np.sqrt(across * across + along * along)))
     left = rules.max_length - lanes.length[lane]
     if piece > left or (piece == left and not obstacle):
-        lanes.status[lane] = Status.MAX_LENGTH.value
+        lanes.status[lane] = LineStatus.MAX_LENGTH.value
         move_x, move_y, piece = _part(move_x, left, piece), _part(move_y, left, piece), left
     lanes.move_x[lane], lanes.move_y[lane], lanes.piece[lane] = move_x, move_y, piece
     lanes.room[lane] = min(left, _MOST_ROOM)
@@ -149,8 +151,8 @@ def _first_obstacle(
 @lean_helper
 def _status_at(obstacle: int) -> int:
     if obstacle == STOP:
-        return Status.STOP_MASK.value
-    return Status.EDGE.value if obstacle & BEYOND_EDGE else Status.NODATA.value
+        return LineStatus.STOP_MASK.value
+    return LineStatus.EDGE.value if obstacle & BEYOND_EDGE else LineStatus.NODATA.value
 
 
 @lean_helper

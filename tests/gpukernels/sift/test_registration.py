@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from gpukernels.sift import Aligner, Status, polish
+from gpukernels.sift import Aligner, AlignStatus, polish
 from tests.gpukernels.sift.scenes import (
     beads,
     corner_error,
@@ -76,7 +76,7 @@ def test_sparse_identical_beads_align(count, sigma, noise, tolerance, degrees):
     random, truth = np.random.default_rng(0), motion(SHAPE, degrees, (6.4, -9.3))
     images = (beads(matrix, SHAPE, count, sigma, random, noise) for matrix in (np.eye(3), truth))
     found = Aligner(device="cpu", upsample=False).register(*map(with_hot_pixels, images))
-    assert found.status == Status.OK
+    assert found.status == AlignStatus.OK
     assert corner_error(found.matrix, truth, SHAPE) < tolerance
 
 
@@ -94,11 +94,11 @@ def test_unrelated_images_are_not_registered(model):
     views = [aligner.views(scene[None])[0] for scene in scenes]
     for first, second in zip(views, views[1:] + views[:1], strict=True):
         found = aligner.register(first, second)
-        assert found.status == Status.TOO_FEW_INLIERS
+        assert found.status == AlignStatus.TOO_FEW_INLIERS
         np.testing.assert_array_equal(found.matrix, np.eye(3))
     for blank in (np.zeros(shape), np.full(shape, np.nan)):
-        assert aligner.register(views[0], blank).status == Status.NO_FEATURES
-    assert aligner.register(np.eye(3), np.eye(3)).status == Status.NO_FEATURES
+        assert aligner.register(views[0], blank).status == AlignStatus.NO_FEATURES
+    assert aligner.register(np.eye(3), np.eye(3)).status == AlignStatus.NO_FEATURES
 
 
 def waves(matrix, shape):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpukernels.streamlines import FlowField, Status, grid_seeds, trace
+from gpukernels.streamlines import FlowField, LineStatus, grid_seeds, trace
 from tests.gpukernels.streamlines.reference import hills, length_of
 
 ROW, COL = np.mgrid[:12, :16].astype(float)
@@ -39,7 +39,7 @@ def test_int16_terraces_with_nodata(device):
     dem[[0, -1]] = dem[:, 0] = -32768
     lines = trace(FlowField.from_dem(dem, nodata=-32768), device=device)
     assert len(lines) == 10 * 15
-    assert set(lines.status) == {Status.EDGE, Status.NODATA}
+    assert set(lines.status) == {LineStatus.EDGE, LineStatus.NODATA}
     np.testing.assert_array_equal(np.isnan(lines.sca), dem == -32768)
     at_outlet = (abs(lines.end - (8, 5.5)) >= (6.5, 4)).any(axis=1)
     assert at_outlet.all()
@@ -49,7 +49,12 @@ def test_lines_are_cut_at_a_hole(device):
     dem = -COL
     dem[4:7, 9:11] = np.nan
     lines = trace(FlowField.from_dem(dem), [(2.2, 5), (2.2, 8), (9, 5), (12, 5)], device=device)
-    assert lines.status.tolist() == [Status.NODATA, Status.EDGE, Status.BAD_SEED, Status.EDGE]
+    assert lines.status.tolist() == [
+        LineStatus.NODATA,
+        LineStatus.EDGE,
+        LineStatus.BAD_SEED,
+        LineStatus.EDGE,
+    ]
     np.testing.assert_allclose(lines.length, [6.3, 13.3, 0, 3.5], atol=1e-5)
     np.testing.assert_allclose(lines.end, [(8.5, 5), (15.5, 8), (9, 5), (15.5, 5)], atol=1e-5)
 
@@ -62,11 +67,11 @@ def test_flats_and_lakes_drain_through_their_outlet(device, level, depth):
     dem[6, -1] = level
     seeds = grid_seeds(dem <= level)
     lines = trace(FlowField.from_dem(dem), seeds, device=device)
-    assert (lines.status == Status.EDGE).all()
+    assert (lines.status == LineStatus.EDGE).all()
     assert (abs(lines.end - (11, 6)) <= 0.5).all()
     if depth:
         trapped = trace(FlowField.from_dem(dem, fill=False), seeds, device=device)
-        assert (trapped.status == Status.PIT).all()
+        assert (trapped.status == LineStatus.PIT).all()
 
 
 def test_a_line_of_over_65535_steps_on_a_raster_wider_than_a_window(device):
@@ -80,7 +85,7 @@ def test_a_line_of_over_65535_steps_on_a_raster_wider_than_a_window(device):
 def test_bad_seeds_keep_their_rows(device):
     seeds = np.array([(np.nan, 1), (1, np.inf), (-0.51, 1), (1, 1e30), (-0.5, 11.5), (15.5, -0.5)])
     lines = trace(FlowField.from_dem(-COL), seeds, n_paths="all", device=device)
-    assert lines.status.tolist() == [Status.BAD_SEED] * 4 + [Status.EDGE] * 2
+    assert lines.status.tolist() == [LineStatus.BAD_SEED] * 4 + [LineStatus.EDGE] * 2
     np.testing.assert_allclose(lines.length, [0, 0, 0, 0, 16, 0], atol=2e-5)
     np.testing.assert_array_equal(lines.end[:4], seeds[:4])
     np.testing.assert_array_equal(lines.paths[2], seeds[2:3])
@@ -93,7 +98,7 @@ def test_no_seeds(device):
 
 def test_max_length_shortens_the_last_step(device):
     lines = trace(FlowField.from_dem(-COL, 2), [(1, 1), (14, 1), (13, 1)], "down", 5, device=device)
-    assert lines.status.tolist() == [Status.MAX_LENGTH, Status.EDGE, Status.EDGE]
+    assert lines.status.tolist() == [LineStatus.MAX_LENGTH, LineStatus.EDGE, LineStatus.EDGE]
     short = trace(FlowField.from_dem(-COL, 2), [(1, 1)], "down", 3.3, device=device)
     assert (short.length[0], short.steps[0]) == (3.3, 4)
     np.testing.assert_allclose(short.end, [(2.65, 1)], atol=2e-5)
@@ -103,7 +108,7 @@ def test_no_line_slips_through_a_diagonal_channel(device):
     seeds = np.vstack([np.random.default_rng(0).uniform(0, 4, (30, 2)), [(1, 1), (2, 3), (5, 6)]])
     field = FlowField.from_dem(-(COL + ROW))
     lines = trace(field, seeds, stop_mask=COL + ROW == 11, device=device)
-    assert (lines.status == Status.STOP_MASK).all()
+    assert (lines.status == LineStatus.STOP_MASK).all()
     assert lines.length[-1] == 0
     # Each ends on the staircase that bounds the channel's cells.
     assert (np.floor(lines.end[:-1] + 0.5 - 1e-3).sum(axis=1) <= 10).all()
@@ -115,8 +120,8 @@ def test_no_line_slips_through_a_diagonal_channel(device):
 def test_no_length_is_lost_among_holes(device, direction):
     field = FlowField.from_dem(hills((14, 19), holes=True), (3, 2))
     lines = trace(field, direction=direction, n_paths=20, device=device)
-    assert Status.NODATA in lines.status
-    assert Status.PIT not in lines.status
+    assert LineStatus.NODATA in lines.status
+    assert LineStatus.PIT not in lines.status
     total = np.nansum(lines.sca, dtype=float) * 6
     assert total == pytest.approx(lines.length.sum() * lines.area_per_seed, rel=1e-7)  # float32
     moment = np.nansum(lines.sca * lines.mean_length, dtype=float)
@@ -146,5 +151,5 @@ def test_every_line_on_real_lidar_reaches_the_edge(sample_data):
     assert field.cells_raised / 791_139 == pytest.approx(0.0022, abs=0.00005)
     assert field.largest_rise == pytest.approx(1.26, abs=0.005)
     lines = trace(field, grid_seeds(field.inside)[::37])
-    assert (lines.status == Status.EDGE).all()
+    assert (lines.status == LineStatus.EDGE).all()
     assert lines.length.mean() == pytest.approx(530, rel=0.02)

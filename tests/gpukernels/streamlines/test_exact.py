@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpukernels.streamlines import FlowField, Status, grid_seeds, trace
+from gpukernels.streamlines import FlowField, LineStatus, grid_seeds, trace
 from tests.gpukernels.streamlines.reference import (
     COL,
     CONE,
@@ -29,12 +29,12 @@ def unfilled(dem, pixel_size=1.0):
 @pytest.mark.parametrize(
     ("dem", "seed", "length", "end", "status", "length_error", "end_error"),
     [
-        (PLANE, (20, 30), 180.5, (200.5, 30), Status.EDGE, 0, 0),
-        (TILTED, (20, 30), 208.4234, (200.5, 134.2117), Status.EDGE, 0.001, 0.001),
-        (CONE, (112, 105), 95.875, (200.5, 141.875), Status.EDGE, 0.016, 0.05),
-        (-CONE, (130, 140), 50, (100, 100), Status.PIT, 0.135, 0.34),
-        (SADDLE, (110, 180), 132.2614, (200.5, 107.9602), Status.EDGE, 0.0004, 0.001),
-        (0 * R, (20.2, 30), 0, (20.2, 30), Status.PIT, 0, 1e-5),
+        (PLANE, (20, 30), 180.5, (200.5, 30), LineStatus.EDGE, 0, 0),
+        (TILTED, (20, 30), 208.4234, (200.5, 134.2117), LineStatus.EDGE, 0.001, 0.001),
+        (CONE, (112, 105), 95.875, (200.5, 141.875), LineStatus.EDGE, 0.016, 0.05),
+        (-CONE, (130, 140), 50, (100, 100), LineStatus.PIT, 0.135, 0.34),
+        (SADDLE, (110, 180), 132.2614, (200.5, 107.9602), LineStatus.EDGE, 0.0004, 0.001),
+        (0 * R, (20.2, 30), 0, (20.2, 30), LineStatus.PIT, 0, 1e-5),
     ],
     ids=["plane", "tilted", "cone", "bowl", "saddle", "constant"],
 )
@@ -46,7 +46,7 @@ def test_exact_lines(device, dem, seed, length, end, status, length_error, end_e
 
     up = trace(unfilled(-dem), [seed], "up", sums=False, device=device)
     assert (up.length, up.steps, *up.end[0]) == (down.length, down.steps, *down.end[0])
-    assert up.status[0] == (Status.PEAK if status == Status.PIT else status)
+    assert up.status[0] == (LineStatus.PEAK if status == LineStatus.PIT else status)
 
 
 @pytest.mark.parametrize(("dem", "seed"), [(CONE, (112, 105)), (-CONE, (130, 140))])
@@ -121,7 +121,10 @@ def test_circles_in_a_field_of_vectors(device):
         lines = trace(field, [(35, 20), (20, 20)], direction, 45 * 2.5 * np.pi, device=device)
         np.testing.assert_allclose(lines.end[0], (20, 20 + 15 * turn), atol=0.05)
         assert lines.length.tolist() == [45 * 2.5 * np.pi, 0]
-        assert lines.status.tolist() == [Status.MAX_LENGTH, Status.PIT if turn > 0 else Status.PEAK]
+        assert lines.status.tolist() == [
+            LineStatus.MAX_LENGTH,
+            LineStatus.PIT if turn > 0 else LineStatus.PEAK,
+        ]
 
 
 def test_vectors_are_in_map_units_and_end_where_they_are_missing(device):
@@ -131,4 +134,4 @@ def test_vectors_are_in_map_units_and_end_where_they_are_missing(device):
     lines = trace(field, [(0, 8), (0, 1)], max_length=99, device=device)
     np.testing.assert_allclose(lines.end, [(9.5, 3.25), (3, -0.5)], atol=1e-3)
     np.testing.assert_allclose(lines.length, np.sqrt(2) * np.array([9.5, 3]), atol=1e-3)
-    assert lines.status.tolist() == [Status.NODATA, Status.EDGE]
+    assert lines.status.tolist() == [LineStatus.NODATA, LineStatus.EDGE]

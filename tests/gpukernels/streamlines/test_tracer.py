@@ -9,9 +9,9 @@ from gpukernels.device import GpuMemoryError
 from gpukernels.streamlines import (
     FlowField,
     LazyField,
-    Status,
-    TraceOptions,
+    LineStatus,
     Tracer,
+    TraceSettings,
     cuda,
     grid_seeds,
     layout,
@@ -61,7 +61,7 @@ def test_tiles_change_no_bit(device, field, options):
 def test_a_tile_is_cut_down_to_what_its_lines_can_reach():
     dem, read = hills((200, 300)), []
     lazy = LazyField(dem.shape, (1, 2), lambda *cut: read.append(dem[cut]) or dem[cut])
-    with Tracer(lazy, TraceOptions(max_length=10), sums=False, tile_size=256) as tracer:
+    with Tracer(lazy, TraceSettings(max_length=10), sums=False, tile_size=256) as tracer:
         line = tracer.trace([(100, 100)])
     assert [block.shape for block in read] == [(2 * (5 + 4) + 1, 2 * (10 + 4) + 1)]
     expected = trace(FlowField.from_dem(dem, (1, 2), fill=False), [(100, 100)], max_length=10)
@@ -72,7 +72,7 @@ def test_threads_and_batches_change_no_bit(field):
     seeds = grid_seeds(field.inside, 4)
     whole = trace(field, seeds, jitter=0.5, threads=1)
     assert_same(trace(field, seeds, jitter=0.5, threads=3), whole)
-    with Tracer(field, TraceOptions(jitter=0.5), threads=2) as tracer:
+    with Tracer(field, TraceSettings(jitter=0.5), threads=2) as tracer:
         for start in range(0, len(seeds), 1001):
             lines = tracer.trace(seeds[start : start + 1001], start)
             np.testing.assert_array_equal(lines.end, whole.end[start : start + 1001])
@@ -132,7 +132,7 @@ def test_progress_can_cancel(device, field):
 
 @pytest.mark.parametrize("wrong", [0, 1, 500])
 def test_wrong_step_counts_write_nothing_out_of_bounds(device, field, wrong):
-    tracer = Tracer(field, TraceOptions(), device=device)
+    tracer = Tracer(field, TraceSettings(), device=device)
     with tracer, pytest.raises(ValueError, match="not those of these seeds"):
         tracer.paths([(5, 12)], [0], [wrong])
 
@@ -141,8 +141,8 @@ def test_the_cuda_source_shares_the_layout():
     source = cuda.MODULE.source
     words = re.findall(r"\w+", re.search(r"enum Word \{(.*?)\}", source, re.DOTALL)[1])
     assert [getattr(layout, word) for word in words] == list(range(layout.LINE_WORDS + 1))
-    statuses = re.findall(r"[A-Z_]+", re.search(r"enum Status \{(.*?)\}", source)[1])
-    assert statuses == ["RUNNING", *(status.name for status in Status)]
+    statuses = re.findall(r"[A-Z_]+", re.search(r"enum LineStatus \{(.*?)\}", source)[1])
+    assert statuses == ["RUNNING", *(status.name for status in LineStatus)]
 
 
 @pytest.mark.parametrize(
