@@ -3,7 +3,8 @@
 Going frame by frame would miss the cache on every sample, because each pixel has its own
 counters. So the slots of neighbouring pixels in all frames are collected in a *panel* (it stays
 in cache), and counted a *group* of pixels at a time in scratch (which stays in L1). The output
-is then touched once per pass, and only between each pixel's lowest and highest slot.
+is then touched once per pass, and only between each pixel's lowest and highest slot. Where
+these are close, `narrow` counts faster.
 
 The three entry points differ in how they find a sample's slot. Each counts pixels `start` to
 `stop` of (n, pixels) `frames`, using a panel from `new_panel`.
@@ -12,26 +13,25 @@ Indices are unsigned throughout: Numba then emits no check for negative ones, an
 """
 
 import numpy as np
-from numba import njit
 from numpy import uint64
 
-from gpukernels._intrinsics import prefetch, shift_right
+from gpukernels._jit import inline, kernel
+from gpukernels._simd import CACHE_LINE, WIDTH, prefetch, shift_right
 from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.axis import ShiftRule
 from gpukernels.histogram.counts import INVALID, MAX_FRAMES_PER_PASS, OVERFLOW, UNDERFLOW
+from gpukernels.histogram.numba_kernels import narrow
 
 PANEL_PIXELS = 256
 # Independent counters in flight. Narrow data hits one bin again and again, and a single
 # pixel would wait on its own last store.
-_GROUP_PIXELS = 8
-_CACHE_LINE = 64
+_GROUP_PIXELS = WIDTH
 # Frames lie too far apart for the hardware prefetcher to follow.
 _PREFETCH_FRAMES = 6
 # With fewer frames than n_bins over this, sweeping the scratch costs more than it saves.
 _BINS_PER_FRAME_WORTH_SCRATCH = 16
-
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
-_inline = njit(inline="always", error_model="numpy")
+# With fewer frames for each slot that a pixel spans, reading the planes out costs too much.
+_FRAMES_PER_NARROW_SLOT = 4
 
 
 def frames_per_pass(n_bins: int) -> int:
@@ -42,10 +42,10 @@ def frames_per_pass(n_bins: int) -> int:
 def new_panel(n_frames: int, n_bins: int) -> HostArray:
     """Room for `PANEL_PIXELS` slots a frame, padded so that a column spreads over the cache."""
     dtype = np.dtype(np.uint16 if n_bins + 2 <= np.iinfo(np.uint16).max else np.uint32)
-    return np.zeros((n_frames, PANEL_PIXELS + _CACHE_LINE // dtype.itemsize), dtype)
+    return np.zeros((n_frames, PANEL_PIXELS + CACHE_LINE // dtype.itemsize), dtype)
 
 
-@_kernel
+@kernel
 def count_by_shift(
     frames: HostArray,
     start: int,
@@ -81,7 +81,7 @@ def count_by_shift(
         count_panel(panel, first, width, counts, outside)
 
 
-@_kernel
+@kernel
 def count_by_table(
     frames: HostArray,
     start: int,
@@ -101,7 +101,7 @@ def count_by_table(
         count_panel(panel, first, width, counts, outside)
 
 
-@_kernel
+@kernel
 def count_by_edges(
     frames: HostArray,
     start: int,
@@ -126,7 +126,7 @@ def count_by_edges(
         count_panel(panel, first, width, counts, outside)
 
 
-@_inline
+@inline
 def slots_of_row(
     values: HostArray, width: uint64, edges: HostArray, scale: float, panel: HostArray, frame: int
 ) -> None:
@@ -148,7 +148,7 @@ def slots_of_row(
                 panel[frame, column] = _edges_at_or_below(edges, values[column])
 
 
-@_inline
+@inline
 def _edges_at_or_below(edges: HostArray, value: np.float64) -> int:
     low, high = 0, len(edges)
     while low < high:
@@ -160,18 +160,18 @@ def _edges_at_or_below(edges: HostArray, value: np.float64) -> int:
     return low
 
 
-@_inline
+@inline
 def prefetch_ahead(frames: HostArray, frame: int, first: int) -> None:
     """Start loading a panel's samples of a later frame."""
     row = uint64(frames.ctypes.data) + uint64(frame + uint64(_PREFETCH_FRAMES)) * uint64(
         frames.strides[0]
     )
     address = row + uint64(first * frames.itemsize)
-    for offset in range(0, PANEL_PIXELS * frames.itemsize + 1, _CACHE_LINE):
+    for offset in range(0, PANEL_PIXELS * frames.itemsize + 1, CACHE_LINE):
         prefetch(address + uint64(offset))
 
 
-@_kernel
+@kernel
 def count_panel(
     panel: HostArray, first: int, width: int, counts: HostArray, outside: HostArray
 ) -> None:
@@ -181,48 +181,85 @@ def count_panel(
         _count_directly(panel, first, width, counts, outside)
         return
     # An odd number of cache lines a row spreads the same slot of each over the cache sets.
-    slots_per_line = _CACHE_LINE // 4
-    pitch = (-(-(n_bins + 3) // slots_per_line) | 1) * slots_per_line
+    slots_per_line = CACHE_LINE // 4
+    pitch = (-(-(n_bins + 3 + narrow.WINDOW) // slots_per_line) | 1) * slots_per_line
     # 16 bits would hold a pass, but adding to them in memory is slower, by up to a third in all.
     scratch = np.zeros((_GROUP_PIXELS, pitch), np.uint32)
-    begins, ends = _bins_in_use(panel, n_bins)
+    planes = np.empty(narrow.PLANES_SHAPE, np.int32)
+    lowest, highest = _slots_in_use(panel)
 
+    # A last, short group also counts stale columns, which are dropped below.
     for group in range(0, width, _GROUP_PIXELS):
-        for turn in range(_GROUP_PIXELS):
-            # The memory bus is idle while we count, so fetch each pixel's output in turn.
-            row = uint64(counts.ctypes.data) + uint64((first + group + turn) * counts.strides[0])
-            ahead = row + uint64(begins[group + turn] * counts.itemsize)
-            last = row + uint64(ends[group + turn] * counts.itemsize)
-            share = n_frames * turn // _GROUP_PIXELS, n_frames * (turn + 1) // _GROUP_PIXELS
-            for frame in range(uint64(share[0]), uint64(share[1])):
-                prefetch(min(ahead, last))
-                ahead += uint64(_CACHE_LINE)
-                # A last, short group also counts stale columns, which are dropped below.
-                for lane in range(uint64(_GROUP_PIXELS)):
-                    scratch[lane, panel[frame, uint64(group) + lane]] += np.uint32(1)
+        span = 0
+        for column in range(group, group + _GROUP_PIXELS):
+            span = max(span, highest[column] + 1 - lowest[column])
+        if span <= min(narrow.WINDOW, n_frames // _FRAMES_PER_NARROW_SLOT):
+            for column in range(group, group + _GROUP_PIXELS):
+                ahead, last = _output_of(counts, first, column, lowest, highest)
+                for address in range(ahead, last + uint64(CACHE_LINE), uint64(CACHE_LINE)):
+                    prefetch(address)
+            narrow.count_narrow(panel, group, lowest, span, planes, scratch)
+        else:
+            _count_group(panel, first, group, lowest, highest, counts, scratch)
         for column in range(group, min(group + _GROUP_PIXELS, width)):
             own, pixel = uint64(column - group), uint64(first + column)
-            _move_bins(scratch, own, uint64(begins[column]), uint64(ends[column]), counts, pixel)
+            begin, end = _bins_of(lowest[column], highest[column], n_bins)
+            _move_bins(scratch, own, begin, end, counts, pixel)
             for kind, slot in ((UNDERFLOW, 0), (OVERFLOW, n_bins + 1), (INVALID, n_bins + 2)):
                 outside[kind, pixel] += scratch[own, slot]
                 scratch[own, slot] = 0
 
 
-@_inline
-def _bins_in_use(panel: HostArray, n_bins: int) -> tuple[HostArray, HostArray]:
-    """For each column, the first bin that it hits and the one after its last."""
+@inline
+def _count_group(
+    panel: HostArray,
+    first: int,
+    group: int,
+    lowest: HostArray,
+    highest: HostArray,
+    counts: HostArray,
+    scratch: HostArray,
+) -> None:
+    """The memory bus is idle while we count, so each pixel's output is fetched in turn."""
+    n_frames = len(panel)
+    for turn in range(_GROUP_PIXELS):
+        ahead, last = _output_of(counts, first, group + turn, lowest, highest)
+        share = n_frames * turn // _GROUP_PIXELS, n_frames * (turn + 1) // _GROUP_PIXELS
+        for frame in range(uint64(share[0]), uint64(share[1])):
+            prefetch(min(ahead, last))
+            ahead += uint64(CACHE_LINE)
+            for lane in range(uint64(_GROUP_PIXELS)):
+                scratch[lane, panel[frame, uint64(group) + lane]] += np.uint32(1)
+
+
+@inline
+def _slots_in_use(panel: HostArray) -> tuple[HostArray, HostArray]:
+    """The lowest and the highest of each column."""
     lowest, highest = panel[0].copy(), panel[0].copy()
     for frame in range(uint64(len(panel))):
         for column in range(uint64(PANEL_PIXELS)):
             lowest[column] = min(lowest[column], panel[frame, column])
             highest[column] = max(highest[column], panel[frame, column])
-    begins, ends = np.empty(PANEL_PIXELS, np.int64), np.empty(PANEL_PIXELS, np.int64)
-    for index in range(PANEL_PIXELS):
-        begins[index], ends[index] = max(lowest[index] - 1, 0), min(highest[index], n_bins)
-    return begins, ends
+    return lowest, highest
 
 
-@_inline
+@inline
+def _bins_of(lowest: int, highest: int, n_bins: int) -> tuple[uint64, uint64]:
+    """The first bin among these slots, and the one after the last."""
+    return uint64(max(lowest - 1, 0)), uint64(min(highest, n_bins))
+
+
+@inline
+def _output_of(
+    counts: HostArray, first: int, column: int, lowest: HostArray, highest: HostArray
+) -> tuple[uint64, uint64]:
+    """The addresses between which a column will add to `counts`."""
+    begin, end = _bins_of(lowest[column], highest[column], counts.shape[1])
+    row = uint64(counts.ctypes.data) + uint64((first + column) * counts.strides[0])
+    return row + begin * uint64(counts.itemsize), row + end * uint64(counts.itemsize)
+
+
+@inline
 def _move_bins(
     scratch: HostArray, lane: uint64, begin: uint64, end: uint64, counts: HostArray, pixel: uint64
 ) -> None:
@@ -234,7 +271,7 @@ def _move_bins(
         scratch[lane, slot] = 0
 
 
-@_kernel
+@kernel
 def _count_directly(
     panel: HostArray, first: int, width: int, counts: HostArray, outside: HostArray
 ) -> None:
