@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
-from gpuflow.jobs.paint.cartoon import PAPER, Cartoon, cartoon
+from gpuflow.jobs.paint.simulation import PAPER, Cartoon, cartoon
 from gpukernels.device.arrays import HostArray
 
 _BLACK = (0, 0, 0, 255)

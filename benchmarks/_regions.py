@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.jobs.paint.cartoon import cartoon
+from gpuflow.jobs.paint.simulation import cartoon
 from gpukernels.device.arrays import HostArray
 
 LINE_ART, NOISE = "line art", "50% noise"

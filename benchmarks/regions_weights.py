@@ -13,13 +13,13 @@ from _harness import argument_parser
 from scipy.optimize import minimize
 
 from gpuflow.jobs.paint import weights
-from gpuflow.jobs.paint.cartoon import Cartoon
 from gpuflow.jobs.paint.closing import find_territories
 from gpuflow.jobs.paint.ink import read_ink
 from gpuflow.jobs.paint.keys import common_palette, read_key
 from gpuflow.jobs.paint.matching import Match
 from gpuflow.jobs.paint.pairing import N_CANDIDATES, Candidates, compare
 from gpuflow.jobs.paint.sheet import Graph, Sheet
+from gpuflow.jobs.paint.simulation import Cartoon
 from gpukernels.device.arrays import HostArray
 from gpukernels.regions import Session
 

@@ -20,17 +20,19 @@ from gpuflow.errors import (
 from gpukernels import __version__
 
 if TYPE_CHECKING:
+    from gpuflow import simulate
     from gpuflow.io.exporters import export
     from gpuflow.io.readers import open_frames
     from gpuflow.io.result import open_result
     from gpuflow.io.rigs import load_rig
     from gpuflow.jobs.custom import map_frames, reduce_frames
-    from gpuflow.jobs.histogram import fit_peaks, measure_pedestal, pixel_histogram
+    from gpuflow.jobs.histogram import BadPixel, fit_peaks, measure_pedestal, pixel_histogram
     from gpuflow.jobs.ingest import ingest
-    from gpuflow.jobs.paint import label_regions, paint_frames
+    from gpuflow.jobs.paint import Doubt, label_regions, paint_frames
     from gpuflow.jobs.pose import score_poses, track_pose
     from gpuflow.jobs.sift import align_stack, find_keypoints, frame_keypoints, warp_stack
     from gpuflow.jobs.streamlines import (
+        HillslopeStatus,
         measure_hillslopes,
         streamline_paths,
         streamline_summary,
@@ -39,12 +41,17 @@ if TYPE_CHECKING:
     from gpuflow.plots import plot
     from gpuflow.runtime import Plan, RunOptions
     from gpuflow.runtime.submission import Submission, submit
+    from gpukernels.device import DeviceError
 
 __all__ = [
+    "BadPixel",
     "ClusterError",
     "DamagedDataError",
+    "DeviceError",
+    "Doubt",
     "GpuflowError",
     "GpuflowWarning",
+    "HillslopeStatus",
     "InputError",
     "MissingExtraError",
     "Plan",
@@ -71,6 +78,7 @@ __all__ = [
     "plot",
     "reduce_frames",
     "score_poses",
+    "simulate",
     "streamline_paths",
     "streamline_summary",
     "submit",
@@ -80,42 +88,40 @@ __all__ = [
 ]
 
 # Imported when first used: Dask, Numba and xarray take seconds that `gpuflow --help` should not.
-_MODULES = {
-    "export": "io.exporters",
-    "open_frames": "io.readers",
-    "open_result": "io.result",
-    "load_rig": "io.rigs",
-    "map_frames": "jobs.custom",
-    "reduce_frames": "jobs.custom",
-    "fit_peaks": "jobs.histogram",
-    "measure_pedestal": "jobs.histogram",
-    "pixel_histogram": "jobs.histogram",
-    "ingest": "jobs.ingest",
-    "label_regions": "jobs.paint",
-    "paint_frames": "jobs.paint",
-    "score_poses": "jobs.pose",
-    "track_pose": "jobs.pose",
-    "align_stack": "jobs.sift",
-    "find_keypoints": "jobs.sift",
-    "frame_keypoints": "jobs.sift",
-    "warp_stack": "jobs.sift",
-    "measure_hillslopes": "jobs.streamlines",
-    "streamline_paths": "jobs.streamlines",
-    "streamline_summary": "jobs.streamlines",
-    "trace_streamlines": "jobs.streamlines",
-    "plot": "plots",
-    "Plan": "runtime",
-    "RunOptions": "runtime",
-    "Submission": "runtime.submission",
-    "submit": "runtime.submission",
+_LAZY = {
+    "gpuflow.io.exporters": ["export"],
+    "gpuflow.io.readers": ["open_frames"],
+    "gpuflow.io.result": ["open_result"],
+    "gpuflow.io.rigs": ["load_rig"],
+    "gpuflow.jobs.custom": ["map_frames", "reduce_frames"],
+    "gpuflow.jobs.histogram": ["BadPixel", "fit_peaks", "measure_pedestal", "pixel_histogram"],
+    "gpuflow.jobs.ingest": ["ingest"],
+    "gpuflow.jobs.paint": ["Doubt", "label_regions", "paint_frames"],
+    "gpuflow.jobs.pose": ["score_poses", "track_pose"],
+    "gpuflow.jobs.sift": ["align_stack", "find_keypoints", "frame_keypoints", "warp_stack"],
+    "gpuflow.jobs.streamlines": [
+        "HillslopeStatus",
+        "measure_hillslopes",
+        "streamline_paths",
+        "streamline_summary",
+        "trace_streamlines",
+    ],
+    "gpuflow.plots": ["plot"],
+    "gpuflow.runtime": ["Plan", "RunOptions"],
+    "gpuflow.runtime.submission": ["Submission", "submit"],
+    "gpukernels.device": ["DeviceError"],
 }
+
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
-            raise AttributeError(f"module 'gpuflow' has no attribute {name!r}")
-        return getattr(import_module(f"gpuflow.{_MODULES[name]}"), name)
+        if name == "simulate":
+            return import_module("gpuflow.simulate")
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module 'gpuflow' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -158,3 +158,11 @@ sys.exit(gpuflow.cli.main(["ingest", "frames.tif", "tiff.zarr"]))
 def test_a_dry_run_for_a_gpu_itemises_its_memory(command):
     _, plan, _ = command(*HISTOGRAM, "--dry-run", "--device", "gpu")
     assert "two batches of frames" in plan.partition("GPU memory")[2]
+
+
+def test_a_small_job_imports_neither_xarray_nor_the_dashboard():
+    job = f"gpuflow.cli.main({list(map(str, HISTOGRAM))})"
+    code = f"import sys, gpuflow.cli; {job}; print(*sys.modules)"
+    imported = set(python("-c", code, check=True).stdout.split())
+    assert "numba" in imported
+    assert not imported & {"bokeh", "matplotlib", "pandas", "xarray"}

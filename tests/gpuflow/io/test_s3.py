@@ -17,7 +17,8 @@ from PIL import Image
 from zarr.core.sync import sync
 
 import gpuflow
-from gpuflow.io.tables import read_table, write_table
+from gpuflow.io.exporters.tables import write_table
+from gpuflow.io.tables import read_table
 from gpuflow.runtime import run
 from tests.gpuflow.helpers import assert_histogram, python, random_frames, write_zarr
 from tests.gpuflow.io.raw_sets import write_raw_set

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuflow.errors import InputError
-from gpuflow.io.tables import column_names, read_table, write_table
+from gpuflow.io.exporters.tables import write_table
+from gpuflow.io.tables import column_names, read_table
 
 CLEAN = [[1.5, -2.0], [1234.25, 4.0]]
 

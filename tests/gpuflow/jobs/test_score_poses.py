@@ -8,6 +8,7 @@ from scipy.special import logsumexp
 
 import gpuflow
 from gpuflow.errors import GpuflowWarning, InputError, ResultConflictError
+from gpuflow.io.readers.memory import ArraySource
 from gpuflow.jobs.pose import score_job, score_poses, track_pose
 from gpukernels.pose import HeightCamera, make_rodent, render, score
 from tests.gpuflow.helpers import write_zarr
@@ -51,7 +52,7 @@ def test_chunks_and_workers_change_no_bit(tmp_path, threaded_cluster):
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_a_long_video_is_mapped_to_the_same_bits(tmp_path, monkeypatch, shared):
+def test_a_long_video_is_mapped_to_the_same_bits(tmp_path, monkeypatch, shared, threaded_cluster):
     frames = write_zarr(tmp_path / "frames", FRAMES, (2, 14, 17))
     poses = np.tile(POSES, (2, 1)) if shared else POSES.reshape(5, 140, 24)
     monkeypatch.setattr(score_job, "_FRAMES_PER_DRAWING", 1)
@@ -60,6 +61,11 @@ def test_a_long_video_is_mapped_to_the_same_bits(tmp_path, monkeypatch, shared):
     mapped = run(frames, tmp_path / "mapped", poses=poses, table=True)
     assert (reduced.tasks, mapped.tasks) == (3, 1)
     assert all(np.array_equal(reduced[name], mapped[name]) for name in ARRAYS)
+
+    monkeypatch.setattr(ArraySource, "__getstate__", None)  # Workers must read a shared copy.
+    with threaded_cluster(2) as client:
+        spread = run(frames, tmp_path / "spread", poses=poses, table=True, client=client)
+    assert all(np.array_equal(reduced[name], spread[name]) for name in ARRAYS)
 
 
 def test_huge_inputs_are_planned_without_being_read(tmp_path):

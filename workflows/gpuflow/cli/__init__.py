@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 
 from gpuflow import GpuflowError, GpuflowWarning, __version__
 from gpuflow._families import FAMILIES
@@ -57,8 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="gpuflow", description="Heavy imaging jobs on every GPU you have.")
     parser.add_argument("--version", action="version", version=f"gpuflow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    names = [f"gpuflow.cli.workflows.{name}" for name in ("ingest", *FAMILIES)]
-    workflows = [import_module(name) for name in names if find_spec(name)]
+    workflows = [import_module(f"gpuflow.cli.workflows.{name}") for name in ("ingest", *FAMILIES)]
     for module in (*workflows, results, devices, demo):
         module.add_commands(commands)
     return parser

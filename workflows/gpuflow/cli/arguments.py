@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Callable
 from contextvars import copy_context
+from inspect import signature
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import gpuflow
@@ -27,6 +28,15 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Exit with status 2."""
         self.exit(2, f"gpuflow: error: {message}; see '{self.prog} --help'.\n")
+
+
+def add_job(
+    commands: Commands, name: str, command: Command, add_arguments: Callable[[Any], None]
+) -> None:
+    """Add a command that runs a job, with its own arguments and then those of every job."""
+    parser = add_command(commands, name, command)
+    add_arguments(parser)
+    _add_run_options(parser)
 
 
 def add_command(commands: Commands, name: str, command: Command) -> argparse.ArgumentParser:
@@ -73,8 +83,7 @@ def add_device_and_workers(parser: "argparse._ActionsContainer") -> None:
     )
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
-    """The options of every job."""
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running")
     add_device_and_workers(group)
     add = group.add_argument
@@ -90,7 +99,6 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--checkpoint-every",
         type=float,
-        default=60.0,
         metavar="SECONDS",
         help="how often tasks save their work (default: 60)",
     )
@@ -101,14 +109,29 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run_job(
-    job: Callable[..., object], source: object, arguments: argparse.Namespace, **parameters: Any
+    job: Callable[..., object], source: object, arguments: argparse.Namespace, **converted: Any
 ) -> None:
-    """Call a workflow's function with the options that `add_run_options` described."""
+    """Call a workflow's function with the arguments that are named like its keywords.
+
+    Those that were not given keep the function's defaults. `converted` ones take precedence.
+    """
     from gpuflow.runtime.submission import CURRENT, Controls
 
-    options = {k: v for k, v in vars(arguments).items() if k in gpuflow.RunOptions.__annotations__}
+    own = [p.name for p in signature(job).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    keywords = {*own, *gpuflow.RunOptions.__annotations__}
+    given = {
+        k: value for k, value in vars(arguments).items() if k in keywords and value is not None
+    }
     context = copy_context()
     context.run(CURRENT.set, Controls(opens_result=False))
-    outcome = context.run(job, source, arguments.out, **parameters, **options)
+    outcome = context.run(job, source, arguments.out, **given | converted)
     if arguments.dry_run:
         print(outcome)
+
+
+def number_or_text(text: str) -> float | str:
+    """For an argument that may also be a file or a word."""
+    try:
+        return float(text)
+    except ValueError:
+        return text

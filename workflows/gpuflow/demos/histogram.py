@@ -7,8 +7,7 @@ import numpy as np
 
 import gpuflow
 from gpuflow.demos import confirm
-from gpuflow.jobs.histogram import BadPixel, fit_peaks, measure_pedestal, pixel_histogram
-from gpuflow.jobs.histogram.simulation import CU_K_ALPHA, Detector
+from gpuflow.simulate import CU_K_ALPHA, Detector
 
 _SHAPE = (10_000, 64, 96)
 _N_DARKS = 1000
@@ -33,9 +32,9 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     for run, store in ((detector.darks(_N_DARKS), darks), (frames, stack)):
         gpuflow.ingest(run, store, chunks=500, workers=0, overwrite=True, quiet=True)
 
-    measure_pedestal(darks, pedestal, **options)
-    pixel_histogram(stack, histogram, pedestal=pedestal, **_BINS, **options)
-    fit_peaks(histogram, fit, window=_WINDOW, energy=CU_K_ALPHA, **options)
+    gpuflow.measure_pedestal(darks, pedestal, **options)
+    gpuflow.pixel_histogram(stack, histogram, pedestal=pedestal, **_BINS, **options)
+    gpuflow.fit_peaks(histogram, fit, window=_WINDOW, energy=CU_K_ALPHA, **options)
 
     _check_counts(frames, _read(pedestal, "pedestal"), _read(histogram, "counts"))
     healthy = detector.faults == 0
@@ -47,7 +46,7 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     bad = _read(fit, "bad_pixels")
     planted = ", ".join(
         f"{np.count_nonzero(detector.faults == kind)} {kind.name}".lower()
-        for kind in (BadPixel.DEAD, BadPixel.HOT, BadPixel.NOISY)
+        for kind in (gpuflow.BadPixel.DEAD, gpuflow.BadPixel.HOT, gpuflow.BadPixel.NOISY)
     )
     confirm(
         np.array_equal(bad & detector.faults, detector.faults) and not bad[healthy].any(),

@@ -5,9 +5,8 @@ from typing import Any
 
 import gpuflow
 from gpuflow.demos import confirm
-from gpuflow.jobs.paint import paint_frames
 from gpuflow.jobs.paint.accuracy import accuracy
-from gpuflow.jobs.paint.cartoon import cartoon
+from gpuflow.simulate import cartoon
 
 _N_DRAWINGS = 6
 
@@ -17,7 +16,7 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     out = folder / "painted.zarr"
     print(f"Drawing a cut of {_N_DRAWINGS} drawings, with the first as its key.", flush=True)
     lines, truth = cartoon(_N_DRAWINGS, (480, 560), seed=101)
-    paint_frames(lines, out, keys={1: truth[0]}, **options)
+    gpuflow.paint_frames(lines, out, keys={1: truth[0]}, **options)
 
     painted = gpuflow.open_result(out)["painted"].compute(scheduler="synchronous").to_numpy()
     found = accuracy(lines[1:], painted[1:], truth[1:])

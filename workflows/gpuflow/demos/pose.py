@@ -7,7 +7,6 @@ import numpy as np
 
 import gpuflow
 from gpuflow.demos import confirm
-from gpuflow.jobs.pose import track_pose
 from gpukernels.pose import HeightCamera, make_rodent, simulate_video, skin
 
 _N_FRAMES = 96
@@ -28,7 +27,7 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     np.savez(rig_file, allow_pickle=False, **rig.arrays())
 
     size = _CAMERA.pixel_size
-    track_pose(video, out, rig=rig_file, pixel_size=size, segment=24, overlap=2, **options)
+    gpuflow.track_pose(video, out, rig=rig_file, pixel_size=size, segment=24, overlap=2, **options)
     found = gpuflow.open_result(out)["pose"].to_numpy()
     error = np.linalg.norm(skin(rig, found, device="cpu") - skin(rig, poses, device="cpu"), axis=-1)
     confirm(

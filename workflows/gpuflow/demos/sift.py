@@ -8,9 +8,7 @@ import numpy as np
 
 import gpuflow
 from gpuflow.demos import confirm
-from gpuflow.errors import GpuflowWarning
-from gpuflow.jobs.sift import align_stack
-from gpuflow.jobs.sift.simulation import drifting_frames
+from gpuflow.simulate import drifting_frames
 
 _N_FRAMES, _SIDE = 40, 256
 _BLANK_FRAME = 17
@@ -25,8 +23,8 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     frames[_BLANK_FRAME] = 0
     gpuflow.ingest(frames, stack, chunks=5, workers=0, overwrite=True, quiet=True)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "1 of .* could not be registered", GpuflowWarning)
-        align_stack(stack, out, polish=True, **options)
+        warnings.filterwarnings("ignore", "1 of .* could not be registered", gpuflow.GpuflowWarning)
+        gpuflow.align_stack(stack, out, polish=True, **options)
 
     result = gpuflow.open_result(out)
     good = np.asarray(result["status"]) == 0

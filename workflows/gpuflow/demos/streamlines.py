@@ -8,7 +8,6 @@ from matplotlib.cbook import get_sample_data
 
 import gpuflow
 from gpuflow.demos import confirm
-from gpuflow.jobs.streamlines import streamline_summary, trace_streamlines
 
 # The DEM's cells are 3 arc seconds a side. At 36.6 degrees north that is, in metres:
 _PIXEL_SIZE = (74.5, -92.5)
@@ -22,11 +21,11 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     rows, cols = dem.shape
     print(f"Tracing from each of the {rows} x {cols} cells of a DEM of Tennessee.", flush=True)
     out, picture = folder / "streamlines.zarr", folder / "streamlines.png"
-    trace_streamlines(dem, out, pixel_size=_PIXEL_SIZE, **options)
+    gpuflow.trace_streamlines(dem, out, pixel_size=_PIXEL_SIZE, **options)
 
     result = gpuflow.open_result(out)
     confirm(
-        streamline_summary(result).loc["down", "edge"] == dem.size,
+        gpuflow.streamline_summary(result).loc["down", "edge"] == dem.size,
         f"All {dem.size:,} downslope lines reach the edge.",
     )
     confirm(

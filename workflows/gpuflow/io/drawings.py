@@ -26,12 +26,12 @@ from gpuflow.io.readers.listing import (
     name_of,
     not_found,
 )
+from gpuflow.io.readers.zarr_store import METADATA_FILES
 from gpuflow.io.source import Region, Source, Stamp
 
 KeysLike: TypeAlias = PathLike | Sequence[PathLike] | Mapping[int, Any]
 
 _PICTURES = ("PNG", "TGA", "TIFF", "BMP", "JPEG")
-_ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 _LAST_NUMBER = re.compile(r"([0-9]+)[^0-9]*$")
 _MOST_DIGITS = 18
 
@@ -62,7 +62,7 @@ class Drawing:
 
     def read(self) -> NDArray[np.uint8]:
         """(rows, cols, 4) RGBA."""
-        pixels = np.atleast_3d(self.source.fetch((slice(self.frame, self.frame + 1),))[0])
+        pixels = np.atleast_3d(self.source.frame(self.frame))
         if pixels.dtype != np.uint8:
             pixels = np.rint(pixels * np.float32(255 if pixels.dtype == bool else 1 / 257))
         if pixels.shape[2] == 4:
@@ -106,8 +106,7 @@ class Drawings(Source):
     def stamps(self, region: Region) -> Iterator[Stamp]:
         """The state of each drawing."""
         for item in self.items[region[0]]:
-            frame = slice(item.frame, item.frame + 1)
-            yield from item.source.stamps((frame, *item.source.whole[1:]))
+            yield from item.source.frame_stamps(item.frame)
 
     def fingerprint(self) -> dict[str, Any]:
         """Adds a hash of the numbers and of where each drawing comes from."""
@@ -209,7 +208,7 @@ def _pictures_in(folder: str) -> list[tuple[str, str]]:
     found = entries(folder)
     if pictures := [("", file) for file in found if _is_picture(file)]:
         return pictures
-    if _ZARR_MARKS & set(map(name_of, found)) or kind_of(f"{folder}/.zarray"):
+    if set(METADATA_FILES) & set(map(name_of, found)) or kind_of(f"{folder}/.zarray"):
         return []
     cuts = [entry for entry in found if kind_of(entry) == "directory"]
     return [(name_of(cut), file) for cut in cuts for file in entries(cut) if _is_picture(file)]

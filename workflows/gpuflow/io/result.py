@@ -301,6 +301,17 @@ def as_dataset(result: "xr.Dataset | PathLike") -> "xr.Dataset":
     return open_result(result) if isinstance(result, str | os.PathLike) else result
 
 
+def values_of(array: "xr.DataArray") -> NDArray[Any]:
+    """Read an array on threads, even if there is a cluster, whose workers may be busy."""
+    return array.compute(scheduler="threads").to_numpy()
+
+
+def flag_names(statuses: "xr.DataArray") -> NDArray[Any]:
+    """The name of each status in an array that has `flag_attributes`."""
+    names = np.array(statuses.attrs["flag_meanings"].split(), object)
+    return np.asarray(names[np.searchsorted(statuses.attrs["flag_values"], values_of(statuses))])
+
+
 @contextmanager
 def naming_damage(result: "xr.Dataset") -> Iterator[None]:
     """If reading fails on a checksum, say which chunk it was. Zarr does not."""

@@ -13,6 +13,10 @@ from numpy.typing import NDArray
 Region = tuple[slice, ...]
 
 CHUNK_BYTES = 16 << 20
+#: Blosc's limit.
+MAX_CHUNK_BYTES = 2**31 - 32
+#: While a chunk is decoded or encoded it exists as stored, without its checksum, and unpacked.
+COPIES_IN_CODECS = 3
 _MIN_CHUNKS = 16
 
 
@@ -93,6 +97,14 @@ class Source(ABC):
         out = np.empty([cut.stop - cut.start for cut in region], self.dtype)
         self.read(region, out)
         return out
+
+    def frame(self, index: int = 0) -> NDArray[Any]:
+        """Read one frame into a new array."""
+        return np.asarray(self.fetch((slice(index, index + 1),))[0])
+
+    def frame_stamps(self, start: int, stop: int | None = None) -> Iterator[Stamp]:
+        """The `stamps` of one whole frame, or of those up to `stop`."""
+        return self.stamps((slice(start, start + 1 if stop is None else stop), *self.whole[1:]))
 
     @property
     def nbytes(self) -> int:

@@ -14,10 +14,8 @@ import numpy.typing as npt
 import pandas as pd
 
 from gpuflow.errors import InputError
-from gpuflow.io.paths import PathLike, absolute, filesystem
+from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.text import read_text
-
-__all__ = ["column_names", "read_table", "write_table"]
 
 _MAX_BYTES = 2**31
 _SAMPLE_LINES = 200
@@ -25,7 +23,6 @@ _SAMPLE_CHARACTERS = 2**20
 _DELIMITERS = "\t;,| "  # On a tie the first wins.
 _NO_VALUE = {"na", "n/a", "#n/a", "null", "none", "-", "?"}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "summe", "mean", "average"}
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
 
 def _number_pattern(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -98,45 +95,6 @@ def column_names(path: PathLike) -> list[str] | None:
     """The names in a table's header, in lower case, or None if it has no header."""
     names = _find_layout(absolute(path), _table_text(path), ()).names
     return None if names is None else [name for name in names if name]
-
-
-def write_table(path: PathLike, frame: pd.DataFrame) -> None:
-    """Write `frame`, without its index, as CSV. A file at `path` is replaced.
-
-    Floats get the fewest digits that read back exactly. Text is quoted, and text that a
-    spreadsheet would run as a formula starts with an apostrophe.
-    """
-    location = absolute(path)
-    system, inner = filesystem(location)
-    texts = [frame.columns, *(column for _, column in frame.items() if not _is_numeric(column))]
-    # Excel needs the byte-order mark to recognise UTF-8, but other programs trip over it.
-    plain = all(str(text).isascii() for column in texts for text in column)
-    encoding = "utf-8" if plain else "utf-8-sig"
-    header = [str(n) if str(n).isidentifier() else _quoted(n) for n in frame.columns]
-    try:
-        with system.open(inner, "w", encoding=encoding, errors="replace", newline="") as file:
-            file.write(",".join(header) + "\n")
-            for start in range(0, len(frame), 2**16):
-                part = [_spelled(column) for _, column in frame.iloc[start : start + 2**16].items()]
-                file.write("".join(",".join(row) + "\n" for row in zip(*part, strict=True)))
-    except OSError as error:
-        reason = error.strerror or type(error).__name__
-        raise InputError(f"Cannot write {location} ({reason}); choose another place.") from error
-
-
-def _is_numeric(column: pd.Series) -> bool:
-    return bool(pd.api.types.is_numeric_dtype(column))
-
-
-def _spelled(column: pd.Series) -> list[str]:
-    if _is_numeric(column):
-        return list(column.to_numpy().astype(str).tolist())
-    return ["" if pd.isna(value) is True else _quoted(value) for value in column]
-
-
-def _quoted(value: object) -> str:
-    text = str(value).replace('"', '""')
-    return f'"\'{text}"' if _FORMULA.match(text) else f'"{text}"'
 
 
 def _table_text(path: PathLike) -> str:

@@ -1,11 +1,11 @@
 """Small text files, in whichever encoding an editor or a spreadsheet saved them."""
 
 import codecs
+import os
+from typing import TypeGuard
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike, absolute, filesystem
-
-__all__ = ["read_text"]
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -15,6 +15,12 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def is_table(given: object) -> TypeGuard[PathLike]:
+    """Whether `given` is the path of a table in a text file, going by its name."""
+    is_path = isinstance(given, str | os.PathLike)
+    return is_path and str(given).lower().endswith((".csv", ".tsv", ".txt"))
 
 
 def read_text(path: PathLike, *, limit: int) -> str:

@@ -10,17 +10,8 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
-from gpuflow.io.source import CHUNK_BYTES, Source
-from gpuflow.runtime import (
-    Context,
-    FrameMap,
-    Memory,
-    Output,
-    Plan,
-    RunOptions,
-    Setting,
-    run,
-)
+from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
+from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
 from gpukernels.device import Backend
 
 if TYPE_CHECKING:
@@ -28,8 +19,6 @@ if TYPE_CHECKING:
 
 _BATCH_BYTES = 64 << 20
 _MAX_STEP_BYTES = 256 << 20
-_MAX_CHUNK_BYTES = 2**31 - 32  # Blosc's limit
-_COPIES_WHILE_ENCODING = 3
 
 
 def ingest(
@@ -93,7 +82,7 @@ class IngestJob(FrameMap):
     def memory(self, parts: range, setting: Setting) -> Memory:
         """Reading and encoding one batch each."""
         frames = max(self.batch_frames(setting), self._chunks[0])
-        encoding = _COPIES_WHILE_ENCODING * frames * self.frame_bytes(parts)
+        encoding = COPIES_IN_CODECS * frames * self.frame_bytes(parts)
         return Memory({**self.reading_memory(parts, setting), "encoding": encoding})
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
@@ -111,7 +100,7 @@ def _chunk_shape(source: Source, chunks: int | Sequence[int] | None) -> tuple[in
         )
     sizes += source.shape[len(sizes) :]
     shape = tuple(max(1, min(int(size), n)) for size, n in zip(sizes, source.shape, strict=True))
-    if prod(shape) * source.dtype.itemsize > _MAX_CHUNK_BYTES:
+    if prod(shape) * source.dtype.itemsize > MAX_CHUNK_BYTES:
         raise InputError(f"A chunk of {shape} {source.dtype} exceeds 2 GiB; give smaller chunks.")
     return shape
 

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from numpy.typing import NDArray
 
+from gpuflow.io.result import values_of
 from gpuflow.plots._maps import (
     add_colour_bar,
     checked_pixels,
@@ -19,8 +20,6 @@ from gpuflow.plots._maps import (
     robust_limits,
     say,
 )
-
-__all__ = ["plot_frames"]
 
 _PANEL_INCHES = 3.6
 
@@ -56,7 +55,7 @@ def plot_frames(result: xr.Dataset, pixels: Sequence[tuple[int, int]] | None = N
         say(panels[0], "No frames")
         return figure
 
-    shown = frames.isel(frame=chosen).compute(scheduler="threads").to_numpy()
+    shown = values_of(frames.isel(frame=chosen))
     in_colour = shown.ndim == 4
     shown = _as_colours(shown) if in_colour else shown.astype(np.float64)
     limits = (0.0, 1.0) if in_colour else robust_limits(shown)

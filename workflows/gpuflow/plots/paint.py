@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -10,12 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.result import values_of
 from gpuflow.plots._maps import describe_stack, map_aspect, say
-
-__all__ = ["PLOTTERS", "plot_cels", "plot_labels"]
 
 _PANEL_INCHES = 3.2
 _PANEL_PIXELS = 700
@@ -44,10 +41,10 @@ def plot_cels(result: xr.Dataset, frames: Sequence[int] | None = None) -> Figure
     figure, panels = _sheet(len(chosen), extent[2] - extent[3], extent[1] - extent[0], title)
     cuts, is_key = result["cut"].values, result["is_key"].values
     for axes, frame in zip(panels, chosen, strict=True):
-        cel = _read(result["painted"][(frame, *view)]).astype(np.float32)
+        cel = values_of(result["painted"][(frame, *view)]).astype(np.float32)
         picture = (_PAPER + (cel[..., :3] - _PAPER) * cel[..., 3:] / 255).astype(np.uint8)
         ys, xs = np.ogrid[: len(cel), : cel.shape[1]]
-        hatching = _read(result["doubtful"][(frame, *view)]) & ((xs + ys) % 8 < 2)
+        hatching = values_of(result["doubtful"][(frame, *view)]) & ((xs + ys) % 8 < 2)
         picture[hatching] = list(bytes.fromhex(_MARK[1:]))
         axes.imshow(picture, extent=extent)
         own = boxes[owners == frame]
@@ -74,7 +71,7 @@ def plot_labels(result: xr.Dataset, frames: Sequence[int] | None = None) -> Figu
     counts = result["n_regions"].values
     stride = -(-max(rows, cols) // (2 * _PANEL_PIXELS))
     for axes, frame in zip(panels, chosen, strict=True):
-        labels = _read(result["labels"][frame, ::stride, ::stride])
+        labels = values_of(result["labels"][frame, ::stride, ::stride])
         # Irrational steps, so that no two regions look like one that leaks.
         hsv = labels[..., None] * np.array([0.618034, 0.414214, 0.732051]) % 1
         picture = hsv_to_rgb([0, 0.2, 0.6] + hsv * [1, 0.7, 0.4]) * (labels > 0)[..., None]
@@ -97,7 +94,7 @@ def _chosen(result: xr.Dataset, frames: Sequence[int] | None, most: int) -> list
 def _drawn_part(result: xr.Dataset, frames: Sequence[int]) -> tuple[slice, ...]:
     drawn = np.zeros(result["painted"].shape[1:3], bool)
     for frame in frames:
-        cel = _read(result["painted"][frame]).view(np.uint32)[..., 0]
+        cel = np.ascontiguousarray(values_of(result["painted"][frame])).view(np.uint32)[..., 0]
         drawn |= cel != cel[0, 0]
     if not drawn.any():
         return tuple(slice(0, n) for n in drawn.shape)
@@ -121,10 +118,6 @@ def _sheet(count: int, rows: int, cols: int, title: str) -> tuple[Figure, list[A
     if not count:
         say(panels[0], "No frames")
     return figure, panels[:count]
-
-
-def _read(array: xr.DataArray) -> NDArray[Any]:
-    return np.ascontiguousarray(array.compute(scheduler="synchronous"))
 
 
 PLOTTERS = {"paint": plot_cels, "label": plot_labels}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
-from gpuflow.errors import GpuflowError, InputError
 from gpuflow.io.depth import Conversion
 from gpuflow.io.pose_results import stored_rig, stored_view
-from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
+from gpuflow.plots._inputs import checked_frames, find_input
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import HeightCamera, TrackStatus, render
 
@@ -118,13 +117,7 @@ def _choose(frames: Sequence[int] | None, usual: HostArray, badness: HostArray) 
     if frames is None:
         worst = np.nan_to_num(badness, nan=-np.inf).argmax() if np.isfinite(badness).any() else 0
         return sorted({*usual[[0, len(usual) // 2, -1]].tolist(), int(worst)})
-    known = all(isinstance(at, Integral) and 0 <= at < len(badness) for at in frames)
-    if not (known and 1 <= len(frames) <= _MAX_FRAMES):
-        raise InputError(
-            f"Cannot show the frames {list(frames)}; give 1 to {_MAX_FRAMES} numbers from 0 to "
-            f"{len(badness) - 1}."
-        )
-    return [int(at) for at in frames]
+    return checked_frames(frames, len(badness), _MAX_FRAMES)
 
 
 def _figure(
@@ -140,7 +133,7 @@ def _figure(
     camera, conversion = stored_view(result)
     is_height = isinstance(camera, HeightCamera)
     empty_scene = 0 if isinstance(camera, HeightCamera) else camera.background
-    video = _open_video(result, source)
+    video = find_input(result, source)
     cull = result.attrs["parameters"]["cull"]
     images = render(stored_rig(result), poses, camera, cull=cull, device="cpu")
     panels = [
@@ -167,26 +160,8 @@ def _figure(
     return figure, traces
 
 
-def _open_video(result: xr.Dataset, source: SourceLike | None) -> Source | None:
-    recorded = result.attrs["input"]
-    try:
-        video = open_frames(recorded["location"] if source is None else source)
-        if list(video.shape) != recorded["shape"]:
-            raise InputError(
-                f"The source has shape {video.shape}; give the frames that were fitted, "
-                f"{tuple(recorded['shape'])}."
-            )
-    except GpuflowError:
-        if source is None:
-            return None
-        raise
-    return video
-
-
 def _observed(video: Source, at: int, conversion: Conversion, is_height: bool) -> HostArray:
-    frame = replace(conversion, invalid_value=video.invalid_value)(
-        video.fetch((slice(at, at + 1),))[0]
-    )
+    frame = replace(conversion, invalid_value=video.invalid_value)(video.frame(at))
     return np.where(np.isfinite(frame) & (is_height | (frame != 0)), frame, np.nan)
 
 

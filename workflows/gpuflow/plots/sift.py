@@ -1,9 +1,6 @@
 """The pictures of keypoints and of an alignment."""
 
-import operator
 from collections.abc import Sequence
-from contextlib import suppress
-from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -13,9 +10,11 @@ from matplotlib.collections import EllipseCollection, LineCollection
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from gpuflow.errors import GpuflowError, InputError
-from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.errors import InputError
+from gpuflow.io.readers import SourceLike
+from gpuflow.io.result import values_of
 from gpuflow.io.source import Source
+from gpuflow.plots._inputs import checked_frames, find_input
 from gpuflow.plots._maps import (
     describe_stack,
     draw_map,
@@ -24,11 +23,8 @@ from gpuflow.plots._maps import (
     say,
     whole_ticks,
 )
-from gpukernels.sift import Aligner, warp
+from gpukernels.sift import Aligner, SiftOptions, warp
 from gpukernels.sift.contrast import grey
-from gpukernels.sift.plan import checked_settings
-
-__all__ = ["PLOTTERS", "plot_alignment", "plot_keypoints"]
 
 _FITTING = ("model", "ratio", "threshold", "min_inliers", "seed")
 _BLUE, _GREEN, _RED, _, _ORANGE = pixel_colours(5)
@@ -48,8 +44,9 @@ def plot_keypoints(
         The job's input, if it has moved or was an array in memory.
     """
     n_frames, rows, cols = result.attrs["input"]["shape"][:3]
-    chosen = _checked_frames(frames, n_frames) or sorted({0, n_frames // 2, n_frames - 1})
-    stack, offsets = _input(result, source), _values(result["offsets"])
+    usual = sorted({0, n_frames // 2, n_frames - 1})
+    chosen = usual if frames is None else checked_frames(frames, n_frames, _MOST_PANELS)
+    stack, offsets = find_input(result, source), values_of(result["offsets"])
     figure = Figure((max(7.0, 4.4 * len(chosen)), 7.0), layout="constrained")
     figure.suptitle(f"{offsets[-1]:,} keypoints in {describe_stack(n_frames, rows, cols)}")
     grid = figure.add_gridspec(2, len(chosen), height_ratios=(5, 2))
@@ -60,7 +57,7 @@ def plot_keypoints(
         image = np.ones((rows, cols)) if stack is None else _frame(stack, frame)
         axes = figure.add_subplot(grid[0, column])
         draw_map(axes, image, title, robust_limits(image))
-        points = (_values(result[name][shown]) for name in ("x", "y", "scale", "angle"))
+        points = (values_of(result[name][shown]) for name in ("x", "y", "scale", "angle"))
         _draw_keypoints(axes, *points)
         if stack is None:
             axes.set_xlabel("Column (the input was not found; give it as the source)")
@@ -86,12 +83,14 @@ def plot_alignment(
         The job's input, if it has moved or was an array in memory.
     """
     n_frames, rows, cols = result.attrs["input"]["shape"][:3]
-    chosen = _checked_frames(frames, n_frames)
+    chosen = [] if frames is None else checked_frames(frames, n_frames, _MOST_PANELS)
     if len(chosen) > 1:
         raise InputError("The picture shows the matches of one frame; give only one.")
     is_registered = "status" in result
-    good = np.flatnonzero(_values(result["status"]) == 0) if is_registered else np.arange(n_frames)
-    stacks = _Stacks(result, _input(result, source))
+    good = (
+        np.flatnonzero(values_of(result["status"]) == 0) if is_registered else np.arange(n_frames)
+    )
+    stacks = _Stacks(result, find_input(result, source))
     figure = Figure((13.5, 8.0) if is_registered else (9.5, 5.0), layout="constrained")
     figure.suptitle(f"{describe_stack(n_frames, rows, cols)}, {len(good):,} aligned")
     if not is_registered:
@@ -113,7 +112,7 @@ class _Stacks:
 
     def __init__(self, result: xr.Dataset, source: Source | None) -> None:
         self._result, self._source = result, source
-        self._matrices = _values(result["matrix"])
+        self._matrices = values_of(result["matrix"])
         self._margin = result.attrs["parameters"].get("margin", 0)
         self.shape = tuple(result.attrs["input"]["shape"][1:3])
         self.can_be_read = source is not None or "aligned" in result
@@ -132,7 +131,7 @@ class _Stacks:
         if self._source is not None and before is not None:
             return _warped(before, matrix, margin=self._margin)
         outside = _warped(np.zeros(self.shape), matrix, margin=self._margin)
-        return np.asarray(_grey(_values(self._result["aligned"][frame])) + outside)
+        return np.asarray(_grey(values_of(self._result["aligned"][frame])) + outside)
 
 
 def _draw_means(left: Axes, right: Axes, stacks: _Stacks, good: NDArray[Any]) -> None:
@@ -161,10 +160,10 @@ def _draw_matches(
     axes: Axes, result: xr.Dataset, stacks: _Stacks, good: NDArray[Any], frame: int
 ) -> None:
     """Matches are not stored, so they are found again, with the job's options but no mask."""
-    parameters, reference = result.attrs["parameters"], int(_values(result["reference"])[frame])
+    parameters, reference = result.attrs["parameters"], int(values_of(result["reference"])[frame])
     if reference in (-1, frame):
         reference = good[0] if frame != good[0] else good[-1]
-    names = {*signature(checked_settings).parameters, *_FITTING} & parameters.keys()
+    names = {*SiftOptions.__annotations__, *_FITTING} & parameters.keys()
     image = stacks.before(frame)
     with Aligner(device="cpu", **{name: parameters[name] for name in names}) as aligner:
         ours, theirs = aligner.views(np.stack([stacks.before(reference), image]))
@@ -185,7 +184,7 @@ def _draw_matches(
 
 
 def _draw_drift(panels: Sequence[Axes], result: xr.Dataset) -> None:
-    flagged = _values(result["status"]) != 0
+    flagged = values_of(result["status"]) != 0
     style = ".-" if len(flagged) < 100 else "-"
     curves: dict[str, dict[str, str]] = {
         "Shift of the centre (pixels)": {"shift_x": "x", "shift_y": "y"},
@@ -195,7 +194,7 @@ def _draw_drift(panels: Sequence[Axes], result: xr.Dataset) -> None:
     for axes, (meaning, labels) in zip(panels, curves.items(), strict=True):
         _timeline(axes, meaning)
         for (name, label), colour in zip(labels.items(), (_BLUE, _ORANGE), strict=False):
-            values = _values(result[name])
+            values = values_of(result[name])
             values = np.unwrap(values, period=360) if name == "rotation" else values
             axes.plot(values, style, color=colour, label=label, zorder=2 + (colour == _BLUE))
         if flagged.any():
@@ -231,31 +230,8 @@ def _timeline(axes: Axes, meaning: str) -> Axes:
     return axes
 
 
-def _checked_frames(frames: Sequence[int] | None, n_frames: int) -> list[int]:
-    with suppress(TypeError):
-        chosen = [operator.index(frame) for frame in ([] if frames is None else frames)]
-        if len(chosen) <= _MOST_PANELS and all(0 <= frame < n_frames for frame in chosen):
-            return chosen
-    raise InputError(f"Give up to {_MOST_PANELS} frames from 0 to {n_frames - 1}, not {frames!r}.")
-
-
-def _input(result: xr.Dataset, source: SourceLike | None) -> Source | None:
-    """The stack that the result was made from, if it can be found."""
-    recorded = result.attrs["input"]
-    shape = tuple(recorded["shape"])
-    if source is None:
-        with suppress(GpuflowError):
-            stack = open_frames(recorded["location"])
-            return stack if stack.shape == shape else None
-        return None
-    stack = open_frames(source)
-    if stack.shape != shape:
-        raise InputError(f"{stack.location} has the shape {stack.shape}; give the input, {shape}.")
-    return stack
-
-
 def _frame(stack: Source, index: int) -> NDArray[Any]:
-    return _grey(stack.fetch((slice(index, index + 1),))[0])
+    return _grey(stack.frame(index))
 
 
 def _grey(image: NDArray[Any]) -> NDArray[Any]:
@@ -264,10 +240,6 @@ def _grey(image: NDArray[Any]) -> NDArray[Any]:
 
 def _warped(image: NDArray[Any], matrix: NDArray[Any], **options: Any) -> NDArray[Any]:
     return np.asarray(warp(image, matrix, fill=np.nan, device="cpu", **options))
-
-
-def _values(array: xr.DataArray) -> NDArray[Any]:
-    return array.compute(scheduler="threads").to_numpy()
 
 
 PLOTTERS = {"keypoints": plot_keypoints, "align": plot_alignment, "warp": plot_alignment}

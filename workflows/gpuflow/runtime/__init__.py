@@ -5,6 +5,7 @@ See docs/architecture.md.
 """
 
 from gpuflow.io.result import Output, ResultStore, flag_attributes
+from gpuflow.io.source import Source, Stamp
 from gpuflow.runtime import _frame_sampling
 from gpuflow.runtime.frames import FrameJob
 from gpuflow.runtime.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
@@ -31,7 +32,9 @@ __all__ = [
     "ResultStore",
     "RunOptions",
     "Setting",
+    "Source",
     "Stages",
+    "Stamp",
     "Units",
     "Workflow",
     "flag_attributes",

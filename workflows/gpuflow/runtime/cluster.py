@@ -60,7 +60,11 @@ class _HiddenMain:
 _hidden_main = _HiddenMain()
 
 
-class _ScriptSafeNanny(Nanny):
+class _OwnNanny(Nanny):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        # A dashboard for each worker would import Bokeh there. The scheduler's shows them all.
+        super().__init__(*arguments, **settings | {"dashboard": False})
+
     async def instantiate(self) -> Status:
         # Ctrl-C reaches the whole process group, and only the client should act on it. The worker
         # inherits this thread's mask, which the start of the tracker would reset.
@@ -129,7 +133,7 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
         # The dashboard ignores `host`, and would listen on every interface.
         "dashboard_address": "127.0.0.1:0",
         "worker_dashboard_address": "127.0.0.1:0",
-        "worker_class": _ScriptSafeNanny,
+        "worker_class": _OwnNanny,
         # Failures reach the client, which reports them once.
         "silence_logs": logging.CRITICAL,
     }

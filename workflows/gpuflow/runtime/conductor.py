@@ -1,6 +1,5 @@
 """Run the stages of a workflow on the workers that were found for it."""
 
-import copy
 import uuid
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from gpuflow.runtime.destination import Destination
 from gpuflow.runtime.executors import Executor, InProcess, OnCluster
 from gpuflow.runtime.fitness import is_visible
 from gpuflow.runtime.interruption import Interruption
-from gpuflow.runtime.job import Job
+from gpuflow.runtime.job import Job, with_sources
 from gpuflow.runtime.ledger import Record
 from gpuflow.runtime.plan import Plan, fits, make_plan
 from gpuflow.runtime.progress import Progress
@@ -133,10 +132,7 @@ class Conductor:
     def _executor(self, job: Job, stage: Stage) -> Executor:
         client = self._workers.client
         if client is not None:
-            job = copy.copy(job)
-            for name, value in list(vars(job).items()):
-                if isinstance(value, Source):
-                    setattr(job, name, self._share(value))
+            job = with_sources(job, self._share)
         assignment = Assignment(job, stage.store, stage.ledger, self._checkpoint_every)
         if client is None:
             return InProcess(assignment, self._progress.update)

@@ -11,6 +11,8 @@ from gpuflow.io.result import ResultStore, as_json
 from gpuflow.runtime import stamps
 from gpuflow.runtime.workflow import Workflow
 
+_FALSE_START = "false-start"
+
 
 class Destination:
     """The output of one run. Creating this only looks; `begin` and `finish` write.
@@ -48,10 +50,12 @@ class Destination:
         if self.store is not self.out or found is None:
             _require_only_ours(self.out)
         if found and (difference := self._difference(found)):
-            raise ResultConflictError(
-                f"{self.out.location} was made with {difference}; "
-                "use --overwrite to replace it, or choose another output."
-            )
+            if found["complete"] or not _is_false_start(self.store):
+                raise ResultConflictError(
+                    f"{self.out.location} was made with {difference}; "
+                    "use --overwrite to replace it, or choose another output."
+                )
+            found = None
         self.finished = found if found and found["complete"] else None
         self.resumes = found is not None and not self.finished
 
@@ -63,6 +67,9 @@ class Destination:
     def begin(self) -> None:
         """Start the result, unless there is one to resume."""
         if self.resumes:
+            if _is_false_start(self.store):
+                system, path = filesystem(self.store.progress)
+                system.rm_file(f"{path}/{_FALSE_START}")
             return
         if self.store is self.out and self._replacement.attributes():
             # Left from replacing an earlier result. It has no claim to replace this one.
@@ -71,6 +78,12 @@ class Destination:
         if self.store.attributes():
             _remove_result(self.store)
         self.store.create(self._identity)
+
+    def mark_false_start(self) -> None:
+        """Let the next run replace this unfinished result, if that is asked for something else."""
+        system, path = filesystem(self.store.progress)
+        system.makedirs(path, exist_ok=True)
+        system.pipe_file(f"{path}/{_FALSE_START}", b"")
 
     def finish(self, provenance: Mapping[str, Any]) -> None:
         """Mark the result complete and put it in place."""
@@ -144,6 +157,11 @@ def _require_only_ours(store: ResultStore) -> None:
                 f"{store.location} holds {name}, which is no part of the result and would be "
                 "lost; move it, or choose another output."
             )
+
+
+def _is_false_start(store: ResultStore) -> bool:
+    system, path = filesystem(store.progress)
+    return bool(system.exists(f"{path}/{_FALSE_START}"))
 
 
 def _is_disowned(attributes: Mapping[str, Any] | None) -> bool:

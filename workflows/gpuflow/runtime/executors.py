@@ -25,6 +25,7 @@ Report = Callable[[str, float], None]
 _POLL_SECONDS = 0.02
 _SECONDS_TO_SAVE = 30
 _SECONDS_TO_RESTART = 120
+_SECONDS_BETWEEN_LOOKS_FOR_PAUSES = 30
 _ATTEMPTS_TO_REGISTER = 5
 _DROPPED = "The cluster dropped the job; run the same command again to resume."
 # One running and one waiting. More would be tied to today's workers and pile up partials.
@@ -111,7 +112,8 @@ class OnCluster:
         self._plugin = worker.RunPlugin(f"gpuflow-{self._id}", assignment, requirements, is_ours)
         self._unfit: dict[str, str] = {}
         self._news: list[str] = []
-        self._last_had_workers = time.monotonic()
+        self._last_had_workers = self._looked_for_pauses = time.monotonic()
+        self._looks_paused: Counter[str] = Counter()
         # Holding a task's arguments until it succeeds keeps their partials there to be saved if
         # it fails. Dropping them then lets Dask free the memory.
         self._running: dict[Future[Any], tuple[Any, ...]] = {}
@@ -220,6 +222,7 @@ class OnCluster:
             raise ClusterError(_DROPPED)
         try:
             present = set(self._client.nthreads())
+            self._look_for_pauses()
         except (OSError, RuntimeError) as error:
             raise ClusterError(_DROPPED) from error
         usable = present - set(self._unfit)
@@ -233,6 +236,22 @@ class OnCluster:
         while self._news:
             warnings.warn(self._news.pop(0), GpuflowWarning, stacklevel=2)
         return len(usable)
+
+    def _look_for_pauses(self) -> None:
+        """Dask pauses a worker that is short of memory, and may never resume it."""
+        now = time.monotonic()
+        if self._is_ours or now - self._looked_for_pauses < _SECONDS_BETWEEN_LOOKS_FOR_PAUSES:
+            return
+        self._looked_for_pauses = now
+        workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        paused = [address for address in workers if workers[address]["status"] == "paused"]
+        self._looks_paused = Counter({a: self._looks_paused[a] + 1 for a in paused})
+        self._news += [
+            f"Worker {address} stays paused for lack of memory, which may hold the job up; "
+            "restart that worker, and the job will go on."
+            for address in paused
+            if self._looks_paused[address] == 2
+        ]
 
     def _is_connected(self) -> bool:
         """A request to a scheduler that has gone would wait half a minute for it."""

@@ -10,6 +10,7 @@ from gpuflow.errors import GpuflowError
 from gpuflow.io.paths import is_local
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Source
+from gpuflow.runtime.job import sources_of
 from gpuflow.runtime.tasks import Assignment
 from gpukernels.device import Backend, GpuUnavailableError, probe_gpu
 
@@ -29,8 +30,7 @@ class Requirements:
     @classmethod
     def of(cls, assignment: Assignment, backend: Backend) -> Self:
         """As the client sees things."""
-        sources = [value for value in vars(assignment.job).values() if isinstance(value, Source)]
-        visible = tuple(source for source in sources if is_visible(source))
+        visible = tuple(filter(is_visible, dict.fromkeys(sources_of(assignment.job))))
         return cls(gpukernels.__version__, backend, visible, assignment.result)
 
     def problem(self) -> str | None:

@@ -10,14 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.io.result import Output
-from gpuflow.io.source import Region, Source, Stamp
+from gpuflow.io.source import COPIES_IN_CODECS, Region, Source, Stamp
 from gpuflow.runtime.job import Context, Job, Load, Setting, Units
 from gpukernels.device import Workspace
 
 # Smaller reads spend more time in Python than in the codec.
 _MIN_READ_BYTES = 4 << 20
-# While a chunk is decoded it exists as stored, without its checksum, and decompressed.
-_COPIES_WHILE_DECODING = 3
 
 
 class FrameJob(Job):
@@ -97,7 +95,7 @@ class FrameJob(Job):
         decoded = prod(-(-n // chunk) * chunk for n, chunk in extent) * self.source.dtype.itemsize
         return {
             "two batches of frames": 2 * self.batch_frames(setting) * self.frame_bytes(parts),
-            "decoding": reads * _COPIES_WHILE_DECODING * decoded,
+            "decoding": reads * COPIES_IN_CODECS * decoded,
         }
 
     def units(self) -> Units:

@@ -1,8 +1,9 @@
 """What a job tells the runtime."""
 
+import copy
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -10,12 +11,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from gpuflow.io.result import Output, ResultStore
-from gpuflow.io.source import Stamp
+from gpuflow.io.source import Source, Stamp
 from gpuflow.runtime.workflow import Stages, Workflow
 from gpukernels.device import Backend
 
 #: The partial result of one part: named host arrays, which can be saved without pickling.
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+
+_BYTES_PER_CPU_SECOND = 400e6
 
 
 @dataclass(frozen=True)
@@ -107,8 +110,9 @@ class Accumulator(Protocol):
 class Job(Workflow):
     """One pass over work units. It holds no scheduling, retry, progress or resume code.
 
-    A job is pickled to each worker once. Any attribute that is a `Source` is first made readable
-    from there. Its methods must be pure, since any task may run twice.
+    A job is pickled to each worker once. Any attribute that is a `Source`, also of a job that
+    it holds, is first made readable from there. Its methods must be pure, since any task may run
+    twice.
 
     Attributes
     ----------
@@ -121,6 +125,10 @@ class Job(Workflow):
 
     item = "frames"
     sequential = False
+
+    def cpu_seconds(self) -> float:
+        """Roughly the time on one core. By default, that of reading the source."""
+        return self.source.nbytes / _BYTES_PER_CPU_SECOND
 
     def outline(self, fits: Callable[["Job"], bool]) -> Sequence["Job"]:
         """Run alone, a job is its only stage."""
@@ -177,3 +185,23 @@ class Job(Workflow):
     def finish(self, result: ResultStore) -> Sequence[str]:
         """Run in the client once all parts are stored. Returns warnings for the user."""
         return ()
+
+
+def sources_of(job: Job) -> Iterator[Source]:
+    """The sources that a job's tasks may read."""
+    for value in vars(job).values():
+        if isinstance(value, Job):
+            yield from sources_of(value)
+        elif isinstance(value, Source):
+            yield value
+
+
+def with_sources(job: Job, replacement: Callable[[Source], Source]) -> Job:
+    """A copy of `job` with the replacement of each of its sources."""
+    job = copy.copy(job)
+    for name, value in list(vars(job).items()):
+        if isinstance(value, Job):
+            setattr(job, name, with_sources(value, replacement))
+        elif isinstance(value, Source):
+            setattr(job, name, replacement(value))
+    return job

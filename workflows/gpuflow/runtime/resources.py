@@ -7,14 +7,7 @@ from dataclasses import dataclass
 from distributed.system import MEMORY_LIMIT
 
 from gpuflow.errors import InputError
-from gpukernels.device import (
-    Backend,
-    Device,
-    GpuUnavailableError,
-    find_gpus,
-    probe_gpu,
-    why_no_gpu,
-)
+from gpukernels.device import Backend, Device, GpuUnavailableError, find_gpus, probe_gpu, why_no_gpu
 from gpukernels.device.threads import default_threads
 
 # Every worker holds its own accumulator, so a few with several threads beat many with one.

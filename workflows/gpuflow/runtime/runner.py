@@ -4,13 +4,13 @@ import platform
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from gpuflow.errors import GpuflowWarning
+from gpuflow.errors import GpuflowWarning, InputError
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.result import as_json, open_result
 from gpuflow.io.source import Source
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 # Starting workers takes about this long.
 _CPU_SECONDS_WORTH_A_CLUSTER = 10
+_SECONDS_NOT_WORTH_KEEPING = 60
 
 
 def run(workflow: Workflow, out: PathLike, **options: Unpack[RunOptions]) -> "xr.Dataset | Plan":
@@ -122,7 +123,7 @@ def _compute(
             before = stages.audit(source)
             for message in _missing_chunks(source, before):
                 stages.warn(message)
-            workflow.conduct(stages)
+            _conduct(workflow, stages, destination)
             stamp = stamps.summed_up(stages.audit(source))
         stamps.require_unchanged(source, stamps.summed_up(before), stamp)
 
@@ -141,6 +142,18 @@ def _compute(
     )
     limit = verdict(stages.account.task_seconds, workers.resources)
     progress.say(f"Wrote {destination.out.location} in {seconds:.1f} s. {limit}".rstrip())
+
+
+def _conduct(workflow: Workflow, stages: Conductor, destination: Destination) -> None:
+    """Some bad input shows only once work has begun. Correcting it should need no --overwrite."""
+    began = time.monotonic()
+    try:
+        workflow.conduct(stages)
+    except InputError:
+        if not destination.resumes and time.monotonic() - began < _SECONDS_NOT_WORTH_KEEPING:
+            with suppress(OSError):
+                destination.mark_false_start()
+        raise
 
 
 def _device(workflow: Workflow, options: Options) -> Device:

@@ -37,8 +37,9 @@ def slabs(source: Source) -> range:
 
 def of_slab(source: Source, first_frame: int) -> Audit:
     """Look at the stored objects of one slab, without reading them."""
-    frames = slice(first_frame, min(first_frame + _SLAB_FRAMES, source.shape[0]))
-    stamps = list(source.stamps((frames, *(slice(0, n) for n in source.shape[1:]))))
+    stamps = list(
+        source.frame_stamps(first_frame, min(first_frame + _SLAB_FRAMES, source.shape[0]))
+    )
     missing = next((stamp.name for stamp in stamps if stamp.version is None), None)
     return Audit(_digest(first_frame, stamps), missing)
 

@@ -1,6 +1,8 @@
 """A run as a Dask worker sees it."""
 
 import asyncio
+import atexit
+import gc
 import hashlib
 import os
 import signal
@@ -61,6 +63,7 @@ class RunPlugin(WorkerPlugin):
             if self._is_ours:
                 # Ctrl-C reaches the whole process group; the client winds the run down.
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
+                atexit.register(gc.freeze)  # A last collection would take most of a second.
         self._metrics = self._dashboard_columns()
         worker.metrics.update(self._metrics)
         await self._offer(await asyncio.to_thread(self._requirements.problem))

@@ -10,8 +10,6 @@ from gpuflow.io.source import Source
 if TYPE_CHECKING:
     from gpuflow.runtime.job import Job
 
-_BYTES_PER_CPU_SECOND = 400e6
-
 
 class Stages(Protocol):
     """What `Workflow.conduct` runs its jobs with.
@@ -69,7 +67,7 @@ class Workflow(ABC):
 
     def cpu_seconds(self) -> float:
         """Roughly the time on one core. It decides whether a cluster repays its start."""
-        return self.source.nbytes / _BYTES_PER_CPU_SECOND
+        return sum(job.cpu_seconds() for job in self.outline(lambda job: True))
 
     @abstractmethod
     def outline(self, fits: Callable[["Job"], bool]) -> Sequence["Job"]:

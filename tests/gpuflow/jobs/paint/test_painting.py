@@ -5,8 +5,8 @@ from scipy import ndimage
 
 import gpuflow
 from gpuflow.jobs.paint.accuracy import accuracy
-from gpuflow.jobs.paint.cartoon import cartoon
 from gpuflow.jobs.paint.handover import Doubt
+from gpuflow.jobs.paint.simulation import cartoon
 from tests.gpuflow.jobs.paint.drawing import (
     BLACK,
     COAT,

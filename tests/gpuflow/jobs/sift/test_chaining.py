@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuflow.jobs.sift.chaining import follow_chain
-from gpukernels.sift import Registration, Status
+from gpukernels.sift import AlignStatus, Registration
 from tests.gpukernels.sift.scenes import motion
 
 
@@ -19,7 +19,13 @@ def link(kinds, reference, frame):
     alike = ours.isalpha() and theirs.isalpha() and abs(ord(ours) - ord(theirs)) <= 1
     if reference == frame and theirs != "-":
         alike = True
-    status = Status.OK if alike else Status.NO_FEATURES if theirs == "-" else Status.TOO_FEW_INLIERS
+    status = (
+        AlignStatus.OK
+        if alike
+        else AlignStatus.NO_FEATURES
+        if theirs == "-"
+        else AlignStatus.TOO_FEW_INLIERS
+    )
     matrix = pose(frame) @ np.linalg.inv(pose(reference)) if alike else np.eye(3)
     return Registration(matrix, status, 9, 9, 0.1, False)
 
@@ -42,7 +48,7 @@ def test_each_frame_hangs_on_the_last_good_one(rest):
     good = 0
     for frame in range(1, len(kinds)):
         assert found[frame].status == link(kinds, good, frame).status
-        if found[frame].status == Status.OK:
+        if found[frame].status == AlignStatus.OK:
             assert references[frame] == good
             np.testing.assert_allclose(found[frame].matrix, pose(frame), atol=1e-9)
             good = frame

@@ -7,13 +7,13 @@ import zarr
 import gpuflow
 from gpuflow.cli import main
 from gpuflow.jobs.streamlines import (
+    elevation,
     streamline_paths,
     streamline_summary,
-    terrain,
     tiled,
     trace_streamlines,
 )
-from gpukernels.streamlines import FlowField, Status, fill_depressions, grid_seeds, trace
+from gpukernels.streamlines import FlowField, LineStatus, fill_depressions, grid_seeds, trace
 from tests.gpuflow.jobs.streamlines.terrain import (
     DEM,
     PLACE,
@@ -70,7 +70,7 @@ def test_the_summary_is_that_of_the_lines(whole, capsys):
         }.items():
             assert (row[f"{name}_min"], row[f"{name}_max"]) == (values.min(), values.max())
             assert row[f"{name}_mean"] == pytest.approx(values.mean(), rel=1e-9)
-        for status in Status:
+        for status in LineStatus:
             assert row[status.name.lower()] == (lines.status == status).sum()
     assert (whole.steps == 0).any()
     assert whole.attrs["summary"]["cells_raised"] == FIELD.cells_raised
@@ -102,7 +102,7 @@ def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_pa
     roomy = trace_streamlines(dem, tmp_path / "roomy.zarr", **options)
 
     # Memory is scaled, since Python alone needs more than this DEM does.
-    monkeypatch.setattr(terrain, "FILL_BYTES_PER_CELL", 400)
+    monkeypatch.setattr(elevation, "FILL_BYTES_PER_CELL", 400)
     monkeypatch.setattr("gpuflow.jobs.streamlines.tracing.FIELD_BYTES_PER_CELL", 250)
     monkeypatch.setattr(tiled, "_ENTRIES_PER_PIECE", 5000)
     options |= {"memory_limit": "800MiB", "seed_chunk": 50}
@@ -114,7 +114,7 @@ def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_pa
     field = FlowField.from_dem(dem)
     expected = trace(field, roomy.seeds.values)
     np.testing.assert_array_equal(roomy.sca[0], expected.sca)
-    assert (expected.status != Status.BAD_SEED).all()
+    assert (expected.status != LineStatus.BAD_SEED).all()
     assert len(np.unique(roomy.seeds, axis=0)) == 200
 
 
@@ -178,7 +178,7 @@ def test_density_masks_and_max_length_from_the_command(tmp_path):
     options = {"step": 0.4, "stop_mask": stops, "max_length": 15}
     expected = trace(field, grid_seeds(field.inside, 3), **options)
     assert_lines_are(result, "down", expected)
-    assert {Status.STOP_MASK, Status.MAX_LENGTH, Status.NODATA} <= set(expected.status)
+    assert {LineStatus.STOP_MASK, LineStatus.MAX_LENGTH, LineStatus.NODATA} <= set(expected.status)
     assert not {"flow_length", "path_deltas"} & set(result)
 
 

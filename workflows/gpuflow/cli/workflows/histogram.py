@@ -1,66 +1,40 @@
 """The commands for detector frames."""
 
 import argparse
-import inspect
-from collections.abc import Callable
 from typing import Any
 
-from gpuflow.cli.arguments import (
-    Commands,
-    add_command,
-    add_frames,
-    add_run_options,
-    frames_of,
-    run_job,
-)
+import gpuflow
+from gpuflow.cli.arguments import Commands, add_frames, add_job, frames_of, number_or_text, run_job
 
 _MAP_HELP = "or a number, or a map in an npy, TIFF or HDF5 file"
 
 
 def add_commands(commands: Commands) -> None:
     """Add ``pedestal``, ``histogram`` and ``fit-peaks``."""
-    for name, command, add_arguments in (
-        ("pedestal", _pedestal, _add_pedestal),
-        ("histogram", _histogram, _add_histogram),
-        ("fit-peaks", _fit_peaks, _add_fit_peaks),
-    ):
-        parser = add_command(commands, name, command)
-        add_arguments(parser)
-        add_run_options(parser)
+    add_job(commands, "pedestal", _pedestal, _add_pedestal)
+    add_job(commands, "histogram", _histogram, _add_histogram)
+    add_job(commands, "fit-peaks", _fit_peaks, _add_fit_peaks)
 
 
 def _pedestal(arguments: argparse.Namespace) -> None:
     """Measure each pixel's pedestal and noise from a dark run."""
-    from gpuflow.jobs.histogram import measure_pedestal
-
-    _run(measure_pedestal, frames_of(arguments), arguments)
+    run_job(gpuflow.measure_pedestal, frames_of(arguments), arguments, **_selection(arguments))
 
 
 def _histogram(arguments: argparse.Namespace) -> None:
     """Histogram each pixel over time, less a pedestal and over a gain if given."""
-    from gpuflow.jobs.histogram import pixel_histogram
-
     arguments.xmin, arguments.xmax = arguments.range
-    _run(pixel_histogram, frames_of(arguments), arguments)
+    run_job(gpuflow.pixel_histogram, frames_of(arguments), arguments, **_selection(arguments))
 
 
 def _fit_peaks(arguments: argparse.Namespace) -> None:
     """Fit a peak in each pixel's histogram, for gain, noise and bad pixels."""
-    from gpuflow.jobs.histogram import fit_peaks
-
-    _run(fit_peaks, arguments.source, arguments)
+    run_job(gpuflow.fit_peaks, arguments.source, arguments)
 
 
-def _run(job: Callable[..., object], source: object, arguments: argparse.Namespace) -> None:
-    """Pass on the job's own keywords. Those that were not given keep its defaults."""
-    parameters = inspect.signature(job).parameters.values()
-    given = {p.name: getattr(arguments, p.name) for p in parameters if p.kind is p.KEYWORD_ONLY}
-    given = {name: value for name, value in given.items() if value is not None}
-    if given.get("invalid_value") == "none":
-        given["invalid_value"] = None
-    if roi := given.get("roi"):
-        given["roi"] = (roi[:2], roi[2:])
-    run_job(job, source, arguments, **given)
+def _selection(arguments: argparse.Namespace) -> dict[str, Any]:
+    roi = arguments.roi and (arguments.roi[:2], arguments.roi[2:])
+    return {"roi": roi} | ({"invalid_value": None} if arguments.invalid_value == "none" else {})
 
 
 def _add_pedestal(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +65,7 @@ def _add_histogram(parser: argparse.ArgumentParser) -> None:
     add = corrections.add_argument
     add(
         "--gain",
-        type=_map,
+        type=number_or_text,
         metavar="MAP",
         help=f"in ADU/keV: a result of fit-peaks, a JUNGFRAU .bin file, {_MAP_HELP}",
     )
@@ -152,17 +126,13 @@ def _add_selection(parser: argparse.ArgumentParser) -> None:
 
 def _add_dark_maps(group: "argparse._ArgumentGroup") -> None:
     add = group.add_argument
-    add("--pedestal", type=_map, metavar="MAP", help=f"a result of pedestal, {_MAP_HELP}")
+    add("--pedestal", type=number_or_text, metavar="MAP", help=f"a result of pedestal, {_MAP_HELP}")
     add(
-        "--noise", type=_map, metavar="MAP", help="of the dark frames, if --pedestal is a plain map"
+        "--noise",
+        type=number_or_text,
+        metavar="MAP",
+        help="of the dark frames, if --pedestal is a plain map",
     )
-
-
-def _map(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
 
 
 def _invalid_value(text: str) -> Any:

@@ -3,19 +3,21 @@
 import argparse
 
 import gpuflow
-from gpuflow.cli.arguments import (
-    Commands,
-    add_command,
-    add_frames,
-    add_run_options,
-    frames_of,
-    run_job,
-)
+from gpuflow.cli.arguments import Commands, add_frames, add_job, frames_of, run_job
 
 
 def add_commands(commands: Commands) -> None:
     """Add ``ingest``."""
-    parser = add_command(commands, "ingest", _ingest)
+    add_job(commands, "ingest", _ingest, _add_ingest)
+
+
+def _ingest(arguments: argparse.Namespace) -> None:
+    """Copy frames into a chunked, checksummed Zarr store."""
+    chunks = arguments.chunks and [size for sizes in arguments.chunks for size in sizes]
+    run_job(gpuflow.ingest, frames_of(arguments), arguments, chunks=chunks)
+
+
+def _add_ingest(parser: argparse.ArgumentParser) -> None:
     add_frames(parser, "SRC")
     parser.add_argument(
         "--chunks",
@@ -24,13 +26,6 @@ def add_commands(commands: Commands) -> None:
         metavar="N",
         help="FRAMES, or FRAMES ROWS COLS, per chunk (default: whole frames, about 16 MB)",
     )
-    add_run_options(parser)
-
-
-def _ingest(arguments: argparse.Namespace) -> None:
-    """Copy frames into a chunked, checksummed Zarr store."""
-    chunks = arguments.chunks and [size for sizes in arguments.chunks for size in sizes]
-    run_job(gpuflow.ingest, frames_of(arguments), arguments, chunks=chunks)
 
 
 def _sizes(text: str) -> list[int]:

@@ -2,19 +2,27 @@
 
 import argparse
 
-from gpuflow.cli.arguments import (
-    Commands,
-    add_command,
-    add_frames,
-    add_run_options,
-    frames_of,
-    run_job,
-)
+import gpuflow
+from gpuflow.cli.arguments import Commands, add_frames, add_job, frames_of, run_job
 
 
 def add_commands(commands: Commands) -> None:
     """Add ``label`` and ``paint``."""
-    parser = add_command(commands, "label", _label)
+    add_job(commands, "label", _label, _add_label)
+    add_job(commands, "paint", _paint, _add_paint)
+
+
+def _label(arguments: argparse.Namespace) -> None:
+    """Number and measure the connected regions of each frame."""
+    run_job(gpuflow.label_regions, frames_of(arguments), arguments)
+
+
+def _paint(arguments: argparse.Namespace) -> None:
+    """Fill line drawings in the colours of painted keys."""
+    run_job(gpuflow.paint_frames, arguments.source, arguments)
+
+
+def _add_label(parser: argparse.ArgumentParser) -> None:
     add_frames(parser, "FRAMES")
     parser.add_argument(
         "--threshold",
@@ -23,9 +31,9 @@ def add_commands(commands: Commands) -> None:
         help="regions are the pixels above this (default: those that are not zero)",
     )
     parser.add_argument("--invert", action="store_true", help="label the other pixels")
-    add_run_options(parser)
 
-    parser = add_command(commands, "paint", _paint)
+
+def _add_paint(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "source",
@@ -45,21 +53,18 @@ def add_commands(commands: Commands) -> None:
     add(
         "--confidence",
         type=float,
-        default=0.95,
         metavar="P",
         help="a region is doubtful below this probability (default: 0.95)",
     )
     add(
         "--gap",
         type=int,
-        default=2,
         metavar="RADIUS",
         help="close gaps of up to twice this many pixels (default: 2)",
     )
     add(
         "--threshold",
         type=float,
-        default=0.0,
         metavar="SHARE",
         help="for soft lines: the ink cover, 0 to 1, that makes a line (default: any ink)",
     )
@@ -68,25 +73,6 @@ def add_commands(commands: Commands) -> None:
         type=int,
         nargs="?",
         const=150,
-        default=0,
         metavar="PIXELS",
         help="continue lines that stop this near the border (150 if no number is given)",
     )
-    add_run_options(parser)
-
-
-def _label(arguments: argparse.Namespace) -> None:
-    """Number and measure the connected regions of each frame."""
-    from gpuflow.jobs.paint import label_regions
-
-    parameters = {"threshold": arguments.threshold, "invert": arguments.invert}
-    run_job(label_regions, frames_of(arguments), arguments, **parameters)
-
-
-def _paint(arguments: argparse.Namespace) -> None:
-    """Fill line drawings in the colours of painted keys."""
-    from gpuflow.jobs.paint import paint_frames
-
-    names = ("keys", "strict", "confidence", "gap", "threshold", "extend_lines")
-    parameters = {name: getattr(arguments, name) for name in names}
-    run_job(paint_frames, arguments.source, arguments, **parameters)

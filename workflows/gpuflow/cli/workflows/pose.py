@@ -1,30 +1,31 @@
 """The ``score-poses`` and ``track-pose`` commands."""
 
 import argparse
-import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpuflow.cli.arguments import (
-    Commands,
-    add_command,
-    add_frames,
-    add_run_options,
-    frames_of,
-    run_job,
-)
-from gpuflow.errors import InputError
-
-if TYPE_CHECKING:
-    from gpukernels.pose import PinholeCamera
-
-_SCENE = "rig pixel_size floor unit mask tau cull"
-_CAMERA_FILE_BYTES = 1 << 16
+import gpuflow
+from gpuflow.cli.arguments import Commands, add_frames, add_job, frames_of, number_or_text, run_job
 
 
 def add_commands(commands: Commands) -> None:
     """Add ``score-poses`` and ``track-pose``."""
-    _add_scoring(add_command(commands, "score-poses", _score_poses))
-    _add_tracking(add_command(commands, "track-pose", _track_pose))
+    add_job(commands, "score-poses", _score_poses, _add_scoring)
+    add_job(commands, "track-pose", _track_pose, _add_tracking)
+
+
+def _score_poses(arguments: argparse.Namespace) -> None:
+    """Score candidate poses of a rigged model against depth frames."""
+    from gpuflow.io.cameras import read_camera
+
+    source = frames_of(arguments)
+    camera = arguments.camera and read_camera(arguments.camera, (source.shape[1], source.shape[2]))
+    run_job(gpuflow.score_poses, source, arguments, camera=camera)
+
+
+def _track_pose(arguments: argparse.Namespace) -> None:
+    """Fit a rigged model to every frame of an overhead depth video."""
+    by_name = {name: dict(getattr(arguments, name) or ()) for name in ("fixed", "steps", "limits")}
+    run_job(gpuflow.track_pose, frames_of(arguments), arguments, **by_name)
 
 
 def _add_scene(parser: argparse.ArgumentParser, view: Any, **pixel_size: bool) -> None:
@@ -36,7 +37,7 @@ def _add_scene(parser: argparse.ArgumentParser, view: Any, **pixel_size: bool) -
     add("--rig", required=True, metavar="FILE", help="the model: .npz, .glb or .gltf")
     add(
         "--floor",
-        type=_number_or_text,
+        type=number_or_text,
         metavar="MM|FILE",
         help="the floor's distance, for frames that hold distances from the camera; or estimate, "
         "or none if they hold heights (default: estimate it if most pixels exceed 100 mm)",
@@ -67,7 +68,6 @@ def _add_scoring(parser: argparse.ArgumentParser) -> None:
     add("--top-k", type=int, metavar="K", help="poses to keep for each frame (default: 10)")
     add("--sigma", type=float, metavar="MM", help="log-likelihood is -cost / sigma (default: 1)")
     add("--table", action="store_true", help="also store every cost")
-    add_run_options(parser)
 
 
 def _add_tracking(parser: argparse.ArgumentParser) -> None:
@@ -115,67 +115,6 @@ def _add_tracking(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="above this a frame is lost (default: 0.5)",
     )
-    add_run_options(parser)
-
-
-def _score_poses(arguments: argparse.Namespace) -> None:
-    """Score candidate poses of a rigged model against depth frames."""
-    from gpuflow.jobs.pose import score_poses
-
-    source, given = frames_of(arguments), _given(arguments, "poses top_k sigma table")
-    if arguments.camera is not None:
-        given["camera"] = _read_camera(arguments.camera, (source.shape[1], source.shape[2]))
-    run_job(score_poses, source, arguments, **given)
-
-
-def _track_pose(arguments: argparse.Namespace) -> None:
-    """Fit a rigged model to every frame of an overhead depth video."""
-    from gpuflow.jobs.pose import track_pose
-
-    given = _given(
-        arguments,
-        "scale stretch free population generations segment overlap seed min_height max_misfit",
-    )
-    given |= {name: dict(getattr(arguments, name) or ()) for name in ("fixed", "steps", "limits")}
-    run_job(track_pose, frames_of(arguments), arguments, **given)
-
-
-def _given(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
-    """The defaults are the functions' own."""
-    values = {name: getattr(arguments, name) for name in f"{_SCENE} {names}".split()}
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _read_camera(path: str, shape: tuple[int, int]) -> "PinholeCamera":
-    from gpuflow.io.text import read_text
-    from gpukernels.pose import PinholeCamera
-
-    text = read_text(path, limit=_CAMERA_FILE_BYTES)
-    try:
-        return PinholeCamera(shape, **json.loads(text, object_pairs_hook=_camera_entries))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InputError(
-            f"{path} is no camera ({str(error).rstrip('.')}); give a JSON object with fx, fy, cx "
-            "and cy, and perhaps world_to_camera, background and near."
-        ) from None
-
-
-def _camera_entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Names in any letter case, and numbers that are quoted."""
-    entries = {
-        name.strip().casefold(): _number_or_text(value) if isinstance(value, str) else value
-        for name, value in pairs
-    }
-    if len(entries) < len(pairs):
-        raise ValueError("a name appears twice")
-    return entries
-
-
-def _number_or_text(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
 
 
 def _numbers(text: str, separator: str = ",") -> list[float]:

@@ -2,29 +2,41 @@
 
 import argparse
 import re
-from collections.abc import Callable
-from inspect import signature
 
-from gpuflow.cli.arguments import (
-    Commands,
-    add_command,
-    add_frames,
-    add_run_options,
-    frames_of,
-    run_job,
-)
+import gpuflow
+from gpuflow.cli.arguments import Commands, add_frames, add_job, frames_of, run_job
 
 _MODELS = ("translation", "rigid", "similarity", "affine", "homography")
 
 
 def add_commands(commands: Commands) -> None:
-    """Add the three. An option that is not given keeps the default of the Python function."""
-    parser = add_command(commands, "keypoints", _keypoints)
+    """Add ``keypoints``, ``align`` and ``warp``."""
+    add_job(commands, "keypoints", _keypoints, _add_keypoints)
+    add_job(commands, "align", _align, _add_align)
+    add_job(commands, "warp", _warp, _add_warp)
+
+
+def _keypoints(arguments: argparse.Namespace) -> None:
+    """Find the SIFT keypoints and descriptors of every frame."""
+    run_job(gpuflow.find_keypoints, frames_of(arguments), arguments)
+
+
+def _align(arguments: argparse.Namespace) -> None:
+    """Find how each frame has moved, and write the aligned stack."""
+    run_job(gpuflow.align_stack, frames_of(arguments), arguments)
+
+
+def _warp(arguments: argparse.Namespace) -> None:
+    """Apply the transforms of an alignment to another stack."""
+    run_job(gpuflow.warp_stack, frames_of(arguments), arguments)
+
+
+def _add_keypoints(parser: argparse.ArgumentParser) -> None:
     add_frames(parser, "FRAMES")
     _add_detector(parser, upsample="on", root_sift="off", most="all")
-    add_run_options(parser)
 
-    parser = add_command(commands, "align", _align)
+
+def _add_align(parser: argparse.ArgumentParser) -> None:
     add_frames(parser, "FRAMES")
     parser.add_argument("--model", choices=_MODELS, help="the kind of motion (default: rigid)")
     parser.add_argument(
@@ -44,42 +56,14 @@ def add_commands(commands: Commands) -> None:
     add("--threshold", type=float, metavar="PIXELS", help="inliers lie within this (default: 3)")
     add("--min-inliers", type=int, metavar="N", help="flag a frame with fewer (default: 6)")
     add("--seed", type=int, metavar="N", help="of RANSAC (default: 0)")
-    add_run_options(parser)
 
-    parser = add_command(commands, "warp", _warp)
+
+def _add_warp(parser: argparse.ArgumentParser) -> None:
     add_frames(parser, "FRAMES")
     parser.add_argument(
         "--transforms", required=True, help="a result of align, or a CSV file exported from one"
     )
     _add_warping(parser, margin="that of the alignment")
-    add_run_options(parser)
-
-
-def _keypoints(arguments: argparse.Namespace) -> None:
-    """Find the SIFT keypoints and descriptors of every frame."""
-    from gpuflow.jobs.sift import find_keypoints
-
-    _run(find_keypoints, arguments)
-
-
-def _align(arguments: argparse.Namespace) -> None:
-    """Find how each frame has moved, and write the aligned stack."""
-    from gpuflow.jobs.sift import align_stack
-
-    _run(align_stack, arguments)
-
-
-def _warp(arguments: argparse.Namespace) -> None:
-    """Apply the transforms of an alignment to another stack."""
-    from gpuflow.jobs.sift import warp_stack
-
-    _run(warp_stack, arguments)
-
-
-def _run(job: Callable[..., object], arguments: argparse.Namespace) -> None:
-    names = [p.name for p in signature(job).parameters.values() if p.kind == p.KEYWORD_ONLY]
-    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    run_job(job, frames_of(arguments), arguments, **given)
 
 
 def _add_detector(

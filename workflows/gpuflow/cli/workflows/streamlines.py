@@ -1,33 +1,43 @@
 """The ``streamlines`` and ``hillslopes`` commands."""
 
 import argparse
-from typing import Any
 
-from gpuflow.cli.arguments import Commands, add_command, add_run_options, run_job
-
-_SHARED = (
-    "fill step max_length density jitter rng_seed mask pixel_size crs nodata seed_chunk tile_size"
-)
+import gpuflow
+from gpuflow.cli.arguments import Commands, add_job, run_job
 
 
 def add_commands(commands: Commands) -> None:
     """Add ``streamlines`` and ``hillslopes``."""
-    parser = add_command(commands, "streamlines", _streamlines)
+    add_job(commands, "streamlines", _streamlines, _add_streamlines)
+    add_job(commands, "hillslopes", _hillslopes, _add_hillslopes)
+
+
+def _streamlines(arguments: argparse.Namespace) -> None:
+    """Trace flow lines down and up a DEM, and map their density and length."""
+    run_job(gpuflow.trace_streamlines, arguments.source, arguments)
+
+
+def _hillslopes(arguments: argparse.Namespace) -> None:
+    """Map a DEM's channels, and measure hillslope length from divide to channel."""
+    run_job(gpuflow.measure_hillslopes, arguments.source, arguments)
+
+
+def _add_streamlines(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--direction", choices=("down", "up", "both"), default="both", help="default: both")
+    add("--direction", choices=("down", "up", "both"), help="default: both")
     add("--seeds", metavar="FILE", help="map x and y in CSV, npy or Zarr (default: every cell)")
     add("--n-seeds", type=int, metavar="N", help="trace only N of the seeds, chosen at random")
     add(
         "--n-paths",
         type=_count_or_all,
-        default=1000,
         metavar="N",
         help="lines to keep in full, or 'all' (default: 1000)",
     )
     add("--stop-mask", metavar="RASTER", help="lines end as they enter its non-zero cells")
     _add_shared(parser)
 
-    parser = add_command(commands, "hillslopes", _hillslopes)
+
+def _add_hillslopes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threshold",
         type=float,
@@ -51,14 +61,13 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add(
         "--fill",
         action=argparse.BooleanOptionalAction,
-        default=True,
         help="fill depressions first (default: yes)",
     )
-    add("--step", type=float, default=0.5, metavar="PIXELS", help="at most, and by default, 0.5")
+    add("--step", type=float, metavar="PIXELS", help="from 0.001 to 0.5 (default: 0.5)")
     add("--max-length", type=float, metavar="LENGTH", help="of a line, in map units")
-    add("--density", type=int, default=1, metavar="K", help="K x K seeds per cell (default: 1)")
-    add("--jitter", type=float, default=0.0, metavar="J", help="noise in direction (default: 0)")
-    add("--rng-seed", type=int, default=1, metavar="N", help="for all that is random (default: 1)")
+    add("--density", type=int, metavar="K", help="K x K seeds per cell (default: 1)")
+    add("--jitter", type=float, metavar="J", help="noise in direction (default: 0)")
+    add("--rng-seed", type=int, metavar="N", help="for all that is random (default: 1)")
     add("--mask", metavar="RASTER", help="a basin: its zero cells are outside")
     add = parser.add_argument_group("in place of what the DEM says").add_argument
     add("--pixel-size", type=float, nargs="+", metavar="SIZE", help="DX, or DX DY, in map units")
@@ -67,27 +76,6 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("dividing the work, which changes no result").add_argument
     add("--seed-chunk", type=int, metavar="N", help="seeds per work unit")
     add("--tile-size", type=int, metavar="CELLS", help="the side of the part that a worker holds")
-    add_run_options(parser)
-
-
-def _streamlines(arguments: argparse.Namespace) -> None:
-    """Trace flow lines down and up a DEM, and map their density and length."""
-    from gpuflow.jobs.streamlines import trace_streamlines
-
-    parameters = _chosen(arguments, "direction seeds n_seeds n_paths stop_mask")
-    run_job(trace_streamlines, arguments.source, arguments, **parameters)
-
-
-def _hillslopes(arguments: argparse.Namespace) -> None:
-    """Map a DEM's channels, and measure hillslope length from divide to channel."""
-    from gpuflow.jobs.streamlines import measure_hillslopes
-
-    parameters = _chosen(arguments, "threshold ridge_threshold")
-    run_job(measure_hillslopes, arguments.source, arguments, **parameters)
-
-
-def _chosen(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in f"{names} {_SHARED}".split()}
 
 
 def _count_or_all(text: str) -> int | str:

@@ -1,19 +1,11 @@
-"""Frames, histograms and maps as HDF5, TIFF or npy. Arrays are copied a chunk at a time."""
+"""Frames, histograms and maps as HDF5, TIFF or npy."""
 
-import json
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise, product
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
-from gpuflow.errors import InputError, import_extra
+from gpuflow.errors import InputError
+from gpuflow.io.exporters.arrays import write_hdf5, write_npy, write_tiff
 from gpuflow.io.exporters.target import Target
-from gpuflow.io.result import as_json
-from gpuflow.io.source import Region
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -21,7 +13,6 @@ if TYPE_CHECKING:
 _FORMATS = {"h5": "hdf5", "hdf5": "hdf5", "tif": "tiff", "tiff": "tiff", "npy": "npy"}
 # What goes in a file that holds one array: the first of these that the result has.
 _MAIN_ARRAYS = ("frames", "counts", "gain", "mu", "pedestal")
-_HDF5_CHUNK_BYTES = 1 << 20
 
 
 def export_arrays(
@@ -46,9 +37,9 @@ def export_arrays(
     kind, names = _FORMATS[extension], _chosen(result, arrays)
     if kind == "hdf5":
         name = None if target.suffix else f"{result.attrs['workflow']}.{extension}"
-        _write_hdf5(target.file(name), result, names or [str(name) for name in result.data_vars])
+        write_hdf5(target.file(name), result, names or [str(name) for name in result.data_vars])
         return
-    write = _write_tiff if kind == "tiff" else _write_npy
+    write = write_tiff if kind == "tiff" else write_npy
     if target.suffix:
         names = names or [name for name in _MAIN_ARRAYS if name in result][:1]
         if len(names) != 1:
@@ -69,98 +60,6 @@ def _chosen(result: "xr.Dataset", arrays: Sequence[str] | None) -> list[str]:
             known = ", ".join(sorted(map(str, result.variables)))
             raise InputError(f"The result has no array {name!r}; choose from {known}.")
     return names
-
-
-def _blocks(array: "xr.DataArray") -> Iterator[tuple[Region, NDArray[Any]]]:
-    if array.chunks is None:
-        yield tuple(slice(0, n) for n in array.shape), array.to_numpy()
-        return
-    borders = (pairwise(accumulate(sizes, initial=0)) for sizes in array.chunks)
-    cuts = [[slice(*pair) for pair in pairs] for pairs in borders]
-    # Split once, or each block would cost a pass over the whole graph.
-    for region, block in zip(product(*cuts), array.data.to_delayed().flat, strict=True):
-        yield region, block.compute(scheduler="sync", optimize_graph=False)
-
-
-def _fill_mapped(path: Path, array: "xr.DataArray", open_map: Callable[[], Any]) -> None:
-    """Copy into a memory map. It has no way to report a full disk, so look first."""
-    if array.nbytes > (free := shutil.disk_usage(path.parent).free):
-        raise InputError(
-            f"{array.name} takes {array.nbytes:,} bytes and the disk has {free:,} free; "
-            "choose another destination."
-        )
-    mapped = open_map()
-    for region, block in _blocks(array):
-        mapped[region] = block
-    mapped.flush()
-
-
-def _write_npy(path: Path, array: "xr.DataArray") -> None:
-    if not array.size:
-        np.save(path, np.empty(array.shape, array.dtype))
-        return
-    _fill_mapped(
-        path, array, lambda: np.lib.format.open_memmap(path, "w+", array.dtype, array.shape)
-    )
-
-
-def _write_tiff(path: Path, array: "xr.DataArray") -> None:
-    tifffile = import_extra("tifffile", "tiff", "Writing TIFF")
-    if not {"row", "col"} <= set(array.dims) or not array.size:
-        raise InputError(f"{array.name} holds no image for a TIFF; export it as npy or HDF5.")
-    channels = [dim for dim in array.dims if dim == "channel"]
-    pages = array.transpose(..., "row", "col", *channels)
-    is_rgb = array.sizes.get("channel") in (3, 4)
-    layout = {
-        "shape": pages.shape,
-        "dtype": pages.dtype,
-        "photometric": "rgb" if is_rgb else "minisblack",
-        "planarconfig": "contig" if channels else None,
-    }
-    _fill_mapped(path, pages, lambda: tifffile.memmap(path, **layout))
-
-
-def _write_hdf5(path: Path, result: "xr.Dataset", names: Sequence[str]) -> None:
-    h5py = import_extra("h5py", "hdf5", "Writing HDF5")
-    with h5py.File(path, "w") as file:
-        file.attrs.update(_plain(result.attrs))
-        for name in dict.fromkeys([*map(str, result.coords), *names]):
-            array = result[name]
-            # Counts are mostly zeros, and gzip is the filter that every reader has.
-            packed = name == "counts" and array.size
-            storage = {"chunks": _spectra_chunk(array), "compression": 1} if packed else {}
-            dataset = file.create_dataset(name, array.shape, array.dtype, **storage)
-            for region, block in _blocks(array):
-                dataset[region] = block
-            dataset.attrs.update(_plain(array.attrs))
-        for dim in result.indexes:
-            file[dim].make_scale(dim)
-        for name in names:
-            for axis, dim in zip(file[name].dims, result[name].dims, strict=True):
-                if dim in result.indexes and dim != name:
-                    axis.attach_scale(file[dim])
-                if dim != name:
-                    axis.label = dim
-
-
-def _spectra_chunk(counts: "xr.DataArray") -> tuple[int, ...] | bool:
-    """Whole spectra of part of a row, so that one pixel is quick to read."""
-    if counts.ndim != 3:
-        return True
-    _, cols, n_bins = counts.shape
-    pixels = max(1, _HDF5_CHUNK_BYTES // (n_bins * counts.dtype.itemsize))
-    return (1, min(cols, pixels), n_bins)
-
-
-def _plain(attributes: Mapping[Any, Any]) -> dict[str, Any]:
-    """HDF5 attributes hold numbers, text and lists of numbers. The rest becomes JSON text."""
-
-    def is_plain(value: Any) -> bool:
-        if isinstance(value, list):
-            return bool(value) and all(isinstance(item, int | float) for item in value)
-        return isinstance(value, str | int | float)
-
-    return {k: v if is_plain(v) else json.dumps(v) for k, v in as_json(attributes).items()}
 
 
 EXPORTERS = dict.fromkeys(("ingest", "histogram", "pedestal", "fit-peaks"), export_arrays)

@@ -7,10 +7,10 @@ import pandas as pd
 import xarray as xr
 
 from gpuflow.errors import InputError, import_extra
+from gpuflow.io.exporters.arrays import write_npy
+from gpuflow.io.exporters.tables import write_columns, write_table
 from gpuflow.io.exporters.target import Target
-from gpuflow.io.tables import write_table
-
-__all__ = ["EXPORTERS"]
+from gpuflow.io.result import flag_names, values_of
 
 _SAVE_OPTIONS = {"png": {}, "tga": {"compression": "tga_rle"}}
 
@@ -31,8 +31,7 @@ def _export_cels(result: xr.Dataset, target: Target, format: str | None = None) 
         for cut, file in zip(cuts, files, strict=True)
     ]
     for frame, path in enumerate(paths):
-        cel = result["painted"][frame, : heights[frame], : widths[frame]]
-        pixels = cel.compute(scheduler="synchronous").to_numpy()
+        pixels = values_of(result["painted"][frame, : heights[frame], : widths[frame]])
         # Where white stands for paper, painting programs expect no alpha channel.
         pixels = pixels[..., :3] if pixels[..., 3].min() == 255 else pixels
         pillow.fromarray(pixels).save(path, **_SAVE_OPTIONS[path.suffix[1:].lower()])
@@ -46,9 +45,7 @@ def _cel_name(cut: str, drawing: Path, format: str | None) -> str:
 
 
 def _doubts(result: xr.Dataset) -> pd.DataFrame:
-    frames, flags = result["doubt_index"].values, result["doubt_reason"].attrs
-    reasons = dict(zip(flags["flag_values"], flags["flag_meanings"].split(), strict=True))
-    guesses = result["doubt_guess"].values
+    frames, guesses = result["doubt_index"].values, result["doubt_guess"].values
     return pd.DataFrame(
         {
             "cut": result["cut"].values[frames].tolist(),
@@ -56,7 +53,7 @@ def _doubts(result: xr.Dataset) -> pd.DataFrame:
             "file": result["file"].values[frames].tolist(),
             **_sides(result["doubt_box"]),
             "area": result["doubt_area"].values,
-            "reason": [reasons[reason] for reason in result["doubt_reason"].values],
+            "reason": flag_names(result["doubt_reason"]),
             "confidence": result["doubt_confidence"].values.astype(np.float64).round(3),
             "guess": [f"#{rgba.tobytes().hex()}" for rgba in guesses],
             "painted": np.full(len(frames), int(not result.attrs["parameters"]["strict"])),
@@ -66,20 +63,17 @@ def _doubts(result: xr.Dataset) -> pd.DataFrame:
 
 def _export_regions(result: xr.Dataset, target: Target) -> None:
     """The region table as CSV, and the labels as npy. A folder gets both."""
-    if target.suffix not in ("", ".csv", ".npy"):
-        raise target.unknown_format("", ".csv", ".npy")
-    if target.suffix != ".npy":
-        columns = {"frame": "region_frame", "label": "region_label", "area": "area"}
-        table = {name: result[array].values for name, array in columns.items()}
-        path = target.file(None if target.suffix else "regions.csv")
-        write_table(path, pd.DataFrame(table | _sides(result["box"])))
-    if target.suffix != ".csv":
-        labels = result["labels"]
-        with target.file(None if target.suffix else "labels.npy").open("wb") as file:
-            header = {"descr": labels.dtype.str, "fortran_order": False, "shape": labels.shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            for block in labels.chunk({"row": -1, "col": -1}).data.blocks.ravel():
-                block.compute(scheduler="synchronous").tofile(file)
+    target.write(result, {"regions.csv": _write_regions, "labels.npy": _write_labels})
+
+
+def _write_regions(result: xr.Dataset, path: Path) -> None:
+    columns = {"frame": "region_frame", "label": "region_label", "area": "area"}
+    table = {name: values_of(result[array]) for name, array in columns.items()}
+    write_columns(path, table | _sides(result["box"]))
+
+
+def _write_labels(result: xr.Dataset, path: Path) -> None:
+    write_npy(path, result["labels"])
 
 
 def _sides(boxes: xr.DataArray) -> dict[str, np.ndarray]:

@@ -5,13 +5,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
+from gpuflow.io.exporters.tables import write_columns
 from gpuflow.io.exporters.target import Target
 from gpuflow.io.pose_results import stored_rig
-from gpuflow.io.tables import write_table
+from gpuflow.io.result import flag_names
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose import TrackStatus, forward_kinematics
+from gpukernels.pose import forward_kinematics
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -22,7 +22,7 @@ Rows = tuple[dict[str, Any], HostArray, dict[str, Any]]
 
 def _tracked_rows(result: "xr.Dataset") -> Rows:
     after = {name: result[name].to_numpy() for name in ("cost", "misfit")}
-    after["status"] = np.array([kind.name.lower() for kind in TrackStatus])[result["status"]]
+    after["status"] = flag_names(result["status"])
     return {"frame": result["frame"].to_numpy()}, result["pose"].to_numpy(), after
 
 
@@ -49,7 +49,7 @@ def _export(rows: Callable[["xr.Dataset"], Rows], result: "xr.Dataset", target: 
             joints = rig.joint_names if distinct else [f"j{j}" for j in range(rig.n_joints)]
             names = [f"{joint}_{axis}" for joint in joints for axis in "xyz"]
             values = forward_kinematics(rig, poses, device="cpu").joints.reshape(len(poses), -1)
-        write_table(path, pd.DataFrame(before | dict(zip(names, values.T, strict=True)) | after))
+        write_columns(path, before | dict(zip(names, values.T, strict=True)) | after)
 
 
 EXPORTERS = {

@@ -1,19 +1,20 @@
 """Aligned stacks as TIFF, and transforms and keypoints as CSV."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, import_extra
-from gpuflow.io.exporters.target import Target
+from gpuflow.io.exporters.tables import write_columns
+from gpuflow.io.exporters.target import Target, Writer
+from gpuflow.io.result import values_of
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_Writer: TypeAlias = Callable[["xr.Dataset", Path], None]
 
 MATRIX_COLUMNS = [f"m{row}{column}" for row in range(3) for column in range(3)]
 _FIGURES = ("status", "reference", "matches", "inliers", "rms", "polished")
@@ -25,57 +26,32 @@ _TIFF_BYTES_PER_PAGE = 512
 
 def export_alignment(result: "xr.Dataset", target: Target) -> None:
     """The stack as ``.tif``, the transforms as ``.csv``, or both in a folder."""
-    writers: dict[str, _Writer] = {"transforms.csv": _write_transforms}
+    writers: dict[str, Writer] = {"transforms.csv": _write_transforms}
     if "aligned" in result:
         writers["aligned.tif"] = _write_stack
     elif target.suffix in (".tif", ".tiff"):
         raise InputError("This result holds transforms only; make the stack with gpuflow warp.")
-    _export(result, target, writers)
+    target.write(result, writers)
 
 
 def export_keypoints(result: "xr.Dataset", target: Target) -> None:
     """A row for each keypoint as ``.csv``, all arrays as ``.npz``, or both in a folder."""
-    _export(result, target, {"keypoints.csv": _write_keypoints, "keypoints.npz": _write_arrays})
-
-
-def _export(result: "xr.Dataset", target: Target, writers: Mapping[str, _Writer]) -> None:
-    by_suffix = {Path(name).suffix: writer for name, writer in writers.items()}
-    suffix = ".tif" if target.suffix == ".tiff" else target.suffix
-    if suffix in by_suffix:
-        by_suffix[suffix](result, target.file())
-    elif suffix:
-        raise target.unknown_format(*by_suffix, "")
-    else:
-        paths = [target.file(name) for name in writers]
-        for writer, path in zip(writers.values(), paths, strict=True):
-            writer(result, path)
-
-
-def _values(array: "xr.DataArray") -> NDArray[Any]:
-    return array.compute(scheduler="threads").to_numpy()
-
-
-def _write_columns(path: Path, columns: Mapping[str, NDArray[Any]]) -> None:
-    import pandas as pd
-
-    from gpuflow.io.tables import write_table
-
-    write_table(path, pd.DataFrame(columns, copy=False))
+    target.write(result, {"keypoints.csv": _write_keypoints, "keypoints.npz": _write_arrays})
 
 
 def _write_transforms(result: "xr.Dataset", path: Path) -> None:
     columns = {
-        name: _values(result[name]) for name in ("frame", *_FIGURES, *_DRIFT) if name in result
+        name: values_of(result[name]) for name in ("frame", *_FIGURES, *_DRIFT) if name in result
     }
     if "polished" in columns:
         columns["polished"] = columns["polished"].astype(int)
-    matrices = _values(result["matrix"]).reshape(-1, 9)
-    _write_columns(path, columns | dict(zip(MATRIX_COLUMNS, matrices.T, strict=True)))
+    matrices = values_of(result["matrix"]).reshape(-1, 9)
+    write_columns(path, columns | dict(zip(MATRIX_COLUMNS, matrices.T, strict=True)))
 
 
 def _write_keypoints(result: "xr.Dataset", path: Path) -> None:
-    frames = np.repeat(_values(result["frame"]), _values(result["counts"]))
-    _write_columns(path, {"frame": frames, **{n: _values(result[n]) for n in _KEYPOINT_COLUMNS}})
+    frames = np.repeat(values_of(result["frame"]), values_of(result["counts"]))
+    write_columns(path, {"frame": frames, **{n: values_of(result[n]) for n in _KEYPOINT_COLUMNS}})
 
 
 def _write_arrays(result: "xr.Dataset", path: Path) -> None:
@@ -98,7 +74,7 @@ def _write_stack(result: "xr.Dataset", path: Path) -> None:
 
     def pages() -> Iterator[NDArray[Any]]:
         for start in range(0, len(stack), step):
-            yield from _values(stack[start : start + step]).view(dtype)
+            yield from values_of(stack[start : start + step]).view(dtype)
 
     tifffile.imwrite(
         path,

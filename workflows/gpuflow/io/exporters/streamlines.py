@@ -12,10 +12,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.exporters.tables import write_table
 from gpuflow.io.exporters.target import Target
 from gpuflow.io.grids import Grid, load_rasterio
+from gpuflow.io.result import flag_names
 from gpuflow.io.streamline_results import streamline_paths, streamline_summary
-from gpuflow.io.tables import write_table
 
 _FORMATS = {".tif": "tif", ".tiff": "tif", ".geojson": "geojson", ".json": "geojson", ".csv": "csv"}
 _MAIN_RASTER = {"streamlines": "sca", "hillslopes": "hillslope_length"}
@@ -188,7 +189,7 @@ def _lines_table(result: xr.Dataset, seeds: NDArray[np.int64]) -> pd.DataFrame:
             "end_y": end[:, 1],
             "length": result["length"].to_numpy().ravel(),
             "steps": result["steps"].to_numpy().ravel(),
-            "status": _named(result["status"]).ravel(),
+            "status": flag_names(result["status"]).ravel(),
         }
     )
 
@@ -200,17 +201,12 @@ def _write_lines_table(result: xr.Dataset, path: Path) -> None:
 
 def _write_cells_table(result: xr.Dataset, path: Path) -> None:
     _require_short(result["status"].size)
-    status = _named(result["status"])
+    status = flag_names(result["status"])
     rows, cols = np.nonzero(status != "outside")
     table = {"x": result["x"].to_numpy()[cols], "y": result["y"].to_numpy()[rows]}
     for name in ("hillslope_length", "distance_to_channel", "distance_to_divide"):
         table[name] = result[name].to_numpy()[rows, cols]
     write_table(path, pd.DataFrame(table | {"status": status[rows, cols]}))
-
-
-def _named(status: xr.DataArray) -> NDArray[Any]:
-    names: NDArray[Any] = np.array(status.attrs["flag_meanings"].split(), object)[status.to_numpy()]
-    return names
 
 
 def _require_short(n_rows: int) -> None:

@@ -3,11 +3,17 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike, is_local
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+Writer: TypeAlias = Callable[["xr.Dataset", Path], None]
 
 
 class Target:
@@ -56,6 +62,18 @@ class Target:
         draft = self._drafted[final] = self._drafts / final.relative_to(self._folder)
         draft.parent.mkdir(parents=True, exist_ok=True)
         return draft
+
+    def write(self, result: "xr.Dataset", writers: Mapping[str, Writer]) -> None:
+        """Fill a folder with all these files, or write the one that has our suffix."""
+        by_suffix = {Path(name).suffix: writer for name, writer in writers.items()}
+        suffix = ".tif" if self.suffix == ".tiff" else self.suffix
+        if suffix in by_suffix:
+            by_suffix[suffix](result, self.file())
+        elif suffix:
+            raise self.unknown_format(*by_suffix, "")
+        else:  # All paths first, so that a file in the way is refused before the long copies.
+            for writer, path in [(writer, self.file(name)) for name, writer in writers.items()]:
+                writer(result, path)
 
     @property
     def files(self) -> list[Path]:

@@ -84,6 +84,8 @@ class MapReader:
 
     def result(self, option: str, given: "MapLike | None") -> "xr.Dataset | None":
         """`given` if it is a result that has the option's array, or None if it is no result."""
+        if given is None or isinstance(given, Real | np.ndarray):
+            return None  # Importing xarray would be a quarter of a small job.
         import xarray as xr
 
         name, command = _IN_RESULTS[option]

@@ -111,10 +111,12 @@ def fit_peaks(
         job = FitJob(_counts_of(histogram), axis, window, model, unit, maps)
     pixels = {dim: histogram[dim].to_numpy() for dim in _PIXELS}
     energies = None if energy is None else (float(energy), float(pair_energy))
-    return run(FitPeaks(job, pixels, maps, sources, energies, limits, doubts), out, **options)
+    return run(
+        FitPeaksWorkflow(job, pixels, maps, sources, energies, limits, doubts), out, **options
+    )
 
 
-class FitPeaks(Workflow):
+class FitPeaksWorkflow(Workflow):
     """Workers fit the counts. What follows needs only maps, and is done in the client."""
 
     name = "fit-peaks"
@@ -148,10 +150,6 @@ class FitPeaks(Workflow):
     def other_sources(self) -> Mapping[str, Source]:
         """The maps that came from files."""
         return self._sources
-
-    def cpu_seconds(self) -> float:
-        """The fit's."""
-        return self._job.cpu_seconds()
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """The fit."""

@@ -1,16 +1,16 @@
 """Which samples a job takes: a range of frames, a region of interest, and valid values."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.readers import SourceLike, open_frames
-from gpuflow.io.source import CHUNK_BYTES, Region, Source, Stamp
+from gpuflow.io.readers.cropped import Cropped
+from gpuflow.io.source import CHUNK_BYTES, Region, Source
 from gpuflow.runtime import FrameJob, Output, Units
 from gpukernels.histogram.corrections import invalid_sample
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
@@ -87,50 +87,6 @@ def _invalid_value(source: Source, given: InvalidValue) -> float | None:
     if given == "max":
         return float((np.finfo if source.dtype.kind == "f" else np.iinfo)(source.dtype).max)
     raise InputError(f"invalid_value must be a number, 'auto', 'max' or None, not {given!r}.")
-
-
-class Cropped(Source):
-    """A region of interest of another source."""
-
-    def __init__(self, source: Source, rows: range, cols: range) -> None:
-        self._source, self._rows, self._cols = source, rows, cols
-        self.location, self.dtype, self.parallel = source.location, source.dtype, source.parallel
-        self.invalid_value, self.warnings = source.invalid_value, source.warnings
-        self.attrs = source.attrs
-        self.shape = (source.shape[0], len(rows), len(cols))
-        # Off the chunks' grid, any cut would decode a chunk twice. They then count as one.
-        self.chunks = (
-            source.chunks[0],
-            *(
-                (-(-span.stop // size) - span.start // size) * size if span.start % size else size
-                for span, size in zip((rows, cols), source.chunks[1:], strict=True)
-            ),
-        )
-
-    def read(self, region: Region, out: NDArray[Any]) -> None:
-        """Read from the whole."""
-        self._source.read(self._shifted(region), out)
-
-    def stamps(self, region: Region) -> Iterator[Stamp]:
-        """Those of the whole."""
-        return self._source.stamps(self._shifted(region))
-
-    def fingerprint(self) -> dict[str, Any]:
-        """That of the whole. The region is one of the job's parameters."""
-        return self._source.fingerprint()
-
-    def local_paths(self) -> list[str]:
-        """Those of the whole."""
-        return self._source.local_paths()
-
-    def shared_through(self, folder: str) -> Source:
-        """The same region of the shared whole."""
-        return Cropped(self._source.shared_through(folder), self._rows, self._cols)
-
-    def _shifted(self, region: Region) -> Region:
-        frames, rows, cols = region
-        cuts = self._rows[rows], self._cols[cols]
-        return (frames, *(slice(cut.start, cut.stop) for cut in cuts))
 
 
 class SelectionJob(FrameJob):

@@ -5,8 +5,6 @@ from numpy.typing import NDArray
 
 from gpuflow.jobs.histogram.bad_pixels import BadPixel
 
-__all__ = ["CU_K_ALPHA", "Detector"]
-
 #: In keV.
 CU_K_ALPHA = 8.048
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
-from gpuflow.io.source import Source
+from gpuflow.io.source import MAX_CHUNK_BYTES, Source
 from gpuflow.jobs.paint.routes import RoutedTask, report_routes
 from gpuflow.runtime import (
     Concatenation,
@@ -37,7 +37,7 @@ BOX_SIDES = Output.coordinate("side", np.array(["x0", "y0", "x1", "y1"]))
 
 _PIXELS_PER_CHUNK = 1 << 22
 _MOST_FRAMES_PER_CHUNK = 1024
-_MOST_PIXELS = (2**31 - 32) // 4  # a frame's labels are one chunk, and this is Blosc's limit
+_MOST_PIXELS = MAX_CHUNK_BYTES // 4  # A frame's labels are one chunk.
 _REGIONS_PER_CHUNK = 1 << 18
 
 
@@ -72,11 +72,11 @@ def label_regions(
         (frame); and a table along ``region``: ``region_frame``, ``region_label``, ``area`` and
         the half-open ``box``. With ``dry_run=True``, the `Plan`.
     """
-    job = LabelFrames(open_frames(source), threshold, invert, options.get("device", "auto"))
+    job = LabelJob(open_frames(source), threshold, invert, options.get("device", "auto"))
     return run(LabelWorkflow(job), out, **options)
 
 
-class LabelFrames(FrameMap):
+class LabelJob(FrameMap):
     """Writes the labels, and saves the table of each chunk as a piece."""
 
     name = "label"
@@ -170,16 +170,12 @@ class LabelWorkflow(Workflow):
 
     name = "label"
 
-    def __init__(self, job: LabelFrames) -> None:
+    def __init__(self, job: LabelJob) -> None:
         self.source, self._job = job.source, job
 
     def parameters(self) -> dict[str, Any]:
         """Those of the labelling."""
         return self._job.parameters()
-
-    def cpu_seconds(self) -> float:
-        """That of the labelling."""
-        return self._job.cpu_seconds()
 
     def outline(self, fits: Callable[[Job], bool]) -> list[Job]:
         """The size of the table cannot be foreseen."""

@@ -19,6 +19,7 @@ class RoutedTask:
         session = Session(
             "cpu" if context.backend == "cpu" else device,
             max_guide_bytes=int((128 << 20) * context.gpu_share),
+            threads=context.threads,
             warn=False,
         )
         self.session = context.resources.enter_context(session)

@@ -86,10 +86,10 @@ class _ReadingStage(_Stage):
         self.key_of = {frames[key.cut, key.number]: n for n, key in enumerate(keys.items)}
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
-        return self.source.stamps((slice(step, step + 1), *self.source.whole[1:]))
+        return self.source.frame_stamps(step)
 
 
-class FindRegions(_ReadingStage):
+class RegionsJob(_ReadingStage):
     """Cuts each drawing into regions, and reads its key if it has one."""
 
     name = "regions"
@@ -132,7 +132,7 @@ class FindRegions(_ReadingStage):
         return find
 
 
-class FollowMotion(_Stage):
+class MotionJob(_Stage):
     """Compares each drawing with some earlier ones."""
 
     name = "motion"
@@ -179,7 +179,7 @@ class FollowMotion(_Stage):
         return follow
 
 
-class ChooseColours(_Stage):
+class ColoursJob(_Stage):
     """Hands the colours over, a cut to a step."""
 
     name = "colours"
@@ -234,7 +234,7 @@ class ChooseColours(_Stage):
         return choose
 
 
-class PaintCels(_ReadingStage):
+class CelsJob(_ReadingStage):
     """Draws each cel."""
 
     name = "paint"

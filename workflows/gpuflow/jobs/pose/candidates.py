@@ -1,7 +1,5 @@
 """Candidate poses from arrays, array files and tables."""
 
-import os
-
 import numpy as np
 
 from gpuflow.errors import InputError
@@ -10,10 +8,10 @@ from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.memory import ArraySource
 from gpuflow.io.source import Source
 from gpuflow.io.tables import column_names, read_table
+from gpuflow.io.text import is_table
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Rig
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 # What `export` writes beside a pose, so that its tables can be read back.
 _OTHER_COLUMNS = {"frame", "rank", "index", "cost", "misfit", "status", "evaluations"}
 
@@ -22,7 +20,7 @@ def open_candidates(poses: SourceLike, rig: Rig, n_frames: int) -> Source:
     """The poses as a source of shape (1, n, P) if they are shared, or else (frames, n, P)."""
     if getattr(poses, "size", None) == 0:
         raise InputError("There are no poses; give at least one.")
-    if isinstance(poses, str | os.PathLike) and os.fspath(poses).lower().endswith(_TABLE_SUFFIXES):
+    if is_table(poses):
         source: Source = ArraySource(_read_table(poses, rig, n_frames), files=[absolute(poses)])
     else:
         source = open_frames(np.atleast_2d(poses) if isinstance(poses, np.ndarray) else poses)

@@ -97,9 +97,7 @@ class Scene:
         if self._floor == "auto" and isinstance(self.camera, PinholeCamera):
             return None
         numbers = sample_frames(self.source.shape[0])
-        sample = np.array(
-            [self.plain(self.source.fetch((slice(at, at + 1),))[0]) for at in numbers]
-        )
+        sample = np.array([self.plain(self.source.frame(at)) for at in numbers])
         valid = np.isfinite(sample)
         if self._floor == "auto" and 2 * np.count_nonzero(sample > _LEAST_DISTANCE) <= valid.sum():
             return None
@@ -137,4 +135,4 @@ class Scene:
             )
         if source.local_paths():
             self.files[name] = source
-        return np.asarray(source.fetch(())[0])
+        return source.frame()

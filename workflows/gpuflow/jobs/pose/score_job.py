@@ -10,7 +10,7 @@ import numpy as np
 from gpuflow.io.depth import Conversion, run_length
 from gpuflow.io.pose_results import pose_coordinates
 from gpuflow.io.readers.zarr_store import ZarrSource
-from gpuflow.io.source import Region, Source, Stamp
+from gpuflow.io.source import COPIES_IN_CODECS, Region, Source, Stamp
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.pose.scene import SECONDS_PER_COMPARISON, SECONDS_PER_FACE
 from gpuflow.runtime import (
@@ -42,7 +42,6 @@ _FEWEST_STEPS, _SHORTEST_STEP, _STEP_SECONDS = 16, 256, 0.25
 _STEP_BYTES = 64 << 20
 _BATCH_STEPS = {"cpu": 4, "gpu": 256}
 _PASS_BYTES = {"cpu": 32 << 20, "gpu": 256 << 20}
-_COPIES_WHILE_DECODING = 3
 # With this many parts, each this quick, nothing is gained by also splitting the candidates.
 _MANY_PARTS, _QUICK_PART_SECONDS = 64, 5.0
 
@@ -74,7 +73,7 @@ class ScoreJob(Job):
     ) -> None:
         self.source, self.candidates, self.conversion = source, candidates, conversion
         self.rig, self.camera, self.scoring = rig, camera, scoring
-        self._shared = candidates.shape[0] == 1
+        self.is_shared = candidates.shape[0] == 1
         self._pose_bytes = rig.pose_length * candidates.dtype.itemsize
         self._ranking_bytes = scoring.top_k * (16 + 4 * rig.pose_length) + 8 * (N_BINS + 2)
         # Of sources, only Zarr arrays cannot be read in part without decoding more.
@@ -85,7 +84,7 @@ class ScoreJob(Job):
         self.pose_steps = range(-(-candidates.shape[1] // self.step_poses))
 
     def suits_a_map(self) -> bool:
-        """Whether `ScoreMap` would do the same with far fewer tasks."""
+        """Whether `ScoreMapJob` would do the same with far fewer tasks."""
         seconds = self.candidates.shape[1] * self._column_seconds()
         return self.n_parts >= _MANY_PARTS and seconds <= _QUICK_PART_SECONDS
 
@@ -129,7 +128,7 @@ class ScoreJob(Job):
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """The candidates' objects, and with the first step the frames'."""
         if step == 0:
-            yield from self.source.stamps((self.frames(group), *self.source.whole[1:]))
+            yield from self.source.frame_stamps(self.frames(group).start, self.frames(group).stop)
         yield from self.candidates.stamps(self.poses(group, range(step, step + 1)))
 
     def load(self, parts: range, steps: range) -> Load:
@@ -151,7 +150,7 @@ class ScoreJob(Job):
             n_frames * prod(self.camera.shape),
             min(setting.batch_steps * self.step_poses, n),
         )
-        column = (1 if self._shared else n_frames) * pose_bytes(self.rig.pose_length)
+        column = (1 if self.is_shared else n_frames) * pose_bytes(self.rig.pose_length)
         column += n_frames * BYTES_PER_COST
         scoring = min(n_batch * column, max(column, _PASS_BYTES[setting.backend]))
         chunks = (
@@ -162,7 +161,7 @@ class ScoreJob(Job):
         host = {
             "frames": pixels * (self.source.dtype.itemsize + 12),
             "two batches of poses": 2 * n_batch * self._column_bytes(),
-            "decoding": _COPIES_WHILE_DECODING * (sum(chunks) + n_batch * self._column_bytes()),
+            "decoding": COPIES_IN_CODECS * (sum(chunks) + n_batch * self._column_bytes()),
             "scoring": scoring + drawing * (setting.backend == "cpu"),
             "the best poses": 6 * n_frames * self._ranking_bytes,
         }
@@ -198,7 +197,7 @@ class ScoreJob(Job):
 
     def poses(self, parts: range, steps: range) -> Region:
         """Where some units' candidates lie."""
-        lists = slice(0, 1) if self._shared else self.frames(parts)
+        lists = slice(0, 1) if self.is_shared else self.frames(parts)
         return (
             lists,
             _span(steps, self.step_poses, self.candidates.shape[1]),
@@ -207,10 +206,10 @@ class ScoreJob(Job):
 
     def _choose_part_frames(self) -> int:
         frame_bytes = 4 * prod(self.camera.shape) + self._ranking_bytes
-        if not self._shared:
+        if not self.is_shared:
             frame_bytes += self._stored_poses[1] * self._pose_bytes
         most, chunk = max(1, _PART_BYTES // frame_bytes), run_length(self.source)
-        fewest = _FRAMES_PER_DRAWING if self._shared else 1
+        fewest = _FRAMES_PER_DRAWING if self.is_shared else 1
         wanted = -(-max(fewest, self.source.shape[0] // _MOST_PARTS) // chunk) * chunk
         fitting = most // chunk * chunk if most >= chunk else -(-chunk // -(-chunk // most))
         return min(wanted, fitting, self.source.shape[0])
@@ -224,57 +223,68 @@ class ScoreJob(Job):
 
     def _column_bytes(self) -> int:
         """Of one candidate number in one part: its poses as stored, and its costs if kept."""
-        lists = 1 if self._shared else self.part_frames
+        lists = 1 if self.is_shared else self.part_frames
         return lists * self._pose_bytes + 8 * self.part_frames * self.scoring.table
 
     def _column_seconds(self) -> float:
-        drawings = 1 if self._shared else self.part_frames
+        drawings = 1 if self.is_shared else self.part_frames
         drawing = SECONDS_PER_FACE * len(self.rig.faces)
         return drawings * drawing + self.part_frames * SECONDS_PER_COMPARISON
 
 
-class ScoreMap(MapJob, ScoreJob):
-    """For a long video: each step is one of `ScoreJob`'s parts, with all its candidates."""
+class ScoreMapJob(MapJob):
+    """For a long video: each step is one of a `ScoreJob`'s parts, with all its candidates."""
+
+    name, item = ScoreJob.name, ScoreJob.item
 
     def __init__(self, job: ScoreJob) -> None:
-        vars(self).update(vars(job))
-        self.n_steps = self.n_parts
+        self._job, self.source, self.n_steps = job, job.source, job.n_parts
+
+    def parameters(self) -> dict[str, Any]:
+        """The job's."""
+        return self._job.parameters()
+
+    def cpu_seconds(self) -> float:
+        """The job's."""
+        return self._job.cpu_seconds()
+
+    def outputs(self) -> Sequence[Output]:
+        """The job's."""
+        return self._job.outputs()
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """The frames' and the candidates' objects."""
-        part = range(step, step + 1)
-        yield from self.source.stamps((self.frames(part), *self.source.whole[1:]))
-        if step == 0 or not self._shared:
-            yield from self.candidates.stamps(self.poses(part, self.pose_steps))
+        job, part = self._job, range(step, step + 1)
+        yield from job.source.frame_stamps(job.frames(part).start, job.frames(part).stop)
+        if step == 0 or not job.is_shared:
+            yield from job.candidates.stamps(job.poses(part, job.pose_steps))
 
     def load(self, parts: range, steps: range) -> Load:
         """Each pose counts once for each frame."""
-        return ScoreJob.load(self, steps, self.pose_steps)
-
-    def batch_steps(self, parts: range, backend: Backend) -> int:
-        """One run of frames at a time."""
-        return 1
+        return self._job.load(steps, self._job.pose_steps)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """As for a part, and the next one's frames."""
-        inner = replace(setting, batch_steps=ScoreJob.batch_steps(self, parts, setting.backend))
-        needs, ahead = super().memory(parts, inner), 4 * self.part_frames * prod(self.camera.shape)
+        job = self._job
+        inner = replace(setting, batch_steps=job.batch_steps(parts, setting.backend))
+        needs, ahead = job.memory(parts, inner), 4 * job.part_frames * prod(job.camera.shape)
         return Memory({**needs.host, "the next frames": 2 * ahead}, needs.gpu)
 
     def reader(self, parts: range, context: Context) -> Callable[[range], HostArray]:
         """Read runs of frames."""
-        return self.read_frames
+        return self._job.read_frames
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         """Rank all candidates for a run of frames, and store them."""
-        length = ScoreJob.batch_steps(self, parts, context.backend)
+        job = self._job
+        length = job.batch_steps(parts, context.backend)
 
         def rank(part: range, frames: HostArray) -> None:
-            accumulator = _Accumulator(self, part, frames, context)
-            for first in self.pose_steps[::length]:
-                steps = self.pose_steps[first : first + length]
-                accumulator.add(steps, self.candidates.fetch(self.poses(part, steps)))
-            ScoreJob.write(self, part.start, accumulator.snapshot()[0], context.result)
+            accumulator = _Accumulator(job, part, frames, context)
+            for first in job.pose_steps[::length]:
+                steps = job.pose_steps[first : first + length]
+                accumulator.add(steps, job.candidates.fetch(job.poses(part, steps)))
+            job.write(part.start, accumulator.snapshot()[0], context.result)
 
         return rank
 

@@ -12,7 +12,7 @@ from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.pose.candidates import open_candidates
 from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
-from gpuflow.jobs.pose.score_job import ScoreJob, ScoreMap, Scoring
+from gpuflow.jobs.pose.score_job import ScoreJob, ScoreMapJob, Scoring
 from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run
 from gpukernels._checks import positive_number, whole_number
 from gpukernels.pose import Camera
@@ -87,10 +87,12 @@ def score_poses(
             bool(table),
             bool(cull),
         )
-    return run(_ScorePoses(scene, candidates, scoring), out, **options)
+    return run(ScoreWorkflow(scene, candidates, scoring), out, **options)
 
 
-class _ScorePoses(Workflow):
+class ScoreWorkflow(Workflow):
+    """Finds the floor, scores, and counts what was invalid."""
+
     name = "score-poses"
 
     def __init__(self, scene: Scene, candidates: Source, scoring: Scoring) -> None:
@@ -98,18 +100,19 @@ class _ScorePoses(Workflow):
         self._candidates, self._scoring = candidates, scoring
 
     def parameters(self) -> dict[str, Any]:
+        """The scene and the options."""
         return self._scene.parameters() | self._scoring._asdict()
 
     def other_sources(self) -> Mapping[str, Source]:
+        """The poses, and any floor and mask."""
         return {"poses": self._candidates, **self._scene.files}
 
-    def cpu_seconds(self) -> float:
-        return self._job(self._scene.camera, self._scene.plain).cpu_seconds()
-
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
+        """The floor changes no size."""
         return [self._job(self._scene.camera, self._scene.plain)]
 
     def conduct(self, stages: Stages) -> None:
+        """Score, and warn."""
         result = stages.compute(self._job(*self._scene.settle(stages)))
         n_invalid = result.read("n_invalid")
         shared = self._candidates.shape[0] == 1
@@ -124,7 +127,7 @@ class _ScorePoses(Workflow):
         if n_blank := np.count_nonzero(result.read("n_valid") == 0):
             stages.warn(f"{n_blank:,} frames have no valid pixel, so every pose costs 0 there.")
 
-    def _job(self, camera: Camera, conversion: Conversion) -> ScoreJob:
+    def _job(self, camera: Camera, conversion: Conversion) -> Job:
         rig = self._scene.rig
         job = ScoreJob(self.source, self._candidates, rig, camera, conversion, self._scoring)
-        return ScoreMap(job) if job.suits_a_map() else job
+        return ScoreMapJob(job) if job.suits_a_map() else job

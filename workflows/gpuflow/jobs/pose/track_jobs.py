@@ -44,9 +44,6 @@ class _Stage(MapJob):
         """What the client read of the input, or of an earlier stage."""
         return {"floor": digest(self.conversion.floor), "base": digest(self.finder.base)}
 
-    def _frame_stamps(self, start: int, stop: int) -> Iterable[Stamp]:
-        return self.source.stamps((slice(start, stop), *self.source.whole[1:]))
-
     def _search_seconds(self) -> float:
         n_poses = self.settings.population * self.settings.generations
         return n_poses * len(self.rig.faces) * SECONDS_PER_FACE
@@ -70,7 +67,7 @@ class _Stage(MapJob):
         return length * (4 * prod(self.finder.window.shape) + 8 * (self.rig.pose_length + 12))
 
 
-class FitScale(_Stage):
+class ScaleJob(_Stage):
     """Fits the scale on a few frames. `finder`'s own scale only sizes the plan."""
 
     name = "fit the scale"
@@ -93,7 +90,7 @@ class FitScale(_Stage):
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """The sampled frames'."""
-        return (stamp for at in self._frames for stamp in self._frame_stamps(at, at + 1))
+        return (stamp for at in self._frames for stamp in self.source.frame_stamps(at))
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """The sampled frames, and windows that are at most as large."""
@@ -104,9 +101,7 @@ class FitScale(_Stage):
         """Fit."""
 
         def fit(steps: range, batch: None) -> None:
-            frames = [
-                self.conversion(self.source.fetch((slice(at, at + 1),))[0]) for at in self._frames
-            ]
+            frames = [self.conversion(self.source.frame(at)) for at in self._frames]
             camera = HeightCamera(frames[0].shape, self.finder.window.pixel_size)
             how = self._stretch, context.backend, context.threads
             with as_input_errors():
@@ -116,7 +111,7 @@ class FitScale(_Stage):
         return fit
 
 
-class TrackSegments(_Stage):
+class SegmentsJob(_Stage):
     """Tracks each segment from a cold start, and saves it as a piece."""
 
     name = "track segments"
@@ -136,7 +131,7 @@ class TrackSegments(_Stage):
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """The segment's frames'."""
         frames = self.segments.frames(step)
-        return self._frame_stamps(frames.start, frames.stop)
+        return self.source.frame_stamps(frames.start, frames.stop)
 
     def load(self, parts: range, steps: range) -> Load:
         """Lead-ins are not counted."""
@@ -183,7 +178,7 @@ class TrackSegments(_Stage):
         return follow
 
 
-class JoinSegments(_Stage):
+class JoinJob(_Stage):
     """Goes through the segments in order, a chunk of the result at a time."""
 
     name = "join segments"
@@ -230,7 +225,7 @@ class JoinSegments(_Stage):
         """The frames that may be tracked again."""
         length = self.step_segments * self.settings.segment
         stop = min((step + 1) * length + self.settings.segment, self.source.shape[0])
-        return self._frame_stamps(step * length, stop)
+        return self.source.frame_stamps(step * length, stop)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """A chunk with its copies, and one segment to track again."""
@@ -249,7 +244,7 @@ class JoinSegments(_Stage):
 
 
 class _Joining:
-    def __init__(self, job: JoinSegments, context: Context) -> None:
+    def __init__(self, job: JoinJob, context: Context) -> None:
         self._job, self._context = job, context
         state = dict(context.saved[0]) if context.saved else job.pieces.load("0")
         held = state.pop("held", np.full(job.rig.pose_length, np.nan))

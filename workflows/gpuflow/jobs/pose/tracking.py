@@ -1,8 +1,8 @@
 """The ``track-pose`` workflow."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,8 +12,8 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
-from gpuflow.jobs.pose.track_jobs import FitScale, JoinSegments, TrackSegments
-from gpuflow.runtime import PENDING, Job, Output, Plan, Stages, Workflow, run
+from gpuflow.jobs.pose.track_jobs import JoinJob, ScaleJob, SegmentsJob
+from gpuflow.runtime import PENDING, Job, Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels.pose import HeightCamera, TrackSettings, TrackStatus
 from gpukernels.pose.foreground import Finder, silhouette
 from gpukernels.pose.rig import YAW
@@ -35,10 +35,23 @@ def track_pose(
     pixel_size: float,
     scale: ArrayLike | None = None,
     stretch: bool = False,
+    free: Sequence[str] | None = None,
+    fixed: Mapping[str, float] | None = None,
+    steps: Mapping[str, float] | None = None,
+    limits: Mapping[str, tuple[float, float]] | None = None,
+    tau: float = TrackSettings.tau,
+    cull: bool = False,
+    population: int = TrackSettings.population,
+    generations: int = TrackSettings.generations,
+    min_height: float = TrackSettings.min_height,
+    max_misfit: float = TrackSettings.max_misfit,
+    segment: int = TrackSettings.segment,
+    overlap: int = TrackSettings.overlap,
+    seed: int = 0,
     floor: FloorLike = "auto",
     unit: float = 1.0,
     mask: SourceLike | None = None,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> "xr.Dataset | Plan":
     """Fit a rig to every frame of an overhead depth video of one animal.
 
@@ -50,9 +63,11 @@ def track_pose(
         One factor or three, from the rig's units to mm. By default it is fitted on 15 frames.
     stretch
         Fit a scale for each axis, rather than one for all.
+    free, fixed, steps, limits, tau, cull, population, generations, min_height, max_misfit, \
+segment, overlap, seed
+        As in `gpukernels.pose.TrackSettings`.
     options
-        The fields of `gpukernels.pose.TrackSettings`, such as ``free``, ``steps``, ``limits`` and
-        ``generations``, and those of `RunOptions`.
+        See `RunOptions`.
 
     Returns
     -------
@@ -64,15 +79,31 @@ def track_pose(
     if stretch and scale is not None:
         raise InputError("stretch fits the scale; leave out either it or the scale.")
     with as_input_errors():
-        given = {f.name: options.pop(f.name) for f in fields(TrackSettings) if f.name in options}
-        freedom = Freedom(scene.rig, TrackSettings(**given))
-        workflow = _TrackPose(
+        settings = TrackSettings(
+            free=free,
+            fixed=fixed or {},
+            steps=steps or {},
+            limits=limits or {},
+            tau=tau,
+            cull=cull,
+            population=population,
+            generations=generations,
+            min_height=min_height,
+            max_misfit=max_misfit,
+            segment=segment,
+            overlap=overlap,
+            seed=seed,
+        )
+        freedom = Freedom(scene.rig, settings)
+        workflow = TrackWorkflow(
             scene, freedom, None if scale is None else checked_scale(scale), stretch
         )
     return run(workflow, out, **options)
 
 
-class _TrackPose(Workflow):
+class TrackWorkflow(Workflow):
+    """Finds the floor and the scale, tracks segments, and joins them."""
+
     name = "track-pose"
 
     def __init__(self, scene: Scene, freedom: Freedom, scale: Any, stretch: bool) -> None:
@@ -82,33 +113,34 @@ class _TrackPose(Workflow):
         if scale is None:
             scale = _USUAL_LENGTH / silhouette(scene.rig, freedom.base)[0]
         finder = Finder(freedom, self._camera, scale)
-        self._foreseen = TrackSegments(self.source, scene.plain, finder)
+        self._foreseen = SegmentsJob(self.source, scene.plain, finder)
 
     def parameters(self) -> dict[str, Any]:
+        """The scene and the settings."""
         free = [self._scene.rig.parameter_names[entry] for entry in self._freedom.free]
         own = {"free": free, "scale": self._scale, "stretch": self._stretch}
         return self._scene.parameters() | asdict(self._freedom.settings) | own
 
     def other_sources(self) -> Mapping[str, Source]:
+        """Any floor and mask."""
         return self._scene.files
 
-    def cpu_seconds(self) -> float:
-        return self._foreseen.cpu_seconds()
-
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
+        """For an animal of the usual size, until the scale is known."""
         plain, finder = self._scene.plain, self._foreseen.finder
-        fitting = [FitScale(self.source, plain, finder, self._stretch)] * (self._scale is None)
-        return [*fitting, self._foreseen, JoinSegments(self.source, plain, finder, PENDING.pieces)]
+        fitting = [ScaleJob(self.source, plain, finder, self._stretch)] * (self._scale is None)
+        return [*fitting, self._foreseen, JoinJob(self.source, plain, finder, PENDING.pieces)]
 
     def conduct(self, stages: Stages) -> None:
+        """Run the stages, and warn of frames that need a look."""
         _, conversion = self._scene.settle(stages)
         scale = self._scale
         if scale is None:
-            fitting = FitScale(self.source, conversion, self._foreseen.finder, self._stretch)
+            fitting = ScaleJob(self.source, conversion, self._foreseen.finder, self._stretch)
             scale = stages.scratch(fitting).read("scale")
         given = self.source, conversion, Finder(self._freedom, self._camera, scale)
-        segments = stages.scratch(TrackSegments(*given))
-        result = stages.compute(JoinSegments(*given, segments.pieces))
+        segments = stages.scratch(SegmentsJob(*given))
+        result = stages.compute(JoinJob(*given, segments.pieces))
         stages.store(Output.of("scale", ("axis",), scale, long_name="mm per unit of the rig"))
 
         status = result.read("status")

@@ -13,16 +13,11 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.sift.chaining import Pair, follow_chain
-from gpuflow.jobs.sift.detection import (
-    Detection,
-    open_image,
-    open_stack,
-    read_frame,
-)
+from gpuflow.jobs.sift.detection import Detection, open_image, open_stack
 from gpuflow.jobs.sift.registering import BridgeJob, Method, RegisterJob, read_registrations
 from gpuflow.jobs.sift.warping import WarpJob, matrix_outputs
 from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, flag_attributes, run
-from gpukernels.sift import Registration, Status, checks
+from gpukernels.sift import AlignStatus, Registration, checks
 from gpukernels.sift.fitting import Model
 
 if TYPE_CHECKING:
@@ -98,11 +93,10 @@ def align_stack(
         ``shift_x``, ``shift_y`` and ``rotation``. With ``dry_run=True``, the `Plan`.
     """
     stack = open_stack(source)
-    others = {} if mask is None else {"mask": open_image("mask", mask, stack)}
     is_small = prod(stack.shape[1:3]) < _PIXELS_WITHOUT_UPSAMPLING
     detection = Detection(
         stack,
-        read_frame(others["mask"]) if others else None,
+        mask,
         upsample=is_small if upsample is None else upsample,
         root_sift=root_sift,
         max_keypoints=max_keypoints,
@@ -112,6 +106,7 @@ def align_stack(
     )
     fitting = {"ratio": ratio, "threshold": threshold, "min_inliers": min_inliers, "seed": seed}
     method = Method(detection, model=model, polish=bool(polish), **fitting)
+    others = dict(detection.sources)
     if isinstance(reference, int | np.integer):
         chosen: int | str = _frame_number(int(reference), stack)
     elif isinstance(reference, str) and reference == "previous":
@@ -155,10 +150,6 @@ class AlignWorkflow(Workflow):
         """The mask and the reference image."""
         return self._others
 
-    def cpu_seconds(self) -> float:
-        """That of both passes."""
-        return sum(job.cpu_seconds() for job in (self._foreseen_register, *self._foreseen_warps))
-
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """Bridges need no more memory than the first pass."""
         return [self._foreseen_register, *self._foreseen_warps]
@@ -181,7 +172,7 @@ class AlignWorkflow(Workflow):
         columns = dict(
             zip(Registration._fields, map(np.array, zip(*found, strict=True)), strict=True)
         )
-        matrices = _holding_last_good(columns["matrix"], columns["status"] == Status.OK)
+        matrices = _holding_last_good(columns["matrix"], columns["status"] == AlignStatus.OK)
         if self._warping:
             stages.compute(self._warping(matrices))
         else:
@@ -192,9 +183,9 @@ class AlignWorkflow(Workflow):
     def reference_image(self) -> NDArray[Any] | None:
         """Read what all frames are registered to, unless that is the previous frame."""
         if isinstance(self._reference, int):
-            name, image = f"Frame {self._reference}", read_frame(self.source, self._reference)
+            name, image = f"Frame {self._reference}", self.source.frame(self._reference)
         elif "reference" in self._others:
-            name, image = "The reference image", read_frame(self._others["reference"])
+            name, image = "The reference image", self._others["reference"].frame()
         else:
             return None
         with as_input_errors():
@@ -208,7 +199,7 @@ class AlignWorkflow(Workflow):
         return image
 
     def _report(self, stages: Stages, columns: Mapping[str, NDArray[Any]]) -> None:
-        good = columns["status"] == Status.OK
+        good = columns["status"] == AlignStatus.OK
         stages.summarise(frames_aligned=int(good.sum()), frames_flagged=int((~good).sum()))
         if good.any():
             stages.summarise(
@@ -255,7 +246,7 @@ def _per_frame(name: str, values: Any, dtype: str, meaning: str, **attrs: Any) -
 
 def _quality(columns: Mapping[str, NDArray[Any]], references: Sequence[int]) -> list[Output]:
     return [
-        _per_frame("status", columns["status"], "u1", "outcome", **flag_attributes(Status)),
+        _per_frame("status", columns["status"], "u1", "outcome", **flag_attributes(AlignStatus)),
         _per_frame("matches", columns["matches"], "i4", "pairs of points"),
         _per_frame("inliers", columns["inliers"], "i4", "pairs that agree with the fit"),
         _per_frame("rms", columns["rms"], "f8", "distance of inliers from the fit", units="pixel"),

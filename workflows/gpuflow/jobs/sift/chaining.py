@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gpukernels.sift import Registration, Status
+from gpukernels.sift import AlignStatus, Registration
 
 Pair: TypeAlias = tuple[int, int]
 
-_ORIGIN = Registration(np.eye(3), Status.OK, matches=0, inliers=0, rms=0.0, polished=False)
+_ORIGIN = Registration(np.eye(3), AlignStatus.OK, matches=0, inliers=0, rms=0.0, polished=False)
 
 
 def follow_chain(
@@ -30,7 +30,7 @@ def follow_chain(
         Gives the registrations of (reference, frame) pairs.
     """
     found, references = list(neighbours), [max(frame - 1, 0) for frame in range(len(neighbours))]
-    frames = [k for k, link in enumerate(neighbours) if link.status != Status.NO_FEATURES]
+    frames = [k for k, link in enumerate(neighbours) if link.status != AlignStatus.NO_FEATURES]
     if not frames:
         return found, references
     links = {(k - 1, k): link for k, link in enumerate(neighbours) if k}
@@ -46,8 +46,8 @@ def follow_chain(
         for frame in others:
             link, references[frame] = links[good, frame], good
             found[frame] = link._replace(matrix=link.matrix @ found[good].matrix)
-            good = frame if link.status == Status.OK else good
-    first = next(frame for frame in frames if found[frame].status == Status.OK)
+            good = frame if link.status == AlignStatus.OK else good
+    first = next(frame for frame in frames if found[frame].status == AlignStatus.OK)
     to_first = np.linalg.inv(found[first].matrix)
     found = [link._replace(matrix=link.matrix @ to_first) for link in found]
     found[first] = found[first]._replace(matrix=np.eye(3))
@@ -55,7 +55,7 @@ def follow_chain(
 
 
 def _holds(links: dict[Pair, Registration], reference: int, frame: int) -> bool:
-    return (reference, frame) in links and links[reference, frame].status == Status.OK
+    return (reference, frame) in links and links[reference, frame].status == AlignStatus.OK
 
 
 def _missing(walk: Sequence[int], links: dict[Pair, Registration]) -> list[Pair]:

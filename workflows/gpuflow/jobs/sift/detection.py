@@ -28,16 +28,20 @@ class Detection:
     ----------
     options
         For `SiftPlan`, and as JSON data for a job's parameters.
+    sources
+        The mask's, if there is one.
     """
 
-    def __init__(self, source: Source, mask: NDArray[Any] | None, **options: Any) -> None:
+    def __init__(self, source: Source, mask: SourceLike | None, **options: Any) -> None:
         with as_input_errors():
             self._settings = checked_settings(source.shape[1:], source.dtype, **options)
         self.options = {name: getattr(self._settings, name) for name in options}
-        self.mask = None if mask is None else np.asarray(np.atleast_3d(mask)[..., :3].any(axis=2))
-        if self.mask is not None and not self.mask.any():
-            raise InputError("The mask is zero everywhere; make it non-zero for the pixels to use.")
+        self.sources = {} if mask is None else {"mask": open_image("mask", mask, source)}
+        self.mask = None if mask is None else _usable_pixels(self.sources["mask"])
         self._step_frames = frames_per_step(source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"sources": {}}  # Workers need only the mask's values.
 
     def parameters(self) -> dict[str, Any]:
         """All that decides the keypoints of a frame."""
@@ -72,6 +76,13 @@ class Detection:
         return Memory(host, gpu | plan) if setting.backend == "gpu" else Memory(host | plan)
 
 
+def _usable_pixels(mask: Source) -> NDArray[np.bool_]:
+    usable = np.asarray(np.atleast_3d(mask.frame())[..., :3].any(axis=2))
+    if not usable.any():
+        raise InputError("The mask is zero everywhere; make it non-zero for the pixels to use.")
+    return usable
+
+
 def frames_per_step(source: Source) -> int:
     """A chunk of the source, or an equal part of one that would keep a core for many seconds."""
     most = min(max(1, _PIXELS_PER_STEP // prod(source.shape[1:3])), _MOST_FRAMES_PER_STEP)
@@ -96,8 +107,3 @@ def open_image(role: str, image: SourceLike, frames: Source) -> Source:
             "pixels, like the frames."
         )
     return opened
-
-
-def read_frame(source: Source, index: int = 0) -> NDArray[Any]:
-    """One frame."""
-    return np.asarray(source.fetch((slice(index, index + 1),))[0])

@@ -12,13 +12,7 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import as_dataset, naming_damage
 from gpuflow.io.source import Source
-from gpuflow.jobs.sift.detection import (
-    Detection,
-    frames_per_step,
-    open_image,
-    open_stack,
-    read_frame,
-)
+from gpuflow.jobs.sift.detection import Detection, frames_per_step, open_stack
 from gpuflow.runtime import (
     Concatenation,
     Context,
@@ -85,10 +79,9 @@ def find_keypoints(
         them. With ``dry_run=True``, the `Plan`.
     """
     stack = open_stack(source)
-    others = {} if mask is None else {"mask": open_image("mask", mask, stack)}
     detection = Detection(
         stack,
-        read_frame(others["mask"]) if others else None,
+        mask,
         upsample=upsample,
         root_sift=root_sift,
         max_keypoints=max_keypoints,
@@ -96,7 +89,7 @@ def find_keypoints(
         contrast_threshold=contrast_threshold,
         edge_threshold=edge_threshold,
     )
-    return run(KeypointsWorkflow(DetectJob(stack, detection), others), out, **options)
+    return run(KeypointsWorkflow(DetectJob(stack, detection), detection.sources), out, **options)
 
 
 def frame_keypoints(result: "xr.Dataset | PathLike", frame: int) -> NDArray[Any]:
@@ -178,10 +171,6 @@ class KeypointsWorkflow(Workflow):
     def other_sources(self) -> Mapping[str, Source]:
         """The mask."""
         return self._others
-
-    def cpu_seconds(self) -> float:
-        """That of the detection."""
-        return self._detect.cpu_seconds()
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """The size of the second stage is not known."""

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import as_input_errors
-from gpuflow.io.source import Source, Stamp
+from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.sift.detection import Detection, frames_per_step, read_frame
+from gpuflow.jobs.sift.detection import Detection, frames_per_step
 from gpuflow.runtime import Context, FrameMap, MapJob, Memory, Output, ResultStore, Setting
-from gpukernels.sift import Aligner, Registration, Status
+from gpukernels.sift import Aligner, AlignStatus, Registration
 from gpukernels.sift.registration import View
 
 _NUMBERS = 9 + len(Registration._fields) - 1
@@ -86,7 +86,7 @@ class RegisterJob(FrameMap):
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """A step of a chain also depends on the frame before it."""
         own, before = super().stamps(group, step), max(step * self.step_frames - 1, 0)
-        return chain(own, _frame_stamps(self.source, before)) if self._reference is None else own
+        return chain(own, self.source.frame_stamps(before)) if self._reference is None else own
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """The frame before a task's first is decoded beside the reader."""
@@ -107,7 +107,7 @@ class RegisterJob(FrameMap):
             if reference is None:
                 image = self._reference
                 if image is None:
-                    image = read_frame(self.source, max(place.start - 1, 0))
+                    image = self.source.frame(max(place.start - 1, 0))
                 (reference,) = aligner.views(image[None])
             found = []
             for start in range(0, len(frames), at_once):
@@ -148,7 +148,7 @@ class BridgeJob(MapJob):
     def stamps(self, group: range, step: int) -> Iterator[Stamp]:
         """Both frames of each pair."""
         for frame in chain(*self._pairs[self._place(step)]):
-            yield from _frame_stamps(self.source, frame)
+            yield from self.source.frame_stamps(frame)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """Frames are decoded one at a time."""
@@ -162,8 +162,8 @@ class BridgeJob(MapJob):
             place, found, latest = self._place(steps.start), [], None
             for reference, frame in self._pairs[place]:
                 if latest is None or latest[0] != reference:
-                    latest = reference, aligner.views(read_frame(self.source, reference)[None])[0]
-                found.append(aligner.register(latest[1], read_frame(self.source, frame)))
+                    latest = reference, aligner.views(self.source.frame(reference)[None])[0]
+                found.append(aligner.register(latest[1], self.source.frame(frame)))
             context.result.write("registrations", (place,), _as_rows(found))
 
         return register
@@ -176,7 +176,9 @@ def read_registrations(store: ResultStore) -> list[Registration]:
     """What either job has found."""
     rows = store.read("registrations")
     return [
-        Registration(matrix, Status(int(status)), int(matches), int(inliers), rms, bool(polished))
+        Registration(
+            matrix, AlignStatus(int(status)), int(matches), int(inliers), rms, bool(polished)
+        )
         for matrix, (status, matches, inliers, rms, polished) in zip(
             rows[:, :9].reshape(-1, 3, 3), rows[:, 9:].tolist(), strict=True
         )
@@ -192,10 +194,6 @@ def _table(length: int, chunk: int) -> Output:
     return Output("registrations", ("item", "number"), (length, _NUMBERS), "f8", (chunk, _NUMBERS))
 
 
-def _frame_stamps(source: Source, frame: int) -> Iterator[Stamp]:
-    return source.stamps((slice(frame, frame + 1), *source.whole[1:]))
-
-
 def _decoding_bytes(source: Source) -> int:
-    """The chunks under one frame: as stored, without their checksums, and decompressed."""
-    return 3 * source.chunks[0] * prod(source.shape[1:]) * source.dtype.itemsize
+    """The chunks under one frame."""
+    return COPIES_IN_CODECS * source.chunks[0] * prod(source.shape[1:]) * source.dtype.itemsize

@@ -13,8 +13,9 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.exporters.sift import MATRIX_COLUMNS
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike
-from gpuflow.io.result import as_dataset, as_json, naming_damage
-from gpuflow.io.source import CHUNK_BYTES, Source
+from gpuflow.io.result import as_dataset, as_json, naming_damage, values_of
+from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
+from gpuflow.io.text import is_table
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.sift.detection import frames_per_step, open_stack
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
@@ -25,8 +26,6 @@ from gpukernels.sift.warping import checked_matrices, fill_value
 if TYPE_CHECKING:
     import xarray as xr
 
-_MAX_CHUNK_BYTES = 2**31 - 32  # Blosc's limit
-_COPIES_WHILE_ENCODING = 3
 _SECONDS_PER_SAMPLE = 10e-9
 # With these, xarray would rescale or mask the stack, and so change its dtype.
 _STORAGE_ATTRIBUTES = {"creator", "coordinates", "scale_factor", "add_offset", "missing_value"}
@@ -92,7 +91,7 @@ class WarpJob(FrameMap):
         self._matrices = np.empty((0, 3, 3)) if matrices is None else matrices
         self._shape = (rows + 2 * self.margin, cols + 2 * self.margin, *colours)
         self._out_bytes = prod(self._shape) * source.dtype.itemsize
-        if self._out_bytes > _MAX_CHUNK_BYTES:
+        if self._out_bytes > MAX_CHUNK_BYTES:
             raise InputError(f"A frame of {self._shape} exceeds 2 GiB; use a smaller margin.")
         frames = min(frames_per_step(source), max(1, 2 * CHUNK_BYTES // self._out_bytes))
         super().__init__(source, step_frames=frames)
@@ -125,7 +124,7 @@ class WarpJob(FrameMap):
         frames = self.batch_frames(setting)
         host = {
             **self.reading_memory(parts, setting),
-            "warping and encoding": (1 + _COPIES_WHILE_ENCODING) * frames * self._out_bytes,
+            "warping and encoding": (1 + COPIES_IN_CODECS) * frames * self._out_bytes,
             "the matrices": 9 * 8 * self.source.shape[0],
         }
         if self.source.invalid_value is not None:
@@ -170,12 +169,11 @@ def _attributes(source: Source) -> dict[str, Any]:
 
 def _read_transforms(transforms: Any, stack: Source, out: PathLike) -> tuple[NDArray[Any], int]:
     """The matrices, and the margin that goes with them."""
-    is_path = isinstance(transforms, str | os.PathLike)
-    if is_path and os.fspath(transforms).lower().endswith((".csv", ".tsv", ".txt")):
+    if is_table(transforms):
         from gpuflow.io.tables import read_table
 
         return read_table(transforms, MATRIX_COLUMNS).to_numpy().reshape(-1, 3, 3), 0
-    if not is_path and not hasattr(transforms, "data_vars"):
+    if not isinstance(transforms, str | os.PathLike) and not hasattr(transforms, "data_vars"):
         with as_input_errors():
             return np.asarray(transforms, float), 0
     result = as_dataset(transforms)
@@ -190,5 +188,5 @@ def _read_transforms(transforms: Any, stack: Source, out: PathLike) -> tuple[NDA
             f"{stack.shape[1:3]}; give a stack of the same size, or scaled matrices."
         )
     with naming_damage(result):
-        matrices = result["matrix"].compute(scheduler="threads").to_numpy()
+        matrices = values_of(result["matrix"])
     return matrices, result.attrs.get("parameters", {}).get("margin", 0)

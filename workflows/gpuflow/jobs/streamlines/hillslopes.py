@@ -10,17 +10,12 @@ from gpuflow.errors import as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.rasters import open_dem, open_mask
 from gpuflow.io.readers import SourceLike
+from gpuflow.jobs.streamlines.elevation import Preparation
 from gpuflow.jobs.streamlines.seeds import SeedsJob
-from gpuflow.jobs.streamlines.streamlines import Division, TracingWorkflow
-from gpuflow.jobs.streamlines.terrain import (
-    BandJob,
-    Preparation,
-    Terrain,
-    raster_output,
-    spans,
-)
+from gpuflow.jobs.streamlines.terrain import BandJob, Terrain, raster_output, spans
 from gpuflow.jobs.streamlines.tiled import conduct_tracing
 from gpuflow.jobs.streamlines.tracing import Tracing
+from gpuflow.jobs.streamlines.workflow import Division, TracingWorkflow
 from gpuflow.runtime import (
     PENDING,
     Job,
@@ -33,8 +28,7 @@ from gpuflow.runtime import (
     run,
 )
 from gpukernels._checks import positive_number
-from gpukernels.streamlines import Status, TraceOptions
-from gpukernels.streamlines.options import Direction
+from gpukernels.streamlines import Direction, LineStatus, TraceSettings
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -99,7 +93,7 @@ nodata, seed_chunk, tile_size, options
         With ``dry_run=True``, the `Plan`.
     """
     with as_input_errors():
-        how = TraceOptions("down", max_length, step, jitter, rng_seed)
+        how = TraceSettings("down", max_length, step, jitter, rng_seed)
         division = Division.checked(density, seed_chunk, tile_size)
         threshold = positive_number("threshold", threshold)
         ridges = threshold if ridge_threshold is None else ridge_threshold
@@ -108,10 +102,10 @@ nodata, seed_chunk, tile_size, options
     preparation = Preparation(
         dem, None if mask is None else open_mask(mask, dem, "mask"), None, fill
     )
-    return run(Hillslopes(preparation, how, division, thresholds), out, **options)
+    return run(HillslopesWorkflow(preparation, how, division, thresholds), out, **options)
 
 
-class Hillslopes(TracingWorkflow):
+class HillslopesWorkflow(TracingWorkflow):
     """Trace for the sums, draw the masks, and trace again as far as those."""
 
     name = "hillslopes"
@@ -119,7 +113,7 @@ class Hillslopes(TracingWorkflow):
     def __init__(
         self,
         preparation: Preparation,
-        how: TraceOptions,
+        how: TraceSettings,
         division: Division,
         thresholds: tuple[float, float],
     ) -> None:
@@ -245,8 +239,9 @@ class LengthsJob(BandJob):
         reasons = {
             HillslopeStatus.OUTSIDE: np.isnan(down),
             HillslopeStatus.CHANNEL: result.read("channel", (rows,)),
-            HillslopeStatus.NO_CHANNEL: down_end != Status.STOP_MASK,
-            HillslopeStatus.NO_DIVIDE: (up_end != Status.STOP_MASK) & (up_end != Status.PEAK),
+            HillslopeStatus.NO_CHANNEL: down_end != LineStatus.STOP_MASK,
+            HillslopeStatus.NO_DIVIDE: (up_end != LineStatus.STOP_MASK)
+            & (up_end != LineStatus.PEAK),
         }
         status = np.select(list(reasons.values()), np.array(list(reasons), np.uint8), np.uint8(0))
         length = np.where(status == HillslopeStatus.CHANNEL, np.float32(np.nan), down + up)

@@ -15,16 +15,16 @@ from gpuflow.io.readers import open_frames
 from gpuflow.io.readers.memory import ArraySource
 from gpuflow.io.source import Source
 from gpuflow.io.tables import column_names, read_table
+from gpuflow.io.text import is_table
 from gpuflow.jobs.streamlines.terrain import CHUNK, Terrain, TerrainJob, spans
 from gpuflow.runtime import Context, Load, MapJob, Memory, Output, ResultStore, Setting
-from gpukernels.streamlines import TraceOptions
+from gpukernels.streamlines import TraceSettings
 from gpukernels.streamlines.seeds import choose, offsets_in_cell
 
 MOST_SEEDS_PER_CHUNK = 1 << 22
 #: Enough steps to share among a few workers.
 STEPS_WANTED = 16
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _SHORTEST_CHUNK, _LONGEST_CHUNK, _MOST_CHUNKS = 1 << 8, 1 << 18, 1 << 16
 _LINE_STEPS_PER_CHUNK = 2e8
 _SEEDS_PER_STEP = 1 << 19
@@ -34,7 +34,7 @@ _BYTES_PER_SEED_MADE = 128
 def open_seeds(seeds: Any, grid: Grid) -> Source:
     """A user's seeds as one frame of ``(n, 2)`` map coordinates."""
     files = []
-    if isinstance(seeds, str | os.PathLike) and str(seeds).lower().endswith(_TABLE_SUFFIXES):
+    if is_table(seeds):
         files, names = [os.fspath(seeds)], set(column_names(seeds) or ())
         if names >= {"col", "row"} and not names >= {"x", "y"}:
             seeds = grid.to_map(read_table(seeds, ["col", "row"]).to_numpy())
@@ -98,7 +98,7 @@ class SeedsJob(TerrainJob, MapJob):
     def __init__(
         self,
         terrain: Terrain,
-        how: TraceOptions,
+        how: TraceSettings,
         chunk: int | None,
         density: int = 1,
         given: Source | None = None,

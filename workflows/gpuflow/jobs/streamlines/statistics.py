@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.runtime import Arrays
-from gpukernels.streamlines import Lines, Status
+from gpukernels.streamlines import Lines, LineStatus
 
 _QUANTITIES = ("length", "steps", "length_per_step")
 _WORD = 32
@@ -15,7 +15,7 @@ _WORD = 32
 def tally(lines: Lines | None, pixel: float) -> dict[str, NDArray[Any]]:
     """The statistics of some lines, or of none. Those with no steps are only counted."""
     statistics: dict[str, NDArray[Any]] = {
-        "statuses": np.zeros(len(Status), np.int64),
+        "statuses": np.zeros(len(LineStatus), np.int64),
         "moving": np.zeros(1, np.int64),
         "totals": np.zeros((len(_QUANTITIES), 2), np.int64),  # high and low words
         "least": np.full(len(_QUANTITIES), np.inf),
@@ -23,7 +23,7 @@ def tally(lines: Lines | None, pixel: float) -> dict[str, NDArray[Any]]:
     }
     if lines is None:
         return statistics
-    statistics["statuses"] += np.bincount(lines.status, minlength=len(Status))
+    statistics["statuses"] += np.bincount(lines.status, minlength=len(LineStatus))
     moving = lines.steps > 0
     length, steps = lines.length[moving], lines.steps[moving]
     statistics["moving"] += len(steps)
@@ -56,7 +56,7 @@ def measures(statistics: Arrays, pixel: float) -> list[dict[str, Any]]:
 def status_counts(statistics: Arrays) -> dict[str, int]:
     """The number of lines, and how many ended in each way."""
     counts = statistics["statuses"].tolist()
-    return {"lines": sum(counts)} | {status.name.lower(): counts[status] for status in Status}
+    return {"lines": sum(counts)} | {status.name.lower(): counts[status] for status in LineStatus}
 
 
 def _units(pixel: float) -> NDArray[np.float64]:

@@ -1,7 +1,6 @@
 """The ``streamlines`` workflow."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from gpuflow.errors import InputError, as_input_errors
@@ -9,33 +8,17 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.rasters import open_dem, open_mask
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
+from gpuflow.jobs.streamlines.elevation import Preparation
 from gpuflow.jobs.streamlines.paths import MOST_PATHS, PathsJob
-from gpuflow.jobs.streamlines.seeds import MOST_SEEDS_PER_CHUNK, Seeds, SeedsJob, open_seeds
+from gpuflow.jobs.streamlines.seeds import SeedsJob, open_seeds
 from gpuflow.jobs.streamlines.statistics import measures, status_counts
-from gpuflow.jobs.streamlines.terrain import (
-    BandJob,
-    Preparation,
-    Terrain,
-    raster_output,
-)
-from gpuflow.jobs.streamlines.tiled import conduct_tracing, fitted, outline_tracing
+from gpuflow.jobs.streamlines.terrain import BandJob, Terrain, raster_output
+from gpuflow.jobs.streamlines.tiled import conduct_tracing, outline_tracing
 from gpuflow.jobs.streamlines.tracing import Tracing
-from gpuflow.runtime import (
-    PENDING,
-    Job,
-    Output,
-    Plan,
-    ResultStore,
-    RunOptions,
-    Stages,
-    Workflow,
-    run,
-)
+from gpuflow.jobs.streamlines.workflow import Division, TracingWorkflow
+from gpuflow.runtime import PENDING, Job, Output, Plan, ResultStore, RunOptions, Stages, run
 from gpukernels._checks import whole_number
-from gpukernels.streamlines import TraceOptions
-from gpukernels.streamlines.layout import LARGEST_WINDOW
-from gpukernels.streamlines.options import Direction
-from gpukernels.streamlines.seeds import MOST_DENSITY
+from gpukernels.streamlines import Direction, TraceSettings
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -45,7 +28,6 @@ _DIRECTIONS: dict[str, tuple[Direction, ...]] = {
     "up": ("up",),
     "both": ("down", "up"),
 }
-SMALLEST_TILE = 8
 # The longest line is usually within this many times the guess for the mean.
 _LONGEST_PER_MEAN = 4
 
@@ -129,7 +111,7 @@ def trace_streamlines(
     if seeds is not None and density != 1:
         raise InputError("Give either seeds or a density, not both.")
     with as_input_errors():
-        how = TraceOptions("down", max_length, step, jitter, rng_seed)
+        how = TraceSettings("down", max_length, step, jitter, rng_seed)
         division = Division.checked(density, seed_chunk, tile_size)
         n_seeds = None if n_seeds is None else whole_number("n_seeds", n_seeds)
         kept = None if n_paths == "all" else whole_number("n_paths", n_paths, 0, MOST_PATHS)
@@ -139,73 +121,13 @@ def trace_streamlines(
     given = None if seeds is None else open_seeds(seeds, dem.grid)
     preparation = Preparation(dem, basin, stops, fill)
     return run(
-        Streamlines(preparation, how, division, direction, given, n_seeds, kept), out, **options
+        StreamlinesWorkflow(preparation, how, division, direction, given, n_seeds, kept),
+        out,
+        **options,
     )
 
 
-@dataclass(frozen=True)
-class Division:
-    """How densely to seed, and how to divide the work."""
-
-    density: int
-    seed_chunk: int | None
-    tile_size: int | None
-
-    @classmethod
-    def checked(cls, density: int, seed_chunk: int | None, tile_size: int | None) -> "Division":
-        """From a user's values."""
-        if seed_chunk is not None:
-            seed_chunk = whole_number("seed_chunk", seed_chunk, 1, MOST_SEEDS_PER_CHUNK)
-        if tile_size is not None:
-            tile_size = whole_number("tile_size", tile_size, SMALLEST_TILE, LARGEST_WINDOW)
-        return cls(whole_number("density", density, 1, MOST_DENSITY), seed_chunk, tile_size)
-
-
-class TracingWorkflow(Workflow):
-    """What the workflows that trace share."""
-
-    def __init__(self, preparation: Preparation, how: TraceOptions, division: Division) -> None:
-        self.source, self._preparation = preparation.dem, preparation
-        self._how, self._division = how, division
-
-    def parameters(self) -> dict[str, Any]:
-        """Not the chunks or the tiles, which change nothing."""
-        how = self._how
-        return {
-            "fill": self._preparation.fill,
-            "step": float(how.step),
-            "max_length": how.max_length and float(how.max_length),
-            "density": self._division.density,
-            "jitter": float(how.jitter),
-            "rng_seed": how.rng_seed,
-        }
-
-    def other_sources(self) -> Mapping[str, Source]:
-        """The masks."""
-        return self._preparation.masks
-
-    def cpu_seconds(self) -> float:
-        """That of the stages, if every cell is valid."""
-        return sum(job.cpu_seconds() for job in self.outline(lambda job: True))
-
-    def _tracing(
-        self,
-        terrain: Terrain,
-        seeds: Seeds,
-        stops: Mapping[Direction, str | None],
-        fits: Callable[[Job], bool],
-        sums: bool = True,
-    ) -> Tracing:
-        return fitted(
-            Tracing(terrain, seeds, stops, self._how, sums, self._division.tile_size), fits
-        )
-
-    def _warn_of_pits(self, stages: Stages, lines: ResultStore) -> None:
-        if pits := status_counts(lines.pieces.load("down"))["pit"]:
-            stages.warn(f"{pits:,} downslope lines end in pits; fill the DEM to let them drain.")
-
-
-class Streamlines(TracingWorkflow):
+class StreamlinesWorkflow(TracingWorkflow):
     """Fill, seed, trace, and retrace the lines that are kept."""
 
     name = "streamlines"
@@ -213,7 +135,7 @@ class Streamlines(TracingWorkflow):
     def __init__(
         self,
         preparation: Preparation,
-        how: TraceOptions,
+        how: TraceSettings,
         division: Division,
         direction: str,
         given: Source | None,

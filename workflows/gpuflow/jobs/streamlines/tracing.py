@@ -24,11 +24,10 @@ from gpuflow.runtime import (
     flag_attributes,
 )
 from gpukernels.device import Backend
-from gpukernels.streamlines import Status, TraceOptions, Tracer
+from gpukernels.streamlines import Direction, LineStatus, Tracer, TraceSettings
 from gpukernels.streamlines.field import BUILDING_BYTES_PER_CELL, FIELD_BYTES_PER_CELL
 from gpukernels.streamlines.layout import HALO
 from gpukernels.streamlines.lines import BYTES_PER_SEED, rasters_from_sums
-from gpukernels.streamlines.options import Direction
 from gpukernels.streamlines.tracer import SumsSink
 
 SUMS_BYTES_PER_CELL = 16
@@ -60,7 +59,7 @@ class Tracing:
     terrain: Terrain
     seeds: Seeds
     stops: Mapping[Direction, str | None]
-    options: TraceOptions
+    options: TraceSettings
     sums: bool = True
     tile_size: int | None = None
 
@@ -165,7 +164,9 @@ class TraceJob(TerrainJob):
             seeds.output("length", "float64", n, long_name="planar length", units=units),
             seeds.output("steps", "uint32", n, long_name="steps taken"),
             seeds.output("end", "float64", n, 2, long_name="where each line ends", units=units),
-            seeds.output("status", "uint8", n, long_name="why it ends", **flag_attributes(Status)),
+            seeds.output(
+                "status", "uint8", n, long_name="why it ends", **flag_attributes(LineStatus)
+            ),
             *(self.tracing.raster_outputs() if self._merges_sums else ()),
         ]
 

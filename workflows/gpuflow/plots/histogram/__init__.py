@@ -5,8 +5,6 @@ from gpuflow.plots.histogram.counts import plot_histogram
 from gpuflow.plots.histogram.fit import plot_fit
 from gpuflow.plots.histogram.pedestal import plot_pedestal
 
-__all__ = ["plot_fit", "plot_histogram", "plot_pedestal"]
-
 PLOTTERS = {
     "ingest": plot_frames,
     "pedestal": plot_pedestal,

@@ -21,9 +21,8 @@ from gpuflow.jobs.paint.labels import BOX_SIDES
 from gpuflow.jobs.paint.motion import load_opencv
 from gpuflow.jobs.paint.routes import report_routes
 from gpuflow.jobs.paint.schedule import Schedule, schedule
-from gpuflow.jobs.paint.stages import ChooseColours, FindRegions, FollowMotion, Options, PaintCels
-from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, run
-from gpuflow.runtime.workflow import PENDING
+from gpuflow.jobs.paint.stages import CelsJob, ColoursJob, MotionJob, Options, RegionsJob
+from gpuflow.runtime import PENDING, Job, Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels._checks import real_number, whole_number
 from gpukernels.device import Device
 
@@ -91,11 +90,13 @@ def paint_frames(
     drawings = open_drawings(source)
     if prod(drawings.shape[1:3]) > _MOST_PIXELS:
         raise InputError(f"A drawing may have {_MOST_PIXELS:,} pixels; scale these down.")
-    workflow = Paint(drawings, open_keys(keys, drawings), chosen, options.get("device", "auto"))
+    workflow = PaintWorkflow(
+        drawings, open_keys(keys, drawings), chosen, options.get("device", "auto")
+    )
     return run(workflow, out, **options)
 
 
-class Paint(Workflow):
+class PaintWorkflow(Workflow):
     """Regions and motion are mapped over drawings, colours over cuts, and cels over drawings."""
 
     name = "paint"
@@ -105,7 +106,7 @@ class Paint(Workflow):
     ) -> None:
         self.source: Drawings = drawings
         self._keys, self._options, self._device = keys, options, device
-        self._find = FindRegions(drawings, keys, options, device)
+        self._find = RegionsJob(drawings, keys, options, device)
 
     def parameters(self) -> dict[str, Any]:
         """The options."""
@@ -125,9 +126,9 @@ class Paint(Workflow):
         plans = [schedule({n: str(n) for n in cut}, keys) for cut in drawings.cuts().values()]
         return [
             self._find,
-            FollowMotion(drawings, options, self._device, PENDING, _pairs(plans), 1),
-            ChooseColours(drawings, options, PENDING, PENDING, plans, (1, 1)),
-            PaintCels(drawings, self._keys, options, PENDING, PENDING, plans),
+            MotionJob(drawings, options, self._device, PENDING, _pairs(plans), 1),
+            ColoursJob(drawings, options, PENDING, PENDING, plans, (1, 1)),
+            CelsJob(drawings, self._keys, options, PENDING, PENDING, plans),
         ]
 
     def conduct(self, stages: Stages) -> None:
@@ -141,11 +142,11 @@ class Paint(Workflow):
         n_regions = max(int(fact["regions"]) for fact in facts)
         n_colours = len({int(colour) for key in keys.values() for colour in key.colours}) + 1
 
-        follow = FollowMotion(drawings, options, self._device, regions, _pairs(plans), n_regions)
+        follow = MotionJob(drawings, options, self._device, regions, _pairs(plans), n_regions)
         motion = stages.scratch(follow)
-        choose = ChooseColours(drawings, options, regions, motion, plans, (n_regions, n_colours))
+        choose = ColoursJob(drawings, options, regions, motion, plans, (n_regions, n_colours))
         colours = stages.scratch(choose)
-        stages.compute(PaintCels(drawings, self._keys, options, regions, colours, plans))
+        stages.compute(CelsJob(drawings, self._keys, options, regions, colours, plans))
         self._describe(stages, regions, colours, plans)
         report_routes(stages, [(regions.pieces, len(facts)), (motion.pieces, follow.n_steps)])
 

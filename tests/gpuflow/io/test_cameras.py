@@ -1,12 +1,12 @@
 import pytest
 
 from gpuflow import InputError
-from gpuflow.cli.workflows.pose import _read_camera
+from gpuflow.io.cameras import read_camera
 
 
 def test_names_in_any_case_and_quoted_numbers(tmp_path):
     (file := tmp_path / "camera.json").write_text('{"FX": "500.5", "Fy": 510, "cx": 3, "cy": 2}')
-    camera = _read_camera(str(file), (4, 6))
+    camera = read_camera(str(file), (4, 6))
     assert (camera.fx, camera.fy, camera.cx, camera.cy) == (500.5, 510, 3, 2)
 
 
@@ -14,4 +14,4 @@ def test_names_in_any_case_and_quoted_numbers(tmp_path):
 def test_an_ambiguous_entry_is_refused(tmp_path, more):
     (file := tmp_path / "camera.json").write_text(f'{{{more}, "fy": 510, "cx": 3, "cy": 2}}')
     with pytest.raises(InputError, match="is no camera"):
-        _read_camera(str(file), (4, 6))
+        read_camera(str(file), (4, 6))

@@ -1,0 +1,37 @@
+"""Pinhole cameras from JSON files."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from gpuflow.errors import InputError
+from gpuflow.io.text import read_text
+from gpukernels.pose import PinholeCamera
+
+_MAX_BYTES = 1 << 16
+
+
+def read_camera(path: str, shape: tuple[int, int]) -> PinholeCamera:
+    """The camera whose arguments, other than its `shape`, are the entries of a JSON object."""
+    text = read_text(path, limit=_MAX_BYTES)
+    try:
+        return PinholeCamera(shape, **json.loads(text, object_pairs_hook=_entries))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is no camera ({str(error).rstrip('.')}); give a JSON object with fx, fy, cx "
+            "and cy, and perhaps world_to_camera, background and near."
+        ) from None
+
+
+def _entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Names in any letter case, and numbers that are quoted."""
+    entries = {name.strip().casefold(): _unquoted(value) for name, value in pairs}
+    if len(entries) < len(pairs):
+        raise ValueError("a name appears twice")
+    return entries
+
+
+def _unquoted(value: Any) -> Any:
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value

@@ -1,0 +1,56 @@
+"""Tables as CSV that spreadsheets and programs both read exactly."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from gpuflow.errors import InputError
+from gpuflow.io.paths import PathLike, absolute, filesystem
+
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+
+
+def write_table(path: PathLike, frame: pd.DataFrame) -> None:
+    """Write `frame`, without its index, as CSV. A file at `path` is replaced.
+
+    Floats get the fewest digits that read back exactly. Text is quoted, and text that a
+    spreadsheet would run as a formula starts with an apostrophe.
+    """
+    location = absolute(path)
+    system, inner = filesystem(location)
+    texts = [frame.columns, *(column for _, column in frame.items() if not _is_numeric(column))]
+    # Excel needs the byte-order mark to recognise UTF-8, but other programs trip over it.
+    plain = all(str(text).isascii() for column in texts for text in column)
+    encoding = "utf-8" if plain else "utf-8-sig"
+    header = [str(n) if str(n).isidentifier() else _quoted(n) for n in frame.columns]
+    try:
+        with system.open(inner, "w", encoding=encoding, errors="replace", newline="") as file:
+            file.write(",".join(header) + "\n")
+            for start in range(0, len(frame), 2**16):
+                part = [_spelled(column) for _, column in frame.iloc[start : start + 2**16].items()]
+                file.write("".join(",".join(row) + "\n" for row in zip(*part, strict=True)))
+    except OSError as error:
+        reason = error.strerror or type(error).__name__
+        raise InputError(f"Cannot write {location} ({reason}); choose another place.") from error
+
+
+def write_columns(path: PathLike, columns: Mapping[str, Any]) -> None:
+    """`write_table` for arrays by name."""
+    write_table(path, pd.DataFrame(columns, copy=False))
+
+
+def _is_numeric(column: pd.Series) -> bool:
+    return bool(pd.api.types.is_numeric_dtype(column))
+
+
+def _spelled(column: pd.Series) -> list[str]:
+    if _is_numeric(column):
+        return list(column.to_numpy().astype(str).tolist())
+    return ["" if pd.isna(value) is True else _quoted(value) for value in column]
+
+
+def _quoted(value: object) -> str:
+    text = str(value).replace('"', '""')
+    return f'"\'{text}"' if _FORMULA.match(text) else f'"{text}"'

@@ -1,0 +1,177 @@
+"""What a raster says about its place on the map, in the several conventions for that."""
+
+import os
+import shlex
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+from numpy.typing import NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.io.grids import GRID_MAPPING, Grid, load_rasterio
+from gpuflow.io.source import Source
+from gpukernels.streamlines.checks import pixel_sides
+
+_DEGREE_NAMES = {"lon", "lat", "longitude", "latitude"}
+# Places that differ by less than this part of a pixel are the same.
+SLACK = 0.01
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a raster says about itself."""
+
+    transform: Sequence[float] | None = None
+    crs: Any = None
+    nodata: float | None = None
+    scale: float = 1.0
+    offset: float = 0.0
+    in_degrees: bool = False
+
+
+def zarr_header(location: str) -> Header:
+    """That of the array at `location`, with the help of its group."""
+    parent, _, name = location.rpartition("/")
+    # An array that stands alone, or whose group xarray cannot read, has only its attributes.
+    with suppress(OSError, ValueError, KeyError, TypeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        group = xr.open_zarr(parent, chunks=None, decode_cf=False, consolidated=False)
+        mapping = group[name].attrs.get("grid_mapping", GRID_MAPPING)
+        labelled = group.set_coords([mapping] if mapping in group else [])[name]
+        return labelled_header(labelled)
+    return header_from(zarr.open_array(location, mode="r").attrs, {})
+
+
+def labelled_header(array: xr.DataArray) -> Header:
+    """From the grid mapping, the attributes or the coordinates."""
+    name = array.attrs.get("grid_mapping", array.encoding.get("grid_mapping", GRID_MAPPING))
+    header = header_from(array.attrs, array[name].attrs if name in array.coords else {})
+    y, x = array.dims[-2:]
+    if (y, x) == ("x", "y"):
+        raise InputError("The raster's dimensions are (x, y); transpose it to (y, x).")
+    if x not in array.coords or y not in array.coords or min(array.shape[-2:]) < 2:
+        return header
+    in_degrees = any(
+        str(dim).lower() in _DEGREE_NAMES or str(array[dim].attrs.get("units")).startswith("degree")
+        for dim in (x, y)
+    )
+    (left, dx), (top, dy) = _spacing(array[x]), _spacing(array[y])
+    transform: Sequence[float] = (dx, 0, left, 0, dy, top)
+    # A stated transform is exact, but is out of date if the array has been cut since.
+    if header.transform is not None:
+        stated = _six_numbers(header.transform)
+        scales = np.array([array.shape[-1], 1, 1, 1, array.shape[-2], 1])
+        if np.abs((stated - transform) * scales).max() <= SLACK * min(abs(dx), abs(dy)):
+            transform = header.transform
+    return replace(header, transform=transform, in_degrees=in_degrees)
+
+
+def header_from(attrs: Mapping[str, Any], mapping: Mapping[str, Any]) -> Header:
+    """From an array's attributes, and those of its grid mapping."""
+    transform = attrs.get("transform", attrs.get("spatial:transform"))
+    if "GeoTransform" in mapping:
+        left, dx, skew_x, top, skew_y, dy = _six_numbers(str(mapping["GeoTransform"]).split())
+        transform = (dx, skew_x, left, skew_y, dy, top)
+    crs = mapping.get(
+        "crs_wkt", mapping.get("spatial_ref", attrs.get("crs", attrs.get("proj:code")))
+    )
+    marks = (attrs.get(key) for key in ("nodata", "_FillValue", "missing_value"))
+    nodata = next((as_number("nodata", mark) for mark in marks if mark is not None), None)
+    scale = as_number("scale_factor", attrs.get("scale_factor", 1))
+    return Header(
+        transform, crs, nodata, scale, as_number("add_offset", attrs.get("add_offset", 0))
+    )
+
+
+def _spacing(coordinate: xr.DataArray) -> tuple[float, float]:
+    """The outer edge of the first cell, and the step."""
+    if coordinate.dtype.kind in "iuf":
+        centres = coordinate.to_numpy().astype(np.float64)
+        even, step = np.linspace(centres[0], centres[-1], len(centres), retstep=True)
+        rounding = (
+            np.spacing(np.abs(coordinate.to_numpy()).max()) if coordinate.dtype.kind == "f" else 0
+        )
+        if step and np.abs(centres - even).max() <= SLACK * abs(step) + rounding:
+            return float(centres[0] - step / 2), float(step)
+    raise InputError(
+        f"The coordinate {coordinate.name} is not evenly spaced; resample the raster to a grid."
+    )
+
+
+def as_number(name: str, value: Any) -> float:
+    """`value` as a float."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a number, not {value!r}.") from None
+
+
+def _six_numbers(transform: Any) -> NDArray[np.float64]:
+    with suppress(TypeError, ValueError):
+        numbers = np.array(list(transform), np.float64)
+        if numbers.shape in ((6,), (9,)) and np.isfinite(numbers).all():
+            return numbers[:6]
+    raise InputError(f"A transform must be six finite numbers, not {transform!r}.")
+
+
+def centred(dx: float, dy: float) -> tuple[float, ...]:
+    """The transform that puts the centre of the first cell at 0, 0."""
+    return dx, 0, -dx / 2, 0, dy, -dy / 2
+
+
+def grid_of(stored: Source, header: Header) -> Grid:
+    """The grid that a header describes, unless it is rotated or in degrees."""
+    given = centred(1, 1) if header.transform is None else header.transform
+    dx, skew_x, left, skew_y, dy, top = _six_numbers(given).tolist()
+    rows, cols = stored.shape[1:]
+    name = stored.location if is_geotiff(stored.location) else "dem.tif"
+    crs = None if header.crs is None else _parse_crs(header.crs)
+    if header.in_degrees if crs is None else crs.is_geographic:
+        zone = _utm_zone(left + dx * cols / 2, top + dy * rows / 2)
+        raise InputError(
+            f"{stored.location} is in degrees, and slopes need the same unit both ways; reproject "
+            f"it with: gdalwarp -t_srs {zone} -r bilinear -dstnodata -9999 -ot Float32 "
+            f"{shlex.quote(name)} projected.tif"
+        )
+    if abs(skew_x * rows) > SLACK * abs(dx) or abs(skew_y * cols) > SLACK * abs(dy):
+        raise InputError(
+            f"{stored.location} has a rotated transform; make it north-up with: gdalwarp "
+            f"-r bilinear -dstnodata -9999 -ot Float32 {shlex.quote(name)} north_up.tif"
+        )
+    try:
+        pixel_sides((dx, dy))
+    except ValueError as error:
+        raise InputError(f"The transform of {stored.location} is unusable: {error}") from None
+    units = "pixel" if header.transform is None else "map_unit"
+    if crs is None or header.transform is None:
+        return Grid((rows, cols), (left, top), (dx, dy), None, units)
+    units = {"metre": "m", "meter": "m", "unknown": units}.get(crs.linear_units, crs.linear_units)
+    return Grid((rows, cols), (left, top), (dx, dy), crs.to_wkt(), units)
+
+
+def _parse_crs(given: Any) -> Any:
+    rasterio = load_rasterio("A coordinate reference system")
+    try:
+        return rasterio.crs.CRS.from_user_input(given)
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{str(given)[:60]!r} is not a coordinate reference system; give one like EPSG:32610."
+        ) from None
+
+
+def _utm_zone(longitude: float, latitude: float) -> str:
+    if not -80 <= latitude <= 84:  # the polar stereographic grids
+        return "EPSG:3413" if latitude > 0 else "EPSG:3031"
+    return f"EPSG:{(32600 if latitude >= 0 else 32700) + int((longitude + 180) % 360 // 6) + 1}"
+
+
+def is_geotiff(given: object) -> bool:
+    """Whether `given` is a path with a GeoTIFF's suffix."""
+    is_path = isinstance(given, str | os.PathLike)
+    return is_path and str(given).lower().endswith((".tif", ".tiff", ".gtiff"))

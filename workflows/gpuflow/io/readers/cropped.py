@@ -1,0 +1,52 @@
+"""A region of interest as a source of its own."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gpuflow.io.source import Region, Source, Stamp
+
+
+class Cropped(Source):
+    """A region of interest of another source."""
+
+    def __init__(self, source: Source, rows: range, cols: range) -> None:
+        self._source, self._rows, self._cols = source, rows, cols
+        self.location, self.dtype, self.parallel = source.location, source.dtype, source.parallel
+        self.invalid_value, self.warnings = source.invalid_value, source.warnings
+        self.attrs = source.attrs
+        self.shape = (source.shape[0], len(rows), len(cols))
+        # Off the chunks' grid, any cut would decode a chunk twice. They then count as one.
+        self.chunks = (
+            source.chunks[0],
+            *(
+                (-(-span.stop // size) - span.start // size) * size if span.start % size else size
+                for span, size in zip((rows, cols), source.chunks[1:], strict=True)
+            ),
+        )
+
+    def read(self, region: Region, out: NDArray[Any]) -> None:
+        """Read from the whole."""
+        self._source.read(self._shifted(region), out)
+
+    def stamps(self, region: Region) -> Iterator[Stamp]:
+        """Those of the whole."""
+        return self._source.stamps(self._shifted(region))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """That of the whole. The region is one of the job's parameters."""
+        return self._source.fingerprint()
+
+    def local_paths(self) -> list[str]:
+        """Those of the whole."""
+        return self._source.local_paths()
+
+    def shared_through(self, folder: str) -> Source:
+        """The same region of the shared whole."""
+        return Cropped(self._source.shared_through(folder), self._rows, self._cols)
+
+    def _shifted(self, region: Region) -> Region:
+        frames, rows, cols = region
+        cuts = self._rows[rows], self._cols[cols]
+        return (frames, *(slice(cut.start, cut.stop) for cut in cuts))

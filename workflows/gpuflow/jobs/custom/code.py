@@ -1,0 +1,92 @@
+"""A user's function, and the checks on what it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.runtime import Arrays, Setting
+from gpukernels._stopwatch import timed
+from gpukernels.device.arrays import load_cupy, to_host
+
+#: Takes a block of frames. Returns an array, or a dict of arrays by name.
+Function: TypeAlias = Callable[[Any], Any]
+Combine: TypeAlias = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
+
+RESERVED_NAMES = ("frame", "row", "col", "channel")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the function gives under one name: for one frame of a map, or for a reduction."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        """Its size."""
+        return prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Code:
+    """The function, with `combine` if it reduces. Workers get this."""
+
+    label: str
+    function: Function
+    combine: Combine | Mapping[str, Combine] | None
+    block_frames: int
+
+    def apply(self, block: NDArray[Any], setting: Setting) -> dict[str, NDArray[Any]]:
+        """The function's arrays, on the host and checked."""
+        with timed("copying"):
+            given = load_cupy().asarray(block) if setting.backend == "gpu" else block
+        outcome = self.function(given)
+        named = outcome if isinstance(outcome, Mapping) else {"result": outcome}
+        if not named:
+            raise InputError(f"{self.label} gave an empty dict; return at least one array.")
+        if any(isinstance(array, np.ma.MaskedArray) for array in named.values()):
+            raise InputError(
+                f"{self.label} gave a masked array, which would lose its mask; return "
+                "array.filled(value)."
+            )
+        # Copied, since a view of the block would be overwritten by the next.
+        arrays = {name: np.array(to_host(array)) for name, array in named.items()}
+        for name, array in arrays.items():
+            if not (isinstance(name, str) and name.isidentifier() and name[0] != "_") or (
+                name in RESERVED_NAMES
+            ):
+                raise InputError(f"{name!r} cannot name an array; use a word such as 'total'.")
+            if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+                raise InputError(
+                    f"{self.label} gave {array.dtype} for {name}; return numbers of up to 64 bits."
+                )
+            if self.combine is None and array.shape[:1] != block.shape[:1]:
+                raise InputError(
+                    f"{self.label} gave shape {array.shape} for {len(block)} frames; return an "
+                    "entry for each frame, or use reduce_frames."
+                )
+        return arrays
+
+    def entries(self, arrays: Arrays) -> dict[str, Entry]:
+        """What these arrays show of the result."""
+        skip = 1 if self.combine is None else 0
+        return {name: Entry(a.shape[skip:], a.dtype) for name, a in arrays.items()}
+
+    def require(self, arrays: Arrays, entries: Mapping[str, Entry]) -> Arrays:
+        """`arrays`, if they are like those of the first block."""
+        if (found := self.entries(arrays)) != entries:
+            now, first = (
+                ", ".join(f"{name} {e.dtype}{list(e.shape)}" for name, e in each.items())
+                for each in (found, entries)
+            )
+            raise InputError(
+                f"{self.label} or its combine gave {now} after {first}; keep names, shapes and "
+                "dtypes the same for every block."
+            )
+        return arrays

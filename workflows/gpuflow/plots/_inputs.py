@@ -1,0 +1,36 @@
+"""The frames that a result was made from."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import xarray as xr
+
+from gpuflow.errors import GpuflowError, InputError
+from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.source import Source
+
+
+def find_input(result: xr.Dataset, source: SourceLike | None) -> Source | None:
+    """`source`, or else the recorded input; None if that is no longer where it was."""
+    recorded = result.attrs["input"]
+    try:
+        stack = open_frames(recorded["location"] if source is None else source)
+        if stack.shape != (shape := tuple(recorded["shape"])):
+            raise InputError(f"{stack.location} has shape {stack.shape}; give the input, {shape}.")
+    except GpuflowError:
+        if source is None:
+            return None
+        raise
+    return stack
+
+
+def checked_frames(frames: Sequence[int], n_frames: int, most: int) -> list[int]:
+    """The frames that a user has asked to see."""
+    chosen = list(frames) if hasattr(frames, "__len__") else []
+    known = all(isinstance(frame, Integral) and 0 <= frame < n_frames for frame in chosen)
+    if not (known and 1 <= len(chosen) <= most):
+        raise InputError(
+            f"Cannot show the frames {frames!r}; give a list of 1 to {most} numbers from 0 to "
+            f"{n_frames - 1}."
+        )
+    return [int(frame) for frame in chosen]
