@@ -144,6 +144,12 @@ def test_tracking_carries_on_in_another_histogram(device):
     np.testing.assert_array_equal(second.pedestal_mean(), total * (1 / 7))
 
 
+def test_a_sample_on_the_gate_is_not_dark(device):
+    drift = Corrections(drift=Drift(total=[[200]], n_darks=2, noise=[[3]]))
+    histogram = filled(one_pixel(103, 97, 102), 4, -2, 2, corrections=drift, device=device)
+    assert histogram.pedestal_mean().item() == 101
+
+
 def test_n_sigma_zero_freezes_the_pedestal(device):
     frames, drift = drifting(10)
     frozen = Corrections(drift=Drift(np.full(SHAPE, 800), 8, drift.noise, n_sigma=0))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
+from gpukernels.device.arrays import load_cupy
 from gpukernels.pose import HeightCamera, make_rodent, render, score
 from gpukernels.pose.cameras import view_of
 from gpukernels.pose.engines import open_engine
@@ -49,6 +50,15 @@ def test_the_shortlist_loses_nothing(device):
     assert np.array_equal(found.best_index, 100 + np.argsort(cost, axis=1)[:, :2])
     np.testing.assert_allclose(found.log_sum_exp(0.5), logsumexp(-cost / 0.5, axis=1), atol=1e-7)
     assert found.n_invalid.tolist() == [1] * 3
+
+
+def test_each_frame_has_its_own_cutoff(device):
+    cost = np.array([[1, 5, np.inf], [7, 3, 8], [np.inf, np.inf, 9]])
+    engine = open_engine(device, None, None, 1)
+    given = load_cupy().asarray(cost) if device == "gpu" else cost
+    places, values, n_invalid = engine.shortlist(given, np.array([2, 7, np.inf]))
+    assert dict(zip(places, values, strict=True)) == {0: 1, 3: 7, 4: 3, 8: 9}
+    assert n_invalid.tolist() == [1, 0, 2]
 
 
 def test_places_that_no_valid_pose_fills():

@@ -17,8 +17,11 @@ from tests.gpukernels.pose import reference
 RODENT = make_rodent(rings=7, sides=6)
 CAMERA = HeightCamera((18, 21), 5.0)
 POSES = reference.random_poses(RODENT, 9)
+UNEVEN_FLOOR = np.random.default_rng(0).integers(305, 315, CAMERA.shape)
 CAMERAS = pytest.mark.parametrize(
-    "camera", [CAMERA, reference.overhead_pinhole((18, 21))], ids=["height", "pinhole"]
+    "camera",
+    [CAMERA, reference.overhead_pinhole((18, 21), background=UNEVEN_FLOOR)],
+    ids=["height", "pinhole"],
 )
 
 

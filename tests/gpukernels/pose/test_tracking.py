@@ -128,6 +128,21 @@ def test_the_search_on_the_gpu_finds_the_pose_and_equals_the_cpu(gpu):
     assert all(map(np.array_equal, found, on_cpu))
 
 
+def test_the_gpu_keeps_to_limits_and_breaks_ties_as_the_cpu_does(gpu):
+    rig, camera = make_rodent(rings=4, sides=4), HeightCamera((16, 16), 8.0)
+    frames = render(rig, rig.rest_pose()[None], camera, device="cpu")
+    # So small a tau makes each pixel all or nothing, and many costs equal.
+    effort = {"population": 8, "generations": 3, "tau": 1e-4, "max_misfit": np.inf}
+    settings = TrackSettings(["tx", "ty"], limits={"tx": (2, 3), "ty": (-9, -1)}, **effort)
+    found, on_cpu = (
+        track(rig, frames, camera, scale=1, settings=settings, device=where).pose
+        for where in (gpu, "cpu")
+    )
+    assert 2 <= found[0, 0] <= 3
+    assert -9 <= found[0, 1] <= -1
+    assert np.array_equal(found, on_cpu)
+
+
 def test_threads_change_no_bit_and_the_seed_does():
     frames, _ = simulate_video(RODENT, CAMERA, 6)
     one, three, other = (

@@ -53,6 +53,20 @@ def test_more_rows_than_one_round_of_the_scan():
         assert_matches_scipy(index, mask)
 
 
+@pytest.mark.cuda
+def test_the_scan_carries_its_sum_through_many_rounds():
+    import cupy
+
+    counts = np.random.default_rng(0).integers(9, size=1001, dtype=np.uint32)
+    offsets, of_frames = cupy.asarray(counts), cupy.empty(5, np.uint32)
+    cuda_labelling.MODULE.kernel("scan_rows").launch(
+        offsets, 1000, 250, of_frames, blocks=1, block=32, stream=cupy.cuda.get_current_stream()
+    )
+    expected = np.cumsum(counts) - counts
+    np.testing.assert_array_equal(offsets.get(), expected)
+    np.testing.assert_array_equal(of_frames.get(), expected[::250])
+
+
 def test_frames_of_a_stack_never_connect(device, monkeypatch):
     monkeypatch.setattr(cuda_labelling, "PIXELS_PER_BATCH", 3 * 6 * 36)
     masks = noise((5, 6, 36))

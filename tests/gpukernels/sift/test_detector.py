@@ -44,7 +44,8 @@ def test_cuda_finds_the_cpus_keypoints():
     image = with_hot_pixels(200 * photograph("gravel")[:150, :140], count=5)
     expected = detect_small(image)
     assert len(expected) > 100
-    assert_alike(detect_small(image, "gpu"), expected)
+    for block in (None, 32):  # One warp numbers these keypoints in several rounds.
+        assert_alike(detect_small(image, "gpu", max_block_size=block), expected)
 
 
 def test_opencvs_keypoints_are_found():
@@ -228,6 +229,14 @@ def test_equal_percentiles_give_way_to_the_extremes(where):
     found, expected = detect(image, where, **options), detect(image, value_range=(-3, 4), **options)
     assert len(found) == len(expected) > 0
     np.testing.assert_allclose(found["response"], expected["response"], atol=1e-5)
+
+
+@one_order
+def test_a_percentile_of_exactly_whole_rank(where):
+    image = texture((29, 69)).astype(np.int16)  # 2,001 pixels, so 0.1% is rank 2
+    image[0, :3], image[-1, :3] = (-300, -200, -100), (600, 500, 400)
+    expected = detect_small(image, value_range=(-100, 400), contrast_threshold=0.02)
+    assert_alike(detect_small(image, where, contrast_threshold=0.02, max_block_size=32), expected)
 
 
 def test_percentiles_are_exact_across_strips_of_rows():

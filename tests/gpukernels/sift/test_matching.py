@@ -48,6 +48,11 @@ def test_matches_are_those_of_brute_force(device, n_ours, n_theirs, mutual):
     np.testing.assert_array_equal(found.distances, nearest[passes].astype(np.float32))
 
 
+@pytest.mark.cuda
+def test_more_queries_than_two_rounds_of_one_block():
+    test_matches_are_those_of_brute_force("gpu", 2100, 9, mutual=False)
+
+
 def test_the_ratio_is_strict_and_needs_two_candidates(device):
     theirs = np.eye(2, 128, dtype=np.uint8) * np.uint8([[4], [5]])
     origin = np.zeros((1, 128), np.uint8)

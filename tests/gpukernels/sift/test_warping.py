@@ -37,7 +37,7 @@ def check_dtype(dtype, device):
     if image.dtype.kind == "f":
         limits = np.finfo(image.dtype)
         np.testing.assert_allclose(
-            found, expected, max(limits.eps, 1e-9), limits.smallest_subnormal
+            found, expected, max(0.501 * limits.eps, 1e-9), limits.smallest_subnormal
         )
     else:
         assert abs(found - expected).max() <= 0.5 + 1e-12 * float(image.max())

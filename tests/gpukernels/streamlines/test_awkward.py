@@ -116,6 +116,17 @@ def test_no_line_slips_through_a_diagonal_channel(device):
     assert not lines.sca[COL + ROW >= 11].any()
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_line_within_rounding_of_a_corner_touches_it(device, axis):
+    stop, seeds = np.zeros((4, 4), bool), np.full((2, 2), 0.125)
+    stop[1 + axis, 2 - axis] = True
+    seeds[:, 1 - axis] += 2.0**-16, 2.0**-10  # off the diagonal, away from that cell
+    field = FlowField.from_vectors(np.ones((4, 4, 2)))
+    lines = trace(field, seeds, max_length=9, stop_mask=stop, device=device)
+    assert lines.status.tolist() == [LineStatus.STOP_MASK, LineStatus.EDGE]
+    np.testing.assert_allclose(lines.end[0], 1.5, atol=1e-3)
+
+
 @pytest.mark.parametrize("direction", ["down", "up"])
 def test_no_length_is_lost_among_holes(device, direction):
     field = FlowField.from_dem(hills((14, 19), holes=True), (3, 2))
