@@ -3,22 +3,16 @@
 from gpukernels.device.backend import Backend, Device, select_backend
 from gpukernels.device.discovery import Gpu, cuda_install_command, find_gpus, why_no_gpu
 from gpukernels.device.errors import DeviceError, GpuMemoryError, GpuUnavailableError
-from gpukernels.device.launcher import Kernel
-from gpukernels.device.modules import CudaModule
 from gpukernels.device.probe import WorkingGpu, probe_gpu
-from gpukernels.device.tuning import Tuner
 from gpukernels.device.workspace import Workspace
 
 __all__ = [
     "Backend",
-    "CudaModule",
     "Device",
     "DeviceError",
     "Gpu",
     "GpuMemoryError",
     "GpuUnavailableError",
-    "Kernel",
-    "Tuner",
     "WorkingGpu",
     "Workspace",
     "cuda_install_command",

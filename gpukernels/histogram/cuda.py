@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukernels.device import CudaModule, Tuner, Workspace
+from gpukernels.device import Workspace
 from gpukernels.device.arrays import (
     Array,
     DeviceArray,
@@ -20,8 +20,10 @@ from gpukernels.device.arrays import (
     require_gpu,
     to_host,
 )
+from gpukernels.device.modules import CudaModule
 from gpukernels.device.pinning import is_partly_pinned
 from gpukernels.device.signature import cuda_type
+from gpukernels.device.tuning import Tuner
 from gpukernels.device.uploader import BatchUploader
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
 from gpukernels.histogram.corrections import Maps

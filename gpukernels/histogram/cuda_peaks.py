@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukernels.device import CudaModule
 from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
+from gpukernels.device.modules import CudaModule
 from gpukernels.device.signature import cuda_type
 from gpukernels.histogram.counts import COUNT_DTYPES
 from gpukernels.histogram.model import N_OUTPUTS

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpukernels.device import CudaModule, Workspace
+from gpukernels.device import Workspace
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, Stream, to_host
+from gpukernels.device.modules import CudaModule
 from gpukernels.device.signature import cuda_type
 from gpukernels.device.uploader import BatchUploader
 from gpukernels.histogram.corrections import N_STAGES

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpukernels.device import CudaModule, Tuner
 from gpukernels.device.arrays import (
     Array,
     DeviceArray,
@@ -20,6 +19,8 @@ from gpukernels.device.arrays import (
     to_host,
 )
 from gpukernels.device.launcher import device_limits
+from gpukernels.device.modules import CudaModule
+from gpukernels.device.tuning import Tuner
 from gpukernels.pose.cameras import View
 from gpukernels.pose.records import Observed, Searches, Strategy
 from gpukernels.pose.rig import Model
@@ -210,9 +211,8 @@ class CudaEngine:
         spill = self._empty(spill_blocks, 4 * n_vertices, dtype=np.int32)
         kernel = MODULE.kernel(name, "true" if spill_blocks else "false")
         shape = self._view.background.shape
-        tiles = [tile for tile in _TILE_PIXELS if tile < 2 * shape[0] * shape[1]] or _TILE_PIXELS[
-            :1
-        ]
+        smallest, *larger = _TILE_PIXELS
+        tiles = [smallest, *(tile for tile in larger if tile < 2 * shape[0] * shape[1])]
         shapes = [(block, tile) for tile in tiles for block in kernel.fitting_blocks(*_BLOCKS)]
         # Launches are compared by their time, so they must be within a few percent in size.
         size = round(16 * np.log2(output.size)), round(16 * np.log2(n_meshes))

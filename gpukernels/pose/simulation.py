@@ -51,9 +51,8 @@ def simulate_video(
     amplitude[[0, 1, 2, YAW]] = 10, 10, 2, 60
     amplitude[FIRST_JOINT:].reshape(-1, 3)[1:5] = 0, 20, 12
     seconds = np.arange(n_frames) / _FRAME_RATE
-    cycles = np.outer(seconds, rng.uniform(*_FREQUENCIES, len(amplitude))) + rng.random(
-        len(amplitude)
-    )
+    frequencies = rng.uniform(*_FREQUENCIES, len(amplitude))
+    cycles = np.outer(seconds, frequencies) + rng.random(len(amplitude))
     poses = rig.rest_pose(scale) + amplitude * np.sin(2 * np.pi * cycles)
     poses[:, YAW] += (heading := rng.uniform(-180, 180))
     if roam:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gpukernels.device import CudaModule
 from gpukernels.device.arrays import (
     Array,
     DeviceArray,
@@ -17,6 +16,7 @@ from gpukernels.device.arrays import (
     load_cupy,
     to_host,
 )
+from gpukernels.device.modules import CudaModule
 from gpukernels.regions.index import RegionIndex, StackIndex
 
 _PLAIN = ("pack_rows", "scan_rows", "list_runs", "join_runs", "rank_roots", "number_roots")

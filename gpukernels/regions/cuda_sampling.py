@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpukernels.device import CudaModule
 from gpukernels.device.arrays import DeviceArray, HostArray, load_cupy, to_host
+from gpukernels.device.modules import CudaModule
 from gpukernels.regions.tables import FIRST_RUN, LAST_RUN, N_FIELDS, Batch, GuideTables
 
 MODULE = CudaModule(

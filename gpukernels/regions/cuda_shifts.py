@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpukernels.device import CudaModule
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy
+from gpukernels.device.modules import CudaModule
 
 MODULE = CudaModule(
     Path(__file__).with_name("shifts.cu"),

@@ -129,9 +129,8 @@ class CpuDetector:
         for number, (_, height, width, _) in enumerate(self._settings.octaves):
             scan = partial(self._scan, number)
             pieces += self._share(scan, height - 2 * BORDER, _PIXELS_WORTH_A_THREAD // width)
-        return np.frombuffer(
-            bytearray().join(pieces), EXTREMUM
-        )  # faster than concatenating records
+        # Faster than concatenating records.
+        return np.frombuffer(bytearray().join(pieces), EXTREMUM)
 
     def _scan(self, number: int, thread: int, rows: slice) -> bytes:
         settings = self._settings

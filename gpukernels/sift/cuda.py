@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukernels.device import CudaModule, GpuMemoryError, Kernel, Workspace
+from gpukernels.device import GpuMemoryError, Workspace
 from gpukernels.device.arrays import (
     Array,
     DeviceArray,
@@ -19,7 +19,8 @@ from gpukernels.device.arrays import (
     load_cupy,
     require_gpu,
 )
-from gpukernels.device.launcher import device_limits
+from gpukernels.device.launcher import Kernel, device_limits
+from gpukernels.device.modules import CudaModule
 from gpukernels.sift.cuda_frames import as_bytes, kind_of, upload
 from gpukernels.sift.records import KEYPOINT, DeviceKeypoints, Keypoints
 from gpukernels.sift.scale_space import (

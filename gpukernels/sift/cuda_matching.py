@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpukernels.device import CudaModule
 from gpukernels.device.arrays import Array, DeviceArray, load_cupy, to_host
 from gpukernels.device.launcher import device_limits
+from gpukernels.device.modules import CudaModule
 from gpukernels.sift.cuda_frames import on_device
 
 MODULE = CudaModule(

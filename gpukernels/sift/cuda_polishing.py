@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukernels.device import CudaModule
 from gpukernels.device.arrays import Array, DeviceArray, load_cupy, to_host
+from gpukernels.device.modules import CudaModule
 from gpukernels.sift.cuda_frames import as_bytes, kind_of, on_device
 from gpukernels.sift.fitting import Floats
 from gpukernels.sift.scale_space import POLISH_TERMS

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpukernels.device import CudaModule
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy
+from gpukernels.device.modules import CudaModule
 from gpukernels.sift.cuda_frames import as_bytes, kind_of, on_device
 
 MODULE = CudaModule(Path(__file__).with_name("warping.cu"), {"warp_frames": [()]})

@@ -95,9 +95,8 @@ def _triangles(points: Floats) -> tuple[HostArray, Floats]:
     """Corners (a point, a nearer and a farther neighbour), and shapes that survive a similarity."""
     count = min(_NEIGHBOURS, len(points) - 1)
     nearest = KDTree(points).query(points, k=count + 1)[1]
-    corners = nearest[:, [(0, *pair) for pair in combinations(range(1, count + 1), 2)]].reshape(
-        -1, 3
-    )
+    ranks = [(0, *pair) for pair in combinations(range(1, count + 1), 2)]
+    corners = nearest[:, ranks].reshape(-1, 3)
     apex, nearer, farther = (points @ [1, 1j])[corners].T
     ratio = (nearer - apex) / (farther - apex)
     return corners, np.column_stack([ratio.real, ratio.imag])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpukernels.device import CudaModule, Workspace
+from gpukernels.device import Workspace
 from gpukernels.device.arrays import (
     Array,
     DeviceArray,
@@ -19,6 +19,7 @@ from gpukernels.device.arrays import (
     require_gpu,
 )
 from gpukernels.device.launcher import device_limits
+from gpukernels.device.modules import CudaModule
 from gpukernels.streamlines.layout import HALO, LINE_WORDS, ONE, Rules, Window
 from gpukernels.streamlines.lines import (
     BYTES_PER_SEED,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import gpukernels
-from gpukernels.device import CudaModule
+from gpukernels.device.modules import CudaModule
 from tests.emulator.setup import STAND_INS
 
 REGISTERS_PER_BLOCK = 65_536

@@ -111,16 +111,13 @@ def _sample(image: HostArray, x: float, y: float, ceiling: float) -> Any:
         return image[top, left]
     value = _along_row(image, top, left, across)
     if down >= _SNAP:
-        value = (1 - down) * value + down * _along_row(
-            image, min(top + 1, len(image) - 1), left, across
-        )
+        lower = _along_row(image, min(top + 1, len(image) - 1), left, across)
+        value = (1 - down) * value + down * lower
     return image.dtype.type(min(rint(value), ceiling) if ceiling else value)
 
 
 @lean_inline
 def _along_row(image: HostArray, row: int, left: int, across: float) -> float64:
-    first, second = (
-        float64(image[row, left]),
-        float64(image[row, min(left + 1, image.shape[1] - 1)]),
-    )
+    right = min(left + 1, image.shape[1] - 1)
+    first, second = float64(image[row, left]), float64(image[row, right])
     return first if across < _SNAP else (1 - across) * first + across * second

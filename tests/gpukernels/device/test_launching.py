@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpukernels.device import CudaModule, Tuner
 from gpukernels.device.arrays import load_cupy
 from gpukernels.device.launcher import device_limits
+from gpukernels.device.modules import CudaModule
+from gpukernels.device.tuning import Tuner
 
 pytestmark = pytest.mark.cuda
 
