@@ -19,7 +19,7 @@ from _harness import (
 from _streamlines import add_dem_option, heights, rows_of_seeds
 
 from gpukernels.device.arrays import Array, load_cupy, to_host
-from gpukernels.streamlines import FlowField, TraceSettings, Tracer, trace
+from gpukernels.streamlines import FlowField, Tracer, TraceSettings, trace
 
 TARGET_BILLION_STEPS_PER_S = 5
 OURS, PEER = "seeds and results on the host", "Numba, all cores"
