@@ -38,5 +38,3 @@ __all__ = [
     "warp",
     "warp_batch",
 ]
-
-Status = AlignStatus

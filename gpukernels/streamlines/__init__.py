@@ -25,6 +25,3 @@ __all__ = [
     "grid_seeds",
     "trace",
 ]
-
-Status = LineStatus
-TraceOptions = TraceSettings

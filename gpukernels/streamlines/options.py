@@ -1,5 +1,0 @@
-"""Now in `gpukernels.streamlines`."""
-
-from gpukernels.streamlines.settings import Direction
-
-__all__ = ["Direction"]
