@@ -109,12 +109,14 @@ class ResultStore:
         The folder of work in progress, which goes when the result is complete.
     pieces
         For output that a later stage reads and whose size is not known beforehand.
+    stage_folder
+        That of the stage that is writing, if any.
     """
 
     def __init__(self, location: PathLike, stage_folder: str | None = None) -> None:
         self.location = absolute(location)
         self.progress = f"{self.location}/_progress"
-        self._stage_folder = stage_folder
+        self.stage_folder = stage_folder
         self.pieces = Pieces(f"{stage_folder or self.progress}/pieces")
 
     def attributes(self) -> dict[str, Any] | None:
@@ -177,8 +179,8 @@ class ResultStore:
 
     def require_claim(self) -> None:
         """Stop a task that has outlived its run from writing into the work of the next."""
-        if self._stage_folder is not None:
-            system, path = filesystem(self._stage_folder)
+        if self.stage_folder is not None:
+            system, path = filesystem(self.stage_folder)
             if not system.exists(path):
                 raise ResultConflictError(
                     f"{self.location} was removed or replaced during this run; run it again."

@@ -30,6 +30,11 @@ _KEEP_FREED_BUFFERS = {
 }
 # A pause waits for other tasks to free memory. Our workers run one, so it would last for ever.
 _NEVER_PAUSE = {"distributed.worker.memory.pause": False}
+# Dask's own rates suit tasks of milliseconds, and take several percent of a core in each process.
+_WATCH_LESS_OFTEN = {
+    "distributed.admin.tick.interval": "250ms",
+    "distributed.worker.profile.interval": "50ms",
+}
 
 
 class _HiddenMain:
@@ -138,7 +143,7 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
         "silence_logs": logging.CRITICAL,
     }
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set(_KEEP_FREED_BUFFERS | _NEVER_PAUSE))
+        stack.enter_context(dask.config.set(_KEEP_FREED_BUFFERS | _NEVER_PAUSE | _WATCH_LESS_OFTEN))
         stack.enter_context(_environment_restored())
         start: Callable[..., Any] = partial(LocalCluster, processes=True)
         if resources.backend == "gpu":

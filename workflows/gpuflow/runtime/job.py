@@ -61,12 +61,15 @@ class Setting:
     ----------
     gpu_share
         Halved each time the GPU runs out of memory. Scale batches on the device by it.
+    writers
+        Threads that the runtime stores a map's output with. Their memory is not the job's.
     """
 
     backend: Backend
     threads: int
     batch_steps: int
     gpu_share: float = field(default=1.0, kw_only=True)
+    writers: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)

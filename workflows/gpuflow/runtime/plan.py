@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from itertools import pairwise
 
@@ -14,6 +14,7 @@ from gpuflow.runtime.ledger import Record
 from gpuflow.runtime.partials import reduce_as_tree
 from gpuflow.runtime.resources import Resources, counted
 from gpuflow.runtime.workflow import Workflow
+from gpuflow.runtime.writers import COPIES_PER_WRITER, MOST_WRITERS, largest_chunk
 from gpukernels.device import Backend
 
 _PYTHON_BYTES = {"cpu": 400 << 20, "gpu": 1000 << 20}
@@ -22,7 +23,7 @@ _USABLE_HOST_SHARE = 0.8
 _USABLE_GPU_SHARE = 0.9
 
 # A merge moves a whole partial between workers, so a task reads many times that much.
-_INPUT_PER_PARTIAL = 64
+INPUT_PER_PARTIAL = 64
 _MIN_TASK_BYTES = 4 << 30
 _TASK_CPU_SECONDS = {"cpu": 120, "gpu": 2400}
 _MERGED_BYTES_PER_SECOND = 5e6
@@ -197,11 +198,12 @@ def _description(workflow: Workflow) -> str:
 
 
 class _Fitter:
-    """Shortens batches first, and splits a group only if its accumulator cannot fit."""
+    """Drops writers, then shortens batches, and splits a group only if it still cannot fit."""
 
     def __init__(self, job: Job, resources: Resources, merging: bool) -> None:
         self._job, self._resources, self._merging = job, resources, merging
         self._backend: Backend = resources.backend if job.uses_gpu else "cpu"
+        self._chunk = largest_chunk(job)
 
     def split(self, parts: range) -> list[range]:
         shortest = self._setting(1)
@@ -213,13 +215,18 @@ class _Fitter:
     def setting(self, parts: range, n_steps: int) -> Setting:
         wanted = min(self._job.batch_steps(parts, self._backend), n_steps)
         longest = _largest(wanted, lambda n: not self._shortage(parts, self._setting(n)))
-        return self._setting(max(1, longest))
+        setting = self._setting(max(1, longest))
+        most = min(setting.threads, MOST_WRITERS) if setting.threads > 1 and self._chunk else 0
+        writers = _largest(most, lambda n: not self._shortage(parts, replace(setting, writers=n)))
+        return replace(setting, writers=writers)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         needs = self._job.memory(parts, setting)
         host = dict(needs.host)
         if self._merging and needs.partial:
             host["partial results to merge"] = _fan_in(needs.partial) * needs.partial
+        if setting.writers:
+            host["chunks being written"] = setting.writers * COPIES_PER_WRITER * self._chunk
         host["Python and libraries"] = _PYTHON_BYTES[self._resources.backend]
         return Memory(host, needs.gpu, needs.partial)
 
@@ -291,7 +298,7 @@ def _task_count(
     if resources.in_process:
         return 1
     workers = -(-len(resources.devices) // n_bundles)
-    rounds = -(-n_bytes // (workers * max(_MIN_TASK_BYTES, _INPUT_PER_PARTIAL * partial_bytes)))
+    rounds = -(-n_bytes // (workers * max(_MIN_TASK_BYTES, INPUT_PER_PARTIAL * partial_bytes)))
     # Where the work is in the computing, few bytes can still be a long task.
     longest = max(_TASK_CPU_SECONDS[resources.backend], partial_bytes / _MERGED_BYTES_PER_SECOND)
     rounds = max(1, rounds, min(_MOST_ROUNDS, int(cpu_seconds / (workers * longest))))

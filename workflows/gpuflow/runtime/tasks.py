@@ -15,6 +15,7 @@ from gpuflow.runtime import partials, stamps
 from gpuflow.runtime.job import Context, Job, Setting
 from gpuflow.runtime.ledger import Ledger, Record
 from gpuflow.runtime.partials import Partial
+from gpuflow.runtime.writers import WriteBehind, largest_chunk
 from gpukernels._stopwatch import Stopwatch, timed
 from gpukernels.device import GpuMemoryError
 
@@ -64,6 +65,7 @@ class Tasks:
         self._ledger = assignment.ledger
         self._interval = assignment.checkpoint_every
         self._n_steps = assignment.job.units().n_steps
+        self._largest_chunk = largest_chunk(assignment.job)
         self._report = report
         self._began = time.monotonic()
         self._unsaved: weakref.WeakSet[Partial] = weakref.WeakSet()
@@ -130,14 +132,16 @@ class Tasks:
         saved = earlier.arrays if earlier is not None and self._job.sequential else None
 
         with ExitStack() as resources:
-            context = Context(
-                **vars(setting), result=self._result, resources=resources, saved=saved
+            result = resources.enter_context(
+                WriteBehind(self._result, setting.writers, self._largest_chunk)
             )
+            context = Context(**vars(setting), result=result, resources=resources, saved=saved)
             accumulator = self._job.start(parts, context)
             done, stamp, saved_up_to, saved_at = todo[:0], 0, todo.start, time.monotonic()
 
             def so_far() -> Partial:
                 ours = Partial(parts, done, accumulator.snapshot(), stamp)
+                result.flush()
                 return ours if earlier is None else partials.continued(self._job, earlier, ours)
 
             batches = self._read_ahead(group, parts, todo, context)
