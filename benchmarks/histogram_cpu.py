@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from gpukernels.device.threads import default_threads
 from gpukernels.histogram import PixelHistogram
 
-TARGET_SPEED_UP = 1.5
+FLOOR, AIM = 1.5, 3.0
 OURS = "gpukernels"
 IHISTS = ("ihist, a component per pixel", "ihist, pixel packed in high bits")
 
@@ -98,9 +98,9 @@ def measure(
             time_over_ours=timing.median / timings[OURS].median,
             **timing.figures(),
         )
-    for name in IHISTS:
+    for name, target in zip(IHISTS, (AIM, FLOOR), strict=True):
         speed_up = timings[name].median / timings[OURS].median
-        report.at_least(f"{kind}, speed-up over {name}", speed_up, TARGET_SPEED_UP)
+        report.at_least(f"{kind}, speed-up over {name}", speed_up, target)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

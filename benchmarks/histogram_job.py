@@ -24,6 +24,7 @@ import numpy as np
 import zarr
 from _harness import CAN_PIN, Contender, Report, argument_parser, describe_machine, race, usage_of
 from _histogram import FrameMaker
+from _workloads import repeated
 from distributed import Client
 
 import gpuflow
@@ -123,19 +124,6 @@ def write_inputs(folder: Path, shape: tuple[int, int, int], n_bins: int) -> tupl
     return npy, store
 
 
-def repeated(store: Path, copy: Path, times: int) -> Path:
-    """A store that repeats the whole chunks of another, by hard links."""
-    frames = zarr.open_array(str(store / "frames"), mode="r")
-    whole = max(1, frames.shape[0] // frames.chunks[0])
-    shape = (times * whole * frames.chunks[0], *frames.shape[1:])
-    settings = {"dtype": frames.dtype, "chunks": frames.chunks, "compressors": frames.compressors}
-    zarr.create_array(str(copy), shape=shape, **settings)
-    for chunk in range(times * whole):
-        (copy / f"c/{chunk}/0").mkdir(parents=True)
-        (copy / f"c/{chunk}/0/0").hardlink_to(store / f"frames/c/{chunk % whole}/0/0")
-    return copy
-
-
 def overheads(client: Client, partial_bytes: int) -> dict[str, float]:
     """What the model of scaling rests on: a task's round trip, and a merge between two workers."""
     first, *_, last = [*client.nthreads()] * 2
@@ -160,7 +148,7 @@ def overheads(client: Client, partial_bytes: int) -> dict[str, float]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
-    sizes = {"frames": 6000, "rows": 400, "cols": 400, "bins": 256, "long_times": 8, "repeats": 3}
+    sizes = {"frames": 6000, "rows": 400, "cols": 400, "bins": 256, "long_times": 32, "repeats": 3}
     settings = vars(argument_parser(__doc__, **sizes).parse_args(argv))
     json_path, n_bins, repeats = settings.pop("json"), settings["bins"], settings["repeats"]
     shape = (settings["frames"], settings["rows"], settings["cols"])
@@ -170,7 +158,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory(prefix="gpuflow-benchmark-") as scratch:
         folder, out = Path(scratch), Path(scratch, "out.zarr")
         npy, store = write_inputs(folder, shape, n_bins)
-        long_store = repeated(store, folder / "long.zarr", settings["long_times"])
 
         def contender(run: Any, *arguments: Any, warm_ups: int = 1) -> Contender:
             return Contender(
@@ -213,15 +200,19 @@ def main(argv: Sequence[str] | None = None) -> None:
             with pinned_workers(1) as one:
                 shutil.rmtree(out)
                 ours(one, store)
-                runs = {
-                    name: contender(ours, client, long_store, warm_ups=0)
-                    for name, client in (("one", one), ("two", two))
-                }
-                timings = race(runs, max(1, repeats - 1))
-        for name, timing in timings.items():
-            report.add_row("a long run", workers=name, **timing.figures())
-        gain = timings["one"].median / timings["two"].median
-        report.at_least("two workers over one", gain, TARGET_TWO_WORKERS)
+                for times in (settings["long_times"] // 4 or 1, settings["long_times"]):
+                    longer = repeated(store, folder / f"long{len(report.tables)}.zarr", times)
+                    runs = {
+                        name: contender(ours, client, longer, warm_ups=0)
+                        for name, client in (("one", one), ("two", two))
+                    }
+                    timings = race(runs, repeats)
+                    gain = timings["one"].median / timings["two"].median
+                    for name, timing in timings.items():
+                        report.add_row(
+                            f"{times} times the frames", workers=name, **timing.figures()
+                        )
+        report.at_least("two workers over one, on the longest run", gain, TARGET_TWO_WORKERS)
 
         np.save(folder / "small.npy", np.load(npy, mmap_mode="r")[:200, :64, :64])
         job = [sys.executable, "-m", "gpuflow", "histogram", str(folder / "small.npy"), str(out)]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from _harness import cell
+from _scaling import model
 
 from gpukernels.device import find_gpus
 
@@ -32,18 +33,28 @@ def markdown(name: str, report: Mapping[str, Any]) -> Iterator[str]:
     for title, rows in report["tables"].items():
         yield f"{title[0].upper()}{title[1:]}:\n"
         yield from table(rows)
-    if targets := report["targets"]:
-        yield from table(
-            [
-                {
-                    "figure": target["name"],
-                    "measured": target["measured"],
-                    "target": f"{target['bound']} {target['target']:g}",
-                    "met": "yes" if target["met"] else "**no**",
-                }
-                for target in targets
-            ]
-        )
+
+
+def page(reports: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Every target in one table, as docs/benchmarks.md shows them, and then each report."""
+    targets = [
+        {
+            "script": f"`{name}`",
+            "figure": target["name"],
+            "measured": target["measured"],
+            "target": f"{target['bound']} {target['target']:g}",
+            "met": "yes" if target["met"] else "**no**",
+        }
+        for name, report in reports.items()
+        for target in report["targets"]
+    ]
+    if targets:
+        yield from ("## Targets\n", *table(targets))
+    for name, report in reports.items():
+        yield from markdown(name, report)
+    if {"histogram_job", "feeding"} <= reports.keys():
+        yield "## A model of scaling, not a measurement\n"
+        yield from table(list(model(reports["histogram_job"], reports["feeding"])))
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -75,10 +86,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if subprocess.call([sys.executable, SCRIPTS[name], "--json", figures]):
             failed.append(name)
 
-    lines = []
-    for figures in sorted(options.out.glob("*.json")):
-        lines += markdown(figures.stem, json.loads(figures.read_text()))
-    (options.out / "tables.md").write_text("\n".join(lines))
+    reports = {
+        file.stem: json.loads(file.read_text()) for file in sorted(options.out.glob("*.json"))
+    }
+    (options.out / "tables.md").write_text("\n".join(page(reports)))
     print(f"Wrote {options.out / 'tables.md'}.", *(f"{name} FAILED." for name in failed))
     return 1 if failed else 0
 
