@@ -8,7 +8,7 @@ bit k of every slot's count. Such adders are plain logic, with a pixel in each l
 import numpy as np
 from numpy import uint64
 
-from gpukernels._jit import inline, kernel
+from gpukernels._jit import inline, kernel, lean_inline
 from gpukernels._simd import WIDTH, Lanes, convert, load, spread, store
 from gpukernels.device.arrays import HostArray
 
@@ -63,7 +63,7 @@ def _word(panel: HostArray, frame: int, group: int) -> Lanes:
     return 1 << (convert(load(panel, (frame, group)), np.int32) & WINDOW - 1)
 
 
-@kernel
+@lean_inline
 def _add(a: Lanes, b: Lanes, c: Lanes) -> tuple[Lanes, Lanes]:
     """The sum bits and the carry bits of three words."""
     odd = a ^ b
