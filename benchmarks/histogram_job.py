@@ -177,7 +177,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ratio = timing.median / timings[OURS].median
                 report.add_row(table, contender=name, **timing.figures(), ours_is_faster_by=ratio)
             best = min(timing.median for name, timing in timings.items() if name != OURS)
-            report.at_least(table, best / timings[OURS].median, TARGET_OVER_PEERS)
+            peer = list(timings)[-1].partition(",")[0]
+            speed_up = best / timings[OURS].median
+            report.at_least(f"{table}, speed-up over {peer}", speed_up, TARGET_OVER_PEERS)
 
         with pinned_workers(2) as two:
             peers = {

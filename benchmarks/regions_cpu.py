@@ -16,7 +16,7 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.regions import label
 
 OURS = "gpukernels"
-TARGETS = {LINE_ART: 5.0, NOISE: 0.7}
+TARGETS = {LINE_ART: 10.0, NOISE: 0.7}
 
 
 def contenders(mask: HostArray) -> dict[str, Contender]:

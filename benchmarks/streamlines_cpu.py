@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpukernels.device.threads import default_threads
 from gpukernels.streamlines import FlowField, fill_depressions, trace
 
-FLOOR, AIM = 15, 35
+AIM = 35
 OURS, PEER = "gpukernels", "VTK, RK2"
 
 _SEEDS_PER_PEER_SEED = 40
@@ -134,8 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, timing in race(preparing, options.repeats).items():
         per_million = timing.median / dem.size * 1e6
         report.add_row("preparing", stage=name, s_per_million_cells=per_million, **timing.figures())
-    report.at_least("one core over VTK, the floor", rates[OURS] / rates[PEER], FLOOR)
-    report.at_least("one core over VTK, the aim", rates[OURS] / rates[PEER], AIM)
+    report.at_least("speed-up over VTK", rates[OURS] / rates[PEER], AIM)
     report.publish(options.json)
 
 

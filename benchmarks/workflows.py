@@ -8,7 +8,9 @@ process, beside the plan's figure for a worker.
 """
 
 import os
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -17,9 +19,9 @@ from unittest.mock import patch
 
 from _harness import Report, argument_parser, describe_machine, usage_of
 from _workloads import WORKLOADS
+from dask.utils import parse_bytes
 
 import gpuflow
-from gpuflow.cli import main as gpuflow_main
 
 TARGET_MEMORY_OVER_PLAN = 1.0
 COMMAND = (sys.executable, "-m", "gpuflow")
@@ -27,17 +29,16 @@ COMMAND = (sys.executable, "-m", "gpuflow")
 
 def planned_bytes(arguments: Sequence[str]) -> int:
     """The host memory of a worker, by ``--dry-run``."""
-    with patch("builtins.print") as shown:
-        gpuflow_main([*arguments, "--dry-run"])
-    return sum(shown.call_args.args[0].host_memory.values())
+    plan = subprocess.check_output([*COMMAND, *arguments, "--dry-run"], text=True)
+    return int(parse_bytes(re.search(r"Host memory +(.*) of ", plan)[1]))
 
 
 def run_on(workers: int, arguments: Sequence[str], out: Path) -> dict[str, float]:
     """The figures of one run."""
     shutil.rmtree(out, ignore_errors=True)
     arguments = [*arguments, "--workers", str(workers)]
-    planned = planned_bytes(arguments)
     with patch.dict(os.environ, NUMBA_NUM_THREADS=str(workers)):
+        planned = planned_bytes(arguments)
         usage = usage_of([*COMMAND, *arguments])
     spent = gpuflow.open_result(out).attrs["task_seconds"]
     return {
