@@ -8,16 +8,19 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import CancelledError
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask
 import numpy as np
+import psutil
 import pytest
-from distributed import Client, Security
+from distributed import Client, Security, get_worker
 
 import gpuflow
-from gpuflow.runtime import claim, fitness, run, stamps
+from gpuflow.runtime import claim, cluster, executors, fitness, run, stamps
 from gpuflow.runtime.cluster import local_client
 from gpuflow.runtime.conductor import Conductor, Workers
 from gpuflow.runtime.destination import Destination
@@ -81,6 +84,53 @@ def test_a_poisoned_context_restarts_its_worker(store, tmp_path):
     assert_total(result, FRAMES)
     assert sorted(step for step, _ in added(log)) == list(range(48))
     assert len({process for _, process in added(log)}) == 2
+
+
+class Quitting(SumJob):
+    """Midway, its worker closes itself, as Dask's do when a heartbeat raises."""
+
+    def reader(self, parts, context):
+        read, worker = super().reader(parts, context), get_worker()
+
+        def read_or_quit(steps):
+            flag = Path(f"{self.log}.quit")
+            if steps.start == 20 and not flag.exists():
+                flag.touch()
+                worker.loop.add_callback(worker.close)
+                wait_for(lambda: worker.status.name != "running")
+            return read(steps)
+
+        return read_or_quit
+
+
+def test_a_worker_that_closes_itself_is_replaced_even_after_a_long_sleep(
+    store, tmp_path, monkeypatch
+):
+    log = tmp_path / "log"
+
+    def clock_of_a_suspended_client():
+        """Sleeps for an hour as the first worker quits, and wakes when it has gone."""
+        if not (tmp_path / "log.quit").exists():
+            return time.monotonic()
+        wait_for(lambda: not psutil.pid_exists(added(log)[0][1]))
+        return time.monotonic() + 3600
+
+    clock = SimpleNamespace(monotonic=clock_of_a_suspended_client, sleep=time.sleep)
+    monkeypatch.setattr(executors, "time", clock)
+    job = Quitting(store, log=log, seconds_per_step=0.02)
+    assert_total(run(job, tmp_path / "out", device="cpu", workers=1), FRAMES)
+    assert len({process for _, process in added(log)}) == 2
+
+
+def test_workers_that_keep_closing_end_the_job_and_it_resumes(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "_REPLACEMENTS", 0)
+    monkeypatch.setattr(executors, "_SECONDS_TO_RESTART", 1)
+    job = Quitting(store, log=tmp_path / "log", seconds_per_step=0.02)
+    with pytest.raises(gpuflow.ClusterError, match=r"have ended.*resume.*--workers 0"):
+        run(job, tmp_path / "out", device="cpu", workers=1, checkpoint_every=0)
+    result = run(SumJob(store), tmp_path / "out")
+    assert_total(result, FRAMES)
+    assert result.units_reused > 0
 
 
 def test_a_cluster_of_ours_admits_no_stranger():

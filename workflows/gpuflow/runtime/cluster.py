@@ -35,6 +35,8 @@ _WATCH_LESS_OFTEN = {
     "distributed.admin.tick.interval": "250ms",
     "distributed.worker.profile.interval": "50ms",
 }
+# Dask does not count an orderly close against a task, so without a limit one could loop for ever.
+_REPLACEMENTS = 3
 
 
 class _HiddenMain:
@@ -69,6 +71,15 @@ class _OwnNanny(Nanny):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         # A dashboard for each worker would import Bokeh there. The scheduler's shows them all.
         super().__init__(*arguments, **settings | {"dashboard": False})
+        self._replacements_left = _REPLACEMENTS
+
+    def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
+        # A worker asks not to be restarted after any broken stream or failed heartbeat. Nobody
+        # would add another to this cluster, which ends its nannies by `close`.
+        if self._replacements_left:
+            self._replacements_left -= 1
+        else:
+            super().close_gracefully(reason)
 
     async def instantiate(self) -> Status:
         # Ctrl-C reaches the whole process group, and only the client should act on it. The worker

@@ -28,6 +28,10 @@ _SECONDS_TO_RESTART = 120
 _SECONDS_BETWEEN_LOOKS_FOR_PAUSES = 30
 _ATTEMPTS_TO_REGISTER = 5
 _DROPPED = "The cluster dropped the job; run the same command again to resume."
+_ALL_ENDED = (
+    "all have ended, and none has restarted; run the same command again to resume, with "
+    "--workers 0 if this recurs"
+)
 # One running and one waiting. More would be tied to today's workers and pile up partials.
 _TASKS_PER_WORKER = 2
 
@@ -112,7 +116,8 @@ class OnCluster:
         self._plugin = worker.RunPlugin(f"gpuflow-{self._id}", assignment, requirements, is_ours)
         self._unfit: dict[str, str] = {}
         self._news: list[str] = []
-        self._last_had_workers = self._looked_for_pauses = time.monotonic()
+        self._without_workers_since: float | None = None
+        self._looked_for_pauses = time.monotonic()
         self._looks_paused: Counter[str] = Counter()
         # Holding a task's arguments until it succeeds keeps their partials there to be saved if
         # it fails. Dropping them then lets Dask free the memory.
@@ -227,15 +232,21 @@ class OnCluster:
             raise ClusterError(_DROPPED) from error
         usable = present - set(self._unfit)
         if usable:
-            self._last_had_workers = time.monotonic()
-        # A cluster that is not ours may be waiting in a queue for more.
-        gave_up = self._is_ours and time.monotonic() - self._last_had_workers > _SECONDS_TO_RESTART
-        if not usable and (gave_up or (present and not self._submitted)):
+            self._without_workers_since = None
+        elif self._has_waited_for_restarts() or (present and not self._submitted):
             reasons = " and ".join(sorted({self._unfit[address] for address in present}))
-            raise ClusterError(f"No worker can run the job: {reasons or 'all have died'}.")
+            raise ClusterError(f"No worker can run the job: {reasons or _ALL_ENDED}.")
         while self._news:
             warnings.warn(self._news.pop(0), GpuflowWarning, stacklevel=2)
         return len(usable)
+
+    def _has_waited_for_restarts(self) -> bool:
+        """Counts from the first look that found no worker: this process may have been suspended."""
+        now = time.monotonic()
+        if self._without_workers_since is None:
+            self._without_workers_since = now
+        # A cluster that is not ours may be waiting in a queue for more.
+        return self._is_ours and now - self._without_workers_since > _SECONDS_TO_RESTART
 
     def _look_for_pauses(self) -> None:
         """Dask pauses a worker that is short of memory, and may never resume it."""
