@@ -1,10 +1,10 @@
 """Every workflow's command from store to store: one and two workers, and ten times the size.
 
-Each figure is one run with warm caches, on workers with one thread each. Reading, kernel and
-writing are the workers' own times, per worker; the kernel's includes loading its compiled code.
-Start-up is the rest of the wall time, mostly imports and the local cluster. Compilation is what an
-empty Numba cache adds to a run in one process. Memory is the peak resident size of the largest
-process, beside the plan's figure for a worker.
+Each figure is one run with warm caches. A worker has one kernel thread, and reads and writes on
+others. Reading, kernel and writing are the kernel thread's times, per worker; the kernel's includes
+loading its compiled code. Start-up is the rest of the wall time, mostly imports and the local
+cluster. Compilation is what an empty Numba cache adds to a run in one process. Memory is the peak
+resident size of the largest process, beside the plan's figure for a worker.
 """
 
 import os
