@@ -2,6 +2,10 @@
 
 Numba's cache notices a change only in a kernel's own file. After editing a function that kernels
 in other files call, delete their ``*.nbi`` files.
+
+A helper with ``fastmath`` must be inlined. Otherwise Numba optimises it both alone and within its
+caller, and the process that compiles runs one copy while those that load the cache run the other.
+The two can round differently.
 """
 
 from functools import partial

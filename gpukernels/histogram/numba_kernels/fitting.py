@@ -13,7 +13,7 @@ import numpy as np
 from numpy import uint64
 from numpy.polynomial import Chebyshev, Polynomial
 
-from gpukernels._jit import REORDER, kernel, lean_helper, lean_inline
+from gpukernels._jit import REORDER, kernel, lean_inline
 from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.model import (
     AMPLITUDE,
@@ -37,9 +37,8 @@ from gpukernels.histogram.model import (
     FitStatus,
 )
 
-_over_bins = lean_helper(fastmath=REORDER)
+_over_bins = lean_inline(fastmath=REORDER)
 # Loops over six parameters would only lose by being vectorised.
-_helper = lean_helper(fastmath={"contract"})
 _scalar = lean_inline(fastmath={"contract"})
 
 _MAX_U = 9.0
@@ -105,7 +104,7 @@ def fit_pixels(
                 result[output] = np.nan
 
 
-@_helper
+@_scalar
 def _accumulate(spectrum: HostArray, running: HostArray) -> bool:
     """Running sums from 0. Returns whether the spectrum can be fitted."""
     total, lowest = 0.0, 0.0
@@ -123,7 +122,7 @@ def _excess(inside: float, n_inside: int, beside: float, n_beside: int) -> float
     return lead * abs(lead) / ((inside + beside + 1) * n_inside * n_beside)
 
 
-@_helper
+@_scalar
 def _guess(running: HostArray, n_free: int, guess: HostArray) -> float:
     """Start from the box of bins that stands out most from both neighbours; return its excess."""
     n_bins = len(running) - 1
@@ -231,7 +230,7 @@ def _score(
             information[row, column] = total
 
 
-@_helper
+@_scalar
 def _factorise(information: HostArray, free: int, damping: float, factor: HostArray) -> None:
     """Cholesky factor over the parameters in the bit mask `free`, with its diagonal inverted.
 
@@ -250,7 +249,7 @@ def _factorise(information: HostArray, free: int, damping: float, factor: HostAr
             factor[row, column] = rest * inverse
 
 
-@_helper
+@_scalar
 def _whiten(factor: HostArray, vector: HostArray) -> float:
     """Forward substitution in place. Returns the vector's squared length under the covariance."""
     length = 0.0
@@ -263,7 +262,7 @@ def _whiten(factor: HostArray, vector: HostArray) -> float:
     return length
 
 
-@_helper
+@_scalar
 def _solve(
     information: HostArray,
     score: HostArray,
@@ -314,7 +313,7 @@ def _solve(
     return fall
 
 
-@_helper
+@_scalar
 def _maximise(
     spectrum: HostArray,
     n_free: int,
@@ -360,7 +359,7 @@ def _maximise(
     return False
 
 
-@_helper
+@_scalar
 def _report(
     fitted: HostArray,
     factor: HostArray,
@@ -390,7 +389,7 @@ def _report(
         result[N_PARAMETERS + output] = math.sqrt(_whiten(factor, gradient))
 
 
-@_helper
+@_scalar
 def _judge(fitted: HostArray, result: HostArray, n_bins: int, converged: bool) -> FitStatus:
     mu, sigma = fitted[MU], fitted[SIGMA]
     if sigma < MIN_SIGMA_BINS:

@@ -113,7 +113,7 @@ def _twist(pyramid: HostArray, at: int, one: int, other: int, plane: int) -> flo
     return float(alike - unlike) / 4
 
 
-@fast_kernel
+@fast_inline
 def _refine(
     pyramid: HostArray,
     octave: Octave,
