@@ -55,6 +55,8 @@ follow() {
 
 # shellcheck disable=SC2317
 clean_up() {
+    # A requeue sends SIGTERM to every process, and rm must survive it.
+    trap '' TERM
     # Any workers still there leave when the scheduler does.
     kill -TERM "$scheduler" 2>/dev/null || true
     for _ in {1..40}; do

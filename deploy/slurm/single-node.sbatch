@@ -31,7 +31,8 @@ for argument; do
 done
 
 scratch=$(mktemp -d "${GPUFLOW_SCRATCH:-${SLURM_TMPDIR:-${TMPDIR:-/tmp}}}/gpuflow.XXXXXX")
-trap 'rm -rf "$scratch"' EXIT
+# A requeue sends SIGTERM to every process, and rm must survive it.
+trap 'trap "" TERM; rm -rf "$scratch"' EXIT
 export DASK_TEMPORARY_DIRECTORY=$scratch
 export CUPY_CACHE_DIR=${CUPY_CACHE_DIR:-$scratch/cupy}
 export NUMBA_CACHE_DIR=${NUMBA_CACHE_DIR:-$scratch/numba}

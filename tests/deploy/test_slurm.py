@@ -134,6 +134,8 @@ def stand_ins(tmp_path):
         exec env --default-signal=TERM tail --pid="$(cat scheduler)" -s 0.1 -f /dev/null""",
     )
     write_program(tmp_path / "bin/python", "sleep 1; [ ! -e broken ] || exec sleep 600")
+    # The SIGTERM of a requeue reaches every process of the job, at worst during its clean-up.
+    write_program(tmp_path / "bin/rm", 'kill -TERM $$; exec /bin/rm "$@"')
     return {"PATH": f"{tmp_path}/bin:/usr/bin:/bin:/usr/sbin"}
 
 
