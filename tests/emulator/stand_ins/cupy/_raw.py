@@ -11,7 +11,6 @@ from cupy import cuda
 from cupy._array import ndarray
 
 _REGISTERS_PER_BLOCK = 65_536
-_ACCESSES_PER_MILLISECOND = 1e6
 
 
 class RawModule:
@@ -65,8 +64,10 @@ class RawKernel:
             if isinstance(argument, Buffer)
         ]
 
+        speed = machine.accesses_per_millisecond()
+
         def run():
-            return native.run(grid, block, shared_mem, arguments) / _ACCESSES_PER_MILLISECOND
+            return native.run(grid, block, shared_mem, arguments) / speed
 
         cuda.get_current_stream()._current_queue().submit(native.name, touches, run)
 

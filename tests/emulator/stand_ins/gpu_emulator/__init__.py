@@ -4,6 +4,7 @@ The `cupy` and `pynvml` beside this package are thin fronts for it. These variab
 it, and so reach worker processes:
 
 GPU_EMULATOR_MEMORY   bytes on each of the two pretend GPUs
+GPU_EMULATOR_SPEED    memory accesses in a pretend millisecond; the default is about a real card's
 GPU_EMULATOR_ORDER    "descending" runs threads and blocks backwards
 GPU_EMULATOR_BROKEN   indices of GPUs on which every launch fails
 GPU_EMULATOR_CACHE    where compiled kernels are kept

@@ -41,6 +41,10 @@ def total_memory():
     return int(os.environ.get("GPU_EMULATOR_MEMORY", 8 << 30))
 
 
+def accesses_per_millisecond():
+    return float(os.environ.get("GPU_EMULATOR_SPEED", 1e9))
+
+
 def uuid(index):
     return f"GPU-{index + 1:x}eee0000-0000-4000-8000-00000000000{index}"
 
