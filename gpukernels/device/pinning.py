@@ -17,10 +17,15 @@ from gpukernels.device.errors import DeviceError
 
 _PORTABLE = 0x01  # cudaHostRegisterPortable: pinned for every GPU of the process
 _READ_ONLY = 0x08  # cudaHostRegisterReadOnly
+_ALREADY_PINNED = 712  # cudaErrorHostMemoryAlreadyRegistered
 
 # CUDA refuses to register a range twice, so the users of each range are counted.
 _users: Counter[range] = Counter()
 _lock = threading.RLock()
+
+
+class PinningRefusedError(DeviceError):
+    """The system will not pin this memory, as is common under WSL. Copies work without."""
 
 
 def page_aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
@@ -41,9 +46,11 @@ def pin(array: HostArray) -> range:
             try:
                 _register(addresses, array.flags.writeable)
             except runtime.CUDARuntimeError as error:
-                raise DeviceError(
-                    f"CUDA could not pin {array.nbytes:,} bytes ({error}); pin a smaller array "
-                    "that is held in memory and overlaps no pinned one, or use it unpinned."
+                problem = f"CUDA could not pin {array.nbytes:,} bytes ({error})"
+                if error.status == _ALREADY_PINNED:
+                    raise DeviceError(f"{problem}; they overlap a pinned array.") from error
+                raise PinningRefusedError(
+                    f"{problem}, so copies to and from the GPU are slower."
                 ) from error
         _users[addresses] += 1
         return addresses

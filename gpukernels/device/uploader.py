@@ -17,7 +17,7 @@ from gpukernels.device.arrays import (
     load_cupy,
     require_gpu,
 )
-from gpukernels.device.pinning import is_pinned
+from gpukernels.device.pinning import is_partly_pinned, is_pinned
 from gpukernels.device.threads import threaded_copy
 from gpukernels.device.workspace import Workspace
 
@@ -112,8 +112,12 @@ class BatchUploader:
         ]
 
     def _stage(self, buffer: _Buffer, place: slice, piece: HostArray) -> HostArray:
-        if buffer.staging is None:
-            buffer.staging = self._workspace.pinned_empty(self._batch_shape, self._dtype)
+        if buffer.staging is None and not self._workspace.pin_refusal:
+            staging = self._workspace.pinned_empty(self._batch_shape, self._dtype)
+            buffer.staging = staging if is_pinned(staging) else None
+        if buffer.staging is None:  # CUDA stages pageable memory itself, before the call returns.
+            plain = np.ascontiguousarray(piece, self._dtype)
+            return plain.copy() if is_partly_pinned(plain) else plain
         buffer.copied.synchronize()
         with timed("copying"):
             threaded_copy(buffer.staging[place], piece, self._threads)

@@ -1,5 +1,6 @@
 """The GPU resources of one computation, released together."""
 
+import logging
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +25,8 @@ from gpukernels.device.errors import DeviceError, GpuMemoryError
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
+logger = logging.getLogger("gpukernels")
+
 
 class Workspace(Closing):
     """Device memory within a budget, pinned buffers and streams, on the current GPU.
@@ -44,13 +47,18 @@ class Workspace(Closing):
         The stream that orders this workspace's kernels.
     used
         Bytes of device memory held.
+    pin_refusal
+        Why memory was left unpinned, if any was.
     """
+
+    _has_told_of_refusal = False  # once for the process
 
     def __init__(self, budget: int | None = None) -> None:
         self._cupy = load_cupy()
         self.device = self._cupy.cuda.Device()
         self.budget = budget
         self.used = 0
+        self.pin_refusal: str | None = None
         self._streams: list[Stream] = []
         self._pins: list[tuple[range, HostArray]] = []
         # Also runs on garbage collection: pinned memory must be unpinned before it is freed.
@@ -68,6 +76,11 @@ class Workspace(Closing):
         """An event for ordering streams."""
         with self.device:
             return self._cupy.cuda.Event(disable_timing=True)
+
+    def wait(self) -> None:
+        """Sleep until `stream` has done its work. Synchronising it would keep a core spinning."""
+        with self.device:
+            self.stream.record(self._cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike, purpose: str) -> DeviceArray:
         """An uninitialised device array. `purpose` names it if it does not fit."""
@@ -108,17 +121,28 @@ class Workspace(Closing):
             self.stream.synchronize()
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
-        """An uninitialised host array, pinned until the workspace closes."""
+        """An uninitialised host array, given to `pin`."""
         array = pinning.page_aligned_empty(shape, dtype)
         self.pin(array)
         return array
 
-    def pin(self, array: HostArray) -> None:
-        """Pin `array` and keep it alive until the workspace closes."""
+    def pin(self, array: HostArray, *, warn: bool = True) -> None:
+        """Pin `array` and keep it alive until the workspace closes, if the system allows it.
+
+        Without `warn`, the caller reports `pin_refusal`.
+        """
         self._require_open()
-        if array.size:
-            with self.device:
+        if not array.size:
+            return
+        with self.device:
+            try:
                 self._pins.append((pinning.pin(array), array))
+            except pinning.PinningRefusedError as refusal:
+                self.stream.synchronize()  # If the GPU is lost, this raises the true cause.
+                self.pin_refusal = str(refusal)
+                if warn and not Workspace._has_told_of_refusal:
+                    logger.warning("%s", refusal)
+                Workspace._has_told_of_refusal = True
 
     @contextmanager
     def callers_stream(self) -> Iterator[Stream]:

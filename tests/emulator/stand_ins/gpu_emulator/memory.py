@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 from collections import Counter
 
 import numpy as np
@@ -14,6 +15,8 @@ POISON = 0xCD
 _GAP_BYTES = 1 << 20  # so that running off one array does not land in the next
 bytes_used = Counter()
 pinned = {}
+#: Since a test last cleared it: bytes "to device", "to host", "to pinned host" and "pinned".
+traffic = Counter()
 
 
 def untouched_zeros(n_bytes):
@@ -73,7 +76,11 @@ def register_host(address, size):
     wanted = Touch(range(address, address + size), False)
     if any(wanted.overlaps(other) for other in pinned.values()):
         raise CUDARuntimeError(712)
+    limit = os.environ.get("GPU_EMULATOR_PINNABLE")
+    if limit is not None and size + sum(map(len, pinned.values())) > int(limit):
+        raise CUDARuntimeError(2)
     pinned[address] = wanted.addresses
+    traffic["pinned"] += size
 
 
 def unregister_host(address):
@@ -100,6 +107,7 @@ def _host(address, size, writes):
 def copy_from_host(allocation, address, host_address, size, queue):
     source, host_touch = _host(host_address, size, writes=False)
     snapshot = source.copy()
+    traffic["to device"] += size
     data, written = allocation._storage.window(address, size)
 
     def run():
@@ -114,6 +122,8 @@ def copy_from_host(allocation, address, host_address, size, queue):
 def copy_to_host(allocation, address, host_address, size, queue):
     target, host_touch = _host(host_address, size, writes=True)
     data, written = allocation._storage.window(address, size)
+    traffic["to host"] += size
+    traffic["to pinned host"] += size if host_touch else 0
 
     def run():
         target[:] = np.where(written, data, POISON)
