@@ -1,0 +1,1 @@
+"""Compiled host code of the CUDA decoder."""
