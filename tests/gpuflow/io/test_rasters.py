@@ -6,6 +6,7 @@ import shlex
 import fsspec
 import numpy as np
 import pytest
+import rasterio
 import xarray as xr
 import zarr
 
@@ -13,8 +14,6 @@ import gpuflow
 from gpuflow.cli import main
 from gpuflow.io.rasters import open_dem, open_mask
 from tests.gpuflow.jobs.streamlines.terrain import PLACE, QUIET, write_geotiff
-
-rasterio = pytest.importorskip("rasterio")
 
 STORED = np.array([[5, 0, -3], [-32768, 7, 32767]], np.int16)
 HEIGHTS = np.where(STORED == -32768, np.nan, STORED)

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from pygltflib import GLTF2
 
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError
 from gpuflow.io.rigs import load_rig
@@ -23,6 +22,8 @@ SQUARE = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (1, 1, 0)]
 
 
 def decode(builder, index):
+    from pygltflib import GLTF2  # here, since a GPU host may lack it
+
     document = GLTF2.from_json(json.dumps(builder.document), infer_missing=True)
     return read_accessor(document, index, lambda buffer: builder.blob)
 

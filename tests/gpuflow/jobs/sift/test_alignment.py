@@ -152,7 +152,8 @@ def test_attributes_are_kept_and_lost_pixels_stay_lost(tmp_path):
 
 
 def test_the_tiff_holds_the_aligned_stack(aligned, tmp_path):
-    tifffile = pytest.importorskip("tifffile")
+    import tifffile
+
     gpuflow.export(aligned, tmp_path / "stack.tiff")
     with tifffile.TiffFile(tmp_path / "stack.tiff") as tiff:
         assert len(tiff.pages) == 8

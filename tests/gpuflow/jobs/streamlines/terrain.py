@@ -2,7 +2,6 @@
 
 import dask
 import numpy as np
-import pytest
 
 from tests.gpukernels.streamlines.reference import hills
 
@@ -13,7 +12,8 @@ QUIET = {"workers": 0, "quiet": True}
 
 
 def write_geotiff(path, values, transform=PLACE["transform"], crs=PLACE["crs"], **profile):
-    rasterio = pytest.importorskip("rasterio")
+    import rasterio  # here, since a GPU host may lack it
+
     bands = values.reshape(-1, *values.shape[-2:])
     profile |= dict(zip(("count", "height", "width"), bands.shape, strict=True))
     profile |= {"crs": crs, "transform": transform and rasterio.Affine(*transform)}

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import rasterio
 from scipy.integrate import quad
 
 import gpuflow
@@ -84,7 +85,6 @@ def test_a_threshold_that_finds_no_channel_is_reported(tmp_path):
 
 
 def test_export_and_plot(valleys, tmp_path):
-    rasterio = pytest.importorskip("rasterio")
     gpuflow.export(valleys, tmp_path / "all", arrays=["channel", "hillslope_length"])
     for name in ("channel", "hillslope_length"):
         with rasterio.open(tmp_path / f"all/{name}.tif") as file:

@@ -5,13 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import rasterio
 
 import gpuflow
 from gpuflow.jobs.streamlines import streamline_paths, streamline_summary, trace_streamlines
 from gpuflow.plots import streamlines as plots
 from tests.gpuflow.jobs.streamlines.terrain import DEM, QUIET, loaded, write_geotiff
-
-rasterio = pytest.importorskip("rasterio")
 
 EASTWARD = -np.tile(np.arange(40.0), (4, 1))
 

@@ -90,9 +90,11 @@ def test_chunks_tiles_and_workers_change_no_bit(whole, tmp_path, threaded_cluste
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("tile_size", [None, 24])
-def test_the_gpu_changes_no_bit(whole, tmp_path, tile_size):
-    options = {"device": "gpu", "tile_size": tile_size, **PLACE, **HOW, **QUIET}
-    assert_same_result(trace_streamlines(DEM, tmp_path / "out.zarr", **options), whole)
+def test_the_gpu_changes_no_bit(tmp_path, tile_size):
+    options = {"transform": PLACE["transform"], **HOW, **QUIET}  # A CRS would need rasterio.
+    on_cpu = trace_streamlines(DEM, tmp_path / "cpu", device="cpu", **options)
+    on_gpu = trace_streamlines(DEM, tmp_path / "gpu", device="gpu", tile_size=tile_size, **options)
+    assert_same_result(on_gpu, on_cpu)
 
 
 def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_path, monkeypatch):
