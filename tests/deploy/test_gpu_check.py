@@ -2,35 +2,46 @@
 
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
 import time
 import zipfile
 from contextlib import suppress
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
 
+from deploy.gpu_check.summary import summary
+from tests.deploy.gpu_check_script import script
 from tests.deploy.programs import DEPLOY, write_program
 
-script = SimpleNamespace(**runpy.run_path(str(DEPLOY / "gpu-check")))
-STEPS = ["devices", "tests", "memcheck", "racecheck", "cluster", "histogram_gpu"]
+STEPS = ["devices", "tests", "cluster", "histogram_gpu", "memcheck", "racecheck"]
+TARGET = {"name": "rate", "measured": 7, "bound": "at least", "target": 9, "met": False}
+FIGURES = {"targets": [TARGET]}
 ECHO = "import sys; print(*sys.argv[1:])\n"
+SANITIZER = 'echo "$@"; while [ "${1#--}" != "$1" ]; do shift 2; done; '
+PYTEST = """
+import sys
+if __name__ == "__main__":
+    print(*sys.argv[1:], "\\nCUDA tests run on: real GPUs (Card 0, Card 1)")
+    progress = next(word for word in sys.argv if word.startswith("--progress="))
+    open(progress.partition("=")[2], "w").write('{"passed": 5}')
+"""
+BENCHMARK = f"import json, sys; json.dump({FIGURES}, open(sys.argv[2], 'w'))"
 FAKES = {
     **{f"{name}.py": "" for name in script.NEEDED},
-    "pytest.py": ECHO + "print('CUDA tests run on: real GPUs (Card 0, Card 1)')",
+    "pytest.py": PYTEST,
     "pynvml.py": "nvmlSystemGetDriverVersion = lambda: '581.2'\n"
     "nvmlSystemGetCudaDriverVersion = lambda: 13000",
     "gpukernels/__init__.py": "",
     "gpukernels/device.py": "import dataclasses\n"
-    "Gpu = dataclasses.make_dataclass('Gpu', ['name'])\n"
-    "find_gpus = lambda: [Gpu('Card 0'), Gpu('Card 1')]",
+    "Gpu = dataclasses.make_dataclass('Gpu', ['name', 'free_memory'])\n"
+    "find_gpus = lambda: [Gpu('Card 0', 3 << 30), Gpu('Card 1', None)]",
     "workflows/gpuflow/__init__.py": "",
     "workflows/gpuflow/__main__.py": ECHO,
-    "benchmarks/histogram_gpu.py": "import sys; open(sys.argv[2], 'w').write('{\"rate\": 7}')",
+    "benchmarks/histogram_gpu.py": BENCHMARK,
 }
 
 
@@ -52,7 +63,7 @@ class Host:
 
     def run(self, *arguments):
         process = self.start(*arguments)
-        self.summary = process.communicate()[0]
+        self.summary = process.communicate()[0].rpartition("==== Summary ====")[2]
         return process.returncode
 
     @property
@@ -61,6 +72,9 @@ class Host:
 
     def named(self, status):
         return [step["name"] for step in self.report["steps"] if step["status"] == status]
+
+    def step(self, name):
+        return next(step for step in self.report["steps"] if step["name"] == name)
 
     def log(self, name):
         return (self.out / f"{name}.log").read_text()
@@ -72,7 +86,7 @@ def host(tmp_path):
     shutil.copytree(DEPLOY, host.root / "deploy")
     for name, text in FAKES.items():
         host.write(name, text)
-    write_program(tmp_path / "cuda/bin/compute-sanitizer", 'echo "$@"; shift 6; exec "$@"')
+    write_program(tmp_path / "cuda/bin/compute-sanitizer", SANITIZER + 'exec "$@"')
     return host
 
 
@@ -94,7 +108,7 @@ def test_no_failure_time_out_or_skip_hides_a_later_step(tmp_path):
         return script.Step(name, ["sh", "-c", code], 1, **options)
 
     (tmp_path / "old.json").write_text("{}")
-    check = script.Check(tmp_path, seconds=8)
+    check = script.Check(tmp_path, seconds=5)
     check.run_all(
         [
             shell("hangs", "sleep 60 & echo $!; wait"),
@@ -130,10 +144,12 @@ def test_a_healthy_host_passes(host):
     report = host.report
     assert (report["passed"], report["finished"], report["python"]) == (True, True, sys.executable)
     assert host.named("passed") == ["imports", "gpus", *STEPS]
-    assert report["gpus"]["cards"] == [{"name": "Card 0"}, {"name": "Card 1"}]
-    assert report["steps"][-1]["result"] == {"rate": 7}
+    assert [card["name"] for card in report["gpus"]["cards"]] == ["Card 0", "Card 1"]
+    assert host.step("histogram_gpu")["result"] == FIGURES
+    assert "MISSED  histogram_gpu: rate: 7 (target: at least 9)" in host.summary
+    assert "5 passed" in host.summary
     assert "GPUs: Card 0, Card 1; driver 581.2\nPASSED" in host.summary
-    assert "-m cuda and not emulator" in host.log("tests")
+    assert "--numprocesses 1 " in host.log("tests")  # Card 0 has room for no more.
     assert "--tool racecheck" in host.log("racecheck")
     assert host.log("cluster").endswith("--device gpu --workers 2\n")
 
@@ -147,13 +163,58 @@ def test_without_a_sanitizer_its_steps_are_skipped(host, tmp_path):
 
 
 def test_a_failed_step_fails_the_check_and_keeps_its_figures(host):
-    benchmark = "benchmarks/histogram_gpu.py"
-    host.write(benchmark, FAKES[benchmark] + "; sys.exit('target missed')")
-    host.write("pytest.py", "print('CUDA tests run on: the emulator, not a GPU')")
+    host.write("benchmarks/histogram_gpu.py", BENCHMARK + "; sys.exit('target missed')")
+    host.write("pytest.py", PYTEST.replace("real GPUs", "the emulator"))
     assert host.run() == 1
     assert not host.report["passed"]
-    assert "FAILED (tests, memcheck, racecheck, histogram_gpu)" in host.summary
-    assert host.report["steps"][-1]["result"] == {"rate": 7}
+    assert "FAILED (tests, histogram_gpu, memcheck, racecheck)" in host.summary
+    assert "-- histogram_gpu: target missed" in host.summary
+    assert host.step("histogram_gpu")["result"] == FIGURES
+
+
+def test_only_the_named_steps_run_and_the_sanitizers_findings_are_shown(host, tmp_path):
+    finding = "Invalid __global__ write of size 4 bytes"
+    code = f'{SANITIZER} echo "========= {finding}"; "$@"; exit 1'
+    write_program(tmp_path / "cuda/bin/compute-sanitizer", code)
+    assert host.run("--only", "memcheck", "devices") == 1
+    assert (host.named("passed"), host.named("failed")) == (
+        ["imports", "gpus", "devices"],
+        ["memcheck"],
+    )
+    assert f"-- memcheck: compute-sanitizer says\n{finding}\n" in host.summary
+
+
+def test_the_main_jobs_benchmarks_come_first(host):
+    for name in ("a_gpu", "codecs_gpu", "histogram_job_gpu"):
+        host.write(f"benchmarks/{name}.py", "")
+    with patch.dict(script.gpu_steps.__globals__, ROOT=host.root):
+        steps = script.gpu_steps("python", [], host.out, host.out)
+    claims = {step.name: step.seconds for step in steps if step.name.endswith("_gpu")}
+    assert list(claims) == ["codecs_gpu", "histogram_job_gpu", "histogram_gpu", "a_gpu"]
+    assert claims["histogram_job_gpu"] == 2 * claims["codecs_gpu"]
+
+
+def test_time_that_a_step_leaves_goes_to_later_ones(tmp_path):
+    check, given = script.Check(tmp_path, seconds=600), []
+    check.run, check.record = lambda step, seconds: given.append(seconds), lambda entry: None
+    check.run_all([script.Step(name, [], 10) for name in "abc"])
+    assert given == pytest.approx([300, 400, 600], abs=10)
+
+
+def test_the_summary_of_many_failures_fits_what_a_remote_host_returns(tmp_path):
+    (tmp_path / "tests.log").write_text("")
+    traceback = "the place\n" + "a frame\n" * 1000 + "E   the error"
+    failed = {f"test_{n}[{case}]": traceback for n in range(200) for case in "abc"}
+    tests = {"failed": failed, "skipped": {f"test_{n}": f"reason {n}" for n in range(200)}}
+    step = {"name": "tests", "log": "tests.log", "status": "failed", "seconds": 1, "reason": "bad"}
+    steps = [step | {"tests": tests, "result": {"targets": [TARGET] * 200}}]
+    text = summary({"steps": steps, "gpus": None, "finished": True, "passed": False}, tmp_path)
+    assert len(text) <= 11_000
+    assert "-- tests: test_1[a] (and 2 more of its cases)\nthe place\n" in text
+    shown = text.count("E   the error")
+    assert shown >= 10
+    assert f"\n{200 - shown} more are in the logs." in text
+    assert "FAILED (tests)" in text.splitlines()[-1]
 
 
 def test_an_emulator_that_slips_onto_the_path_is_no_gpu(host):
@@ -169,21 +230,16 @@ def test_this_checkout_fails_where_the_tests_use_the_emulator(tmp_path):
     host = Host(tmp_path, DEPLOY.parent)
     host.environment["CUDA_VISIBLE_DEVICES"] = "GPU-1eee0000"  # only the stand-in has this card
     assert host.run() == 1
-    benchmarks = sorted(script.stem for script in DEPLOY.parent.glob("benchmarks/*_gpu.py"))
-    assert (host.named("failed"), host.named("skipped")) == (["gpus"], STEPS[:-1] + benchmarks)
+    benchmarks = [script.stem for script in DEPLOY.parent.glob("benchmarks/*_gpu.py")]
+    assert host.named("failed") == ["gpus"]
+    assert sorted(host.named("skipped")) == sorted({*STEPS, *benchmarks})
     assert host.log("gpus").startswith("no real GPU")
     assert "No real GPU was found" in host.summary
 
 
-def test_the_sanitizers_have_tests_to_run():
-    options = ["--collect-only", "-q", "-m", "cuda and not emulator", *script.SANITIZED]
-    command = [sys.executable, "-m", "pytest", *options]
-    listing = subprocess.check_output(command, cwd=DEPLOY.parent, text=True)
-    assert 10 <= listing.count("::") <= 60
-
-
-def test_wheels_supply_what_python_lacks(host, tmp_path):
+def test_wheels_supply_what_python_lacks_and_nothing_else_is_installed(host, tmp_path):
     host.write("zarr.py", "import from_a_wheel")
+    host.write("tqdm.py", "raise ImportError")
     with zipfile.ZipFile(tmp_path / "extra-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("from_a_wheel.py", "")
         wheel.writestr(
@@ -191,8 +247,9 @@ def test_wheels_supply_what_python_lacks(host, tmp_path):
         )
         wheel.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
         wheel.writestr("extra-1.dist-info/RECORD", "")
-    assert host.run("--wheels", ".") == 0
-    assert host.named("passed") == ["wheels", "imports", "gpus", *STEPS]
+    assert host.run("--wheels", ".") == 1
+    assert (host.named("passed"), host.named("failed")) == (["wheels", "gpus", *STEPS], ["imports"])
+    assert host.step("imports")["reason"] == "cannot import tqdm"
 
 
 def test_missing_packages_are_installed_with_make(host):
@@ -221,15 +278,21 @@ def test_a_terminated_check_ends_its_step_and_leaves_a_report(host):
     process = host.start()
     wait_until(lambda: (host.out / "devices.log").exists() and host.log("devices"))
     process.terminate()
-    process.communicate()
+    output = process.communicate()[0].rpartition("==== Summary ====")[2]
     assert process.returncode == 143
+    assert "-- devices: interrupted" in output
+    assert output.splitlines()[-1].startswith("INTERRUPTED")
     assert has_ended(int(host.log("devices")))
     assert (host.report["passed"], host.report["finished"]) == (False, False)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--wheels", "nowhere"], "holds no .whl"), (["--out", "checkout/zarr.py"], "cannot write")],
+    [
+        (["--wheels", "nowhere"], "holds no .whl"),
+        (["--out", "checkout/zarr.py"], "cannot write"),
+        (["--only", "test"], "invalid choice"),
+    ],
 )
 def test_bad_options(host, arguments, message):
     assert host.run(*arguments) == 2

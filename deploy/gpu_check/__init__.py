@@ -1,0 +1,1 @@
+"""The parts of deploy/gpu-check. Only its two pytest plugins need more than Python itself."""
