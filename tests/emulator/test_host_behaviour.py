@@ -55,6 +55,55 @@ def test_views_share_memory(cupy):
     assert array.view("uint32")[1, 2].get() == 2**32 - 1
 
 
+def test_asarray_keeps_fortran_order_and_no_other_layout(cupy):
+    host = np.arange(24, dtype="int32").reshape(2, 3, 4)
+    for given, is_fortran in [
+        (host.T, True),
+        (host.astype(">i4", order="F"), True),
+        (host.transpose(1, 0, 2), False),
+        (host.T[::2], False),
+    ]:
+        array = cupy.asarray(given)
+        assert (array.flags.f_contiguous, array.flags.c_contiguous) == (is_fortran, not is_fortran)
+        assert array.dtype == np.int32
+        assert array.get().flags.c_contiguous
+        assert array.get().tolist() == given.tolist()
+
+
+def test_a_fortran_array_is_reordered_by_copies_and_not_by_views(cupy):
+    host = np.arange(12, dtype="int32").reshape(3, 4)
+    array, target = cupy.asarray(np.asfortranarray(host)), cupy.empty((3, 4), "int32")
+    cupy.copyto(target, array)
+    for copy in (target, cupy.ascontiguousarray(array), array.reshape(2, 6)):
+        assert copy.flags.c_contiguous
+        assert copy.data.ptr != array.data.ptr
+        assert copy.get().ravel().tolist() == list(range(12))
+    for view in (array.view("uint32"), array.reshape(3, 2, 2)):
+        assert view.data.ptr == array.data.ptr
+        assert view.get().ravel().tolist() == list(range(12))
+    with pytest.raises(ValueError, match="last axis must be contiguous"):
+        array.view("uint8")
+    cupy.copyto(array, cupy.asarray(-host))
+    assert array.get().tolist() == (-host).tolist()
+
+
+def test_ascontiguousarray_gives_a_number_an_axis(cupy):
+    assert cupy.ascontiguousarray(cupy.zeros(())).shape == (1,)
+
+
+@pytest.mark.emulator
+def test_asarray_stages_pageable_memory_in_pinned_powers_of_two(cupy, pinned):
+    from gpu_emulator import pinned_pool
+
+    pinned_pool.clear()
+    arrays = [cupy.asarray(np.ones(size, "uint8")) for size in (0, 1, 1025, 2048)]
+    arrays.append(cupy.asarray(pinned))
+    assert pinned_pool.bytes_held() == 512 + 2048 + 2048
+    cupy.cuda.Device().synchronize()
+    arrays.append(cupy.asarray(np.ones(2000, "uint8")))
+    assert pinned_pool.bytes_held() == 512 + 2048 + 2048
+
+
 def test_sum_widens_and_copyto_casts_only_as_allowed(cupy):
     array = cupy.asarray(np.full((2, 3), 200, "uint8"))
     np.testing.assert_array_equal(array.sum(axis=1).get(), np.uint64([600, 600]), strict=True)

@@ -3,7 +3,7 @@
 from math import prod
 
 import numpy as np
-from gpu_emulator import memory
+from gpu_emulator import memory, pinned_pool
 from gpu_emulator.machine import EmulatorError
 from numpy.lib.array_utils import byte_bounds
 
@@ -49,7 +49,10 @@ class ndarray:
         return self._sharing(self._view[index if ... in index else (*index, ...)])
 
     def reshape(self, *shape):
-        return self._sharing(self._view.reshape(*shape))
+        view = self._view.reshape(*shape)
+        if view.size and not np.may_share_memory(view, self._view):
+            return ascontiguousarray(self).reshape(*shape)
+        return self._sharing(view)
 
     def view(self, dtype):
         return self._sharing(self._view.view(dtype))
@@ -116,15 +119,23 @@ def zeros(shape, dtype=float):
 def asarray(a):
     if isinstance(a, ndarray):
         return a
-    host = np.asarray(a, order="C")
-    array = ndarray(host.shape, host.dtype)
-    array.data.copy_from_host_async(host.ctypes.data, host.nbytes, cuda.get_current_stream())
+    host = np.asarray(a)
+    if host.flags.fnc:
+        transposed = asarray(host.T)
+        return transposed._sharing(transposed._view.T)
+    host = np.asarray(host, host.dtype.newbyteorder("="), order="C")
+    array, stream = ndarray(host.shape, host.dtype), cuda.get_current_stream()
+    array.data.copy_from_host_async(host.ctypes.data, host.nbytes, stream)
+    is_pinned = any(host.ctypes.data in addresses for addresses in list(memory.pinned.values()))
+    if host.ndim and host.size and not is_pinned:
+        copied = stream.record()
+        pinned_pool.stage(host.nbytes, lambda: copied._time is not None)
     return array
 
 
 def ascontiguousarray(a):
     if a.flags.c_contiguous:
-        return a
+        return a if a.ndim else a.reshape(1)
     copy = ndarray(a.shape, a.dtype)
     copyto(copy, a)
     return copy
