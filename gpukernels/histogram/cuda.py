@@ -23,6 +23,7 @@ from gpukernels.device.arrays import (
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.pinning import is_partly_pinned
 from gpukernels.device.signature import cuda_type
+from gpukernels.device.transfers import to_device
 from gpukernels.device.tuning import Tuner
 from gpukernels.device.uploader import BatchUploader
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
@@ -154,7 +155,7 @@ class CudaCounter:
     def as_result(self, array: HostArray) -> DeviceArray:
         """A copy of `array` on this counter's GPU, for the caller to keep."""
         with self._workspace.device:
-            return load_cupy().asarray(array)
+            return to_device(array)
 
     def absorb(self, counts: Array, outside: Array, n_frames: int) -> None:
         """Add the `totals` of another counter, which has seen `n_frames`."""

@@ -10,6 +10,7 @@ import numpy as np
 from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.signature import cuda_type
+from gpukernels.device.transfers import to_device
 from gpukernels.histogram.counts import COUNT_DTYPES
 from gpukernels.histogram.model import N_OUTPUTS
 
@@ -28,7 +29,7 @@ def fit_spectra(
     accumulate = MODULE.kernel("accumulate_bins", cuda_type(counts.dtype.name))
     fit = MODULE.kernel("fit_pixels")
     if on_device:
-        rows = cupy.ascontiguousarray(counts).reshape(n_pixels, counts.shape[-1])
+        rows = to_device(counts).reshape(n_pixels, counts.shape[-1])
         first_bin = bins.start
     else:  # only the window crosses the link
         rows, first_bin = counts[..., bins].reshape(n_pixels, n_bins), 0
@@ -37,9 +38,7 @@ def fit_spectra(
     results, status = cupy.empty((N_OUTPUTS, n_pixels), np.float64), cupy.empty(n_pixels, np.uint8)
     running = cupy.empty((n_bins + 1) * min(batch_size, n_pixels), np.float64)
     for start in range(0, n_pixels, batch_size):
-        batch = rows[start : start + batch_size]
-        if not on_device:
-            batch = cupy.asarray(np.ascontiguousarray(batch, counts.dtype.name))
+        batch = to_device(rows[start : start + batch_size])
         size, pitch = batch.shape
         accumulate.launch(
             batch, size, pitch, first_bin, n_bins, running, threads=size, stream=stream

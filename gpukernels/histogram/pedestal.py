@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from gpukernels._checks import optional_whole_number, whole_number
 from gpukernels._closing import Closing
 from gpukernels.device import Backend, Device, select_backend
-from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy
+from gpukernels.device.arrays import Array, HostArray, is_device_array
 from gpukernels.device.threads import thread_count
+from gpukernels.device.transfers import to_device
 from gpukernels.histogram.corrections import N_STAGES, invalid_sample, require_stage_bits
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
 from gpukernels.histogram.cuda_pedestal import CudaSummer
@@ -157,5 +158,5 @@ class Pedestal(Closing):
         maps = maps if self._n_stages > 1 else maps[0]
         if self._results_on_device and isinstance(self._summer, CudaSummer):
             with self._summer.workspace.device:
-                return load_cupy().asarray(maps)
+                return to_device(maps)
         return maps

@@ -20,6 +20,7 @@ from gpukernels.device.arrays import (
 )
 from gpukernels.device.launcher import device_limits
 from gpukernels.device.modules import CudaModule
+from gpukernels.device.transfers import to_device
 from gpukernels.device.tuning import Tuner
 from gpukernels.pose.cameras import View
 from gpukernels.pose.records import Observed, Searches, Strategy
@@ -86,7 +87,7 @@ class CudaEngine:
         """`array` as the kernels take it."""
         if not is_device_array(array):
             with np.errstate(over="ignore"):  # too large a value makes its pose invalid
-                return self._cupy.asarray(np.ascontiguousarray(array, np.float32))
+                return to_device(np.ascontiguousarray(array, np.float32))
         ready: DeviceArray = array
         if ready.dtype == np.float32 and ready.flags.c_contiguous and not ready.data.ptr % 16:
             return ready
@@ -112,7 +113,7 @@ class CudaEngine:
         """The images, (n, rows, cols)."""
         n, n_vertices = vertices.shape[:2]
         images = self._empty(n, *self._view.background.shape)
-        mesh = vertices, n, n_vertices, self._cupy.asarray(faces), len(faces)
+        mesh = vertices, n, n_vertices, to_device(faces), len(faces)
         self._draw("draw_images", (*mesh, *self._camera()), images, n, n_vertices, 0)
         return images
 
@@ -142,7 +143,7 @@ class CudaEngine:
         """The (frames, n) costs of (groups, n, P) `poses`. Each group has its share of frames."""
         n_frames, share = len(observed.depth), len(observed.depth) // len(poses)
         cost = self._empty(n_frames, poses.shape[1], dtype=np.float64)
-        first_frames = self._cupy.asarray(np.arange(0, n_frames, share, dtype=np.int32))
+        first_frames = to_device(np.arange(0, n_frames, share, dtype=np.int32))
         self._score(poses, observed, first_frames, cost)
         return cost
 
@@ -151,7 +152,7 @@ class CudaEngine:
         in any order, and each frame's count of infinite ones."""
         at, values = self._empty(cost.size, dtype=np.int64), self._empty(cost.size, dtype=float)
         counts = self._cupy.zeros(1 + len(cost), np.uint64)
-        given = cost, cost.size, cost.shape[1], self._cupy.asarray(cutoff)
+        given = cost, cost.size, cost.shape[1], to_device(cutoff)
         self._launch("shortlist_costs", *given, at, values, counts, threads=cost.size)
         counted = to_host(counts).view(np.int64)
         return to_host(at[: counted[0]]), to_host(values[: counted[0]]), counted[1:]
@@ -243,7 +244,7 @@ class CudaEngine:
     def _copy_as(self, array: Array, dtype: DTypeLike) -> DeviceArray:
         """Converted on the device, so that 16-bit frames cross the bus as 16 bits."""
         if not is_device_array(array):
-            array = self._cupy.asarray(np.ascontiguousarray(array, array.dtype.newbyteorder("=")))
+            array = to_device(array)
             if array.dtype == dtype:
                 return array
         copy = self._empty(*array.shape, dtype=dtype)
@@ -252,7 +253,6 @@ class CudaEngine:
 
     def _uploaded(self, record: Record) -> Record:
         fields: list[Any] = [
-            self._cupy.asarray(field) if isinstance(field, np.ndarray) else field
-            for field in record
+            to_device(field) if isinstance(field, np.ndarray) else field for field in record
         ]
         return type(record)(*fields)

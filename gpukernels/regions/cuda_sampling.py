@@ -6,6 +6,7 @@ import numpy as np
 
 from gpukernels.device.arrays import DeviceArray, HostArray, load_cupy, to_host
 from gpukernels.device.modules import CudaModule
+from gpukernels.device.transfers import to_device
 from gpukernels.regions.tables import FIRST_RUN, LAST_RUN, N_FIELDS, Batch, GuideTables
 
 MODULE = CudaModule(
@@ -22,9 +23,8 @@ _WARP, _LARGEST_BLOCK = 32, 256
 
 def upload_guide(tables: GuideTables) -> GuideTables:
     """A copy on the current GPU, ready for any stream."""
-    cupy = load_cupy()
-    copy = GuideTables(*map(cupy.asarray, tables))
-    cupy.cuda.get_current_stream().synchronize()
+    copy = GuideTables(*map(to_device, tables))
+    load_cupy().cuda.get_current_stream().synchronize()
     return copy
 
 
@@ -40,7 +40,7 @@ def sample_batch(
         table_bytes = cupy.cuda.Device().mem_info[1] // _MEMORY_PER_BYTE_OF_TABLES
         step = min(n_requests, max(1, table_bytes // (4 * n_bins)))
     tables = cupy.empty(1 if shared else step * n_bins, np.uint32)
-    runs, requests = cupy.asarray(batch.runs), cupy.asarray(batch.requests)
+    runs, requests = to_device(batch.runs), to_device(batch.requests)
     records = cupy.empty((n_requests, N_FIELDS), np.int64)
     longest = int((batch.requests[:, LAST_RUN] - batch.requests[:, FIRST_RUN]).max())
     busy_threads = max(1, longest, n_bins // 16)

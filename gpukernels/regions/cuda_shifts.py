@@ -6,6 +6,7 @@ import numpy as np
 
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy
 from gpukernels.device.modules import CudaModule
+from gpukernels.device.transfers import to_device
 
 MODULE = CudaModule(
     Path(__file__).with_name("shifts.cu"),
@@ -21,7 +22,7 @@ def search_windows(
     """The best shift of the lines in each window, and its score. The host does not wait."""
     cupy = load_cupy()
     stream = cupy.cuda.get_current_stream()
-    lines, guide_lines = (cupy.ascontiguousarray(cupy.asarray(a)) for a in (lines, guide_lines))
+    lines, guide_lines = to_device(lines), to_device(guide_lines)
     (rows, cols), n, side = lines.shape, len(windows), 2 * reach + 1
     points = cupy.empty((rows + 2 * reach + _ROWS_PER_THREAD, cols + 2 * reach), np.uint8)
     best, line_pixels = cupy.zeros(n, np.uint64), cupy.empty(n, np.uint32)
@@ -31,7 +32,7 @@ def search_windows(
         guide_lines, rows, cols, reach, points, threads=points.size, stream=stream
     )
     MODULE.kernel("search_windows").launch(
-        *(lines, points, cols, reach, cupy.asarray(windows), best, line_pixels),
+        *(lines, points, cols, reach, to_device(windows), best, line_pixels),
         blocks=(n, -(-tasks // _BLOCK)),
         block=_BLOCK,
         stream=stream,

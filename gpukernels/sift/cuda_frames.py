@@ -5,14 +5,11 @@ from typing import Any
 import numpy as np
 
 from gpukernels.device.arrays import (
-    Array,
     DeviceArray,
     HostArray,
     Stream,
     copy_to_device,
-    is_device_array,
     load_cupy,
-    require_gpu,
 )
 from gpukernels.device.pinning import is_partly_pinned
 
@@ -28,20 +25,6 @@ def kind_of(dtype: np.dtype[Any]) -> int:
 def as_bytes(array: DeviceArray) -> DeviceArray:
     """The contiguous bytes of a device array, copied on the current stream if it is strided."""
     return load_cupy().ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def on_device(array: Array) -> DeviceArray:
-    """`array`, contiguous and on the current GPU. Any copy is made on the current stream."""
-    cupy = load_cupy()
-    if is_device_array(array):
-        require_gpu("an input", array, cupy.cuda.Device().id)
-        return cupy.ascontiguousarray(array)
-    copy = cupy.empty(array.shape, array.dtype.newbyteorder("="))
-    if array.size:
-        stream = cupy.cuda.get_current_stream()
-        upload(copy, array, stream)
-        stream.synchronize()
-    return copy
 
 
 def upload(target: DeviceArray, source: HostArray, stream: Stream) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from gpukernels.device.arrays import Array, DeviceArray, load_cupy, to_host
 from gpukernels.device.launcher import device_limits
 from gpukernels.device.modules import CudaModule
-from gpukernels.sift.cuda_frames import on_device
+from gpukernels.device.transfers import to_device
 
 MODULE = CudaModule(
     Path(__file__).with_name("matching.cu"), {"two_nearest": [()], "accept_matches": [()]}
@@ -41,7 +41,7 @@ def match_descriptors(
 
 def _words(descriptors: Array) -> DeviceArray:
     """Contiguous and aligned for 16-byte loads, which a view of a single record is not."""
-    plain = on_device(descriptors)
+    plain = to_device(descriptors)
     if plain.data.ptr % 16:
         plain, view = load_cupy().empty(plain.shape, plain.dtype), plain
         load_cupy().copyto(plain, view)

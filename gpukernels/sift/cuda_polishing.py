@@ -8,7 +8,8 @@ import numpy as np
 
 from gpukernels.device.arrays import Array, DeviceArray, load_cupy, to_host
 from gpukernels.device.modules import CudaModule
-from gpukernels.sift.cuda_frames import as_bytes, kind_of, on_device
+from gpukernels.device.transfers import to_device
+from gpukernels.sift.cuda_frames import as_bytes, kind_of
 from gpukernels.sift.fitting import Floats
 from gpukernels.sift.scale_space import POLISH_TERMS
 
@@ -23,12 +24,12 @@ class CudaPixels:
 
     def __init__(self, mask: Array | None) -> None:
         self._cupy = load_cupy()
-        usable = on_device(np.ones(1, bool) if mask is None else mask)
+        usable = to_device(np.ones(1, bool) if mask is None else mask)
         self._mask = (as_bytes(usable), kind_of(usable.dtype), mask is not None)
 
     def despike(self, image: Array, centre: float, scale: float) -> DeviceArray:
         """The plane of ``(image - centre) * scale``, without hot pixels."""
-        image, plane = on_device(image), self._cupy.empty(image.shape[:2], np.float32)
+        image, plane = to_device(image), self._cupy.empty(image.shape[:2], np.float32)
         pixels = (as_bytes(image), kind_of(image.dtype), prod(image.shape[2:]), *plane.shape)
         self._per_pixel("despike", plane, *pixels, centre, scale, *self._mask, plane)
         return plane

@@ -7,7 +7,8 @@ import numpy as np
 
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy
 from gpukernels.device.modules import CudaModule
-from gpukernels.sift.cuda_frames import as_bytes, kind_of, on_device
+from gpukernels.device.transfers import to_device
+from gpukernels.sift.cuda_frames import as_bytes, kind_of
 
 MODULE = CudaModule(Path(__file__).with_name("warping.cu"), {"warp_frames": [()]})
 
@@ -19,10 +20,9 @@ def warp_frames(
 ) -> DeviceArray:
     """Frames of `shape`, in the dtype of `fill`. Integers stop at `ceiling`; for floats it is 0."""
     cupy = load_cupy()
-    pixels, out = on_device(frames), cupy.empty(shape, fill.dtype)
+    pixels, out = to_device(frames), cupy.empty(shape, fill.dtype)
     layout = (kind_of(fill.dtype), fill.itemsize, prod(shape[3:]), *frames.shape[1:3])
-    # Unlike `on_device`, this does not make the host wait.
-    motions, filler = cupy.asarray(matrices), cupy.asarray(fill.view(np.uint8))
+    motions, filler = to_device(matrices), to_device(fill.view(np.uint8))
     for start in range(0, len(out), _MAX_FRAMES_PER_LAUNCH):
         part = slice(start, start + _MAX_FRAMES_PER_LAUNCH)
         MODULE.kernel("warp_frames").launch(

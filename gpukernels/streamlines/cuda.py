@@ -20,6 +20,7 @@ from gpukernels.device.arrays import (
 )
 from gpukernels.device.launcher import device_limits
 from gpukernels.device.modules import CudaModule
+from gpukernels.device.transfers import to_device
 from gpukernels.streamlines.layout import HALO, LINE_WORDS, ONE, Rules, Window
 from gpukernels.streamlines.lines import (
     BYTES_PER_SEED,
@@ -168,7 +169,7 @@ class CudaEngine:
     def as_result(self, array: HostArray) -> DeviceArray:
         """A copy of `array` on this engine's GPU, for the caller to keep."""
         with self._workspace.device:
-            return load_cupy().asarray(array)
+            return to_device(array)
 
     def unload(self) -> None:
         """Let go of the window and its sums."""
