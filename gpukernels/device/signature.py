@@ -6,7 +6,6 @@ array as its bare pointer.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,6 +21,15 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 _CUDA_TYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
+# The abstract types come last, since they are slow to test.
+_INTEGERS = (int, np.integer, Integral)
+_NUMBERS_BY_KIND: dict[str, tuple[type, ...]] = {
+    "b": (bool, np.bool_),
+    "i": _INTEGERS,
+    "u": _INTEGERS,
+    "f": (float, np.floating, int, Real),
+}
+
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _DECLARATION = re.compile(
     r"(?:template\s*<(?P<template>[^<>]*)>\s*)?__global__\s+void\s+"
@@ -34,13 +42,13 @@ def cuda_type(dtype: Any) -> str:
     return _CUDA_TYPES[np.dtype(dtype)]
 
 
-@dataclass(frozen=True)
 class Parameter:
     """One parameter of a kernel instance."""
 
-    name: str
-    dtype: np.dtype[Any]
-    is_pointer: bool
+    def __init__(self, name: str, dtype: np.dtype[Any], is_pointer: bool) -> None:
+        self.name, self.dtype, self.is_pointer = name, dtype, is_pointer
+        self._numbers = _NUMBERS_BY_KIND[dtype.kind]
+        self._limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else None
 
     def accept(self, value: Any, device_id: int) -> Any:
         """Return `value` as the kernel must receive it, or raise."""
@@ -60,13 +68,11 @@ class Parameter:
         return value
 
     def _scalar(self, value: Any) -> Any:
-        accepted = {"b": (bool, np.bool_), "f": Real}.get(self.dtype.kind, Integral)
-        if not isinstance(value, accepted):  # type: ignore[arg-type]
+        if not isinstance(value, self._numbers):
             raise TypeError(f"{self.name} must be {self.dtype}, not {type(value).__name__}")
-        if self.dtype.kind in "iu":
-            limits = np.iinfo(self.dtype)
-            if not limits.min <= int(value) <= limits.max:
-                raise ValueError(f"{self.name} = {value} does not fit {self.dtype}")
+        number: Any = value
+        if self._limits and not self._limits[0] <= int(number) <= self._limits[1]:
+            raise ValueError(f"{self.name} = {value} does not fit {self.dtype}")
         return self.dtype.type(value)
 
 

@@ -1,7 +1,7 @@
 """Pick launch shapes by timing them on real work."""
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -32,7 +32,7 @@ class Tuner(Generic[Shape]):
         `key` names launches of equal cost. The current device is added to it.
         """
         cuda = load_cupy().cuda
-        key = (cuda.runtime.getDevice(), key, tuple(candidates))
+        key = _on_this_gpu(key, candidates)
         shape, is_trial = self._next(key, candidates)
         if not is_trial:
             yield shape
@@ -44,6 +44,31 @@ class Tuner(Generic[Shape]):
         with self._lock:
             self._trials.setdefault(key, []).append((shape, start, end))
 
+    def bind(
+        self,
+        key: Hashable,
+        candidates: Sequence[Shape],
+        stream: Stream,
+        bind_shape: Callable[[Shape], Callable[[], None]],
+    ) -> Callable[[], None]:
+        """`choose` for a launch that is repeated. Each shape is bound once, when first chosen."""
+        full_key = _on_this_gpu(key, candidates)
+        bound: dict[Shape, Callable[[], None]] = {}
+
+        def launch_as(shape: Shape) -> None:
+            if shape not in bound:
+                bound[shape] = bind_shape(shape)
+            bound[shape]()
+
+        def launch() -> None:
+            if full_key in self._best:
+                launch_as(self._best[full_key])
+            else:
+                with self.choose(key, candidates, stream) as shape:
+                    launch_as(shape)
+
+        return launch
+
     def _next(self, key: Hashable, candidates: Sequence[Shape]) -> tuple[Shape, bool]:
         if len(candidates) == 1:
             return candidates[0], False
@@ -54,6 +79,10 @@ class Tuner(Generic[Shape]):
                     return candidates[len(trials) % len(candidates)], True
                 self._best[key] = min(self._trials.pop(key), key=_milliseconds)[0]
             return self._best[key], False
+
+
+def _on_this_gpu(key: Hashable, candidates: Sequence[Hashable]) -> Hashable:
+    return load_cupy().cuda.runtime.getDevice(), key, tuple(candidates)
 
 
 def _milliseconds(trial: tuple[Any, Any, Any]) -> float:

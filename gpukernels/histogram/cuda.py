@@ -20,6 +20,7 @@ from gpukernels.device.arrays import (
     require_gpu,
     to_host,
 )
+from gpukernels.device.launcher import LATER, BoundLaunch
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.pinning import is_partly_pinned
 from gpukernels.device.signature import cuda_type
@@ -84,7 +85,9 @@ class CudaCounter:
         self._scale = nearest_edge_scale(axis)
         self._tile_bytes = (axis.n_bins + 4) // 2 * _TILE_PIXELS * 4
         self._uploader: BatchUploader | None = None
+        self._bound: dict[LaunchShape, BoundLaunch] = {}
         self._highest_possible_count = 0
+        self._largest_count = np.iinfo(dtype).max
         self._maps = maps
         self._is_tracking = bool(maps and maps.weight)
         self._on_device = [
@@ -96,6 +99,7 @@ class CudaCounter:
         """Get ready for frames of `dtype`, in which the value `invalid` is not data."""
         self._uploader = BatchUploader(self._workspace, batch_shape, dtype, self._threads)
         self._invalid = invalid
+        self._bound.clear()
         self._sample_dtype = dtype if self._maps else kernel_dtype(dtype)
         with self._workspace.device:
             if self._maps:
@@ -185,6 +189,7 @@ class CudaCounter:
         self._workspace.close()
         self._counts = self._outside = self._edges = self._table = self._uploader = None
         self._on_device = []
+        self._bound.clear()
 
     def _add_counters(self, ours: DeviceArray, theirs: Array) -> None:
         workspace = self._workspace
@@ -227,8 +232,16 @@ class CudaCounter:
         return shapes
 
     def _launch(self, batch: DeviceArray, shape: LaunchShape, stream: Stream) -> None:
-        n_pixels, n_bins = self._counts.shape
         self._highest_possible_count += len(batch)
+        if shape not in self._bound:
+            self._bound[shape] = self._bind(shape)
+        given = {"frames": batch, "n_frames": len(batch)}
+        if not shape.tiled:
+            given["may_saturate"] = self._highest_possible_count > self._largest_count
+        self._bound[shape](stream, **given)
+
+    def _bind(self, shape: LaunchShape) -> BoundLaunch:
+        n_pixels, n_bins = self._counts.shape
         reading: tuple[Any, ...]
         counters: tuple[Any, ...]
         tracking: tuple[Any, ...] = ()
@@ -240,22 +253,16 @@ class CudaCounter:
         else:
             reading, counters = (self._table,), (self._counts,)
         binning = (self._invalid, self._edges, self._scale, n_bins)
-        arguments = (batch, len(batch), n_pixels, *reading, *binning, *counters, self._outside)
+        arguments = (LATER, LATER, n_pixels, *reading, *binning, *counters, self._outside)
+        stream = self._workspace.stream
         if shape.tiled:
-            self._in_tiles.launch(
+            return self._in_tiles.bind(
                 *arguments,
                 blocks=-(-n_pixels // _TILE_PIXELS),
                 block=shape.block,
                 shared_bytes=self._tile_bytes,
                 stream=stream,
             )
-        else:
-            may_saturate = self._highest_possible_count > np.iinfo(self._counts.dtype).max
-            self._in_place.launch(
-                *arguments,
-                may_saturate,
-                *tracking,
-                threads=n_pixels,
-                block=shape.block,
-                stream=stream,
-            )
+        return self._in_place.bind(
+            *arguments, LATER, *tracking, threads=n_pixels, block=shape.block, stream=stream
+        )

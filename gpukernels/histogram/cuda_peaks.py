@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpukernels.device.arrays import Array, is_device_array, load_cupy, to_host
+from gpukernels.device.launcher import LATER
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.signature import cuda_type
 from gpukernels.device.transfers import to_device
@@ -26,8 +27,6 @@ def fit_spectra(
     """The (outputs, pixels) results and the status of each pixel, fitted within `bins`."""
     cupy, on_device = load_cupy(), is_device_array(counts)
     n_pixels, n_bins = prod(counts.shape[:-1]), bins.stop - bins.start
-    accumulate = MODULE.kernel("accumulate_bins", cuda_type(counts.dtype.name))
-    fit = MODULE.kernel("fit_pixels")
     if on_device:
         rows = to_device(counts).reshape(n_pixels, counts.shape[-1])
         first_bin = bins.start
@@ -36,15 +35,19 @@ def fit_spectra(
     # Everything is queued on the caller's stream, so CuPy's pool may have it back at any time.
     stream = cupy.cuda.get_current_stream()
     results, status = cupy.empty((N_OUTPUTS, n_pixels), np.float64), cupy.empty(n_pixels, np.uint8)
-    running = cupy.empty((n_bins + 1) * min(batch_size, n_pixels), np.float64)
+    most = min(batch_size, n_pixels)
+    running = cupy.empty((n_bins + 1) * most, np.float64)
+    accumulate = MODULE.kernel("accumulate_bins", cuda_type(counts.dtype.name)).bind(
+        LATER, LATER, rows.shape[1], first_bin, n_bins, running, threads=most, stream=stream
+    )
+    fit = MODULE.kernel("fit_pixels").bind(
+        *(running, LATER, n_bins, *settings, LATER, n_pixels, results, status),
+        threads=most,
+        block=64,
+        stream=stream,
+    )
     for start in range(0, n_pixels, batch_size):
         batch = to_device(rows[start : start + batch_size])
-        size, pitch = batch.shape
-        accumulate.launch(
-            batch, size, pitch, first_bin, n_bins, running, threads=size, stream=stream
-        )
-        outputs = (start, n_pixels, results, status)
-        fit.launch(
-            running, size, n_bins, *settings, *outputs, threads=size, block=64, stream=stream
-        )
+        accumulate(counts=batch, n_pixels=len(batch))
+        fit(n_pixels=len(batch), first_pixel=start)
     return (results, status) if on_device else (to_host(results), to_host(status))

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpukernels.device import Workspace
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, Stream, to_host
+from gpukernels.device.launcher import LATER
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.signature import cuda_type
 from gpukernels.device.uploader import BatchUploader
@@ -34,8 +35,12 @@ class CudaSummer:
         self.workspace = workspace = Workspace()
         self._terms = workspace.upload(terms, "the sums")
         self._level = workspace.upload(level, "the scale of the sums")
-        self._invalid = invalid
-        self._kernel = MODULE.kernel("sum_darks", cuda_type(dtype), str(len(terms)))
+        self._sum_darks = MODULE.kernel("sum_darks", cuda_type(dtype), str(len(terms))).bind(
+            *(LATER, LATER, level.size, invalid, self._terms, self._level),
+            threads=level.size,
+            block=128,
+            stream=workspace.stream,
+        )
         self._uploader = BatchUploader(workspace, batch_shape, dtype, threads)
 
     def add(self, frames: Array) -> None:
@@ -49,6 +54,4 @@ class CudaSummer:
             return to_host(self._terms), to_host(self._level)
 
     def _sum(self, frames: DeviceArray, stream: Stream) -> None:
-        n_pixels = self._level.size
-        arguments = (frames, len(frames), n_pixels, self._invalid, self._terms, self._level)
-        self._kernel.launch(*arguments, threads=n_pixels, block=128, stream=stream)
+        self._sum_darks(stream, frames=frames, n_frames=len(frames))

@@ -4,6 +4,7 @@ All work is queued on CuPy's current stream, in memory from its pool, so a calle
 no waits and a repeated call allocates nothing from the driver.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from gpukernels.device.arrays import (
     load_cupy,
     to_host,
 )
-from gpukernels.device.launcher import device_limits
+from gpukernels.device.launcher import LATER, BoundLaunch, device_limits
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.transfers import to_device
 from gpukernels.device.tuning import Tuner
@@ -95,10 +96,8 @@ class CudaEngine:
 
     def kinematics(self, poses: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
         """The world and skinning matrices, each (n, J, 3, 4)."""
-        model, n = self._model, len(poses)
-        world, skinning = (self._empty(n, len(model.parents), 3, 4) for _ in range(2))
-        tree = model.parents, len(model.parents), model.rest_local, model.inverse_bind
-        self._launch("pose_joints", poses, n, *tree, world, skinning, threads=n, block=128)
+        pose_joints, world, skinning = self._bind_kinematics(poses)
+        pose_joints()
         return world, skinning
 
     def skin(self, skinning: DeviceArray) -> DeviceArray:
@@ -114,7 +113,7 @@ class CudaEngine:
         n, n_vertices = vertices.shape[:2]
         images = self._empty(n, *self._view.background.shape)
         mesh = vertices, n, n_vertices, to_device(faces), len(faces)
-        self._draw("draw_images", (*mesh, *self._camera()), images, n, n_vertices, 0)
+        self._bind_drawing("draw_images", (*mesh, *self._camera()), images, n, n_vertices, 0)()
         return images
 
     def observe(self, frames: Array, mask: Array | None, unit: float, tau: np.float32) -> Observed:
@@ -144,7 +143,7 @@ class CudaEngine:
         n_frames, share = len(observed.depth), len(observed.depth) // len(poses)
         cost = self._empty(n_frames, poses.shape[1], dtype=np.float64)
         first_frames = to_device(np.arange(0, n_frames, share, dtype=np.int32))
-        self._score(poses, observed, first_frames, cost)
+        self._bind_scoring(poses, observed, first_frames, cost)()
         return cost
 
     def shortlist(self, cost: DeviceArray, cutoff: HostArray) -> tuple[HostArray, ...]:
@@ -172,27 +171,47 @@ class CudaEngine:
             *(plan.step, plan.weights, len(plan.weights), plan.blend),
             *(own.limits, own.boldness, own.key, cost, state, samples, own.start, best_cost),
         )
-        advance = SEARCH_MODULE.kernel("advance_searches")
-        for generation in range(plan.generations + 1):
-            advance.launch(generation, *arguments, blocks=n, block=128, stream=self._stream)
-            if generation < plan.generations:
-                self._score(samples, observed, own.frame, cost)
+        advance = SEARCH_MODULE.kernel("advance_searches").bind(
+            LATER, *arguments, blocks=n, block=128, stream=self._stream
+        )
+        score = self._bind_scoring(samples, observed, own.frame, cost)
+        advance(generation=0)
+        for generation in range(1, plan.generations + 1):
+            score()
+            advance(generation=generation)
         return to_host(own.start), to_host(best_cost)
 
-    def _score(
+    def _bind_kinematics(self, poses: DeviceArray) -> tuple[BoundLaunch, DeviceArray, DeviceArray]:
+        """A launch, and the world and skinning matrices that it fills."""
+        model, n = self._model, len(poses)
+        world, skinning = (self._empty(n, len(model.parents), 3, 4) for _ in range(2))
+        tree = model.parents, len(model.parents), model.rest_local, model.inverse_bind
+        launch = MODULE.kernel("pose_joints").bind(
+            poses, n, *tree, world, skinning, threads=n, block=128, stream=self._stream
+        )
+        return launch, world, skinning
+
+    def _bind_scoring(
         self, poses: DeviceArray, observed: Observed, first_frames: DeviceArray, cost: DeviceArray
-    ) -> None:
+    ) -> Callable[[], None]:
+        """The launches that fill `cost` from what the contiguous `poses` then hold."""
         model, (n_groups, n) = self._model, poses.shape[:2]
-        _, skinning = self.kinematics(poses.reshape(n_groups * n, -1))
+        pose_joints, _, skinning = self._bind_kinematics(poses.reshape(n_groups * n, -1))
         arguments = (
             *(skinning, len(model.parents), *self._influences(), model.faces, len(model.faces)),
             *(*self._camera(), observed.depth, observed.empty_ticks, observed.tau),
             *(first_frames, n_groups * n, n, len(cost) // n_groups),
         )
         mesh = model.influence_joint.shape[1], len(model.parents)
-        self._draw("score_poses", arguments, cost, n_groups * n, *mesh)
+        score_poses = self._bind_drawing("score_poses", arguments, cost, n_groups * n, *mesh)
 
-    def _draw(
+        def score() -> None:
+            pose_joints()
+            score_poses()
+
+        return score
+
+    def _bind_drawing(
         self,
         name: str,
         arguments: tuple[Any, ...],
@@ -200,8 +219,8 @@ class CudaEngine:
         n_meshes: int,
         n_vertices: int,
         n_joints: int,
-    ) -> None:
-        """Launch a kernel that draws a mesh a block, in the shape that is fastest on this GPU."""
+    ) -> Callable[[], None]:
+        """The launch of a kernel that draws a mesh a block, in the shape that is fastest on this GPU."""
         mesh_bytes, blocks, spill_blocks = _mesh_bytes(n_vertices, n_joints), n_meshes, 0
         if room := spill_bytes(n_vertices, n_joints):
             limits = device_limits(self._cupy.cuda.runtime.getDevice())
@@ -217,14 +236,18 @@ class CudaEngine:
         shapes = [(block, tile) for tile in tiles for block in kernel.fitting_blocks(*_BLOCKS)]
         # Launches are compared by their time, so they must be within a few percent in size.
         size = round(16 * np.log2(output.size)), round(16 * np.log2(n_meshes))
-        with _TUNER.choose((name, n_vertices, shape, size), shapes, self._stream) as (block, tile):
-            kernel.launch(
+
+        def bind(launch_shape: tuple[int, int]) -> BoundLaunch:
+            block, tile = launch_shape
+            return kernel.bind(
                 *(*arguments, tile, spill, output),
                 blocks=blocks,
                 block=block,
                 shared_bytes=4 * tile + mesh_bytes,
                 stream=self._stream,
             )
+
+        return _TUNER.bind((name, n_vertices, shape, size), shapes, self._stream, bind)
 
     def _influences(self) -> tuple[Any, ...]:
         model = self._model

@@ -1,5 +1,8 @@
 """The polish on the CPU: buffers around the Numba kernels."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from gpukernels.device.arrays import Array, HostArray, to_host
@@ -28,15 +31,25 @@ class CpuPixels:
             plane[self._unused] = np.nan
         return plane
 
-    def resample(self, plane: HostArray, matrix: Floats, shape: tuple[int, int]) -> HostArray:
-        """``out(p) = plane(matrix @ p)``, smoothed."""
-        out = np.empty(shape, np.float32)
-        polishing.resample(plane, np.ascontiguousarray(matrix), np.empty(8, np.float32), out)
-        return out
+    def resampler(self, plane: HostArray, shape: tuple[int, int]) -> Callable[[Floats], HostArray]:
+        """Maps a matrix to ``out(p) = plane(matrix @ p)``, smoothed."""
+        return partial(_resample, plane, shape)
 
-    def sum_products(self, fixed: HostArray, moved: HostArray, *levels: float) -> Floats:
-        """The upper triangle of the terms' summed products, at a gain, offset and noise."""
-        terms = np.zeros((POLISH_TERMS, -(-fixed.shape[1] // 32) * 32), np.float32)
-        sums = np.zeros((POLISH_TERMS, POLISH_TERMS))
-        polishing.sum_products(fixed, moved, *levels, terms, sums)
-        return sums
+    def product_summer(
+        self, fixed: HostArray
+    ) -> Callable[[HostArray, float, float, float], Floats]:
+        """Maps a plane, gain, offset and noise to the upper triangle of the summed products."""
+        return partial(_sum_products, fixed)
+
+
+def _resample(plane: HostArray, shape: tuple[int, int], matrix: Floats) -> HostArray:
+    out = np.empty(shape, np.float32)
+    polishing.resample(plane, np.ascontiguousarray(matrix), np.empty(8, np.float32), out)
+    return out
+
+
+def _sum_products(fixed: HostArray, moved: HostArray, *levels: float) -> Floats:
+    terms = np.zeros((POLISH_TERMS, -(-fixed.shape[1] // 32) * 32), np.float32)
+    sums = np.zeros((POLISH_TERMS, POLISH_TERMS))
+    polishing.sum_products(fixed, moved, *levels, terms, sums)
+    return sums

@@ -1,6 +1,6 @@
 """The detector on the GPU: buffers and launches. The host waits once for a batch's counts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -19,7 +19,7 @@ from gpukernels.device.arrays import (
     load_cupy,
     require_gpu,
 )
-from gpukernels.device.launcher import Kernel, device_limits
+from gpukernels.device.launcher import LATER, BoundLaunch, Kernel, device_limits
 from gpukernels.device.modules import CudaModule
 from gpukernels.sift.cuda_frames import as_bytes, kind_of, upload
 from gpukernels.sift.records import KEYPOINT, DeviceKeypoints, Keypoints
@@ -129,6 +129,7 @@ class CudaDetector:
         for level, radius in enumerate(radii):
             self._kernels[f"level {level}"] = PYRAMID.kernel("blur_level", radius)
         self._max_block = max_block_size
+        self._bound: dict[tuple[str, int], list[BoundLaunch]] = {}
         self._arrays = {n: workspace.empty(*b, n) for n, b in _fixed_buffers(settings).items()}
         self._allocate_keypoints(settings.first_capacity)
         self._first_tiles = [0, *accumulate(map(_n_tiles, settings.octaves))]
@@ -137,6 +138,8 @@ class CudaDetector:
         self._tallies = (self._arrays["tallies"], self._arrays["tallies"].shape[1])
         self._channels = settings.shape[2] if len(settings.shape) == 3 else 1
         self._kind = kind_of(settings.dtype)
+        # The frames may be the caller's, which no launch may keep.
+        self._pixels = (LATER, self._kind, self._channels)
         #: Threads per block for each octave: a thread for each run of eight pixels of a tile.
         self.block_sizes = tuple(
             self._block(f"level {LEVELS - 1}", 4 * min(octave.width + 2 * MAX_RADIUS, _TILE_WIDTH))
@@ -165,6 +168,7 @@ class CudaDetector:
         """Wait for the GPU and release everything held on it."""
         self._workspace.close()
         self._growing.close()
+        self._bound.clear()
         self._arrays.clear()
         del self._pyramid, self._tallies
 
@@ -191,32 +195,36 @@ class CudaDetector:
             )
         buffers = _keypoint_buffers(self._settings.batch_size, capacity)
         self._capacity = 0  # If the allocation fails, the next call tries again.
+        self._bound.clear()  # They hold the old buffers.
         for name in buffers:
             self._arrays.pop(name, None)
         self._growing = Workspace()
         self._arrays |= {name: self._growing.empty(*b, name) for name, b in buffers.items()}
         self._capacity = capacity
 
-    def _take_mask(self, mask: Array | None) -> tuple[DeviceArray, int, bool]:
+    def _take_mask(self, mask: Array | None) -> dict[str, Any]:
         if mask is not None and is_device_array(mask):
-            return as_bytes(mask), kind_of(mask.dtype), True
+            return {"mask": as_bytes(mask), "mask_kind": kind_of(mask.dtype), "has_mask": True}
         if mask is not None:
             upload(self._arrays["mask"], mask != 0, self._stream)
-        return self._arrays["mask"], 0, mask is not None
+        return {"mask": self._arrays["mask"], "mask_kind": 0, "has_mask": mask is not None}
 
-    def _detect(self, frames: Array, masking: tuple[DeviceArray, int, bool]) -> list[Keypoints]:
+    def _detect(self, frames: Array, masking: dict[str, Any]) -> list[Keypoints]:
         self._n_frames = n_frames = len(frames)
         if not self._capacity:
             self._allocate_keypoints(self._settings.first_capacity)
         with self._stage("upload"):
-            pixels = (self._take_frames(frames), self._kind, self._channels)
-        with self._stage("contrast"):
-            self._stretch(pixels)
-        with self._stage("pyramid"):
-            self._build_pyramid()
+            inputs = {"frames": self._take_frames(frames), **masking}
+        searches = self._arrays["searches"] if self._settings.value_range is None else None
+        self._run("contrast", self._bind_contrast, inputs, cleared=searches)
+        self._run("pyramid", self._bind_pyramid, inputs)
         totals = np.empty((n_frames, 2), np.uint32)
         while True:
-            self._find_keypoints(pixels, masking)
+            tallies = self._arrays["tallies"][:n_frames]
+            self._run("extrema", self._bind_extrema, inputs, cleared=tallies)
+            self._run("sorting", self._bind_sorting, inputs)
+            self._run("orientation", self._bind_orientation, inputs)
+            self._run("descriptors", self._bind_descriptors, inputs)
             copy_to_host(totals, self._arrays["totals"][:n_frames], self._stream)
             n_extrema, n_keypoints = totals.T.tolist()
             needed = max(*n_extrema, -(-sum(n_keypoints) // self._settings.batch_size))
@@ -237,83 +245,106 @@ class CudaDetector:
             load_cupy().copyto(own, frames)
         return as_bytes(own)
 
-    def _stretch(self, pixels: tuple[DeviceArray, int, int]) -> None:
-        settings, ranges = self._settings, self._arrays["ranges"]
+    def _run(
+        self,
+        stage: str,
+        bind: Callable[[], Iterator[BoundLaunch]],
+        inputs: dict[str, Any],
+        cleared: DeviceArray | None = None,
+    ) -> None:
+        """Queue the launches of a stage, which are bound once for each number of frames."""
+        key = (stage, self._n_frames)
+        if key not in self._bound:
+            self._bound[key] = list(bind())
+        with self._stage(stage):
+            if cleared is not None:
+                fill_with_zeros(cleared, self._stream)
+            for launch in self._bound[key]:
+                launch(self._stream, **{name: inputs[name] for name in launch.open_names})
+
+    def _bind_contrast(self) -> Iterator[BoundLaunch]:
+        settings, ranges, pixels = self._settings, self._arrays["ranges"], self._pixels
         height, width = settings.shape[:2]
         if settings.value_range is None:
             # Colours are mixed in float64, and float16 is widened.
             narrowest = 8 if self._channels > 1 else 4 if settings.dtype.kind == "f" else 1
             key_bytes, searches = max(narrowest, settings.dtype.itemsize), self._arrays["searches"]
             block = self._block("count_digits", 256)
-            blocks = self._resident(height * width, block * _PIXELS_PER_COUNTING_THREAD)
-            fill_with_zeros(searches, self._stream)
+            blocks = (self._resident(height * width, block * _PIXELS_PER_COUNTING_THREAD), 2)
             for done in range(key_bytes):
                 search = (key_bytes, done, searches)
-                self._launch("count_digits", (blocks, 2), block, *pixels, height * width, *search)
-                self._launch("choose_digits", (1, 1), _WARP, self._kind, *search, ranges)
+                yield self._bind("count_digits", blocks, block, *pixels, height * width, *search)
+                yield self._bind("choose_digits", (1, 1), _WARP, self._kind, *search, ranges)
         block = self._block("stretch", min(width, 256))
+        blocks = (height * -(-width // block), 1)
         how = (height, width, ranges, settings.upsample)
-        self._launch(
-            "stretch", (height * -(-width // block), 1), block, *pixels, *how, *self._pyramid
-        )
+        yield self._bind("stretch", blocks, block, *pixels, *how, *self._pyramid)
 
-    def _build_pyramid(self) -> None:
+    def _bind_pyramid(self) -> Iterator[BoundLaunch]:
         octaves, common = self._settings.octaves, (*self._pyramid, self._arrays["taps"])
 
-        def blur(first: int, stop: int, level: int) -> None:
+        def blur(first: int, stop: int, level: int) -> BoundLaunch:
             tiles = self._first_tiles[stop] - self._first_tiles[first]
             name, which = f"level {level}", (self._first_tiles[first], level)
             block = self._block(name, self.block_sizes[first])
-            self._launch(name, (tiles, 1), block, *common, *which)
+            return self._bind(name, (tiles, 1), block, *common, *which)
 
-        blur(0, 1, 0)
+        yield blur(0, 1, 0)
         for number, octave in enumerate(octaves):
             if _n_tiles(octave) <= _TILES_OF_A_SMALL_OCTAVE:
                 block = self._block("small octaves", self.block_sizes[number])
-                self._launch("small octaves", (1, 1), block, *common, number, len(octaves))
+                yield self._bind("small octaves", (1, 1), block, *common, number, len(octaves))
                 break
             for level in range(1, SCALES + 1):
-                blur(number, number + 1, level)
+                yield blur(number, number + 1, level)
         for level in range(SCALES + 1, LEVELS):
-            blur(0, len(octaves), level)
+            yield blur(0, len(octaves), level)
 
-    def _find_keypoints(self, pixels: tuple[Any, ...], masking: tuple[Any, ...]) -> None:
-        settings, arrays, capacity = self._settings, self._arrays, self._capacity
-        found = (*self._tallies, arrays["extrema"], arrays["links"], capacity)
-        with self._stage("extrema"):
-            fill_with_zeros(arrays["tallies"][: self._n_frames], self._stream)
-            limits = (settings.min_peak, settings.max_curvature)
-            frame = (*pixels, *settings.shape[:2], settings.zoom, *masking)
-            launch = ((self._first_tiles[-1], 2), self._block("find_extrema", 256))
-            self._launch("find_extrema", *launch, *self._pyramid, *limits, *frame, *found)
-        with self._stage("sorting"):
-            self._launch("place_buckets", (1, 1), self._block("place_buckets", 512), *self._tallies)
-            block = self._block("sort_extrema", 128)
-            blocks = (-(-capacity // block), 1)
-            self._launch("sort_extrema", blocks, block, *found, arrays["sorted extrema"])
-        most = (capacity, min(settings.max_keypoints or 1 << 31, 1 << 31))
-        extrema = (
-            *self._pyramid,
-            *self._tallies,
-            arrays["sorted extrema"],
-            *most,
-            arrays["angles"],
+    def _bind_extrema(self) -> Iterator[BoundLaunch]:
+        settings = self._settings
+        limits = (settings.min_peak, settings.max_curvature)
+        masking = (LATER, LATER, LATER)
+        frame = (*self._pixels, *settings.shape[:2], settings.zoom, *masking)
+        launch = ((self._first_tiles[-1], 2), self._block("find_extrema", 256))
+        yield self._bind("find_extrema", *launch, *self._pyramid, *limits, *frame, *self._found())
+
+    def _bind_sorting(self) -> Iterator[BoundLaunch]:
+        block = self._block("place_buckets", 512)
+        yield self._bind("place_buckets", (1, 1), block, *self._tallies)
+        block, ordered = self._block("sort_extrema", 128), self._arrays["sorted extrema"]
+        blocks = (-(-self._capacity // block), 1)
+        yield self._bind("sort_extrema", blocks, block, *self._found(), ordered)
+
+    def _bind_orientation(self) -> Iterator[BoundLaunch]:
+        yield self._bind_per_extremum("orient", self._arrays["angle counts"])
+        most = self._most()
+        block = self._block("number_keypoints", min(*most, 1024))
+        yield self._bind(
+            "number_keypoints", (1, 1), block, *self._tallies, *most, *self._numbering()
         )
-        numbering = (arrays["angle counts"], arrays["first slots"], arrays["totals"])
-        block = min(self._block(name, 128) for name in ("orient", "describe"))
-        warps = ((self._resident(min(most), block // _WARP), 1), block)
-        with self._stage("orientation"):
-            self._launch("orient", *warps, *extrema, arrays["angle counts"])
-            block = self._block("number_keypoints", min(*most, 1024))
-            self._launch("number_keypoints", (1, 1), block, *self._tallies, *most, *numbering)
-        with self._stage("descriptors"):
-            output = (
-                settings.zoom,
-                settings.root_sift,
-                arrays["keypoints"],
-                len(arrays["keypoints"]),
-            )
-            self._launch("describe", *warps, *extrema, *numbering, *output)
+
+    def _bind_descriptors(self) -> Iterator[BoundLaunch]:
+        settings, keypoints = self._settings, self._arrays["keypoints"]
+        output = (settings.zoom, settings.root_sift, keypoints, len(keypoints))
+        yield self._bind_per_extremum("describe", *self._numbering(), *output)
+
+    def _bind_per_extremum(self, name: str, *outputs: Any) -> BoundLaunch:
+        """A kernel that gives each sorted extremum a warp."""
+        arrays, most = self._arrays, self._most()
+        extrema = (*self._tallies, arrays["sorted extrema"], *most, arrays["angles"])
+        block = min(self._block(each, 128) for each in ("orient", "describe"))
+        blocks = (self._resident(min(most), block // _WARP), 1)
+        return self._bind(name, blocks, block, *self._pyramid, *extrema, *outputs)
+
+    def _found(self) -> tuple[Any, ...]:
+        return *self._tallies, self._arrays["extrema"], self._arrays["links"], self._capacity
+
+    def _most(self) -> tuple[int, int]:
+        """The extrema that a frame has room for, and the keypoints that it may keep."""
+        return self._capacity, min(self._settings.max_keypoints or 1 << 31, 1 << 31)
+
+    def _numbering(self) -> tuple[DeviceArray, ...]:
+        return tuple(self._arrays[name] for name in ("angle counts", "first slots", "totals"))
 
     def _fetch(self, count: int, stay_on_device: bool) -> Keypoints:
         words = self._arrays["keypoints"][:count]
@@ -336,10 +367,10 @@ class CudaDetector:
         filling = 2 * _BLOCKS_PER_MULTIPROCESSOR * self._limits.multiprocessors
         return min(-(-items // per_block), -(-filling // self._n_frames))
 
-    def _launch(self, name: str, blocks: tuple[int, int], block: int, *arguments: Any) -> None:
+    def _bind(self, name: str, blocks: tuple[int, int], block: int, *arguments: Any) -> BoundLaunch:
         kernel: Kernel = self._kernels[name]
-        kernel.launch(
-            *arguments, blocks=(*blocks, self._n_frames), block=block, stream=self._stream
+        return kernel.bind(
+            *arguments, blocks=(*blocks, self._n_frames), block=block, stream=self._workspace.stream
         )
 
     @contextmanager

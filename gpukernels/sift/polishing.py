@@ -141,12 +141,13 @@ class Polisher:
         if min(*reference.shape, *image.shape) < 10:
             return None
         corners = [(0, 0), (width - 1, 0), (0, height - 1), (width - 1, height - 1)]
-        fixed = self._pixels.resample(reference, np.eye(3), reference.shape)
+        fixed = self._pixels.resampler(reference, reference.shape)(np.eye(3))
+        resample = self._pixels.resampler(image, reference.shape)
+        sum_products = self._pixels.product_summer(fixed)
         matrix, gain, offset, noise = start, 1.0, 0.0, 1.0
         stride, last_travel = 1.0, np.zeros(8)
         for done in range(_MAX_STEPS):
-            moved = self._pixels.resample(image, matrix, reference.shape)
-            sums = self._pixels.sum_products(fixed, moved, gain, offset, noise)
+            sums = sum_products(resample(matrix), gain, offset, noise)
             solution = self._solve(sums + np.triu(sums, 1).T)
             if solution is None:
                 return None

@@ -18,7 +18,7 @@ from gpukernels.device.arrays import (
     load_cupy,
     require_gpu,
 )
-from gpukernels.device.launcher import device_limits
+from gpukernels.device.launcher import LATER, device_limits
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.transfers import to_device
 from gpukernels.streamlines.layout import HALO, LINE_WORDS, ONE, Rules, Window
@@ -200,10 +200,11 @@ class CudaEngine:
         window = (self._vectors, self._cells, *self._cells.shape[:2], *self._origin)
         sums = (self._sums if deposit else self._no_sums, deposit)
         paths = (self._no_deltas if deltas is None else deltas, deltas is not None)
+        arguments = (*work, LATER, TURNS_PER_LAUNCH, *window, *self._rules, *sums, *paths)
+        advance = kernel.bind(*arguments, blocks=blocks, block=_BLOCK, stream=stream)
         fill_with_zeros(self._counters, stream)
         counters = np.zeros(2, np.uint64)
         while (done := int(counters[1])) < len(lines):
-            launch = (*work, bool(counters[0]), TURNS_PER_LAUNCH, *window, *self._rules)
-            kernel.launch(*launch, *sums, *paths, blocks=blocks, block=_BLOCK, stream=stream)
+            advance(resumes=bool(counters[0]))
             copy_to_host(counters, self._counters, stream)
             progress(int(counters[1]) - done)

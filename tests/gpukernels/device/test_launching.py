@@ -1,12 +1,13 @@
 """Loading modules, the launcher's checks, and tuning."""
 
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpukernels.device.arrays import load_cupy
-from gpukernels.device.launcher import device_limits
+from gpukernels.device.launcher import LATER, device_limits
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.tuning import Tuner
 
@@ -150,6 +151,66 @@ def test_bad_arguments(scale, values, stream, arguments, error, message):
 def test_bad_launch_shapes(scale, values, stream, options, error, message):
     with pytest.raises(error, match=message):
         scale.launch(values, 1, 1.0, True, stream=stream, **options)
+
+
+def test_a_bound_launch_repeats_and_a_change_holds_for_one_launch(scale, values, stream):
+    double = scale.bind(values, 3, 2, False, threads=3, stream=stream)
+    assert values.get()[:4].tolist() == [0, 1, 2, 3]
+    double()
+    double(factor=5, n_values=2)
+    double()
+    assert values.get()[:4].tolist() == [0, 20, 8, 3]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        (lambda v: {}, TypeError, "values was left for later"),
+        (lambda v: {"factor": 2}, TypeError, "values was left for later"),
+        (lambda v: {"values": LATER}, TypeError, "values must be a device array"),
+        (lambda v: {"values": v[::2]}, ValueError, "values must be C-contiguous"),
+        (lambda v: {"values": v, "n_values": -1}, ValueError, "-1 does not fit uint32"),
+        (lambda v: {"values": v, "size": 1}, TypeError, r"negate\) and no size"),
+    ],
+)
+def test_bad_changes(scale, values, stream, changes, error, message):
+    launch = scale.bind(LATER, 1, 1.0, True, threads=1, stream=stream)
+    with pytest.raises(error, match=f"Cannot launch scale<float>: .*{message}"):
+        launch(**changes(values))
+
+
+@pytest.mark.emulator
+def test_a_bound_launch_refuses_another_gpu(cupy, scale, values, stream):
+    launch = scale.bind(values, 1, 1, False, threads=1, stream=stream)
+    with cupy.cuda.Device(1), pytest.raises(ValueError, match="loaded on GPU 0, not GPU 1"):
+        launch()
+
+
+def test_a_bound_launch_takes_another_stream_and_keeps_no_array_given_later(cupy, scale):
+    first, second = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    launch = scale.bind(LATER, 2, 3, False, threads=2, stream=first)
+    with second:
+        values = cupy.asarray(np.float32([1, 2]))
+        launch(second, values=values)
+        assert values.get().tolist() == [3, 6]
+    alive = weakref.ref(values)
+    del values
+    assert alive() is None
+
+
+@pytest.mark.emulator
+def test_the_tuner_binds_each_shape_once(scale, values, stream):
+    sizes, bound = (300, 10, 100), []
+
+    def bind(size):
+        bound.append(size)
+        return scale.bind(values, size, 2, False, threads=size, stream=stream)
+
+    launch = Tuner().bind("work", sizes, stream, bind)
+    for _ in range(9):
+        launch()
+    assert bound == [*sizes]
+    assert values.get()[[1, 10, 100]].tolist() == [2**9, 10 * 2**4, 100 * 2**2]
 
 
 @pytest.mark.emulator  # where time is a count of memory accesses, so this cannot be flaky

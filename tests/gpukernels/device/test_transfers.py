@@ -74,8 +74,10 @@ def test_the_source_may_be_overwritten_at_once(cupy, request, size, pinned):
 @pytest.mark.parametrize(
     "array", [np.ones(SMALL, "u1"), np.ones(LARGE, ">u2")], ids=["small", "swapped"]
 )
-def test_the_host_does_not_wait_for_its_own_copy_of_the_source(array):
-    from gpu_emulator import timeline
+def test_a_private_copy_of_the_source_needs_no_wait_and_no_pinned_memory(array):
+    from gpu_emulator import pinned_pool, timeline
 
+    pinned_pool.clear()
     to_device(array)
     assert [operation.name for operation in timeline.history] == ["a copy from pageable memory"]
+    assert pinned_pool.bytes_held() == 0

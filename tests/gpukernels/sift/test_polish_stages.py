@@ -44,7 +44,7 @@ def test_resampling_is_a_blurred_cubic_spline(pixels, device):
     x, y, _ = np.tensordot(matrix, [*np.indices(SHAPE)[::-1], np.ones(SHAPE)], 1)
     expected = ndimage.map_coordinates(blurred, [y, x], order=3, prefilter=False, cval=np.nan)
     assert np.isfinite(expected).sum() > 300
-    found = pixels.resample(placed(plane, device), matrix, SHAPE)
+    found = pixels.resampler(placed(plane, device), SHAPE)(matrix)
     np.testing.assert_allclose(to_host(found), expected, atol=1e-6)  # float32 weights
 
 
@@ -64,6 +64,6 @@ def test_the_products_are_those_of_the_formulas(pixels, device):
     counts = np.pad((residual**2 < limit)[1:-1, 1:-1], 1)
     assert 0.5 < counts.mean() < 0.8
     weighted = (terms * (1 - residual**2 / limit))[:, counts]
-    found = pixels.sum_products(placed(PLANE, device), placed(moved, device), gain, offset, noise)
+    found = pixels.product_summer(placed(PLANE, device))(placed(moved, device), gain, offset, noise)
     # Rows are summed in float32.
     np.testing.assert_allclose(found, np.triu(weighted @ weighted.T), rtol=1e-4, atol=1e-3)
