@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from math import prod
 from operator import gt
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpukernels.device.arrays import Stream, load_cupy
 from gpukernels.device.signature import Parameter
@@ -181,7 +181,8 @@ class Kernel:
         return grid
 
 
-class BoundLaunch(NamedTuple):
+@dataclass(eq=False, slots=True)
+class BoundLaunch:
     """A launch that has been checked. Get one from `Kernel.bind`, and drop it with its arrays.
 
     Attributes

@@ -220,7 +220,7 @@ class CudaEngine:
         n_vertices: int,
         n_joints: int,
     ) -> Callable[[], None]:
-        """The launch of a kernel that draws a mesh a block, in the shape that is fastest on this GPU."""
+        """A launch that draws a mesh a block, in the shape that is fastest on this GPU."""
         mesh_bytes, blocks, spill_blocks = _mesh_bytes(n_vertices, n_joints), n_meshes, 0
         if room := spill_bytes(n_vertices, n_joints):
             limits = device_limits(self._cupy.cuda.runtime.getDevice())

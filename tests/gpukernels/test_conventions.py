@@ -38,6 +38,8 @@ def test_the_mask_of_a_masked_array_is_never_ignored(call):
 
 
 def uploads_by_cupy(source):
+    if not CUPYS_UPLOAD.search(source):  # Parsing every file would take seconds.
+        return []
     attributes = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute))
     return [
         node.lineno
