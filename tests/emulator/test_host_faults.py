@@ -238,7 +238,7 @@ def test_an_injected_error_fails_every_later_call(cupy, arrays):
     from gpu_emulator import timeline
 
     timeline.inject_error()
-    for call in (arrays[0].get, lambda: add_one(*arrays), lambda: cupy.cuda.Memory(1)):
+    for call in (arrays[0].get, lambda: cupy.cuda.Memory(1)):
         with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="IllegalAddress") as error:
             call()
     assert pickle.loads(pickle.dumps(error.value)).status == 700
@@ -246,11 +246,27 @@ def test_an_injected_error_fails_every_later_call(cupy, arrays):
     assert arrays[0].get() == [5]
 
 
+def test_after_a_fault_kernels_raise_the_drivers_error(cupy, arrays):
+    from gpu_emulator import timeline
+
+    loaded = kernel(ADD)
+    timeline.inject_error()
+    for call in (
+        lambda: add_one(*arrays),
+        lambda: kernel.__wrapped__(ADD),
+        lambda: setattr(loaded, "max_dynamic_shared_size_bytes", 1024),
+    ):
+        with pytest.raises(cupy.cuda.driver.CUDADriverError, match="ILLEGAL_ADDRESS") as error:
+            call()
+    assert not isinstance(error.value, cupy.cuda.runtime.CUDARuntimeError)
+    assert pickle.loads(pickle.dumps(error.value)).status == 700
+
+
 def test_a_broken_gpu_is_named_by_its_physical_index(cupy, arrays, monkeypatch):
     monkeypatch.setenv("GPU_EMULATOR_BROKEN", "1")
     add_one(*arrays)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
-    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="IllegalAddress"):
+    with pytest.raises(cupy.cuda.driver.CUDADriverError, match="ILLEGAL_ADDRESS"):
         add_one(*arrays)
 
 

@@ -3,9 +3,9 @@
 from math import prod
 
 import numpy as np
-from gpu_emulator import machine
+from gpu_emulator import machine, timeline
 from gpu_emulator.execute import Buffer, NativeKernel
-from gpu_emulator.machine import ATTRIBUTES, CUDARuntimeError, EmulatorError
+from gpu_emulator.machine import ATTRIBUTES, CUDADriverError, EmulatorError
 
 from cupy import cuda
 from cupy._array import ndarray
@@ -22,6 +22,7 @@ class RawModule:
     def get_function(self, name):
         if name not in self._expressions:
             raise EmulatorError(f"{name} is not among name_expressions")
+        timeline.raise_errors(CUDADriverError)
         kernel = object.__new__(RawKernel)
         kernel._native = NativeKernel(self._code, self._options, name)
         kernel._allowed_shared = {}
@@ -45,6 +46,7 @@ class RawKernel:
 
     @max_dynamic_shared_size_bytes.setter
     def max_dynamic_shared_size_bytes(self, size):
+        timeline.raise_errors(CUDADriverError)
         if size + self.shared_size_bytes > ATTRIBUTES["MaxSharedMemoryPerBlockOptin"]:
             raise EmulatorError(f"invalid launch: cannot opt in to {size} bytes of shared memory")
         self._allowed_shared[machine.current_device()] = size
@@ -57,13 +59,13 @@ class RawKernel:
             raise EmulatorError(f"{len(args)} arguments for {len(native.parameters)} parameters")
         arguments = [_argument(n, *pair) for n, pair in enumerate(zip(args, native.parameters))]  # noqa: B905
         if machine.is_broken(machine.current_device()):
-            raise CUDARuntimeError(700)
+            raise CUDADriverError(700)
+        timeline.raise_errors(CUDADriverError)
         touches = [
             array._touch(argument.writable)
             for array, argument in zip(args, arguments, strict=True)
             if isinstance(argument, Buffer)
         ]
-
         speed = machine.accesses_per_millisecond()
 
         def run():

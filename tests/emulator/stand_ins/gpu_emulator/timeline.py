@@ -121,11 +121,12 @@ def inject_error(status=700):
     _sticky_status = status
 
 
-def raise_errors():
+def raise_errors(kind=CUDARuntimeError):
+    """`kind` is the error of the CUDA API that the caller stands in for."""
     if _late_errors:
         raise EmulatorError(_late_errors.pop())
     if _sticky_status is not None:
-        raise CUDARuntimeError(_sticky_status)
+        raise kind(_sticky_status)
 
 
 def finish():

@@ -6,7 +6,7 @@ from collections import defaultdict
 from gpu_emulator import machine, memory, timeline
 from gpu_emulator.machine import EmulatorError
 
-from cupy.cuda import runtime
+from cupy.cuda import driver, runtime
 
 __all__ = [
     "Device",
@@ -15,6 +15,7 @@ __all__ = [
     "MemoryPointer",
     "MemoryPool",
     "Stream",
+    "driver",
     "get_current_stream",
     "get_elapsed_time",
     "runtime",
