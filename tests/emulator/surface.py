@@ -4,9 +4,9 @@
 prints what the real packages lack.
 """
 
-import importlib
 import inspect
 import json
+import pkgutil
 import re
 import sys
 from contextlib import suppress
@@ -19,7 +19,7 @@ def offered():
     """Maps "module:dotted.name" to its parameters' names, or to None if it takes none."""
     surface = {}
     for module_name in MODULES:
-        module = importlib.import_module(module_name)
+        module = pkgutil.resolve_name(module_name)
         own = (n for n, v in vars(module).items() if _is_defined_in(module, n, v))
         for name in getattr(module, "__all__", own):
             thing = getattr(module, name)
@@ -32,7 +32,7 @@ def offered():
 def lacking(surface):
     for path, parameters in surface.items():
         module_name, _, dotted = path.partition(":")
-        owner, thing = None, importlib.import_module(module_name)
+        owner, thing = None, pkgutil.resolve_name(module_name)
         try:
             for name in dotted.split("."):
                 owner, thing = thing, getattr(thing, name)

@@ -97,8 +97,7 @@ def nvmlDeviceGetMemoryInfo(handle):
 
 
 def nvmlDeviceGetUtilizationRates(handle):
-    _require_a_card(handle)
-    if machine.slice_uuids(handle):
+    if _is_slice(handle) or machine.slice_uuids(handle):
         raise NVMLError_NotSupported
     return SimpleNamespace(gpu=0, memory=0)
 

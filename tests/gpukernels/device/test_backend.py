@@ -65,7 +65,7 @@ def test_a_broken_gpu(monkeypatch, caplog):
     assert [select_backend("auto"), select_backend("auto")] == ["cpu", "cpu"]
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     assert "Using the CPU: a test kernel failed" in caplog.text
-    with pytest.raises(GpuUnavailableError, match=r"test kernel failed .*IllegalAddress"):
+    with pytest.raises(GpuUnavailableError, match=r"test kernel failed .*ILLEGAL_ADDRESS"):
         select_backend("gpu")
     monkeypatch.delenv("GPU_EMULATOR_BROKEN")
     assert select_backend("gpu") == "gpu"

@@ -6,7 +6,8 @@ from collections import defaultdict
 from gpu_emulator import machine, memory, timeline
 from gpu_emulator.machine import EmulatorError
 
-from cupy.cuda import driver, runtime
+from cupy.cuda import _driver as driver  # As in CuPy, `import cupy.cuda.driver` fails.
+from cupy.cuda import runtime
 
 __all__ = [
     "Device",
