@@ -12,6 +12,7 @@ from typing import Any
 
 _FIRST_CUDA13_DRIVER = 13000
 _FIRST_CUDA13_CAPABILITY = (7, 5)
+_WORD_BITS = 64
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Gpu:
     capability: tuple[int, int]
     total_memory: int | None
     free_memory: int | None
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether it is a MIG slice."""
+        return self.uuid.startswith("MIG-")
 
 
 def find_gpus() -> list[Gpu]:
@@ -59,10 +65,25 @@ def why_no_gpu() -> str | None:
         if _installed_cards():
             setting = os.environ.get("CUDA_VISIBLE_DEVICES")
             return f"CUDA_VISIBLE_DEVICES={setting!r} hides every GPU"
-        return "no NVIDIA GPU with a working driver was found"
+        return f"no NVIDIA GPU with a working driver was found{_driver_trouble()}"
     if find_spec("cupy") is None:
         return f"CuPy is not installed (run {cuda_install_command()})"
     return None
+
+
+def cores_near(gpu: Gpu) -> frozenset[int]:
+    """The cores on a GPU's socket, or none if NVML does not tell."""
+    import pynvml
+
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        if gpu.is_slice:
+            handle = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+        words = pynvml.nvmlDeviceGetCpuAffinity(handle, (os.cpu_count() or 1) // _WORD_BITS + 1)
+    except pynvml.NVMLError:
+        return frozenset()
+    mask = sum(word << _WORD_BITS * at for at, word in enumerate(words))
+    return frozenset(core for core in range(mask.bit_length()) if mask >> core & 1)
 
 
 def cuda_install_command() -> str:
@@ -80,9 +101,24 @@ def _nvml() -> Any | None:
 
     try:
         pynvml.nvmlInit()
+        # Starting succeeds in a process that has done so before, whatever has happened since.
+        pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError:
         return None
     return pynvml
+
+
+def _driver_trouble() -> str:
+    """NVML's complaint about a driver that is there, as after an update without a restart."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        pass
+    except pynvml.NVMLError as error:
+        return f" (NVML: {str(error).rstrip('.')})"
+    return ""
 
 
 def _installed_cards() -> list[tuple[Gpu, list[Gpu]]]:
@@ -112,8 +148,8 @@ def _mig_handles(nvml: Any, handle: Any) -> Iterator[Any]:
     for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         try:
             yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
-        except nvml.NVMLError_NotFound:
-            continue
+        except (nvml.NVMLError_NotFound, nvml.NVMLError_NoPermission):
+            continue  # There is no such slice, or it is another job's.
 
 
 def _describe(nvml: Any, handle: Any, capability: Any, selector: str | None = None) -> Gpu:

@@ -27,6 +27,10 @@ class NoPermissionError(NvmlError):
     pass
 
 
+class NoDriverError(NvmlError):
+    pass
+
+
 def fail(error):
     raise error
 
@@ -46,6 +50,8 @@ def nvml(monkeypatch):
         NVMLError_NotFound=NotFoundError,
         NVMLError_NotSupported=NotSupportedError,
         NVMLError_NoPermission=NoPermissionError,
+        NVMLError_LibraryNotFound=NoDriverError,
+        NVMLError_DriverNotLoaded=NoDriverError,
         nvmlInit=lambda: None,
         nvmlSystemGetCudaDriverVersion=lambda: 13000,
         nvmlDeviceGetCount=lambda: len(cards),
@@ -108,10 +114,33 @@ def test_visible_devices(nvml, monkeypatch, setting, selectors):
     assert [gpu.selector for gpu in find_gpus()] == selectors
 
 
-def test_no_driver(nvml):
-    nvml.nvmlInit = lambda: fail(NvmlError)
+@pytest.mark.parametrize(
+    ("call", "error", "cause"),
+    [
+        ("nvmlInit", NoDriverError("Driver Not Loaded"), ""),
+        ("nvmlInit", NvmlError("Version mismatch."), " (NVML: Version mismatch)"),
+        ("nvmlDeviceGetCount", NvmlError(), ""),
+    ],
+)
+def test_no_working_driver(nvml, call, error, cause):
+    setattr(nvml, call, lambda: fail(error))
     assert find_gpus() == []
-    assert "no NVIDIA GPU" in why_no_gpu()
+    assert why_no_gpu() == f"no NVIDIA GPU with a working driver was found{cause}"
+
+
+def test_another_jobs_slice_does_not_hide_ours(nvml):
+    nvml.nvmlDeviceGetMigDeviceHandleByIndex = lambda _, at: (
+        SLICES[2] if at == 2 else fail(NoPermissionError)
+    )
+    assert [gpu.selector for gpu in find_gpus()] == ["0", "1", SLICES[2]]
+
+
+def test_the_cores_near_a_card_or_its_slice(nvml):
+    masks = {FIRST: [0b110, 1 << 63 | 1], SLICED: [0b1000, 0]}
+    nvml.nvmlDeviceGetHandleByUUID = lambda uuid: uuid
+    nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle = lambda handle: SLICED
+    nvml.nvmlDeviceGetCpuAffinity = lambda handle, _: masks.get(handle) or fail(NotSupportedError)
+    assert list(map(discovery.cores_near, find_gpus())) == [{1, 2, 64, 127}, set(), {3}, {3}]
 
 
 def test_hidden_gpus_are_named_as_the_cause(nvml, monkeypatch):

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import dask.config
-from distributed import Client, LocalCluster, Nanny, Security
+from distributed import Client, LocalCluster, Nanny, Security, Worker
 from distributed.core import Status
 
 from gpuflow.errors import ClusterError, InputError, MissingExtraError
+from gpuflow.runtime.hosts import MONITOR_SETTING, CpuWorker, GpuWorker, turn_off_a_failing_monitor
 from gpuflow.runtime.interruption import Interruption
 from gpuflow.runtime.options import Options
 from gpuflow.runtime.resources import Resources
-from gpukernels.device import cuda_install_command, find_gpus
+from gpukernels.device import Gpu, cuda_install_command, find_gpus
 
 # Nannies make glibc return memory at once, so every decoded chunk would be paged in afresh.
 _KEEP_FREED_BUFFERS = {
@@ -68,9 +69,12 @@ _hidden_main = _HiddenMain()
 
 
 class _OwnNanny(Nanny):
+    _worker_class: type[Worker] = CpuWorker
+
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         # A dashboard for each worker would import Bokeh there. The scheduler's shows them all.
-        super().__init__(*arguments, **settings | {"dashboard": False})
+        settings |= {"dashboard": False, "worker_class": self._worker_class}
+        super().__init__(*arguments, **settings)
         self._replacements_left = _REPLACEMENTS
 
     def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
@@ -89,6 +93,10 @@ class _OwnNanny(Nanny):
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         with _hidden_main:
             return await super().instantiate()
+
+
+class _GpuNanny(_OwnNanny):
+    _worker_class = GpuWorker
 
 
 @contextmanager
@@ -149,20 +157,21 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
         # The dashboard ignores `host`, and would listen on every interface.
         "dashboard_address": "127.0.0.1:0",
         "worker_dashboard_address": "127.0.0.1:0",
-        "worker_class": _OwnNanny,
         # Failures reach the client, which reports them once.
         "silence_logs": logging.CRITICAL,
     }
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_KEEP_FREED_BUFFERS | _NEVER_PAUSE | _WATCH_LESS_OFTEN))
         stack.enter_context(_environment_restored())
-        start: Callable[..., Any] = partial(LocalCluster, processes=True)
+        start: Callable[..., Any] = partial(LocalCluster, processes=True, worker_class=_OwnNanny)
         if resources.backend == "gpu":
             # The indices are NVML's. CUDA's own default order puts the fastest card first.
             order = {"distributed.nanny.environ.CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-            stack.enter_context(dask.config.set(order))
-            selectors = [gpu.selector for gpu in find_gpus()][: len(resources.devices)]
-            start = partial(_cuda_cluster_class(), CUDA_VISIBLE_DEVICES=selectors)
+            # dask-cuda overwrites this setting for good.
+            kept = {"distributed-ucxx": dask.config.get("distributed-ucxx", {})}
+            stack.enter_context(dask.config.set(order | kept))
+            start = _gpu_cluster(find_gpus()[: len(resources.devices)])
+        turn_off_a_failing_monitor()
         with Interruption() as signals:
             signals.hold()  # A cluster that has half started cannot be closed.
             cluster = stack.enter_context(start(**settings))
@@ -170,20 +179,31 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
         yield client
 
 
-def _cuda_cluster_class() -> Any:
+def _gpu_cluster(gpus: Sequence[Gpu]) -> Callable[..., Any]:
     try:
         from dask_cuda import LocalCUDACluster
     except ImportError as error:
         raise MissingExtraError(
             f"GPU workers need dask-cuda; install it with: {cuda_install_command()}"
         ) from error
-    return LocalCUDACluster
+    # dask-cuda sorts the names, which fails for a mixture of indices and UUIDs.
+    by_uuid = any(gpu.is_slice for gpu in gpus)
+    return partial(
+        LocalCUDACluster,
+        CUDA_VISIBLE_DEVICES=[gpu.uuid if by_uuid else gpu.selector for gpu in gpus],
+        worker_class=_GpuNanny,
+        monitor=dask.config.get(MONITOR_SETTING),
+        # Otherwise it asks for the whole card's memory, which NVML refuses under MIG.
+        # GpuWorker chooses its own store.
+        device_memory_limit=None,
+        data=dict,
+    )
 
 
 @contextmanager
 def _environment_restored() -> Iterator[None]:
-    """Nannies set OMP_NUM_THREADS and others in the client's own environment."""
-    names = dask.config.get("distributed.nanny.pre-spawn-environ")
+    """Nannies and dask-cuda set OMP_NUM_THREADS and others in the client's own environment."""
+    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "RAPIDS_NO_INITIALIZE"]
     before = {name: os.environ.get(name) for name in names}
     try:
         yield

@@ -1,18 +1,20 @@
 """Ask a cluster's workers what they have, and make each GPU prove itself."""
 
 import asyncio
+import os
 import pkgutil
 import socket
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from distributed import Client, Worker
 from distributed.system import MEMORY_LIMIT
 
 from gpuflow.errors import ClusterError, GpuflowWarning
+from gpuflow.runtime.cores import Cores, even_share, own_cores
 from gpuflow.runtime.resources import Resources, refuse_or_fall_back
 from gpukernels import __version__
 from gpukernels.device import Device, GpuUnavailableError, WorkingGpu, find_gpus, probe_gpu
@@ -24,7 +26,8 @@ _SECONDS_FOR_FIRST_WORKER = 600
 @dataclass(frozen=True)
 class _Answer:
     host: str
-    cores: int
+    cores: Cores
+    thread_limit: int | None
     threads: int
     memory: int
     gpu: WorkingGpu | None = None
@@ -42,7 +45,8 @@ async def _examine(dask_worker: Worker, device: Device) -> _Answer:
             problem = str(error)
     memory = dask_worker.memory_manager.memory_limit or MEMORY_LIMIT
     threads = dask_worker.state.nthreads
-    return _Answer(socket.gethostname(), default_threads(), threads, memory, gpu, uuid, problem)
+    limit = default_threads() if "NUMBA_NUM_THREADS" in os.environ else None
+    return _Answer(socket.gethostname(), own_cores(), limit, threads, memory, gpu, uuid, problem)
 
 
 def survey(
@@ -75,16 +79,28 @@ def survey(
         fallback = refuse_or_fall_back(device, f"on the workers, {reasons}")
 
     usable = [answers[address] for address in gpus or answers]
-    neighbours = Counter(answer.host for answer in usable)
     return Resources(
         backend="gpu" if gpus else "cpu",
         devices=[gpu.name for gpu in gpus.values()] or ["CPU"] * len(usable),
-        threads=min(max(a.threads, a.cores // neighbours[a.host]) for a in usable),
+        threads=_threads_each(usable),
         host_memory=min(min(a.memory, memory_limit or a.memory) for a in usable),
         gpu_memory=min((gpu.free_memory for gpu in gpus.values()), default=None),
         fallback=fallback,
         gpu_passed_over=bool(fallback) and any(answer.gpu_uuid for answer in usable),
     )
+
+
+def _threads_each(answers: Sequence[_Answer]) -> int:
+    """A host's workers share its cores and ``NUMBA_NUM_THREADS``, but keep their Dask threads."""
+    hosts = defaultdict(list)
+    for answer in answers:
+        hosts[answer.host].append(answer)
+    threads = []
+    for neighbours in hosts.values():
+        limits = [a.thread_limit // len(neighbours) for a in neighbours if a.thread_limit]
+        share = min([even_share([a.cores for a in neighbours]), *limits])
+        threads += [max(a.threads, share) for a in neighbours]
+    return min(threads)
 
 
 def _require_our_version(client: Client) -> None:

@@ -1,0 +1,67 @@
+"""Dask workers that start on any host, whatever its sockets, MIG slices and driver."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import dask.config
+import pynvml
+from distributed import Worker
+from distributed.diagnostics import nvml
+from distributed.worker import DEFAULT_METRICS, DEFAULT_STARTUP_INFORMATION
+
+from gpuflow.runtime.cores import own_cores, place
+from gpukernels.device.discovery import cores_near, find_gpus
+
+MONITOR_SETTING = "distributed.diagnostics.nvml"
+
+
+def turn_off_a_failing_monitor() -> None:
+    """Keep Dask from watching this process's GPU if NVML refuses to describe it.
+
+    No scheduler, nanny or worker would start. That happens under MIG, after a driver update, and
+    when ``CUDA_VISIBLE_DEVICES`` does not begin with a GPU's index or whole UUID.
+    """
+    try:
+        if nvml.device_get_count():
+            nvml.one_time()
+            nvml.real_time()
+    except (pynvml.NVMLError, ValueError):
+        # Dask reads its setting once in a process, and may have done so already.
+        nvml.NVML_STATE = nvml.NVMLState.DISABLED_CONFIG
+        DEFAULT_METRICS.pop("gpu", None)
+        DEFAULT_STARTUP_INFORMATION.pop("gpu", None)
+
+
+class CpuWorker(Worker):
+    """A worker that the host's GPUs cannot stop."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        turn_off_a_failing_monitor()
+        super().__init__(*arguments, **settings)
+
+
+class GpuWorker(Worker):
+    """A worker for dask-cuda to start, with ``--worker-class gpuflow.runtime.hosts.GpuWorker``.
+
+    dask-cuda lists the GPUs of all its workers in ``CUDA_VISIBLE_DEVICES``, this one's first.
+    With `monitor`, Dask watches this one's if it can, even where the nanny was told not to.
+    """
+
+    def __init__(
+        self, *arguments: Any, plugins: Iterable[Any] = (), monitor: bool = True, **settings: Any
+    ) -> None:
+        from dask_cuda.plugins import CPUAffinity
+
+        if gpus := find_gpus():
+            os.sched_setaffinity(0, place(own_cores(), [cores_near(gpu) for gpu in gpus])[0])
+            if any(gpu.is_slice for gpu in gpus):
+                # CUDA may prefer any slice in the list to a whole card at its head.
+                os.environ["CUDA_VISIBLE_DEVICES"] = gpus[0].selector
+        with dask.config.set({MONITOR_SETTING: monitor}):
+            turn_off_a_failing_monitor()
+        # That plugin takes the GPU's socket, whichever cores the job was given.
+        plugins = tuple(plugin for plugin in plugins if not isinstance(plugin, CPUAffinity))
+        # Results are host arrays, so Dask's own store, which spills to disk, is all that they need.
+        settings["data"] = None
+        super().__init__(*arguments, plugins=plugins, **settings)
