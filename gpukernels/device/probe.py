@@ -12,6 +12,7 @@ from gpukernels.device.modules import CudaModule
 from gpukernels.device.workspace import Workspace
 
 MODULE = CudaModule(Path(__file__).with_suffix(".cu"), {"add_squared_index": [()]})
+_OUT_OF_MEMORY = 2  # in both the runtime and the driver API
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,16 @@ def probe_gpu() -> WorkingGpu:
     if not np.array_equal(answer, values + values**2):
         raise GpuUnavailableError("a test kernel gave a wrong answer on the GPU")
     return gpu
+
+
+def raise_if_the_gpu_is_lost() -> None:
+    """After a fault such as an illegal address, every CUDA call in this process fails.
+
+    A GPU that is merely full is not lost.
+    """
+    try:
+        probe_gpu()
+    except GpuUnavailableError as error:
+        cause = error.__cause__
+        if not (isinstance(cause, MemoryError) or getattr(cause, "status", 0) == _OUT_OF_MEMORY):
+            raise

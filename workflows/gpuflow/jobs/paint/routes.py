@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuflow.io.pieces import Pieces
 from gpuflow.runtime import Context, Stages
+from gpuflow.runtime.replacement import make_way_if_the_gpu_is_lost
 from gpukernels.device import Device
 from gpukernels.regions import Session
 
@@ -16,6 +17,8 @@ class RoutedTask:
     """Holds a task's `session`, which is closed however the task ends."""
 
     def __init__(self, device: Device, context: Context) -> None:
+        if context.backend == "gpu":
+            make_way_if_the_gpu_is_lost()  # The session would take the CPU without a word.
         session = Session(
             "cpu" if context.backend == "cpu" else device,
             max_guide_bytes=int((128 << 20) * context.gpu_share),
@@ -28,6 +31,8 @@ class RoutedTask:
 
     def book(self, step: int) -> None:
         """Save what has run since the last call. A step that is repeated replaces its entry."""
+        if self.session.fallback:
+            make_way_if_the_gpu_is_lost()
         before, self._booked = self._booked, self.session.report()
         rows = [
             (

@@ -1,0 +1,19 @@
+"""For tasks that can go on without their GPU: when they should fail instead."""
+
+from distributed import get_worker
+
+from gpuflow.runtime.worker import RunPlugin
+from gpukernels.device.probe import raise_if_the_gpu_is_lost
+
+
+def make_way_if_the_gpu_is_lost() -> None:
+    """Fail a task whose GPU is lost, so that its worker leaves the run or is replaced.
+
+    A job in the client's own process has nobody to make way for, and goes on.
+    """
+    try:
+        worker = get_worker()
+    except ValueError:
+        return
+    if any(isinstance(plugin, RunPlugin) for plugin in worker.plugins.values()):
+        raise_if_the_gpu_is_lost()
