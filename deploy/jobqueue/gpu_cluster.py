@@ -8,6 +8,8 @@ from typing import Any
 
 from dask_jobqueue import SLURMCluster
 
+from gpuflow.runtime.hosts import turn_off_a_failing_monitor
+
 _PROLOGUE = [
     'scratch=$(mktemp -d "${GPUFLOW_SCRATCH:-${SLURM_TMPDIR:-${TMPDIR:-/tmp}}}/gpuflow.XXXXXX")',
     "trap 'rm -rf \"$scratch\"' EXIT",
@@ -19,6 +21,8 @@ _PROLOGUE = [
     # Otherwise every decoded chunk is paged in afresh.
     "export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_MMAP_THRESHOLD_=33554432",
     "export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_=134217728",
+    # Dask and dask-cuda would ask NVML what it refuses under MIG. GpuWorker does their part.
+    "export DASK_DISTRIBUTED__DIAGNOSTICS__NVML=False DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC=1",
 ]
 
 
@@ -65,10 +69,15 @@ def gpu_cluster(
         "memory": memory,
         "python": shlex.quote(sys.executable),
         "worker_command": "dask cuda worker",
-        "worker_extra_args": ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
+        "worker_extra_args": [
+            "--no-dashboard",
+            "--dashboard-address=127.0.0.1:0",
+            "--worker-class=gpuflow.runtime.hosts.GpuWorker",
+        ],
         "interface": interface,
         "security": True,
         "shared_temp_directory": keys,
         "scheduler_options": {**listen, "dashboard_address": "127.0.0.1:0"},
     }
+    turn_off_a_failing_monitor()
     return SLURMCluster(**settings | options)

@@ -17,6 +17,8 @@ data:
           scheduler: &pair {cert: /etc/gpuflow/cert.pem, key: /etc/gpuflow/key.pem}
           worker: *pair
           client: *pair
+      diagnostics:
+        nvml: false  # It would stop the pods under MIG. GpuWorker watches its GPU where it can.
       nanny:
         pre-spawn-environ:  # Otherwise every decoded chunk is paged in afresh.
           MALLOC_MMAP_THRESHOLD_: 33554432
@@ -53,9 +55,9 @@ spec:
             - --device
             - gpu
           env: &environment
-            - {name: DASK_CONFIG, value: /etc/gpuflow}
+            - &config-folder {name: DASK_CONFIG, value: /etc/gpuflow}
             # The operator would set a tcp:// address.
-            - {name: DASK_SCHEDULER_ADDRESS, value: "tls://gpuflow-scheduler:8786"}
+            - &address {name: DASK_SCHEDULER_ADDRESS, value: "tls://gpuflow-scheduler:8786"}
           resources:
             requests: {cpu: "1", memory: 2Gi}
           volumeMounts:
@@ -92,7 +94,14 @@ spec:
                 - --memory-limit=14GiB
                 - --no-dashboard
                 - --dashboard-address=127.0.0.1:0
-              env: *environment
+                - --worker-class=gpuflow.runtime.hosts.GpuWorker
+              env:
+                - *config-folder
+                - *address
+                # dask-cuda would ask NVML what it refuses under MIG. GpuWorker does its part.
+                - {name: DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC, value: "1"}
+                # A pod sees all the cores of its node. Keep this equal to the request below.
+                - {name: NUMBA_NUM_THREADS, value: "4"}
               resources:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {memory: 16Gi, nvidia.com/gpu: "1"}

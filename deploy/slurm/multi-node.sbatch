@@ -75,6 +75,7 @@ trap 'stop=requeue' USR1
 
 scheduler_options=(--scheduler-file "$shared/scheduler.json" --dashboard-address 127.0.0.1:0)
 worker_options=("${scheduler_options[@]}" --no-dashboard --death-timeout "$startup_seconds")
+worker_options+=(--worker-class gpuflow.runtime.hosts.GpuWorker)
 if [[ -n ${GPUFLOW_INTERFACE:-} ]]; then
     scheduler_options+=(--interface "$GPUFLOW_INTERFACE")
     worker_options+=(--interface "$GPUFLOW_INTERFACE")
@@ -91,6 +92,8 @@ export DASK_LOGGING__DISTRIBUTED=${DASK_LOGGING__DISTRIBUTED:-warning}
 # Otherwise every decoded chunk is paged in afresh.
 export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_MMAP_THRESHOLD_=33554432
 export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_=134217728
+# Dask and dask-cuda would ask NVML what it refuses under MIG. GpuWorker does their part.
+export DASK_DISTRIBUTED__DIAGNOSTICS__NVML=False DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC=1
 
 dask scheduler --port 0 "${scheduler_options[@]}" &
 scheduler=$!

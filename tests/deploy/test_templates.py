@@ -12,9 +12,11 @@ import dask.config
 import jsonschema
 import pytest
 import yaml
-from distributed import Security
+from distributed import Client, LocalCluster, Security
 
 from gpuflow.cli import _parser
+from gpuflow.runtime.hosts import turn_off_a_failing_monitor
+from gpuflow.runtime.survey import survey
 from tests.deploy.programs import DEPLOY, write_program
 from tests.gpuflow.helpers import wait_for
 
@@ -82,6 +84,47 @@ def test_the_pods_commands_parse():
     assert not scheduler.make_context("", list(arguments["scheduler"])).params["preload_argv"]
     worker = pytest.importorskip("dask_cuda.cli").worker
     assert not worker.make_context("", list(arguments["worker"])).params["preload_argv"]
+
+
+@pytest.mark.emulator
+def test_the_worker_pods_command_starts_on_a_slice(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPU_EMULATOR_SLICES", "1,0")
+    (container,) = CLUSTER["worker"]["spec"]["containers"]
+    settings = yaml.safe_load(CONFIG_MAP["data"]["dask.yaml"])
+    del settings["distributed"]["comm"]  # The credentials are in a secret.
+    (tmp_path / "dask.yaml").write_text(yaml.dump(settings))
+    variables = {entry["name"]: entry["value"] for entry in container["env"]}
+    # A pod has one card, and no CUDA_VISIBLE_DEVICES.
+    variables |= {"DASK_CONFIG": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+    options = [*container["args"][1:], f"--local-directory={tmp_path}", "--host=127.0.0.1"]
+    turn_off_a_failing_monitor()
+    with (
+        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        command = [sys.executable, "-m", *container["command"], cluster.scheduler_address, *options]
+        with subprocess.Popen(command, env=os.environ | variables) as pod:
+            try:
+                wait_for(lambda: client.nthreads() or pod.poll() is not None)
+                stores = client.run(lambda dask_worker: type(dask_worker.data).__name__)
+                assert list(stores.values()) == ["SpillBuffer"]
+                assert survey(client, "gpu", None).devices == ["Emulated GPU"]
+            finally:
+                pod.terminate()
+
+
+@pytest.mark.parametrize(
+    "name", ["slurm/multi-node.sbatch", "pbs/gpuflow.pbs", "jobqueue/gpu_cluster.py"]
+)
+def test_the_scripts_start_workers_as_the_pods_do(name):
+    (container,) = CLUSTER["worker"]["spec"]["containers"]
+    script = (DEPLOY / name).read_text()
+    (switch,) = [entry for entry in container["env"] if entry["name"].startswith("DASK_CUDA")]
+    assert (
+        "export DASK_DISTRIBUTED__DIAGNOSTICS__NVML=False {name}={value}".format(**switch) in script
+    )
+    (worker_class,) = re.findall(r"--worker-class[ =]([\w.]+)", script)
+    assert f"--worker-class={worker_class}" in container["args"]
 
 
 def test_the_containers_copy_what_a_build_needs():
