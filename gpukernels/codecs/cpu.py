@@ -12,7 +12,8 @@ from gpukernels.codecs.formats import Codec, DamagedChunkError
 from gpukernels.device.arrays import HostArray
 from gpukernels.device.threads import for_each_span
 
-Content: TypeAlias = bytes | HostArray
+#: Bytes, or a contiguous array of them.
+Content: TypeAlias = Any
 
 #: The lengths of a Blosc chunk, unpacked and as stored. Blosc itself trusts them.
 BLOSC_HEADER = struct.Struct("<4xI4xI")

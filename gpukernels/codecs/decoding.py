@@ -91,7 +91,7 @@ def decode_chunks(
         on_gpu = backend == "gpu" and stored.isnative
         place, decode = (load_cupy(), cuda.decode_all) if on_gpu else (np, cpu.decode_all)
         in_place = isinstance(out, place.ndarray) and out.flags.c_contiguous and out.dtype == stored
-        decoded = out if in_place else place.empty(whole, stored)
+        decoded: Any = out if in_place else place.empty(whole, stored)
         if contents:
             decode(contents, codec, decoded, threads)
         if out is None:

@@ -53,7 +53,7 @@ def list_blosc(content: HostArray, size: int, layouts: Any, streams: HostArray) 
     layout = layouts[0]
     layout.blocked_bytes, layout.width = size, width
     if flags & _UNCOMPRESSED:
-        return _list_uncompressed(stored, size, layout, streams)
+        return int(_list_uncompressed(stored, size, layout, streams))
 
     is_split = not flags & _UNSPLIT and width <= _MOST_PARTS
     n_parts = width if is_split and block // width >= _FEWEST_ITEMS_TO_SPLIT else 1

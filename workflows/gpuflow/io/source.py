@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gpukernels.codecs import Codec
 
 # A slice, with explicit start and stop and no step, for each axis of a source.
 Region = tuple[slice, ...]
@@ -29,6 +31,27 @@ class Stamp:
 
     name: str
     version: str | None
+
+
+class Packing(NamedTuple):
+    """How a source's chunks are stored, if a GPU can decode them. `shape` has the source's axes."""
+
+    codec: Codec
+    shape: tuple[int, ...]
+
+
+class PackedChunk(NamedTuple):
+    """Where a chunk's bytes lie, which of its samples a region takes, and where it puts them.
+
+    `size` is None for a chunk that is a whole file.
+    """
+
+    file: str
+    offset: int
+    size: int | None
+    checksummed: bool
+    taken: Region
+    placed: Region
 
 
 class Source(ABC):
@@ -62,6 +85,8 @@ class Source(ABC):
     warnings: Sequence[str] = ()
     #: The user's own attributes of the stored array.
     attrs: Mapping[str, Any] = {}
+    #: Set if `packed_chunks` can give the chunks as they are stored.
+    packing: Packing | None = None
 
     @abstractmethod
     def read(self, region: Region, out: NDArray[Any]) -> None:
@@ -73,6 +98,10 @@ class Source(ABC):
     @abstractmethod
     def stamps(self, region: Region) -> Iterator[Stamp]:
         """The present state of each object that `region` is read from, in a fixed order."""
+
+    def packed_chunks(self, region: Region) -> list[PackedChunk] | None:
+        """The chunks under `region`, or None if any of it must be left to `read`."""
+        return None
 
     def fingerprint(self) -> dict[str, Any]:
         """JSON data that, with `stamps`, tells this input from any other."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpuflow.io.source import Region, Source, Stamp
+from gpuflow.io.source import PackedChunk, Region, Source, Stamp
 
 
 class Cropped(Source):
@@ -15,7 +15,7 @@ class Cropped(Source):
         self._source, self._rows, self._cols = source, rows, cols
         self.location, self.dtype, self.parallel = source.location, source.dtype, source.parallel
         self.invalid_value, self.warnings = source.invalid_value, source.warnings
-        self.attrs = source.attrs
+        self.attrs, self.packing = source.attrs, source.packing
         self.shape = (source.shape[0], len(rows), len(cols))
         # Off the chunks' grid, any cut would decode a chunk twice. They then count as one.
         self.chunks = (
@@ -29,6 +29,10 @@ class Cropped(Source):
     def read(self, region: Region, out: NDArray[Any]) -> None:
         """Read from the whole."""
         self._source.read(self._shifted(region), out)
+
+    def packed_chunks(self, region: Region) -> list[PackedChunk] | None:
+        """Those of the whole."""
+        return self._source.packed_chunks(self._shifted(region))
 
     def stamps(self, region: Region) -> Iterator[Stamp]:
         """Those of the whole."""

@@ -14,17 +14,18 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import filesystem, is_local, version_of
 from gpuflow.io.readers.binary import Block
 from gpuflow.io.readers.files import check_holds, damaged, gap_bytes, open_file, reading
-from gpuflow.io.readers.hdf5_filters import Decoder, Pipeline, decoder_for
+from gpuflow.io.readers.hdf5_filters import Decoder, Pipeline, decoder_for, is_bitshuffle_lz4
+from gpuflow.io.readers.hdf5_index import chunk_places
 from gpuflow.io.readers.hdf5_links import Files, Node, find_frames, h5py
 from gpuflow.io.readers.layout import (
     StoredSource,
     brief,
-    chunks_under,
+    chunk_overlaps,
     overlap,
     shifted,
     stack_layout,
 )
-from gpuflow.io.source import Region, Stamp
+from gpuflow.io.source import PackedChunk, Region, Stamp
 
 # Below this, Python's time for each chunk outweighs decoding in parallel.
 _MIN_DIRECT_BYTES = 32 << 10
@@ -41,7 +42,7 @@ class _Dataset:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks: tuple[int, ...] | None = None
-    #: Given if the chunks may be decoded outside HDF5.
+    #: Given if the chunks can be decoded outside HDF5.
     pipeline: Pipeline | None = None
     #: Given if the samples lie in the file as one plain block.
     offset: int | None = None
@@ -60,9 +61,15 @@ class _Dataset:
                 raise ValueError("it was changed after it was opened")
             for needed in self.needs:
                 files.opened(needed)  # HDF5 would read fill values if it had gone.
-            if self.chunks and self.pipeline and (decode := decoder_for(self.pipeline)):
+            if self.chunks and (decode := self._decoder()):
                 return self._read_chunks(handle, self.chunks, decode, selection, out)
             return _read_through_hdf5(handle, selection, out)
+
+    def _decoder(self) -> Decoder | None:
+        pipeline = self.pipeline or ()
+        is_large = prod(self.chunks or ()) * self.dtype.itemsize >= _MIN_DIRECT_BYTES
+        # HDF5's bitshuffle filter trusts a chunk's lengths, and would crash on damaged ones.
+        return decoder_for(pipeline) if is_large or is_bitshuffle_lz4(pipeline) else None
 
     def _read_chunks(
         self,
@@ -73,9 +80,7 @@ class _Dataset:
         out: NDArray[Any],
     ) -> None:
         scratch = np.empty(chunks, self.dtype)
-        for index in chunks_under(selection, chunks):
-            corner = tuple(i * n for i, n in zip(index, chunks, strict=True))
-            in_chunk, in_out = overlap(selection, corner, chunks) or ((), ())
+        for corner, in_chunk, in_out in chunk_overlaps(selection, chunks):
             target = out[in_out]
             with reading(f"the chunk at {corner} of {self.file}::{self.path}"):
                 try:
@@ -126,9 +131,19 @@ class Hdf5Source(StoredSource):
         )
         self._stops = self._starts + np.reshape([p.shape for p in pieces], self._starts.shape)
         if pieces and (stored := pieces[0].dataset.chunks):
-            frames, *pixels = self.layout.pick((1,) * (len(shape) - len(stored)) + stored)
+            chunk = (1,) * (len(shape) - len(stored)) + stored
+            frames, *pixels = self.layout.pick(chunk)
             pixels = list(map(min, pixels, self.shape[1:]))
             self.chunks = (frames * max(1, self.chunks[0] // frames), *pixels)
+            if (
+                fill is None
+                and dtype.isnative
+                and all(
+                    each.chunks == stored and is_bitshuffle_lz4(each.pipeline or ())
+                    for each in (piece.dataset for piece in pieces)
+                )
+            ):
+                self.packing = self.layout.packing("bitshuffle-lz4", chunk)
 
     def _pieces_under(self, selection: Region) -> Iterator[_Piece]:
         starts, stops = [cut.start for cut in selection], [cut.stop for cut in selection]
@@ -143,6 +158,24 @@ class Hdf5Source(StoredSource):
             # A dataset of one frame has no frame axis.
             lacking = len(shape) - len(origin)
             dataset.read(shifted(in_piece[lacking:], origin), out[in_out][(0,) * lacking])
+
+    def packed_chunks(self, region: Region) -> list[PackedChunk] | None:
+        """Those of each piece."""
+        if not self.packing:
+            return None
+        found, selection = [], self.layout.selection(region)
+        for dataset, origin, corner, shape in self._pieces_under(selection):
+            in_piece, in_out = overlap(selection, corner, shape) or ((), ())
+            lacking = len(shape) - len(origin)
+            frame, by = (slice(0, 1),) * lacking, [cut.start for cut in in_out]
+            places = chunk_places(dataset.file, dataset.path)
+            in_dataset = shifted(in_piece[lacking:], origin)
+            for at, taken, placed in chunk_overlaps(in_dataset, dataset.chunks or ()):
+                if at not in places:
+                    return None
+                regions = map(self.layout.region, (frame + taken, shifted(frame + placed, by)))
+                found.append(PackedChunk(dataset.file, *places[at], False, *regions))
+        return found
 
     def _files_of(self, pieces: Iterator[_Piece]) -> list[str]:
         files = (file for piece in pieces for file in (piece.dataset.file, *piece.dataset.needs))
@@ -197,7 +230,7 @@ def _describe(files: Files, node: Node, warnings: list[str], depth: int = 0) -> 
             f"Only {written} of the {wanted} chunks of {node.location} were written; the others "
             f"read as {handle.fillvalue}."
         )
-    if plain and chunk_bytes >= _MIN_DIRECT_BYTES:
+    if plain:
         return replace(dataset, pipeline=tuple((entry[0], entry[2]) for entry in filters))
     return dataset
 

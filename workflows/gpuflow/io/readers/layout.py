@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
-from gpuflow.io.source import Region, Source, whole_frame_chunks
+from gpuflow.io.source import Packing, Region, Source, whole_frame_chunks
+from gpukernels.codecs import Codec
 
 MAX_CHANNELS = 4
 _REAL_KINDS = "buif"
@@ -34,6 +36,15 @@ class Layout:
         """`region` along the stored axes."""
         parts = dict(zip(self.axes, region, strict=True))
         return tuple(parts.get(axis, slice(0, 1)) for axis in range(len(self.stored_shape)))
+
+    def region(self, selection: Region) -> Region:
+        """The reverse of `selection`."""
+        return tuple(slice(0, 1) if axis is None else selection[axis] for axis in self.axes)
+
+    def packing(self, codec: Codec, chunk: Sequence[int]) -> Packing | None:
+        """For stored chunks of this shape, unless they reach along an axis that the stack lacks."""
+        shape = self.pick(chunk)
+        return Packing(codec, shape) if prod(shape) == prod(chunk) else None
 
     def view(self, out: NDArray[Any]) -> NDArray[Any]:
         """`out` with the stored axes, sharing its memory."""
@@ -134,6 +145,15 @@ def overlap(
         in_box.append(slice(low - start, high - start))
         in_region.append(slice(low - cut.start, high - cut.start))
     return tuple(in_box), tuple(in_region)
+
+
+def chunk_overlaps(
+    selection: Region, chunk: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], Region, Region]]:
+    """The corner of each chunk that `selection` touches, and their `overlap`."""
+    for index in chunks_under(selection, chunk):
+        corner = tuple(i * n for i, n in zip(index, chunk, strict=True))
+        yield corner, *(overlap(selection, corner, chunk) or ((), ()))
 
 
 def shifted(region: Region, by: Sequence[int]) -> Region:

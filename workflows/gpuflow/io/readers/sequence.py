@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import filesystem, is_local, version_of
-from gpuflow.io.readers.layout import brief
-from gpuflow.io.source import CHUNK_BYTES, Region, Source, Stamp, whole_frame_chunks
+from gpuflow.io.readers.layout import brief, shifted
+from gpuflow.io.source import CHUNK_BYTES, PackedChunk, Region, Source, Stamp, whole_frame_chunks
 
 # Up to this many files are all opened at the start.
 _FEW_FILES = 100
@@ -56,6 +56,7 @@ class SequenceSource(Source):
         parts = self._parts or [first]
         self.warnings = brief([warning for part in parts for warning in part.warnings])
         self.invalid_value = next((p.invalid_value for p in parts if p.invalid_value), None)
+        self.packing = first.packing
 
     def _file(self, index: int) -> str:
         return self._prefix + self._names[index]
@@ -86,15 +87,31 @@ class SequenceSource(Source):
             bisect_right(self._starts, frames.stop - 1),
         )
 
-    def read(self, region: Region, out: NDArray[Any]) -> None:
-        """Fill `out` with `region`."""
+    def _parts_under(self, region: Region) -> Iterator[tuple[Source, Region, slice]]:
+        """Each file with its share of `region`, and the frames of `region` that this fills."""
         frames = region[0]
         for index in self._indices(frames):
             part = self._parts[index] if self._parts else self._single_frame(index)
             start = self._starts[index]
             low, high = max(frames.start, start), min(frames.stop, self._starts[index + 1])
-            target = out[low - frames.start : high - frames.start]
-            part.read((slice(low - start, high - start), *region[1:]), target)
+            share = (slice(low - start, high - start), *region[1:])
+            yield part, share, slice(low - frames.start, high - frames.start)
+
+    def read(self, region: Region, out: NDArray[Any]) -> None:
+        """Fill `out` with `region`."""
+        for part, share, frames in self._parts_under(region):
+            part.read(share, out[frames])
+
+    def packed_chunks(self, region: Region) -> list[PackedChunk] | None:
+        """Those of each file, if all are stored like the first."""
+        found = []
+        for part, share, frames in self._parts_under(region):
+            chunks = part.packed_chunks(share) if part.packing == self.packing else None
+            if chunks is None:
+                return None
+            by = (frames.start, *(0 for _ in share[1:]))
+            found += [chunk._replace(placed=shifted(chunk.placed, by)) for chunk in chunks]
+        return found
 
     def stamps(self, region: Region) -> Iterator[Stamp]:
         """The state of each file."""

@@ -3,24 +3,23 @@
 Zarr's own pipeline passes every chunk through one event loop and makes three copies of it.
 """
 
-import struct
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
-import google_crc32c
 import numpy as np
 from numcodecs import blosc  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 from gpuflow.io.readers.binary import Block
 from gpuflow.io.readers.files import LOCAL_GAP_BYTES, size_of
+from gpuflow.io.readers.packed import CHECKSUM_BYTES, read_checksummed
 from gpuflow.io.source import Region
+from gpukernels.codecs.cpu import BLOSC_HEADER, decode_blosc
 
-#: The lengths of a Blosc chunk, unpacked and as stored. Blosc itself trusts them.
-BLOSC_HEADER = struct.Struct("<4xI4xI")
-_CHECKSUM_BYTES = 4
+# Blosc stores both in one format.
+_LZ4 = ("lz4", "lz4hc")
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class ChunkFormat:
     dtype: np.dtype[Any]
     compressed: bool
     checksummed: bool
+    is_lz4: bool
 
     @classmethod
     def of(
@@ -38,47 +38,38 @@ class ChunkFormat:
     ) -> Self | None:
         """The format of an array's chunks, or None if they must be left to Zarr."""
         if "codecs" not in metadata:
-            compressor = (metadata["compressor"] or {}).get("id")
-            if metadata["filters"] or metadata["order"] != "C" or compressor not in (None, "blosc"):
+            compressor = metadata["compressor"] or {}
+            kind = compressor.get("id")
+            if metadata["filters"] or metadata["order"] != "C" or kind not in (None, "blosc"):
                 return None
-            return cls(shape, np.dtype(metadata["dtype"]), bool(compressor), False)
+            is_lz4 = compressor.get("cname") in _LZ4
+            return cls(shape, np.dtype(metadata["dtype"]), bool(kind), False, is_lz4)
         names = [codec["name"] for codec in metadata["codecs"]]
         if names != ["bytes", *(name for name in ("blosc", "crc32c") if name in names)]:
             return None
-        big = metadata["codecs"][0].get("configuration", {}).get("endian") == "big"
-        return cls(
-            shape, dtype.newbyteorder(">" if big else "<"), "blosc" in names, "crc32c" in names
-        )
+        settings = {codec["name"]: codec.get("configuration", {}) for codec in metadata["codecs"]}
+        stored = dtype.newbyteorder(">" if settings["bytes"].get("endian") == "big" else "<")
+        is_lz4 = settings.get("blosc", {}).get("cname") in _LZ4
+        return cls(shape, stored, "blosc" in names, "crc32c" in names, is_lz4)
 
     def read(self, path: str, selection: Region, out: NDArray[Any]) -> None:
         """Fill `out` with part of the chunk at `path`."""
         nbytes = prod(self.shape) * self.dtype.itemsize
         with Path(path).open("rb") as file:
-            size = size_of(file) - self.checksummed * _CHECKSUM_BYTES
+            size = size_of(file) - self.checksummed * CHECKSUM_BYTES
             if size < (BLOSC_HEADER.size if self.compressed else nbytes):
                 raise EOFError("it is cut short")
             if size > nbytes + self.compressed * blosc.MAX_OVERHEAD:
                 raise ValueError("it is too long")
             if not (self.compressed or self.checksummed):
                 return Block(self.shape, self.dtype, 0).read(file, selection, out, LOCAL_GAP_BYTES)
-            content = self._verified(file, size)
+            content = read_checksummed(file, size) if self.checksummed else file.read(size)
         if not self.compressed:
             out[...] = np.frombuffer(content, self.dtype).reshape(self.shape)[selection]
-        elif BLOSC_HEADER.unpack_from(content) != (nbytes, size):
-            raise ValueError("it is cut short, or its header is damaged")
         elif (out.shape, out.dtype) == (self.shape, self.dtype) and out.flags.carray:
-            blosc.decompress(content, out)
+            decode_blosc(content, out)
         else:
             chunk = np.empty(self.shape, self.dtype)
-            blosc.decompress(content, chunk)
+            decode_blosc(content, chunk)
             out[...] = chunk[selection]
         return None
-
-    def _verified(self, file: BinaryIO, size: int) -> bytes:
-        # The checksum releases the GIL only for bytes, so a reused buffer would be slower.
-        content = file.read(size)
-        if self.checksummed and google_crc32c.value(content) != int.from_bytes(
-            file.read(), "little"
-        ):
-            raise ValueError("its checksum does not match")
-        return content

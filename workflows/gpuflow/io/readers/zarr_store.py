@@ -20,17 +20,18 @@ from gpuflow.io.readers.files import damaged, reading
 from gpuflow.io.readers.layout import (
     StoredSource,
     choose_stack,
+    chunk_overlaps,
     chunks_under,
     colour_from_names,
     invalid_value_of,
-    overlap,
     shifted,
     some,
     stack_layout,
 )
-from gpuflow.io.readers.zarr_chunks import BLOSC_HEADER, ChunkFormat
+from gpuflow.io.readers.zarr_chunks import ChunkFormat
 from gpuflow.io.result import CREATOR, FORMAT_VERSION
-from gpuflow.io.source import Region, Stamp
+from gpuflow.io.source import PackedChunk, Region, Stamp
+from gpukernels.codecs.cpu import BLOSC_HEADER
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 _MAX_CHUNK_BYTES = 64 << 30
@@ -65,9 +66,9 @@ class ZarrSource(StoredSource):
         self._metadata = _metadata_of(array)
         metadata = json.loads(self._metadata)
         self._ends_in_blosc = _last_codec(metadata) == "blosc"
-        self._direct = None
-        if is_local(location):
-            self._direct = ChunkFormat.of(metadata, self._inner_shape, self.dtype)
+        self._format = form = ChunkFormat.of(metadata, self._inner_shape, self.dtype)
+        if form and form.is_lz4 and form.dtype.isnative:
+            self.packing = self.layout.packing("blosc", self._inner_shape)
 
     @cached_property
     def _array(self) -> Any:
@@ -85,18 +86,27 @@ class ZarrSource(StoredSource):
         return filesystem(self.location)
 
     def _read_stored(self, selection: Region, out: NDArray[Any]) -> None:
-        if self._direct is None:
+        if self._format is None or not is_local(self.location):
             self._read_through_zarr(selection, out)
             return
-        shape = self._inner_shape
-        for index, key in zip(chunks_under(selection, shape), self._keys(selection), strict=True):
-            corner = tuple(i * n for i, n in zip(index, shape, strict=True))
-            in_chunk, in_out = overlap(selection, corner, shape) or ((), ())
+        overlaps = chunk_overlaps(selection, self._inner_shape)
+        for (corner, in_chunk, in_out), key in zip(overlaps, self._keys(selection), strict=True):
             with reading(self._chunk_name(key)):
                 try:
-                    self._direct.read(f"{self.location}/{key}", in_chunk, out[in_out])
+                    self._format.read(f"{self.location}/{key}", in_chunk, out[in_out])
                 except FileNotFoundError:
                     self._read_through_zarr(shifted(in_chunk, corner), out[in_out])
+
+    def packed_chunks(self, region: Region) -> list[PackedChunk] | None:
+        """Each is a file."""
+        if not (self.packing and self._format):
+            return None
+        keys, checksummed = self._keys(self.layout.selection(region)), self._format.checksummed
+        overlaps = chunk_overlaps(region, self.packing.shape)
+        return [
+            PackedChunk(f"{self.location}/{key}", 0, None, checksummed, taken, placed)
+            for (_, taken, placed), key in zip(overlaps, keys, strict=True)
+        ]
 
     def _read_through_zarr(self, selection: Region, out: NDArray[Any]) -> None:
         array = self._array
