@@ -15,7 +15,7 @@ MODULES = (
     "gpuflow.simulate",
     *(
         f"gpukernels.{name}"
-        for name in ["device", "histogram", "pose", "regions", "sift", "streamlines"]
+        for name in ["codecs", "device", "histogram", "pose", "regions", "sift", "streamlines"]
     ),
 )
 # Users get these from gpuflow, so how they are made is not public.
@@ -34,7 +34,9 @@ RECEIVED = {
 INTERNAL = {
     *(f"ResultStore.{name}" for name in ("add", "array", "create", "disown", "finish", "verify")),
     *(f"ResultStore.{name}" for name in ("attributes", "require_attributes", "require_claim")),
+    *(f"{job}.frame_demand" for job in ("Concatenation", "FrameJob", "FrameMap", "Job", "MapJob")),
     *(
+        "Source.packed_chunks",
         "FlowField.window",
         "LazyField.window",
         "TraceSettings.rules",

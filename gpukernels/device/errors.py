@@ -1,5 +1,7 @@
 """What the device layer raises."""
 
+_OUT_OF_MEMORY = 2  # in both the runtime and the driver API
+
 
 class DeviceError(RuntimeError):
     """A GPU could not do what was asked."""
@@ -11,3 +13,10 @@ class GpuUnavailableError(DeviceError):
 
 class GpuMemoryError(DeviceError, MemoryError):
     """An allocation does not fit the GPU or the budget set for it."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """CuPy's pool, an allocation, and loading or launching a kernel each say it their own way."""
+    is_from_cuda = type(error).__name__ in ("CUDADriverError", "CUDARuntimeError")
+    status = getattr(error, "status", None) if is_from_cuda else None
+    return isinstance(error, MemoryError) or status == _OUT_OF_MEMORY

@@ -7,12 +7,11 @@ import numpy as np
 
 from gpukernels.device.arrays import copy_to_host, load_cupy
 from gpukernels.device.discovery import why_no_gpu
-from gpukernels.device.errors import GpuUnavailableError
+from gpukernels.device.errors import GpuUnavailableError, is_out_of_memory
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.workspace import Workspace
 
 MODULE = CudaModule(Path(__file__).with_suffix(".cu"), {"add_squared_index": [()]})
-_OUT_OF_MEMORY = 2  # in both the runtime and the driver API
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,5 @@ def raise_if_the_gpu_is_lost() -> None:
     try:
         probe_gpu()
     except GpuUnavailableError as error:
-        cause = error.__cause__
-        if not (isinstance(cause, MemoryError) or getattr(cause, "status", 0) == _OUT_OF_MEMORY):
+        if not is_out_of_memory(error.__cause__):
             raise

@@ -21,9 +21,7 @@ from gpukernels.device.arrays import (
     fill_with_zeros,
     load_cupy,
 )
-from gpukernels.device.errors import DeviceError, GpuMemoryError
-
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+from gpukernels.device.errors import DeviceError, GpuMemoryError, is_out_of_memory
 
 logger = logging.getLogger("gpukernels")
 
@@ -191,7 +189,7 @@ class Workspace(Closing):
         try:
             return self._cupy.cuda.Memory(n_bytes)
         except self._cupy.cuda.runtime.CUDARuntimeError as error:
-            if error.status != _OUT_OF_MEMORY:
+            if not is_out_of_memory(error):
                 raise
             return None
 

@@ -17,6 +17,7 @@ from gpukernels.device.arrays import (
     to_host,
 )
 from gpukernels.device.modules import CudaModule
+from gpukernels.device.transfers import to_device
 from gpukernels.regions.index import RegionIndex, StackIndex
 
 _PLAIN = ("pack_rows", "scan_rows", "list_runs", "join_runs", "rank_roots", "number_roots")
@@ -30,12 +31,15 @@ _WARP = 32
 PIXELS_PER_BATCH = 1 << 27
 
 
-def label_stack(masks: Array, dense: bool) -> StackIndex:
-    """Label (frames, rows, cols) bytes. The result is on the host if they are."""
+def label_stack(masks: Array, dense: bool, fetch_labels: bool = True) -> StackIndex:
+    """Label (frames, rows, cols) bytes.
+
+    The result is on the host if they are, though the label image only with `fetch_labels`.
+    """
     cupy, resident = load_cupy(), is_device_array(masks)
     place: Any = cupy if resident else np
     with gpu_holding(masks):
-        labels = place.empty(masks.shape, np.int32) if dense else None
+        labels = (place if fetch_labels else cupy).empty(masks.shape, np.int32) if dense else None
         frames: list[RegionIndex] = []
         step = max(1, PIXELS_PER_BATCH // max(1, masks[:1].size))
         for start in range(0, len(masks), step):
@@ -56,7 +60,7 @@ def _no_regions(place: Any, labels: Array | None, frame: int) -> RegionIndex:
 def _label_batch(masks: Array, labels: Array | None, resident: bool) -> list[RegionIndex]:
     cupy = load_cupy()
     stream = cupy.cuda.get_current_stream()
-    pixels = cupy.ascontiguousarray(cupy.asarray(masks))
+    pixels = to_device(masks)
     n_frames, rows, cols = pixels.shape
     n_rows, n_words = n_frames * rows, cols // 32 + 1
     new = partial(cupy.empty, dtype=np.uint32)
@@ -94,11 +98,11 @@ def _label_batch(masks: Array, labels: Array | None, resident: bool) -> list[Reg
         "measure_regions", per_row, *layout, cols, runs, parents, ranks, run_labels, areas, boxes
     )
     if labels is not None:
-        image = labels if resident else cupy.empty(pixels.shape, np.int32)
+        image = labels if is_device_array(labels) else cupy.empty(pixels.shape, np.int32)
         width = 4 if cols % 4 == 0 else 1
         arguments = (words, first_run, n_rows, cols, run_labels, image)
         launch("write_labels", pixels.size // width, *arguments, instance=(str(width),))
-        if not resident:
+        if image is not labels:
             copy_to_host(labels, image, stream)
     if not resident:
         areas, boxes, runs, run_labels = map(to_host, (areas, boxes, runs, run_labels))

@@ -19,7 +19,7 @@ from gpukernels._closing import Closing
 from gpukernels.device import Device
 from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
 from gpukernels.device.threads import thread_count
-from gpukernels.regions import cuda_sampling
+from gpukernels.regions import cuda_labelling, cuda_sampling
 from gpukernels.regions.guide import Guide
 from gpukernels.regions.index import RegionIndex
 from gpukernels.regions.labelling import as_mask, label
@@ -141,8 +141,13 @@ class Session(Closing):
                 self._stages -= 1
                 self._trim_results()
 
-    def label(self, mask: ArrayLike | Array, *, dense: bool = True) -> Any:
-        """As `gpukernels.regions.label`."""
+    def label(
+        self, mask: ArrayLike | Array, *, dense: bool = True, fetch_labels: bool = True
+    ) -> Any:
+        """As `gpukernels.regions.label`.
+
+        Without `fetch_labels`, a label image that the GPU made stays there, as a CuPy array.
+        """
         pixels = as_mask("mask", to_host(mask) if is_device_array(mask) else mask, (2, 3))
 
         def classify() -> WorkClass:
@@ -150,8 +155,12 @@ class Session(Closing):
             transitions = int(np.count_nonzero(is_open[..., 1:] != is_open[..., :-1]))
             return WorkClass("label", (pixels.size.bit_length(), transitions.bit_length()), dense)
 
-        work = partial(label, pixels, dense=dense, threads=self._threads)
-        on_cpu, on_gpu = (partial(work, device=to) for to in _ROUTES)
+        def on_gpu() -> Any:
+            stack = pixels[None] if pixels.ndim == 2 else pixels
+            index = cuda_labelling.label_stack(stack, dense, fetch_labels)
+            return index[0] if pixels.ndim == 2 else index
+
+        on_cpu = partial(label, pixels, dense=dense, device="cpu", threads=self._threads)
         with self._open():
             return self._router.run(classify, "label", on_cpu, on_gpu, _same_regions)
 
@@ -276,7 +285,7 @@ def _select(batch: Batch, rows: list[int]) -> Batch:
 
 
 def _same_arrays(ours: Iterable[Any], theirs: Iterable[Any]) -> bool:
-    return all(np.array_equal(a, b) for a, b in zip(ours, theirs, strict=True))
+    return all(np.array_equal(to_host(a), to_host(b)) for a, b in zip(ours, theirs, strict=True))
 
 
 def _same_regions(ours: Any, theirs: Any) -> bool:

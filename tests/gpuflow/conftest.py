@@ -5,6 +5,7 @@ import pytest
 from distributed import Client, LocalCluster, SchedulerPlugin
 
 from gpuflow.cli import main
+from gpuflow.runtime.feed import Feed
 
 
 @pytest.fixture
@@ -73,3 +74,22 @@ class TaskWatcher(SchedulerPlugin):
 @pytest.fixture
 def watch():
     return lambda client: TaskWatcher(client.cluster.scheduler)
+
+
+@pytest.fixture
+def gpu_wins(monkeypatch):
+    """The GPU's decoder is tried as ever, but its time is not held against it.
+
+    On a card, a test's few kilobytes decode faster on the host.
+    """
+    timed = Feed._timed_on_gpu
+    monkeypatch.setattr(Feed, "_timed_on_gpu", lambda *given: (timed(*given)[0], 0.0))
+
+
+@pytest.fixture
+def traffic():
+    """The emulator's count of bytes that were copied or pinned."""
+    from gpu_emulator import memory
+
+    memory.traffic.clear()
+    return memory.traffic

@@ -10,6 +10,8 @@ import numpy as np
 import psutil
 import zarr
 
+import gpuflow
+
 
 def random_frames(shape=(40, 6, 10), dtype="uint16", high=20, seed=0):
     return np.random.default_rng(seed).integers(0, high, shape).astype(dtype)
@@ -69,3 +71,19 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "the awaited state never came"
         time.sleep(0.02)
     return outcome
+
+
+def write_bitshuffle(path, frames, chunks=None, name="entry/data/data", **options):
+    """HDF5 as Dectris detectors write it: bitshuffle-LZ4, by default a frame to a chunk."""
+    import h5py
+    import hdf5plugin
+
+    with h5py.File(path, "a") as file:
+        chunks = chunks or (1, *frames.shape[1:])
+        file.create_dataset(name, data=frames, chunks=chunks, **hdf5plugin.Bitshuffle(), **options)
+    return path
+
+
+def ingested(path, frames, chunks):
+    gpuflow.ingest(frames, path, chunks=chunks, workers=0, quiet=True)
+    return path

@@ -50,6 +50,21 @@ class Hungry(SumJob):
 
 
 @pytest.mark.emulator
+def test_a_launch_that_finds_no_memory_gets_smaller_batches(store, tmp_path, monkeypatch):
+    from cupy.cuda import driver
+
+    start = Hungry.start
+
+    def failing_while_large(self, parts, context):
+        if context.batch_steps > 4:
+            raise driver.CUDADriverError(2)
+        return start(self, parts, context)
+
+    monkeypatch.setattr(Hungry, "start", failing_while_large)
+    assert_total(run(Hungry(store), tmp_path / "out", device="gpu"), FRAMES)
+
+
+@pytest.mark.emulator
 def test_a_gpu_out_of_memory_gets_smaller_batches(store, tmp_path, monkeypatch):
     monkeypatch.setenv("GPU_EMULATOR_MEMORY", str(900 << 10))
     with pytest.raises(GpuMemoryError, match=r"even for the smallest batch.*--device cpu"):

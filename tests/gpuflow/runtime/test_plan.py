@@ -5,6 +5,7 @@ import pytest
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from zarr.codecs import BloscCodec
 
 import gpuflow
 from gpuflow.jobs.histogram.counting import HistogramJob
@@ -57,6 +58,24 @@ def test_a_small_gpu_gets_fewer_pixels(tmp_path):
     plan = make_plan(job_on_empty_store(tmp_path), gpu, [])
     assert len(plan.bundles) == 2
     assert 0 < sum(plan.gpu_memory.values()) <= 0.9 * gpu.gpu_memory
+
+
+def test_a_gpu_that_decodes_gets_long_tasks_and_chunks_enough_for_its_kernels(tmp_path):
+    shape, chunks = (2_000_000, 400, 400), (50, 400, 400)
+    zarr.create_array(
+        tmp_path / "lz4",
+        shape=shape,
+        dtype="u2",
+        chunks=chunks,
+        compressors=BloscCodec(cname="lz4"),
+    )
+    job = HistogramJob(select(tmp_path / "lz4"), Axis(1000, 0, 1000), np.dtype("uint32"))
+    gpu = Resources("gpu", ["card"], threads=16, host_memory=128 * GIB, gpu_memory=78 * GIB)
+    (bundle,) = make_plan(job, gpu, []).bundles
+    setting = bundle.setting
+    assert (setting.decodes_on_gpu, setting.batch_steps, setting.readers) == (True, 16, 3)
+    assert (setting.writers, len(bundle.leaves)) == (16, 1)
+    assert make_plan(job_on_empty_store(tmp_path, shape[0]), gpu, []).n_tasks == 16
 
 
 def test_a_100_tb_store_plans_to_a_modest_graph(tmp_path):

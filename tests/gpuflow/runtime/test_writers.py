@@ -5,13 +5,15 @@ import time
 
 import numpy as np
 import pytest
+import zarr
 
 import gpuflow
 from gpuflow.runtime import FrameMap, Memory, Output, ResultStore, run
 from gpuflow.runtime.plan import make_plan
 from gpuflow.runtime.resources import Resources
 from gpuflow.runtime.writers import WriteBehind
-from tests.gpuflow.helpers import random_frames
+from gpukernels.device.host_buffers import HostBuffers
+from tests.gpuflow.helpers import files_under, random_frames
 
 FRAMES = random_frames((16, 6, 10)) + 1
 
@@ -82,7 +84,7 @@ def test_writes_to_one_place_keep_their_order_and_can_be_read(tmp_path, monkeypa
         write(self, name, region, values)
 
     monkeypatch.setattr(ResultStore, "write", the_first_is_slow)
-    with WriteBehind(store, writers=3, largest=8) as result:
+    with WriteBehind(store, writers=3, largest=8, buffers=HostBuffers()) as result:
         for place, value in ((0, 1), (0, 2), (1, 1)):
             result.write("a", (slice(place, place + 1),), np.array([value]))
         assert result.read("a").tolist() == [2, 1]
@@ -90,10 +92,72 @@ def test_writes_to_one_place_keep_their_order_and_can_be_read(tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     ("threads", "spare_bytes", "writers"),
-    [(1, 10**6, 0), (3, 10**6, 3), (64, 10**6, 4), (3, 1000, 2), (3, 100, 0)],
+    [(1, 10**6, 0), (3, 10**6, 3), (64, 10**6, 64), (3, 1000, 2), (3, 100, 0)],
 )
 def test_writers_take_only_the_memory_that_is_spare(threads, spare_bytes, writers):
+    job = Double()
+    job.source.parallel = False  # so that no memory goes to reading ahead
     resources = Resources("cpu", ["CPU"], threads, int(((400 << 20) + spare_bytes) / 0.8))
-    plan = make_plan(Double(), resources, ())
+    plan = make_plan(job, resources, ())
     assert plan.bundles[0].setting.writers == writers
-    assert plan.host_memory.get("chunks being written", 0) == writers * 4 * FRAMES[0].nbytes
+    writing = sum(size for purpose, size in plan.host_memory.items() if "chunks" in purpose)
+    assert writing == (3 * writers + 1 if writers else 0) * FRAMES[0].nbytes
+
+
+def test_only_a_single_chunk_that_is_handed_over_is_not_copied(tmp_path, monkeypatch):
+    store, values, shared = ResultStore(tmp_path / "out"), np.arange(2), []
+    store.create({})
+    store.add([Output("a", ("x",), (2,), "int64", (1,))])
+    monkeypatch.setattr(
+        ResultStore, "write", lambda *a: shared.append(np.shares_memory(a[3], values))
+    )
+    with WriteBehind(store, writers=1, largest=8, buffers=HostBuffers()) as result:
+        result.write("a", (slice(0, 1),), values[:1])
+        result.write("a", (slice(0, 1),), values[:1], copy=False)
+        result.write("a", (slice(0, 2),), values, copy=False)
+    assert shared == [False, True, False, False]
+
+
+def test_the_chunks_of_one_write_go_to_all_threads(tmp_path, monkeypatch):
+    store, write = ResultStore(tmp_path / "out"), ResultStore.write
+    store.create({})
+    store.add([Output("a", ("x",), (6,), "int64", (1,))])
+    all_six = threading.Barrier(6, timeout=60)
+    monkeypatch.setattr(ResultStore, "write", lambda *given: (all_six.wait(), write(*given)))
+    with WriteBehind(store, writers=6, largest=8, buffers=HostBuffers()) as result:
+        result.write("a", (), np.arange(6))
+        assert result.read("a").tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("writers", [0, 2])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "float32", "uint64", "complex128"])
+def test_the_files_are_those_that_zarr_would_write(tmp_path, dtype, writers):
+    values = random_frames((7, 50, 33), dtype)
+    writes = [
+        ("a", np.s_[:4,], values[:4]),
+        ("a", np.s_[4:7, 0:40], np.asfortranarray(values[4:, :40])),
+        ("a", np.s_[4:, 40:99, :], values[4:, 40:].astype(values.dtype.newbyteorder())),
+        ("a", np.s_[1:2, 3:9], values[:1, :6]),  # part of a chunk
+        ("a", np.s_[2:4,], 1),  # broadcast
+        ("a", np.s_[0:2,], np.zeros((2, 50, 33), "int8")),
+        ("scalar", (), values[0, 0, 0]),
+    ]
+    outputs = [
+        Output("a", ("z", "y", "x"), values.shape, dtype, (2, 20, 33)),
+        Output("scalar", (), (), dtype, ()),
+    ]
+    ours, theirs = ResultStore(tmp_path / "ours"), ResultStore(tmp_path / "theirs")
+    for store in (ours, theirs):
+        store.create({})
+        store.add(outputs)
+    with WriteBehind(ours, writers, 10**6, HostBuffers()) as result:
+        for name, region, given in writes:
+            result.write(name, region, given)
+            array = zarr.open_array(tmp_path / "theirs" / name)
+            array.with_config({"write_empty_chunks": True})[region] = given
+        result.flush()
+
+    def contents(folder):
+        return {path.relative_to(folder): file[0] for path, file in files_under(folder).items()}
+
+    assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")

@@ -94,6 +94,10 @@ def _provenance(attributes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     devices = ", ".join(f"{n} x {name}" for name, n in Counter(attributes["devices"]).items())
     fallback = attributes["cpu_fallback"]
     yield "Devices", f"{devices}, as {fallback}" if fallback else devices
+    for each in attributes.get("decoders", ()):
+        place = "GPU" if each["decoder"] == "gpu" else "host"
+        ratio = "" if each["speed_up"] is None else f" ({each['speed_up']:.3g}x the host's speed)"
+        yield "Decoding", f"{each['stage']}: on the {place}, as {each['reason']}{ratio}"
     work = ("units", "units_reused", "tasks", "merge_levels")
     yield "Work", _pairs({name: attributes[name] for name in work})
     spent = attributes["task_seconds"].items()

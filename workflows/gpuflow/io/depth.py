@@ -1,13 +1,15 @@
 """Raw depth frames as heights above the floor."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
 
-from gpuflow.io.source import CHUNK_BYTES, Source
+from gpuflow.io.source import CHUNK_BYTES, Region, Source
 from gpukernels.device.arrays import HostArray
+
+Fetch = Callable[[Region], HostArray]
 
 _PLANE_POINTS = 20_000
 _PLANE_ROUNDS = 12
@@ -49,10 +51,12 @@ class Conversion:
             np.copyto(values, np.nan, where=~self.mask)
         return values
 
-    def stream(self, source: Source, frames: range) -> Iterator[HostArray]:
-        """Converted frames, one at a time."""
+    def stream(
+        self, source: Source, frames: range, fetch: Fetch | None = None
+    ) -> Iterator[HostArray]:
+        """Converted frames, one at a time. `fetch` stands in for the source's own."""
         for run in runs(source, frames):
-            yield from map(self, source.fetch((slice(run.start, run.stop),)))
+            yield from map(self, (fetch or source.fetch)((slice(run.start, run.stop),)))
 
 
 def run_length(source: Source) -> int:

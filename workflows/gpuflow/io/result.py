@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import zarr
 from numpy.typing import DTypeLike, NDArray
-from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import WrapperStore
 
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError, ResultConflictError
-from gpuflow.io.paths import PathLike, absolute, filesystem, version_of
+from gpuflow.io.chunk_files import CODECS, cells, write_chunk
+from gpuflow.io.paths import PathLike, absolute, filesystem, is_local, version_of
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.source import CHUNK_BYTES, Region
 from gpukernels._stopwatch import timed
+from gpukernels.device.arrays import Array, to_host
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -158,7 +159,7 @@ class ResultStore:
                 shape=tuple(map(int, output.shape)),
                 dtype=np.dtype(output.dtype),
                 chunks=tuple(max(1, int(size)) for size in output.chunks),
-                compressors=[BloscCodec(cname="lz4", shuffle="bitshuffle"), Crc32cCodec()],
+                compressors=CODECS,
                 dimension_names=output.dims,
                 attributes={"creator": CREATOR, **as_json(output.attrs)},
                 overwrite=True,
@@ -171,11 +172,20 @@ class ResultStore:
         with _consolidating():
             zarr.consolidate_metadata(self.location)
 
-    def write(self, name: str, region: Region, values: NDArray[Any]) -> None:
-        """Write whole chunks of one array. Axes that `region` leaves out are taken whole."""
+    def write(self, name: str, region: Region, values: Array, *, copy: bool = True) -> None:
+        """Write whole chunks of one array. Axes that `region` leaves out are taken whole.
+
+        `values`, NumPy's or CuPy's, may be reused at once. ``copy=False`` promises that they never
+        change, which spares a task's writers a copy.
+        """
         with timed("writing"):
             self.require_claim()
-            self.array(name, mode="r+").with_config(_KEEP_EMPTY_CHUNKS)[region] = values
+            array, values = self.array(name, mode="r+"), to_host(values)
+            chunks = cells(array, region, values.shape) if is_local(self.location) else None
+            if chunks is None:
+                array.with_config(_KEEP_EMPTY_CHUNKS)[region] = values
+            for cell in chunks or ():
+                write_chunk(f"{self.location}/{name}", array, cell, values)
 
     def require_claim(self) -> None:
         """Stop a task that has outlived its run from writing into the work of the next."""

@@ -1,7 +1,7 @@
 """Run the stages of a workflow on the workers that were found for it."""
 
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source
 from gpuflow.runtime import stamps
 from gpuflow.runtime.destination import Destination
+from gpuflow.runtime.equipment import Choice, Statement
 from gpuflow.runtime.executors import Executor, InProcess, OnCluster
 from gpuflow.runtime.fitness import is_visible
 from gpuflow.runtime.interruption import Interruption
@@ -44,6 +45,8 @@ class Account:
     tasks: int = 0
     merge_levels: int = 0
     task_seconds: Counter[str] = field(default_factory=Counter)
+    decoded_bytes: Counter[str] = field(default_factory=Counter)
+    decoders: list[dict[str, Any]] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -117,7 +120,7 @@ class Conductor:
         with self._interruption.diverted_to(executor.request_stop), executor:
             _require_current(job, marks, executor)
             stored = self._execute(job, plan, marks, executor) if plan.bundles else []
-            self.account.task_seconds.update(executor.seconds())
+            self._book(job, executor.statements())
 
         account = self.account
         account.units += plan.n_units
@@ -128,6 +131,29 @@ class Conductor:
         for message in job.finish(stage.store):
             self.warn(message)
         return stage.store
+
+    def _book(self, job: Job, statements: Sequence[Statement]) -> None:
+        alike: defaultdict[Choice, list[float | None]] = defaultdict(list)
+        for statement in statements:
+            self.account.task_seconds.update(statement.seconds)
+            self.account.decoded_bytes.update(statement.decoded_bytes)
+            if choice := statement.choice:
+                alike[choice._replace(speed_up=None)].append(choice.speed_up)
+        if refusal := next(filter(None, (each.pin_refusal for each in statements)), None):
+            self.warn(refusal)
+        for choice, speed_ups in alike.items():
+            timed = [round(speed_up, 2) for speed_up in speed_ups if speed_up is not None]
+            self.account.decoders.append(
+                {
+                    "stage": job.name,
+                    "decoder": choice.decoder,
+                    "workers": len(speed_ups),
+                    "reason": choice.reason,
+                    "speed_up": min(timed, default=None),
+                }
+            )
+            if choice.is_fault:
+                self.warn(f"Frames were decoded on the host, because {choice.reason}.")
 
     def _executor(self, job: Job, stage: Stage) -> Executor:
         client = self._workers.client
@@ -155,7 +181,10 @@ class Conductor:
         self._progress.begin(job.name, job.item, total, reused)
         stored = None
         try:
-            handles = [executor.submit("store", executor.reduce(bundle)) for bundle in plan.bundles]
+            handles = [
+                executor.submit("store", executor.reduce(bundle), bundle.setting.writers)
+                for bundle in plan.bundles
+            ]
             stored = executor.gather(handles)
         finally:
             self._progress.end(complete=stored is not None)

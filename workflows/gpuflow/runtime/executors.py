@@ -5,8 +5,8 @@ import time
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial, reduce
 from typing import Any, Protocol, Self
 
@@ -14,6 +14,7 @@ from distributed import Client, Future, KilledWorker, span
 
 from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.runtime import worker
+from gpuflow.runtime.equipment import Statement
 from gpuflow.runtime.fitness import Requirements
 from gpuflow.runtime.partials import reduce_as_tree
 from gpuflow.runtime.plan import Bundle
@@ -48,8 +49,8 @@ class Executor(Protocol):
     def gather(self, handles: Sequence[Any]) -> list[Any]:
         """Wait for small results."""
 
-    def seconds(self) -> Mapping[str, float]:
-        """The time that tasks have spent, by activity."""
+    def statements(self) -> list[Statement]:
+        """What each worker has done."""
 
     def request_stop(self) -> None:
         """Make tasks save their work and raise `StoppedError`. Safe in a signal handler."""
@@ -80,9 +81,9 @@ class InProcess:
         """The results are at hand."""
         return list(handles)
 
-    def seconds(self) -> Mapping[str, float]:
-        """This process's stopwatch."""
-        return self._tasks.stopwatch.seconds
+    def statements(self) -> list[Statement]:
+        """This process is the only worker."""
+        return [self._tasks.statement()]
 
     def request_stop(self) -> None:
         """Stop at the next batch."""
@@ -92,8 +93,9 @@ class InProcess:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is not None:
-            self._tasks.save_waiting()
+        with closing(self._tasks):
+            if kind is not None:
+                self._tasks.save_waiting()
 
 
 class OnCluster:
@@ -183,12 +185,9 @@ class OnCluster:
         self._wait_until(lambda: not self._running)
         return list(self._client.gather(list(handles)))
 
-    def seconds(self) -> Mapping[str, float]:
-        """Summed over the workers that are still there."""
-        total: Counter[str] = Counter()
-        for spent in self._ask(worker.seconds).values():
-            total.update(spent)
-        return total
+    def statements(self) -> list[Statement]:
+        """Of the workers that are still there."""
+        return list(self._ask(worker.statement).values())
 
     def request_stop(self) -> None:
         """The next wait raises, and leaving the block then winds the workers down."""

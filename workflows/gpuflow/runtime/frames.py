@@ -1,21 +1,25 @@
 """Work units and streaming for jobs that go through a stack of frames."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle, pairwise
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
 from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpuflow.io.result import Output
 from gpuflow.io.source import COPIES_IN_CODECS, Region, Source, Stamp
-from gpuflow.runtime.job import Context, Job, Load, Setting, Units
-from gpukernels.device import Workspace
+from gpuflow.runtime.feed import Feed, cut, frames_per_read
+from gpuflow.runtime.job import Context, Demand, Job, Load, Setting, Units
+from gpukernels._arithmetic import ceil_div
+from gpukernels.device.arrays import Array
 
-# Smaller reads spend more time in Python than in the codec.
-_MIN_READ_BYTES = 4 << 20
+#: A batch that gives the GPU's decoder enough chunks for a launch.
+GPU_DECODING_BYTES = 256 << 20
+# While some batches are read, one crosses the link and one is decoded.
+_BATCHES_ON_THE_GPU = 2
 
 
 class FrameJob(Job):
@@ -32,7 +36,14 @@ class FrameJob(Job):
         Rows and columns per tile. By default, the whole frame.
     band_rows
         Rows per band. By default, the whole tile.
+
+    Attributes
+    ----------
+    takes_gpu_frames
+        True if a batch may be a CuPy array. Frames that the GPU has decoded then stay there.
     """
+
+    takes_gpu_frames = False
 
     def __init__(
         self,
@@ -48,10 +59,10 @@ class FrameJob(Job):
         tile_rows, tile_cols = tile or (n_rows, n_cols)
         self._bands: list[tuple[slice, slice]] = []
         self._groups: list[range] = []
-        for rows in _cut(0, n_rows, tile_rows):
-            for cols in _cut(0, n_cols, tile_cols):
+        for rows in cut(0, n_rows, tile_rows):
+            for cols in cut(0, n_cols, tile_cols):
                 first = len(self._bands)
-                bands = _cut(rows.start, rows.stop, band_rows or tile_rows)
+                bands = cut(rows.start, rows.stop, band_rows or tile_rows)
                 self._bands += [(band, cols) for band in bands]
                 self._groups.append(range(first, len(self._bands)))
 
@@ -62,7 +73,7 @@ class FrameJob(Job):
 
     def frame_shape(self, parts: range) -> tuple[int, ...]:
         """The shape of one frame of a batch."""
-        return (*(cut.stop - cut.start for cut in self.pixels(parts)), *self.source.shape[3:])
+        return (*(side.stop - side.start for side in self.pixels(parts)), *self.source.shape[3:])
 
     def region(self, parts: range, steps: range) -> Region:
         """Where these units lie in the source."""
@@ -89,14 +100,36 @@ class FrameJob(Job):
 
     def reading_memory(self, parts: range, setting: Setting) -> dict[str, int]:
         """The host memory that `reader` needs, for a subclass's `memory`."""
-        frames = min(self._frames_per_read(parts), self.batch_frames(setting))
-        reads = min(setting.threads, -(-self.batch_frames(setting) // frames))
-        extent = zip((frames, *self.frame_shape(parts)), self.source.chunks, strict=True)
-        decoded = prod(-(-n // chunk) * chunk for n, chunk in extent) * self.source.dtype.itemsize
+        pinned = " (pinned)" if setting.backend == "gpu" else ""
         return {
-            "two batches of frames": 2 * self.batch_frames(setting) * self.frame_bytes(parts),
-            "decoding": reads * COPIES_IN_CODECS * decoded,
+            f"two batches of frames{pinned}": 2 * self._batch_bytes(parts, setting),
+            "decoding": self._decoding_bytes(parts, replace(setting, readers=1)),
         }
+
+    def frame_demand(self, parts: range, setting: Setting) -> Demand:
+        """For the runtime: enough batches at a time to keep a chunk in flight for each thread."""
+        # A subclass's own reader is promised one call at a time, and gets NumPy arrays from ours.
+        is_ours = type(self).reader is FrameJob.reader
+        useful = ceil_div(setting.threads, self._reads_per_batch(parts, setting))
+        if setting.decodes_on_gpu:
+            useful += _BATCHES_ON_THE_GPU
+        ahead = {}
+        if setting.readers > 1:
+            pinned = " (pinned)" if setting.backend == "gpu" else ""
+            alone = self._decoding_bytes(parts, replace(setting, readers=1))
+            ahead[f"further batches{pinned}"] = (setting.readers - 1) * self._batch_bytes(
+                parts, setting
+            )
+            if further := self._decoding_bytes(parts, setting) - alone:
+                ahead["decoding further batches"] = further
+        return Demand(
+            shape=(self.batch_frames(setting), *self.frame_shape(parts)),
+            slots=setting.readers + 1,
+            takes_gpu_frames=self.takes_gpu_frames and is_ours,
+            useful_readers=useful if is_ours and self.source.parallel else 1,
+            ahead=ahead,
+            counts_buffers=True,
+        )
 
     def units(self) -> Units:
         """Every band, for every run of frames."""
@@ -113,39 +146,42 @@ class FrameJob(Job):
         share = prod(self.frame_shape(parts)) / prod(self.source.shape[1:])
         return Load(n_frames * share, n_frames * self.frame_bytes(self.units().group_of(parts)))
 
-    def reader(self, parts: range, context: Context) -> Callable[[range], NDArray[Any]]:
-        """Decode chunks side by side into two buffers in turn, pinned if a GPU will take them."""
-        allocate: Callable[..., NDArray[Any]] = np.empty
-        if context.backend == "gpu":
-            allocate = context.resources.enter_context(Workspace()).pinned_empty
-        shape = (self.batch_frames(context), *self.frame_shape(parts))
-        buffers = cycle(allocate(shape, self.source.dtype) for _ in range(2))  # made when needed
-        pool = ThreadPoolExecutor(context.threads, thread_name_prefix="gpuflow-decode")
-        context.resources.enter_context(pool)
-        per_read = self._frames_per_read(parts)
+    def reader(self, parts: range, context: Context) -> Callable[[range], Any]:
+        """Decode chunks side by side, into buffers that are used in turn."""
+        demand = self.frame_demand(parts, context)
+        feed = Feed(self.source, demand, context)
+        return BatchReader(feed, partial(self.region, parts), demand.slots)
 
-        def read(steps: range) -> NDArray[Any]:
-            frames, *pixels = self.region(parts, steps)
-            batch = next(buffers)[: frames.stop - frames.start]
+    def _batch_bytes(self, parts: range, setting: Setting) -> int:
+        return self.batch_frames(setting) * self.frame_bytes(parts)
 
-            def read_piece(piece: slice) -> None:
-                place = batch[piece.start - frames.start : piece.stop - frames.start]
-                self.source.read((piece, *pixels), place)
+    def _reads_per_batch(self, parts: range, setting: Setting) -> int:
+        per_read = frames_per_read(self.source, self.frame_shape(parts))
+        return ceil_div(self.batch_frames(setting), per_read)
 
-            if self.source.parallel:
-                list(pool.map(read_piece, _cut(frames.start, frames.stop, per_read)))
-            else:
-                read_piece(frames)
-            return batch
-
-        return read
-
-    def _frames_per_read(self, parts: range) -> int:
-        chunk = self.source.chunks[0]
-        return chunk * max(1, _MIN_READ_BYTES // (chunk * self.frame_bytes(parts)))
+    def _decoding_bytes(self, parts: range, setting: Setting) -> int:
+        frame = self.frame_shape(parts)
+        frames = min(frames_per_read(self.source, frame), self.batch_frames(setting))
+        extent = zip((frames, *frame), self.source.chunks, strict=True)
+        decoded = prod(ceil_div(n, chunk) * chunk for n, chunk in extent)
+        reads = min(setting.threads, setting.readers * self._reads_per_batch(parts, setting))
+        return reads * COPIES_IN_CODECS * decoded * self.source.dtype.itemsize
 
 
-def _cut(start: int, stop: int, size: int) -> list[slice]:
-    """Cut `start` to `stop` at the multiples of `size`."""
-    borders = [start, *range(start - start % size + size, stop, size), stop]
-    return [slice(*pair) for pair in pairwise(borders)]
+class BatchReader:
+    """Reads batches into the slots of a feed in turn."""
+
+    def __init__(self, feed: Feed, region: Callable[[range], Region], slots: int) -> None:
+        self._feed, self._region = feed, region
+        self._slots = cycle(range(slots))
+        self._claimed: dict[range, int] = {}
+
+    def claim(self, steps: range) -> None:
+        """Give a batch its slot ahead of the read, in the thread that used the slot's last."""
+        self._claimed[steps] = slot = next(self._slots)
+        self._feed.release(slot)
+
+    def __call__(self, steps: range) -> Array:
+        """Read a batch."""
+        slot = self._claimed.pop(steps) if steps in self._claimed else next(self._slots)
+        return self._feed.read(slot, self._region(steps))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source, Stamp
+from gpuflow.runtime.equipment import Equipment
 from gpuflow.runtime.workflow import Stages, Workflow
 from gpukernels.device import Backend
 
@@ -62,7 +63,11 @@ class Setting:
     gpu_share
         Halved each time the GPU runs out of memory. Scale batches on the device by it.
     writers
-        Threads that the runtime stores a map's output with. Their memory is not the job's.
+        Threads that the runtime stores output with. Their memory is not the job's.
+    readers
+        Batches that are read at the same time. Only the first is in the job's memory.
+    decodes_on_gpu
+        Whether there is room to try the GPU's decoder on the source.
     """
 
     backend: Backend
@@ -70,6 +75,8 @@ class Setting:
     batch_steps: int
     gpu_share: float = field(default=1.0, kw_only=True)
     writers: int = field(default=0, kw_only=True)
+    readers: int = field(default=1, kw_only=True)
+    decodes_on_gpu: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -84,11 +91,14 @@ class Context(Setting):
         Closed when the task ends.
     saved
         For a `Job.sequential` job that resumes: the snapshot to continue from.
+    equipment
+        What the runtime keeps on this worker between tasks.
     """
 
     result: ResultStore
     resources: ExitStack
     saved: Sequence[Arrays] | None = None
+    equipment: Equipment = field(default_factory=Equipment, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,32 @@ class Memory:
     host: Mapping[str, int] = field(default_factory=dict)
     gpu: Mapping[str, int] = field(default_factory=dict)
     partial: int = 0
+
+
+@dataclass(frozen=True)
+class Demand:
+    """How a task reads its source's frames through a `Feed`.
+
+    Attributes
+    ----------
+    shape, slots
+        The largest region, and how many regions are held at once.
+    takes_gpu_frames
+        Whether frames that were decoded on the GPU may stay there.
+    useful_readers
+        How many batches to read at the same time, memory permitting.
+    ahead
+        The host memory that readers beyond the first take, by purpose.
+    counts_buffers
+        Whether the job's memory and `ahead` include a region for each slot.
+    """
+
+    shape: tuple[int, ...]
+    slots: int = 1
+    takes_gpu_frames: bool = False
+    useful_readers: int = 1
+    ahead: Mapping[str, int] = field(default_factory=dict)
+    counts_buffers: bool = False
 
 
 class Accumulator(Protocol):
@@ -164,6 +200,10 @@ class Job(Workflow):
     def batch_steps(self, parts: range, backend: Backend) -> int:
         """How many steps to read and add at a time, memory permitting."""
         return 1
+
+    def frame_demand(self, parts: range, setting: Setting) -> Demand | None:
+        """For the runtime: what the job asks of a `Feed`, if it uses one."""
+        return None
 
     @abstractmethod
     def reader(self, parts: range, context: Context) -> Callable[[range], Any]:

@@ -1,6 +1,7 @@
 """Divide a job's units into tasks that fit the workers."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
@@ -9,12 +10,14 @@ from itertools import pairwise
 from dask.utils import format_bytes
 
 from gpuflow.errors import PlanError
+from gpuflow.runtime.feed import feeding_memory
 from gpuflow.runtime.job import Job, Memory, Setting
 from gpuflow.runtime.ledger import Record
 from gpuflow.runtime.partials import reduce_as_tree
 from gpuflow.runtime.resources import Resources, counted
 from gpuflow.runtime.workflow import Workflow
-from gpuflow.runtime.writers import COPIES_PER_WRITER, MOST_WRITERS, largest_chunk
+from gpuflow.runtime.writers import largest_chunk, writing_memory
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 
 _PYTHON_BYTES = {"cpu": 400 << 20, "gpu": 1000 << 20}
@@ -25,6 +28,8 @@ _USABLE_GPU_SHARE = 0.9
 # A merge moves a whole partial between workers, so a task reads many times that much.
 INPUT_PER_PARTIAL = 64
 _MIN_TASK_BYTES = 4 << 30
+# A GPU that decodes gets through both of those in less time than a merge takes.
+_LONGER_IF_THE_GPU_DECODES = 16
 _TASK_CPU_SECONDS = {"cpu": 120, "gpu": 2400}
 _MERGED_BYTES_PER_SECOND = 5e6
 _MOST_ROUNDS = 256
@@ -142,6 +147,8 @@ def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan
         n_left = sum(map(len, gaps))
         n_bytes = sum(job.load(parts, gap).nbytes for gap in gaps)
         seconds = cpu_seconds * len(parts) * n_left / max(1, len(units))
+        if setting.decodes_on_gpu:
+            n_bytes //= _LONGER_IF_THE_GPU_DECODES
         n_tasks = _task_count(n_bytes, seconds, memory.partial, resources, len(pieces))
         for gap in gaps:
             leaves += _split(gap, round(n_tasks * len(gap) / n_left))
@@ -198,7 +205,11 @@ def _description(workflow: Workflow) -> str:
 
 
 class _Fitter:
-    """Drops writers, then shortens batches, and splits a group only if it still cannot fit."""
+    """Fits a task to the memory of a worker.
+
+    It gives up readers and writers, then the length of batches, then the GPU's decoder, and
+    splits a group only if it still cannot fit.
+    """
 
     def __init__(self, job: Job, resources: Resources, merging: bool) -> None:
         self._job, self._resources, self._merging = job, resources, merging
@@ -213,22 +224,46 @@ class _Fitter:
         return _split(parts, -(-len(parts) // size))
 
     def setting(self, parts: range, n_steps: int) -> Setting:
+        setting = self._setting(1)
+        if self._backend == "gpu" and self._job.source.packing:
+            decoding = replace(setting, decodes_on_gpu=True)
+            if self._job.frame_demand(parts, decoding) and not self._shortage(parts, decoding):
+                setting = decoding
         wanted = min(self._job.batch_steps(parts, self._backend), n_steps)
-        longest = _largest(wanted, lambda n: not self._shortage(parts, self._setting(n)))
-        setting = self._setting(max(1, longest))
-        most = min(setting.threads, MOST_WRITERS) if setting.threads > 1 and self._chunk else 0
-        writers = _largest(most, lambda n: not self._shortage(parts, replace(setting, writers=n)))
-        return replace(setting, writers=writers)
+        longest = _largest(
+            wanted, lambda n: not self._shortage(parts, replace(setting, batch_steps=n))
+        )
+        return self._with_helpers(parts, replace(setting, batch_steps=max(1, longest)), n_steps)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         needs = self._job.memory(parts, setting)
-        host = dict(needs.host)
+        host, gpu = Counter(needs.host), Counter(needs.gpu)
+        if demand := self._job.frame_demand(parts, setting):
+            feeding = feeding_memory(self._job.source, demand, setting)
+            host.update(feeding.host)
+            gpu.update(feeding.gpu)
         if self._merging and needs.partial:
             host["partial results to merge"] = _fan_in(needs.partial) * needs.partial
-        if setting.writers:
-            host["chunks being written"] = setting.writers * COPIES_PER_WRITER * self._chunk
+        host.update(writing_memory(setting, self._chunk))
         host["Python and libraries"] = _PYTHON_BYTES[self._resources.backend]
-        return Memory(host, needs.gpu, needs.partial)
+        return Memory(dict(host), dict(gpu), needs.partial)
+
+    def _with_helpers(self, parts: range, setting: Setting, n_steps: int) -> Setting:
+        """Add readers and writers in step, since either may be what limits the job."""
+        demand = self._job.frame_demand(parts, setting)
+        readers = min(
+            demand.useful_readers if demand else 1, ceil_div(n_steps, setting.batch_steps)
+        )
+        # On one core, a writer only takes turns with the kernel.
+        has_spare_time = setting.threads > 1 or self._backend == "gpu"
+        writers = setting.threads if self._chunk and has_spare_time else 0
+
+        def with_up_to(n: int) -> Setting:
+            return replace(setting, readers=max(1, min(n, readers)), writers=min(n, writers))
+
+        return with_up_to(
+            _largest(max(readers, writers), lambda n: not self._shortage(parts, with_up_to(n)))
+        )
 
     def _setting(self, batch_steps: int) -> Setting:
         return Setting(self._backend, self._resources.threads, batch_steps)

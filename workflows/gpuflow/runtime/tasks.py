@@ -4,20 +4,24 @@ import gc
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpuflow.io.result import ResultStore
 from gpuflow.runtime import partials, stamps
+from gpuflow.runtime.equipment import Equipment, Statement
+from gpuflow.runtime.frames import BatchReader
 from gpuflow.runtime.job import Context, Job, Setting
 from gpuflow.runtime.ledger import Ledger, Record
 from gpuflow.runtime.partials import Partial
 from gpuflow.runtime.writers import WriteBehind, largest_chunk
 from gpukernels._stopwatch import Stopwatch, timed
 from gpukernels.device import GpuMemoryError
+from gpukernels.device.errors import is_out_of_memory
 
 #: What a task's time is booked to. Reading that overlaps with computing costs no time.
 ACTIVITIES = ("reading", "copying", "computing", "writing")
@@ -70,6 +74,7 @@ class Tasks:
         self._began = time.monotonic()
         self._unsaved: weakref.WeakSet[Partial] = weakref.WeakSet()
         self._is_abandoned = is_abandoned
+        self._equipment = Equipment()
         self.stop = threading.Event()
         self.stopwatch = Stopwatch()
         self.items_done = 0.0
@@ -80,8 +85,8 @@ class Tasks:
             try:
                 with self.stopwatch.timing("computing"):
                     return self._reduce(group, parts, setting, steps)
-            except MemoryError as error:  # CuPy's own is one too
-                if setting.backend != "gpu":
+            except Exception as error:
+                if setting.backend != "gpu" or not is_out_of_memory(error):
                     raise
                 if setting.gpu_share <= _SMALLEST_GPU_SHARE:
                     raise GpuMemoryError(
@@ -90,20 +95,22 @@ class Tasks:
                     ) from None
             gc.collect()  # The failed attempt's device arrays may be caught in cycles.
             fewer = max(1, min(setting.batch_steps, len(steps)) // 2)
-            setting = replace(setting, batch_steps=fewer, gpu_share=setting.gpu_share / 2)
+            share = setting.gpu_share / 2
+            setting = replace(setting, batch_steps=fewer, gpu_share=share, decodes_on_gpu=False)
 
     def merge(self, *adjacent: Partial) -> Partial:
         """Merge the partials of adjacent steps."""
         with self.stopwatch.timing("computing"):
             return self._keep(partials.merge(self._job, adjacent))
 
-    def store(self, partial: Partial) -> Stored:
+    def store(self, partial: Partial, writers: int) -> Stored:
         """Write parts that have been reduced over all steps."""
         if len(partial.steps) != self._n_steps:
             raise RuntimeError(f"Only steps {partial.steps} of {self._n_steps} reached the result.")
-        with self.stopwatch.timing("writing"):
+        with self.stopwatch.timing("writing"), self._writer(writers) as result:
             for part, arrays in zip(partial.parts, partial.arrays, strict=True):
-                self._job.write(part, arrays, self._result)
+                self._job.write(part, arrays, result)
+            result.flush()
             self._result.require_claim()
             mark = self._ledger.mark_stored(partial)
             partial.saved = True
@@ -121,6 +128,20 @@ class Tasks:
                 if not partial.saved:
                     self._save(partial)
 
+    def statement(self) -> Statement:
+        """What the tasks have done here."""
+        kept = self._equipment
+        seconds, decoded = dict(self.stopwatch.seconds), dict(kept.decoded_bytes)
+        return Statement(seconds, decoded, kept.choice, kept.buffers.pin_refusal)
+
+    def close(self, idle: AbstractContextManager[object] | None = None) -> None:
+        """Release what was kept for the next task, once `idle` is entered."""
+        with idle or nullcontext():
+            self._equipment.buffers.close()
+
+    def _writer(self, writers: int) -> WriteBehind:
+        return WriteBehind(self._result, writers, self._largest_chunk, self._equipment.buffers)
+
     def _reduce(self, group: range, parts: range, setting: Setting, steps: range) -> Partial:
         with timed("reading"):
             earlier = self._resume(group, parts, steps)
@@ -132,10 +153,14 @@ class Tasks:
         saved = earlier.arrays if earlier is not None and self._job.sequential else None
 
         with ExitStack() as resources:
-            result = resources.enter_context(
-                WriteBehind(self._result, setting.writers, self._largest_chunk)
+            result = resources.enter_context(self._writer(setting.writers))
+            context = Context(
+                **vars(setting),
+                result=result,
+                resources=resources,
+                saved=saved,
+                equipment=self._equipment,
             )
-            context = Context(**vars(setting), result=result, resources=resources, saved=saved)
             accumulator = self._job.start(parts, context)
             done, stamp, saved_up_to, saved_at = todo[:0], 0, todo.start, time.monotonic()
 
@@ -145,7 +170,6 @@ class Tasks:
                 return ours if earlier is None else partials.continued(self._job, earlier, ours)
 
             batches = self._read_ahead(group, parts, todo, context)
-            resources.callback(batches.close)
             while done != todo:
                 # Between batches the accumulator is whole, so a failed read loses nothing.
                 try:
@@ -192,21 +216,27 @@ class Tasks:
 
     def _read_ahead(
         self, group: range, parts: range, steps: range, context: Context
-    ) -> Generator[tuple[range, int, Any], None, None]:
+    ) -> Iterator[tuple[range, int, Any]]:
         read = self._job.reader(parts, context)
+        # Entered last, so its threads end before anything that they use is closed.
+        threads = ThreadPoolExecutor(context.readers, thread_name_prefix="gpuflow-read")
+        context.resources.enter_context(threads)
 
-        def fetch(start: int) -> tuple[range, int, Any]:
-            batch = range(start, min(start + context.batch_steps, steps.stop))
+        def fetch(batch: range) -> tuple[range, int, Any]:
             # Stamped first: a change during the read then shows as a mismatch later.
             return batch, self.audit(group, batch), read(batch)
 
-        with ThreadPoolExecutor(1, thread_name_prefix="gpuflow-read") as thread:
-            coming = thread.submit(fetch, steps.start)
-            for start in steps[context.batch_steps :: context.batch_steps]:
-                ready = coming.result()
-                coming = thread.submit(fetch, start)
+        coming: deque[Future[tuple[range, int, Any]]] = deque()
+        for start in steps[:: context.batch_steps]:
+            ready = coming.popleft().result() if len(coming) == context.readers else None
+            batch = range(start, min(start + context.batch_steps, steps.stop))
+            if isinstance(read, BatchReader):
+                read.claim(batch)
+            coming.append(threads.submit(fetch, batch))
+            if ready is not None:
                 yield ready
-            yield coming.result()
+        while coming:
+            yield coming.popleft().result()
 
     def _progress(self, parts: range, steps: range) -> None:
         self._report(progress_key(parts, steps), self._job.load(parts, steps).items)

@@ -17,9 +17,11 @@ from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 from distributed.core import Status
 
 from gpuflow.errors import GpuflowError
+from gpuflow.runtime.equipment import Statement
 from gpuflow.runtime.fitness import Requirements
 from gpuflow.runtime.tasks import ACTIVITIES, Assignment, StoppedError, Tasks
-from gpukernels.device import GpuUnavailableError, find_gpus, probe_gpu
+from gpukernels.device import GpuUnavailableError, find_gpus
+from gpukernels.device.probe import raise_if_the_gpu_is_lost
 
 _SECONDS_TO_DIE = 10
 _SLOT = "gpuflow"
@@ -73,6 +75,8 @@ class RunPlugin(WorkerPlugin):
         self.tasks.stop.set()
         if worker.status == Status.closing:  # Its nanny or its scheduler was told to end.
             await asyncio.to_thread(self.wind_down)
+        # Not awaited: an abandoned task may take a while over its last batch.
+        threading.Thread(target=self.tasks.close, args=[self._busy], daemon=True).start()
         for name, metric in self._metrics.items():
             if worker.metrics.get(name) is metric:
                 del worker.metrics[name]
@@ -119,10 +123,9 @@ class RunPlugin(WorkerPlugin):
             self._tell("unfit", worker.address, problem)
 
     def _leave_if_the_gpu_is_lost(self) -> None:
-        """After a fault such as an illegal address, every CUDA call in this process fails."""
         try:
             if self._requirements.backend == "gpu":
-                probe_gpu()
+                raise_if_the_gpu_is_lost()
         except GpuUnavailableError as error:
             self.tasks.save_waiting(self._busy)
             self._leave(str(error))
@@ -192,9 +195,9 @@ def problem(dask_worker: Worker, run: str) -> str | None:
     return _plugin(dask_worker, run).problem
 
 
-def seconds(dask_worker: Worker, run: str) -> dict[str, float]:
-    """For `Client.run`: what this worker has spent its time on."""
-    return dict(_plugin(dask_worker, run).tasks.stopwatch.seconds)
+def statement(dask_worker: Worker, run: str) -> Statement:
+    """For `Client.run`: what this worker has done."""
+    return _plugin(dask_worker, run).tasks.statement()
 
 
 def _plugin(worker: Worker, run: str) -> RunPlugin:

@@ -54,6 +54,11 @@ class ndarray:
             return ascontiguousarray(self).reshape(*shape)
         return self._sharing(view)
 
+    def copy(self):
+        copy = ndarray(self.shape, self.dtype)
+        copyto(copy, self)
+        return copy
+
     def view(self, dtype):
         return self._sharing(self._view.view(dtype))
 

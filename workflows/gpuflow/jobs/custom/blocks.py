@@ -5,11 +5,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpuflow.io.source import Source, Stamp
 from gpuflow.jobs.custom.code import RESERVED_NAMES, Code, Entry
 from gpuflow.runtime import Arrays, Context, FrameJob, FrameMap, MapJob, Memory, Output, Setting
+from gpukernels.device.arrays import Array
 
 # What a function allocates cannot be known. This covers a few float64 copies of its input.
 _WORKING_BYTES_PER_SAMPLE = 32
@@ -69,6 +69,8 @@ class TrialJob(MapJob):
 class BlocksJob(FrameJob):
     """Each step is a block."""
 
+    takes_gpu_frames = True
+
     def __init__(self, source: Source, code: Code, entries: Mapping[str, Entry]) -> None:
         super().__init__(source, step_frames=code.block_frames)
         self.name, self._code, self._entries = code.label, code, entries
@@ -78,7 +80,7 @@ class BlocksJob(FrameJob):
         """What the trial found."""
         return {name: entry.dtype.name for name, entry in self._entries.items()}
 
-    def _apply(self, block: NDArray[Any], setting: Setting) -> Arrays:
+    def _apply(self, block: Array, setting: Setting) -> Arrays:
         return self._code.require(self._code.apply(block, setting), self._entries)
 
     def _dims(self, name: str) -> tuple[str, ...]:
@@ -118,7 +120,7 @@ class MapFramesJob(BlocksJob, FrameMap):
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         """Blocks go straight to the store."""
 
-        def write(steps: range, block: NDArray[Any]) -> None:
+        def write(steps: range, block: Array) -> None:
             for name, array in self._apply(block, context).items():
                 context.result.write(name, self.region(parts, steps)[:1], array)
 

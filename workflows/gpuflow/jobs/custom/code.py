@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError
 from gpuflow.runtime import Arrays, Setting
 from gpukernels._stopwatch import timed
-from gpukernels.device.arrays import load_cupy, to_host
+from gpukernels.device.arrays import Array, is_device_array, to_host
+from gpukernels.device.transfers import to_device
 
 #: Takes a block of frames. Returns an array, or a dict of arrays by name.
 Function: TypeAlias = Callable[[Any], Any]
@@ -42,10 +43,10 @@ class Code:
     combine: Combine | Mapping[str, Combine] | None
     block_frames: int
 
-    def apply(self, block: NDArray[Any], setting: Setting) -> dict[str, NDArray[Any]]:
-        """The function's arrays, on the host and checked."""
+    def apply(self, block: Array, setting: Setting) -> dict[str, Array]:
+        """The function's arrays, checked. A map's may be on the GPU, or views of the block."""
         with timed("copying"):
-            given = load_cupy().asarray(block) if setting.backend == "gpu" else block
+            given = to_device(block) if setting.backend == "gpu" else block
         outcome = self.function(given)
         named = outcome if isinstance(outcome, Mapping) else {"result": outcome}
         if not named:
@@ -55,8 +56,10 @@ class Code:
                 f"{self.label} gave a masked array, which would lose its mask; return "
                 "array.filled(value)."
             )
-        # Copied, since a view of the block would be overwritten by the next.
-        arrays = {name: np.array(to_host(array)) for name, array in named.items()}
+        if self.combine is None:
+            arrays = {n: a if is_device_array(a) else np.asarray(a) for n, a in named.items()}
+        else:  # Copied, since a view of the block would be overwritten by the next.
+            arrays = {name: np.array(to_host(array)) for name, array in named.items()}
         for name, array in arrays.items():
             if not (isinstance(name, str) and name.isidentifier() and name[0] != "_") or (
                 name in RESERVED_NAMES

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gpuflow.io.source import CHUNK_BYTES
 from gpuflow.jobs.custom.blocks import COPIES_WHILE_WRITING, BlocksJob
 from gpuflow.runtime import Arrays, Context, Memory, Output, ResultStore, Setting
+from gpukernels.device.arrays import Array
 
 
 class ReduceFramesJob(BlocksJob):
@@ -38,7 +39,7 @@ class ReduceFramesJob(BlocksJob):
         """No blocks yet."""
         return _Reduction(self, context)
 
-    def leaf(self, steps: range, block: NDArray[Any], setting: Setting) -> Arrays:
+    def leaf(self, steps: range, block: Array, setting: Setting) -> Arrays:
         """The partial of one block."""
         return _flat([(steps, self._apply(block, setting))])
 
@@ -79,7 +80,7 @@ class _Reduction:
         self._job, self._setting = job, setting
         self._so_far: Arrays = {}
 
-    def add(self, steps: range, batch: NDArray[Any]) -> None:
+    def add(self, steps: range, batch: Array) -> None:
         self._so_far = self._job.merge(self._so_far, self._job.leaf(steps, batch, self._setting))
 
     def snapshot(self) -> list[Arrays]:

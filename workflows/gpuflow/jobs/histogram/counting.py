@@ -7,7 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from gpuflow.errors import as_input_errors
 from gpuflow.io.paths import PathLike
@@ -28,6 +28,7 @@ from gpuflow.runtime import (
     run,
 )
 from gpukernels.device import Backend
+from gpukernels.device.arrays import Array, to_host
 from gpukernels.histogram import Axis, PixelHistogram, SaturationWarning, add_saturating
 from gpukernels.histogram.counts import STORAGE_DTYPES, counter_dtype, one_of
 from gpukernels.histogram.histogram import default_batch_size
@@ -223,7 +224,7 @@ class HistogramJob(SelectionJob):
         nbytes = default_batch_size(frame_bytes, backend) * frame_bytes
         if backend == "cpu":
             nbytes = min(nbytes, max(_MIN_BATCH_BYTES, self._counts_bytes(parts)))
-        return self.steps_within(parts, nbytes)
+        return self.steps_per_batch(parts, backend, nbytes)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """The counts, the maps and the batches, on the host and once more on a GPU."""
@@ -308,15 +309,22 @@ class _Counter:
         )
         self._histogram = context.resources.enter_context(histogram)
 
-    def add(self, steps: range, batch: NDArray[Any]) -> None:
+    def add(self, steps: range, batch: Array) -> None:
         self._histogram.fill_histogram(batch)
 
     def snapshot(self) -> list[Arrays]:
+        histogram = self._histogram
+        # After frames on the GPU, the counts would otherwise be copied there first.
+        out = (
+            np.empty(histogram.shape, histogram.storage_dtype)
+            if histogram.device == "gpu"
+            else None
+        )
         with warnings.catch_warnings(action="ignore", category=SaturationWarning):
-            whole = {"counts": self._histogram.values(copy=False)}  # `finish` warns, once
-        whole |= {name: getattr(self._histogram, name)() for name in _OUTSIDE}
+            whole = {"counts": histogram.values(out, copy=False)}  # `finish` warns, once
+        whole |= {name: to_host(getattr(histogram, name)()) for name in _OUTSIDE}
         if self._job.sequential:
-            whole["total"] = self._histogram.drift().total
+            whole["total"] = histogram.drift().total
         bands: list[Arrays] = [
             {k: array[rows] for k, array in whole.items()} for rows in self._bands
         ]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gpuflow.io.source import Source
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Setting, flag_attributes
+from gpukernels.device.arrays import Array, to_host
 from gpukernels.histogram import Axis, FitStatus, PeakFit, fit_peaks
 from gpukernels.histogram.peaks import GPU_BATCH_BYTES, Model, window_bins
 
@@ -51,6 +52,8 @@ class FitJob(FrameMap):
         most_pixels = min(_MAX_STEP_PIXELS, _STEP_BYTES // (axis.n_bins * counts.dtype.itemsize))
         rows *= max(1, min(most_pixels // (rows * cols), n_rows // (rows * _MIN_STEPS)))
         self._chunk = (rows, cols)
+        # Float counts would round in another order when a GPU sums them.
+        self.takes_gpu_frames = counts.dtype.kind != "f"
         super().__init__(counts, step_frames=rows, tile=(cols, axis.n_bins))
 
     @property
@@ -110,10 +113,10 @@ class FitJob(FrameMap):
         }
         return Memory({**host, "the window's counts": 2 * window}, {**gpu, "results": results})
 
-    def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
         """Fit a tile and store its maps."""
 
-        def fit(steps: range, counts: NDArray[Any]) -> None:
+        def fit(steps: range, counts: Array) -> None:
             tile = self.region(parts, steps)[:2]
             fitted = fit_peaks(
                 counts,
@@ -124,9 +127,10 @@ class FitJob(FrameMap):
                 threads=context.threads,
                 batch_size=self._gpu_batch(context),
             )
+            fitted = PeakFit._make(map(to_host, fitted))
             below, above = (
-                part.sum(axis=2, dtype=np.float64)
-                for part in np.split(counts, [self.bins.start], 2)
+                to_host(counts[..., bins].sum(axis=2, dtype=np.float64))
+                for bins in (slice(self.bins.start), slice(self.bins.start, None))
             )
             underflow, overflow, offset = (values[tile] for values in self._maps.values())
             fitted = fitted._replace(mu=fitted.mu + offset, p0=fitted.p0 + fitted.p1 * offset)

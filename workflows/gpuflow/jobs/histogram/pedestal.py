@@ -5,7 +5,6 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
@@ -24,6 +23,7 @@ from gpuflow.runtime import (
     run,
 )
 from gpukernels.device import Backend
+from gpukernels.device.arrays import Array
 from gpukernels.histogram import DarkSums, Pedestal
 from gpukernels.histogram.corrections import N_STAGES, require_stage_bits
 from gpukernels.histogram.dark_sums import MAX_FRAMES, n_digits, term_digits
@@ -144,7 +144,7 @@ class PedestalJob(SelectionJob):
 
     def batch_steps(self, parts: range, backend: Backend) -> int:
         """The sums are touched once per batch, so a batch should be several times as large."""
-        return self.steps_within(parts, max(_BATCH_BYTES, 4 * self._sums_bytes(parts)))
+        return self.steps_per_batch(parts, backend, max(_BATCH_BYTES, 4 * self._sums_bytes(parts)))
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """The sums, a snapshot of them, and the batches."""
@@ -191,7 +191,7 @@ class _Summer:
         )
         self._pedestal = context.resources.enter_context(pedestal)
 
-    def add(self, steps: range, batch: NDArray[Any]) -> None:
+    def add(self, steps: range, batch: Array) -> None:
         self._pedestal.add(batch)
 
     def snapshot(self) -> list[Arrays]:

@@ -12,6 +12,8 @@ from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.cropped import Cropped
 from gpuflow.io.source import CHUNK_BYTES, Region, Source
 from gpuflow.runtime import FrameJob, Output, Units
+from gpuflow.runtime.frames import GPU_DECODING_BYTES
+from gpukernels.device import Backend
 from gpukernels.histogram.corrections import invalid_sample
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
 
@@ -98,6 +100,8 @@ class SelectionJob(FrameJob):
         Rows and columns of a band, and of a chunk of `bytes_per_pixel`.
     """
 
+    takes_gpu_frames = True
+
     def __init__(self, selection: Selection, bytes_per_pixel: int) -> None:
         source = selection.source
         if selection.frame_shape != source.shape[1:]:
@@ -135,6 +139,12 @@ class SelectionJob(FrameJob):
         """Rows and columns of the whole frame."""
         spans = {"row": self.rows, "col": self.cols}
         return [Output.coordinate(name, np.array(at), units="pixel") for name, at in spans.items()]
+
+    def steps_per_batch(self, parts: range, backend: Backend, nbytes: int) -> int:
+        """Those of about `nbytes`, or of enough chunks for a GPU to decode at once."""
+        if backend == "gpu" and self.source.packing:
+            nbytes = max(nbytes, GPU_DECODING_BYTES)
+        return self.steps_within(parts, nbytes)
 
     def band_slices(self, parts: range) -> list[slice]:
         """The rows of each part within a batch."""

@@ -131,13 +131,14 @@ class LabelJob(FrameMap):
 
         def label_chunk(first: int, frames: NDArray[Any]) -> None:
             starts = range(0, len(frames), at_once)
-            found = [task.session.label(self._mask(frames[at : at + at_once])) for at in starts]
+            masks = (self._mask(frames[at : at + at_once]) for at in starts)
+            found = [task.session.label(mask, fetch_labels=len(starts) > 1) for mask in masks]
             labels = (
                 np.concatenate([each.labels for each in found]) if found[1:] else found[0].labels
             )
             index = StackIndex(labels, tuple(frame for each in found for frame in each))
             place = (slice(first, first + len(frames)),)
-            context.result.write("labels", place, labels)
+            context.result.write("labels", place, labels, copy=False)
             context.result.write("n_regions", place, index.counts)
             context.result.pieces.save(str(first), _table(first, index))
 

@@ -26,6 +26,8 @@ from gpuflow.runtime import (
     Setting,
     Units,
 )
+from gpuflow.runtime.feed import Feed
+from gpuflow.runtime.job import Demand
 from gpukernels.device import Backend
 from gpukernels.device.arrays import HostArray, to_host
 from gpukernels.pose import Camera, Rig
@@ -174,11 +176,16 @@ class ScoreJob(Job):
 
     def start(self, parts: range, context: Context) -> Accumulator:
         """Load the frames."""
-        return _Accumulator(self, parts, self.read_frames(parts), context)
+        return _Accumulator(self, parts, self.frame_reader(context)(parts), context)
 
-    def read_frames(self, parts: range) -> HostArray:
-        """The frames of some parts, in mm."""
-        return self.conversion(self.source.fetch((self.frames(parts),)))
+    def frame_demand(self, parts: range, setting: Setting) -> Demand:
+        """The frames of one part."""
+        return Demand((self.part_frames, *self.source.shape[1:]))
+
+    def frame_reader(self, context: Context) -> Callable[[range], HostArray]:
+        """A function that gives the frames of a part, in mm."""
+        feed = Feed(self.source, self.frame_demand(range(1), context), context)
+        return lambda parts: self.conversion(feed.fetch((self.frames(parts),)))
 
     def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
         """Merge two rankings of the same frames."""
@@ -270,9 +277,13 @@ class ScoreMapJob(MapJob):
         needs, ahead = job.memory(parts, inner), 4 * job.part_frames * prod(job.camera.shape)
         return Memory({**needs.host, "the next frames": 2 * ahead}, needs.gpu)
 
+    def frame_demand(self, parts: range, setting: Setting) -> Demand:
+        """The job's."""
+        return self._job.frame_demand(parts, setting)
+
     def reader(self, parts: range, context: Context) -> Callable[[range], HostArray]:
         """Read runs of frames."""
-        return self._job.read_frames
+        return self._job.frame_reader(context)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         """Rank all candidates for a run of frames, and store them."""

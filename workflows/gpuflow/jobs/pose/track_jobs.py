@@ -16,6 +16,8 @@ from gpuflow.io.source import Source, Stamp
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.pose.scene import SECONDS_PER_FACE
 from gpuflow.runtime import Arrays, Context, Load, MapJob, Memory, Output, Setting, flag_attributes
+from gpuflow.runtime.feed import Feed
+from gpuflow.runtime.job import Demand
 from gpukernels.device import Backend
 from gpukernels.device.threads import default_threads
 from gpukernels.pose import HeightCamera, TrackStatus, forward_kinematics
@@ -148,13 +150,19 @@ class SegmentsJob(_Stage):
         windows = 3 * setting.batch_steps * self._clip_bytes()
         return self._memory(setting, setting.threads, setting.batch_steps, windows=windows)
 
+    def frame_demand(self, parts: range, setting: Setting) -> Demand:
+        """A run of frames for each thread."""
+        return Demand((run_length(self.source), *self.source.shape[1:]), setting.threads)
+
     def reader(self, parts: range, context: Context) -> Callable[[range], list[Clip]]:
         """Decode chunks and find the animal in them, side by side."""
-        pool = ThreadPoolExecutor(context.threads if self.source.parallel else 1, "gpuflow-decode")
+        feed = Feed(self.source, self.frame_demand(parts, context), context)
+        pool = ThreadPoolExecutor(context.threads if self.source.parallel else 1, "gpuflow-find")
         context.resources.enter_context(pool)
 
         def cut(frames: range) -> Clip:
-            return self.finder.cut(self.conversion.stream(self.source, frames), len(frames))
+            converted = self.conversion.stream(self.source, frames, feed.fetch)
+            return self.finder.cut(converted, len(frames))
 
         def read(steps: range) -> list[Clip]:
             spans = [self.segments.frames(step) for step in steps]

@@ -27,7 +27,9 @@ from gpuflow.runtime import (
     Workflow,
     run,
 )
+from gpukernels.device.arrays import Array
 from gpukernels.sift import KEYPOINT, SiftPlan
+from gpukernels.sift.records import on_host
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -117,6 +119,7 @@ class DetectJob(FrameMap):
     """Saves each step's keypoints as a piece, and how many each frame has."""
 
     name = "detect"
+    takes_gpu_frames = True
 
     def __init__(self, source: Source, detection: Detection) -> None:
         super().__init__(source, step_frames=frames_per_step(source))
@@ -140,14 +143,14 @@ class DetectJob(FrameMap):
         host = {**self.reading_memory(parts, setting), "keypoints": found}
         return self._detection.memory(setting, host, {})
 
-    def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
         """One plan serves the whole task."""
         options = self._detection.plan_options(context)
         plan = SiftPlan(self.source.shape[1:], self.source.dtype, **options)
         context.resources.enter_context(plan)
 
-        def detect(steps: range, frames: NDArray[Any]) -> None:
-            found = plan.keypoints_batch(frames, self._detection.mask)
+        def detect(steps: range, frames: Array) -> None:
+            found = list(map(on_host, plan.keypoints_batch(frames, self._detection.mask)))
             piece = {name: np.concatenate([points[name] for points in found]) for name in _COLUMNS}
             context.result.pieces.save(str(steps.start), piece)
             counts = np.array([len(points) for points in found])

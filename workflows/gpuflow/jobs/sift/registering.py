@@ -13,6 +13,7 @@ from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.sift.detection import Detection, frames_per_step
 from gpuflow.runtime import Context, FrameMap, MapJob, Memory, Output, ResultStore, Setting
+from gpukernels.device.arrays import Array
 from gpukernels.sift import Aligner, AlignStatus, Registration
 from gpukernels.sift.registration import View
 
@@ -66,6 +67,7 @@ class RegisterJob(FrameMap):
     """
 
     name = "register"
+    takes_gpu_frames = True
 
     def __init__(self, source: Source, method: Method, reference: NDArray[Any] | None) -> None:
         super().__init__(source, step_frames=frames_per_step(source))
@@ -95,13 +97,13 @@ class RegisterJob(FrameMap):
             reading["decoding"] += _decoding_bytes(self.source)
         return self._method.memory(self.source, setting, reading)
 
-    def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
         """The reference's keypoints are found once, and a chain's are kept from step to step."""
         aligner = self._method.aligner(context)
         at_once = self._method.detection.batch_size(context)
         reference: View | None = None
 
-        def register(steps: range, frames: NDArray[Any]) -> None:
+        def register(steps: range, frames: Array) -> None:
             nonlocal reference
             place = self.region(parts, steps)[0]
             if reference is None:

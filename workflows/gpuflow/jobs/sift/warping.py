@@ -20,6 +20,8 @@ from gpuflow.jobs._digest import digest
 from gpuflow.jobs.sift.detection import frames_per_step, open_stack
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
 from gpukernels._checks import whole_number
+from gpukernels.device.arrays import Array
+from gpukernels.device.transfers import to_device
 from gpukernels.sift import checks, warp, warp_batch
 from gpukernels.sift.warping import checked_matrices, fill_value
 
@@ -95,6 +97,7 @@ class WarpJob(FrameMap):
             raise InputError(f"A frame of {self._shape} exceeds 2 GiB; use a smaller margin.")
         frames = min(frames_per_step(source), max(1, 2 * CHUNK_BYTES // self._out_bytes))
         super().__init__(source, step_frames=frames)
+        self.takes_gpu_frames = source.invalid_value is None  # Lost pixels are marked on the host.
 
     def parameters(self) -> dict[str, Any]:
         """The matrices, the fill and the margin."""
@@ -128,23 +131,27 @@ class WarpJob(FrameMap):
             "the matrices": 9 * 8 * self.source.shape[0],
         }
         if self.source.invalid_value is not None:
-            host["marking lost pixels"] = 10 * prod(self._shape)
+            host["marking lost pixels"] = (9 + frames) * prod(self._shape)
         on_gpu = {"frames": frames * (self._out_bytes + self.frame_bytes(parts))}
         return Memory(host, on_gpu if setting.backend == "gpu" else {})
 
-    def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
         """A pixel that takes anything from a lost one is lost too."""
         how: dict[str, Any] = {"margin": self.margin, "device": context.backend}
         lost = self.source.invalid_value
 
-        def resample(steps: range, frames: NDArray[Any]) -> None:
+        def resample(steps: range, frames: Array) -> None:
             place = self.region(parts, steps)[0]
             matrices = self._matrices[place]
+            if context.backend == "gpu" and lost is None:
+                frames = to_device(frames)  # so that the output stays there until it is written
             aligned = warp_batch(frames, matrices, fill=self.fill, threads=context.threads, **how)
-            for frame, matrix, target in zip(frames, matrices, aligned, strict=True):
-                if lost is not None and (is_lost := frame == lost).any():
-                    target[warp(is_lost.astype(np.float32), matrix, threads=1, **how) > 0] = lost
-            context.result.write("aligned", (place,), aligned)
+            if lost is not None:
+                for is_lost, matrix, target in zip(frames == lost, matrices, aligned, strict=True):
+                    if is_lost.any():
+                        reached = warp(is_lost.astype(np.float32), matrix, threads=1, **how)
+                        target[reached > 0] = lost
+            context.result.write("aligned", (place,), aligned, copy=False)
 
         return resample
 
