@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.io.rigs import load_rig
+from gpuflow.jobs.pose.rigs import load_rig
 from gpukernels.pose import HeightCamera, Rig, forward_kinematics, make_rodent, render, skin
 
 CAMERA = HeightCamera((64, 64), pixel_size=2.0)

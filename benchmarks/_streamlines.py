@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.io.rasters import open_dem
+from gpuflow.jobs.terrain.inputs import open_dem
 from gpukernels.streamlines import FlowField
 
 

@@ -24,21 +24,21 @@ if TYPE_CHECKING:
     from gpuflow.io.exporters import export
     from gpuflow.io.readers import open_frames
     from gpuflow.io.result import open_result
-    from gpuflow.io.rigs import load_rig
-    from gpuflow.jobs.custom import map_frames, reduce_frames
-    from gpuflow.jobs.histogram import BadPixel, fit_peaks, measure_pedestal, pixel_histogram
-    from gpuflow.jobs.ingest import ingest
+    from gpuflow.jobs.alignment import align_stack, find_keypoints, frame_keypoints, warp_stack
+    from gpuflow.jobs.detector import BadPixel, fit_peaks, measure_pedestal, pixel_histogram
+    from gpuflow.jobs.frames import map_frames, reduce_frames
+    from gpuflow.jobs.frames.ingest import ingest
     from gpuflow.jobs.paint import Doubt, label_regions, paint_frames
     from gpuflow.jobs.pose import score_poses, track_pose
-    from gpuflow.jobs.sift import align_stack, find_keypoints, frame_keypoints, warp_stack
-    from gpuflow.jobs.streamlines import (
+    from gpuflow.jobs.pose.rigs import load_rig
+    from gpuflow.jobs.terrain import (
         HillslopeStatus,
         measure_hillslopes,
         streamline_paths,
         streamline_summary,
         trace_streamlines,
     )
-    from gpuflow.plots import plot
+    from gpuflow.presenting import plot
     from gpuflow.runtime import Plan, RunOptions
     from gpuflow.runtime.submission import Submission, submit
     from gpukernels.device import DeviceError
@@ -92,21 +92,21 @@ _LAZY = {
     "gpuflow.io.exporters": ["export"],
     "gpuflow.io.readers": ["open_frames"],
     "gpuflow.io.result": ["open_result"],
-    "gpuflow.io.rigs": ["load_rig"],
-    "gpuflow.jobs.custom": ["map_frames", "reduce_frames"],
-    "gpuflow.jobs.histogram": ["BadPixel", "fit_peaks", "measure_pedestal", "pixel_histogram"],
-    "gpuflow.jobs.ingest": ["ingest"],
+    "gpuflow.jobs.pose.rigs": ["load_rig"],
+    "gpuflow.jobs.frames": ["map_frames", "reduce_frames"],
+    "gpuflow.jobs.detector": ["BadPixel", "fit_peaks", "measure_pedestal", "pixel_histogram"],
+    "gpuflow.jobs.frames.ingest": ["ingest"],
     "gpuflow.jobs.paint": ["Doubt", "label_regions", "paint_frames"],
     "gpuflow.jobs.pose": ["score_poses", "track_pose"],
-    "gpuflow.jobs.sift": ["align_stack", "find_keypoints", "frame_keypoints", "warp_stack"],
-    "gpuflow.jobs.streamlines": [
+    "gpuflow.jobs.alignment": ["align_stack", "find_keypoints", "frame_keypoints", "warp_stack"],
+    "gpuflow.jobs.terrain": [
         "HillslopeStatus",
         "measure_hillslopes",
         "streamline_paths",
         "streamline_summary",
         "trace_streamlines",
     ],
-    "gpuflow.plots": ["plot"],
+    "gpuflow.presenting": ["plot"],
     "gpuflow.runtime": ["Plan", "RunOptions"],
     "gpuflow.runtime.submission": ["Submission", "submit"],
     "gpukernels.device": ["DeviceError"],

@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib.image import imread
 
 import gpuflow
-from gpuflow.demos import histogram as demo
+from gpuflow.jobs.detector import demo
 from gpukernels.device import find_gpus
 from tests.emulator.setup import without_stand_ins
 from tests.gpuflow.helpers import assert_histogram, files_under, flip_a_bit, python, random_frames

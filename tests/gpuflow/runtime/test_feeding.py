@@ -121,7 +121,7 @@ def test_a_maps_output_comes_down_into_pinned_memory(tmp_path, traffic, job, nam
 @pytest.mark.parametrize("write", [ingested, write_zarr], ids=["blosc", "zstd"])
 def test_a_job_goes_on_where_pinning_is_refused(tmp_path, monkeypatch, write, pinnable):
     monkeypatch.setenv("GPU_EMULATOR_PINNABLE", str(pinnable))
-    monkeypatch.setattr("gpuflow.jobs.histogram.selection.SelectionJob.steps_within", lambda *_: 20)
+    monkeypatch.setattr("gpuflow.jobs.detector.selection.SelectionJob.steps_within", lambda *_: 20)
     source = write(tmp_path / "in.zarr", FRAMES, (2, 12, 20))
     with pytest.warns(gpuflow.GpuflowWarning, match="could not pin .* copies .* are slower"):
         result = JOBS["histogram"](source, tmp_path / "out", device="gpu", workers=0)

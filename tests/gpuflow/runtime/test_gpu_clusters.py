@@ -80,7 +80,7 @@ def test_a_job_fits_the_gpu_memory_that_it_planned(tmp_path, monkeypatch):
     from gpu_emulator import timeline
 
     frames, bins = random_frames((12, 8, 16)), {"n_bins": 4000, "xmin": 0, "xmax": 20}
-    monkeypatch.setattr("gpuflow.jobs.histogram.selection.CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr("gpuflow.jobs.detector.selection.CHUNK_BYTES", 1 << 18)
     monkeypatch.setenv("GPU_EMULATOR_MEMORY", "1700000")  # The counts alone are 2 MB.
 
     result = gpuflow.pixel_histogram(frames, tmp_path / "out", device="gpu", **bins)

@@ -8,7 +8,7 @@ from numcodecs import Blosc
 from zarr.codecs import BloscCodec
 
 import gpuflow
-from gpuflow.jobs.sift.simulation import drifting_frames
+from gpuflow.jobs.alignment.simulation import drifting_frames
 from gpuflow.runtime import FrameMap, Memory, Output, run
 from gpukernels.codecs.cuda import CudaDecoder
 from gpukernels.device.arrays import fill_with_zeros, is_device_array
@@ -113,7 +113,7 @@ PACKED = {
 @pytest.mark.usefixtures("gpu_wins")
 @pytest.mark.parametrize("layout", PACKED)
 def test_every_layout_whole_and_in_part(tmp_path, layout, monkeypatch):
-    monkeypatch.setattr("gpuflow.jobs.histogram.selection.SelectionJob.steps_within", lambda *_: 2)
+    monkeypatch.setattr("gpuflow.jobs.detector.selection.SelectionJob.steps_within", lambda *_: 2)
     source = PACKED[layout](tmp_path)
     for name, cuts in {"whole": np.s_[:, :, :], "part": np.s_[3:21, 9:50, 17:65]}.items():
         result = histogram(source, tmp_path / name, frames=cuts[0], roi=cuts[1:])
@@ -354,7 +354,7 @@ def spoil_hdf5(folder):
     ids=["checksum", "cut", "empty", "missing", "cut, no checksum", "bad stream", "hdf5"],
 )
 def test_a_damaged_chunk_gets_the_hosts_refusal(tmp_path, monkeypatch, layout, spoil):
-    monkeypatch.setattr("gpuflow.jobs.histogram.selection.SelectionJob.steps_within", lambda *_: 2)
+    monkeypatch.setattr("gpuflow.jobs.detector.selection.SelectionJob.steps_within", lambda *_: 2)
     source, messages, decoded, decode = PACKED[layout](tmp_path), [], [], CudaDecoder.decode
     monkeypatch.setattr(CudaDecoder, "decode", lambda *given: decoded.append(decode(*given)))
     spoil(tmp_path)

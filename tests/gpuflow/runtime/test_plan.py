@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from zarr.codecs import BloscCodec
 
 import gpuflow
-from gpuflow.jobs.histogram.counting import HistogramJob
-from gpuflow.jobs.histogram.selection import select
+from gpuflow.jobs.detector.counting import HistogramJob
+from gpuflow.jobs.detector.selection import select
 from gpuflow.runtime.ledger import Record
 from gpuflow.runtime.partials import Partial, merge, reduce_as_tree
 from gpuflow.runtime.plan import make_plan

@@ -12,7 +12,7 @@ from importlib import import_module
 from gpuflow import GpuflowError, GpuflowWarning, __version__
 from gpuflow._families import FAMILIES
 from gpuflow.cli import demo, devices, results
-from gpuflow.cli.arguments import Parser
+from gpuflow.jobs._arguments import Parser
 
 __all__ = ["main"]
 

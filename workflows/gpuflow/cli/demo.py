@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow._families import FAMILIES
-from gpuflow.cli.arguments import Commands, add_command, add_device_and_workers
+from gpuflow.jobs._arguments import Commands, add_command, add_device_and_workers
 
 
 def add_commands(commands: Commands) -> None:
@@ -41,7 +41,7 @@ def _demo(arguments: argparse.Namespace) -> None:
         else:  # Jobs this small would otherwise run in this process, with no dashboard to see.
             options["client"] = stack.enter_context(local_client(resources))
         for family in FAMILIES if arguments.family == "all" else [arguments.family]:
-            result, picture = import_module(f"gpuflow.demos.{family}").demo(folder, **options)
+            result, picture = import_module(f"gpuflow.jobs._demos.{family}").demo(folder, **options)
             print(f"Result:  {result}\nPicture: {picture}", flush=True)
     if arguments.family != "all":
         others = " | ".join(name for name in (*FAMILIES, "all") if name != arguments.family)

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from gpuflow.cli.arguments import Commands, add_command
+from gpuflow.jobs._arguments import Commands, add_command
 
 
 def add_commands(commands: Commands) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import gpuflow
-from gpuflow.cli.arguments import Commands, add_command
+from gpuflow.jobs._arguments import Commands, add_command
 
 _LONGEST_VALUE = 100
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from gpuflow.errors import InputError, as_input_errors
-from gpuflow.io.drawings import Drawings, KeysLike, open_drawings, open_keys
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import ResultStore, flag_attributes
@@ -16,6 +15,7 @@ from gpuflow.io.source import Source
 from gpuflow.jobs.paint.closing import MOST_REGIONS
 from gpuflow.jobs.paint.handover import Doubt, Verdict
 from gpuflow.jobs.paint.ink import unpacked
+from gpuflow.jobs.paint.inputs import Drawings, KeysLike, open_drawings, open_keys
 from gpuflow.jobs.paint.keys import Key
 from gpuflow.jobs.paint.labels import BOX_SIDES
 from gpuflow.jobs.paint.motion import load_opencv

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.io.drawings import Drawings
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Stamp
 from gpuflow.jobs.paint.cel import render
 from gpuflow.jobs.paint.closing import extend_lines, find_territories
 from gpuflow.jobs.paint.handover import Verdict, hand_over
 from gpuflow.jobs.paint.ink import read_ink
+from gpuflow.jobs.paint.inputs import Drawings
 from gpuflow.jobs.paint.keys import Key, common_palette, read_key
 from gpuflow.jobs.paint.motion import limit_threads
 from gpuflow.jobs.paint.pairing import N_CANDIDATES, Candidates, pair_up

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpuflow.errors import InputError, as_input_errors
-from gpuflow.io.depth import Conversion, estimate_floor
 from gpuflow.io.paths import PathLike
-from gpuflow.io.pose_results import scene_outputs
 from gpuflow.io.readers import SourceLike, open_frames
-from gpuflow.io.rigs import load_rig
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
+from gpuflow.jobs.pose.depth import Conversion, estimate_floor
+from gpuflow.jobs.pose.results import scene_outputs
+from gpuflow.jobs.pose.rigs import load_rig
 from gpuflow.runtime import Stages
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Camera, HeightCamera, PinholeCamera, Rig

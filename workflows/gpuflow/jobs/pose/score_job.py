@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.io.depth import Conversion, run_length
-from gpuflow.io.pose_results import pose_coordinates
 from gpuflow.io.readers.zarr_store import ZarrSource
 from gpuflow.io.source import COPIES_IN_CODECS, Region, Source, Stamp
 from gpuflow.jobs._digest import digest
+from gpuflow.jobs.pose.depth import Conversion, run_length
+from gpuflow.jobs.pose.results import pose_coordinates
 from gpuflow.jobs.pose.scene import SECONDS_PER_COMPARISON, SECONDS_PER_FACE
 from gpuflow.runtime import (
     Accumulator,

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from gpuflow.errors import as_input_errors
-from gpuflow.io.depth import Conversion
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.pose.candidates import open_candidates
+from gpuflow.jobs.pose.depth import Conversion
 from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
 from gpuflow.jobs.pose.score_job import ScoreJob, ScoreMapJob, Scoring
 from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run

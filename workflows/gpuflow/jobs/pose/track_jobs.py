@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpuflow.errors import as_input_errors
-from gpuflow.io.depth import Conversion, run_length, runs
 from gpuflow.io.pieces import Pieces
-from gpuflow.io.pose_results import pose_coordinates
 from gpuflow.io.source import Source, Stamp
 from gpuflow.jobs._digest import digest
+from gpuflow.jobs.pose.depth import Conversion, run_length, runs
+from gpuflow.jobs.pose.results import pose_coordinates
 from gpuflow.jobs.pose.scene import SECONDS_PER_FACE
 from gpuflow.runtime import Arrays, Context, Load, MapJob, Memory, Output, Setting, flag_attributes
 from gpuflow.runtime.feed import Feed

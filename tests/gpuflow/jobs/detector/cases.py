@@ -1,0 +1,50 @@
+"""Small runs of the detector workflows."""
+
+import gpuflow
+from gpuflow.jobs.detector.simulation import CU_K_ALPHA, Detector
+
+_QUIETLY = {"workers": 0, "device": "cpu", "quiet": True}
+_BINS = ["--bins", "100", "--range", "-40", "260"]
+
+
+def _stored(frames, path, chunks=64):
+    gpuflow.ingest(frames, path, chunks=chunks, workers=0, quiet=True)
+    return str(path)
+
+
+def pedestal(folder, scale=1):
+    darks = _stored(Detector(96, 128).darks(1024 * scale), folder / "darks.zarr")
+    return ["pedestal", darks, "{out}", "--frames", "5", str(1024 * scale)]
+
+
+def histogram(folder, scale=1):
+    frames = _stored(Detector(96, 128).frames(1024 * scale), folder / "frames.zarr")
+    return ["histogram", frames, "{out}", "--bins", "400", "--range", "900", "1300"]
+
+
+def tracked_histogram(folder, scale=1):
+    detector = Detector(96, 128)
+    gpuflow.measure_pedestal(detector.darks(50), folder / "dark.zarr", **_QUIETLY)
+    frames = _stored(detector.frames(1024 * scale, drift=5), folder / "frames.zarr")
+    tracking = ["--pedestal", str(folder / "dark.zarr"), "--track-drift", "--n-sigma", "2"]
+    return ["histogram", frames, "{out}", *_BINS, *tracking]
+
+
+def fit_peaks(folder, scale=1):
+    detector, counts = Detector(32, 128), folder / "histogram.zarr"
+    # Eight tiles or more, all alike, since simulating is slower than fitting.
+    frames = detector.frames(600)[:, [*range(32)] * 8 * scale]
+    maps = {
+        name: getattr(detector, name)[[*range(32)] * 8 * scale] for name in ("pedestal", "noise")
+    }
+    stack = _stored(frames, folder / "frames.zarr", (300, 32, 128))
+    gpuflow.pixel_histogram(stack, counts, n_bins=100, xmin=-40, xmax=260, **maps, **_QUIETLY)
+    return ["fit-peaks", str(counts), "{out}", "--window", "90", "210", "--energy", str(CU_K_ALPHA)]
+
+
+CASES = {
+    "pedestal": pedestal,
+    "histogram": histogram,
+    "histogram-tracked": tracked_histogram,
+    "fit-peaks": fit_peaks,
+}

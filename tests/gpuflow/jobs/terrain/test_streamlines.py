@@ -1,0 +1,242 @@
+"""The ``streamlines`` workflow, against one call of the kernels."""
+
+import numpy as np
+import pytest
+import zarr
+
+import gpuflow
+from gpuflow.cli import main
+from gpuflow.jobs.terrain import (
+    elevation,
+    streamline_paths,
+    streamline_summary,
+    tiled,
+    trace_streamlines,
+)
+from gpukernels.streamlines import FlowField, LineStatus, fill_depressions, grid_seeds, trace
+from tests.gpuflow.jobs.terrain.terrain import (
+    DEM,
+    PLACE,
+    QUIET,
+    assert_same_result,
+    loaded,
+    on_map,
+    write_geotiff,
+)
+from tests.gpukernels.streamlines.reference import hills
+
+FIELD = FlowField.from_dem(DEM, (2, 3))
+HOW = {"jitter": 0.3, "n_paths": 12}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    out = tmp_path_factory.mktemp("whole") / "out.zarr"
+    return loaded(trace_streamlines(DEM, out, device="cpu", **PLACE, **HOW, **QUIET))
+
+
+def assert_lines_are(result, direction, expected):
+    ours = loaded(result).sel(direction=direction)
+    for name in ("length", "steps", "status", "sca", "mean_length"):
+        np.testing.assert_array_equal(ours[name], getattr(expected, name), name)
+    np.testing.assert_allclose(ours.end, on_map(expected.end), rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("direction", ["down", "up"])
+def test_the_result_is_that_of_one_call(whole, direction):
+    expected = trace(FIELD, direction=direction, **HOW)
+    assert_lines_are(whole, direction, expected)
+    np.testing.assert_array_equal(whole.seeds, on_map(grid_seeds(FIELD.inside)))
+    np.testing.assert_array_equal(whole.elevation, fill_depressions(DEM).heights)
+    flow_length = whole.flow_length.sel(direction=direction).values
+    np.testing.assert_array_equal(flow_length[FIELD.inside], expected.length.astype(np.float32))
+    assert np.isnan(flow_length[~FIELD.inside]).all()
+    np.testing.assert_array_equal(whole.path_seed, expected.paths.seed)
+    for ours, theirs in zip(streamline_paths(whole, direction), expected.paths, strict=True):
+        np.testing.assert_array_equal(ours, on_map(theirs))
+    assert (whole.x[1], whole.y[1], whole.sca.units) == (500_003, 3_999_995.5, "m")
+
+
+def test_the_summary_is_that_of_the_lines(whole, capsys):
+    table = streamline_summary(whole)
+    assert table.index.tolist() == ["down", "up"]
+    for direction, row in table.iterrows():
+        lines = whole.sel(direction=direction)
+        length, steps = (lines[name].values[lines.steps > 0] for name in ("length", "steps"))
+        for name, values in {
+            "length": length,
+            "steps": steps,
+            "length_per_step": length / steps,
+        }.items():
+            assert (row[f"{name}_min"], row[f"{name}_max"]) == (values.min(), values.max())
+            assert row[f"{name}_mean"] == pytest.approx(values.mean(), rel=1e-9)
+        for status in LineStatus:
+            assert row[status.name.lower()] == (lines.status == status).sum()
+    assert (whole.steps == 0).any()
+    assert whole.attrs["summary"]["cells_raised"] == FIELD.cells_raised
+
+    main(["info", whole.encoding["source"]])
+    assert f"{table.loc['up', 'length_mean']:.6g}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("tile_size", [None, 16])
+def test_chunks_tiles_and_workers_change_no_bit(whole, tmp_path, threaded_cluster, tile_size):
+    with threaded_cluster(2) as client:
+        division = {"seed_chunk": 150, "tile_size": tile_size, "client": client, "quiet": True}
+        result = trace_streamlines(DEM, tmp_path / "out.zarr", **PLACE, **HOW, **division)
+    assert result.attrs["merge_levels"] > 0
+    assert_same_result(result, whole)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tile_size", [None, 24])
+def test_the_gpu_changes_no_bit(tmp_path, tile_size):
+    options = {"transform": PLACE["transform"], **HOW, **QUIET}  # A CRS would need rasterio.
+    on_cpu = trace_streamlines(DEM, tmp_path / "cpu", device="cpu", **options)
+    on_gpu = trace_streamlines(DEM, tmp_path / "gpu", device="gpu", tile_size=tile_size, **options)
+    assert_same_result(on_gpu, on_cpu)
+
+
+def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_path, monkeypatch):
+    dem = hills((1100, 1030))
+    dem[500:530, 400:600] = np.nan
+    options = {"n_seeds": 200, "direction": "down", "n_paths": 3, **QUIET}
+    roomy = trace_streamlines(dem, tmp_path / "roomy.zarr", **options)
+
+    # Memory is scaled, since Python alone needs more than this DEM does.
+    monkeypatch.setattr(elevation, "FILL_BYTES_PER_CELL", 400)
+    monkeypatch.setattr("gpuflow.jobs.terrain.tracing.FIELD_BYTES_PER_CELL", 250)
+    monkeypatch.setattr(tiled, "_ENTRIES_PER_PIECE", 5000)
+    options |= {"memory_limit": "800MiB", "seed_chunk": 50}
+    plan = trace_streamlines(dem, tmp_path / "tight.zarr", dry_run=True, **options)
+    assert "a tile of the field" in plan.host_memory
+    assert "gather sums" in plan.stages
+    assert_same_result(trace_streamlines(dem, tmp_path / "tight.zarr", **options), roomy)
+
+    field = FlowField.from_dem(dem)
+    expected = trace(field, roomy.seeds.values)
+    np.testing.assert_array_equal(roomy.sca[0], expected.sca)
+    assert (expected.status != LineStatus.BAD_SEED).all()
+    assert len(np.unique(roomy.seeds, axis=0)) == 200
+
+
+def test_a_step_in_tiles_may_span_chunks(tmp_path):
+    options = {"direction": "down", "n_seeds": 64, "n_paths": 0, "jitter": 0.3, **QUIET}
+    result = trace_streamlines(DEM, tmp_path / "out.zarr", tile_size=26, seed_chunk=2, **options)
+    assert result.attrs["units"] == 1 + 1 + 16 + 1
+    expected = trace(FlowField.from_dem(DEM), result.seeds.values, jitter=0.3)
+    np.testing.assert_array_equal(result.sca[0], expected.sca)
+
+
+def test_a_dem_too_large_to_fill_says_what_to_do(tmp_path):
+    dem = zarr.create_array(
+        tmp_path / "dem.zarr", shape=(70_000, 70_000), chunks=(7000,) * 2, dtype="f4"
+    )
+    with pytest.raises(gpuflow.PlanError, match="--no-fill"):
+        trace_streamlines(dem, tmp_path / "out.zarr", dry_run=True, **QUIET)
+    options = {"fill": False, "max_length": 1000, "memory_limit": "4GiB", "dry_run": True}
+    assert "gather sums" in trace_streamlines(dem, tmp_path / "out.zarr", **options, **QUIET).stages
+
+
+def test_a_failed_tiled_run_resumes_and_counts_nothing_twice(whole, tmp_path, monkeypatch):
+    options = {
+        "seed_chunk": 200,
+        "tile_size": 16,
+        "checkpoint_every": 1e-9,
+        **PLACE,
+        **HOW,
+        **QUIET,
+    }
+    save = tiled._SpillingWriter._save
+
+    def failing(self):
+        save(self)
+        if self._step == 2:
+            raise RuntimeError("a fault")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tiled._SpillingWriter, "_save", failing)
+        with pytest.raises(RuntimeError, match="a fault"):
+            trace_streamlines(DEM, tmp_path / "out.zarr", **options)
+    result = trace_streamlines(DEM, tmp_path / "out.zarr", **options)
+    assert result.attrs["units_reused"] == 4  # filling, seeding and two chunks
+    assert_same_result(result, whole)
+
+
+def test_density_masks_and_max_length_from_the_command(tmp_path):
+    basin, stops = np.ones(DEM.shape, np.uint8), DEM < 1
+    basin[:, :4] = 0
+    np.save(tmp_path / "stops.npy", stops)
+    dem = write_geotiff(tmp_path / "dem.tif", np.nan_to_num(DEM, nan=-9999), nodata=-9999)
+    arguments = ["--mask", write_geotiff(tmp_path / "basin.tif", basin), "--density", 3]
+    arguments += ["--stop-mask", tmp_path / "stops.npy", "--max-length", 15, "--step", 0.4]
+    arguments += ["--direction", "down", "--n-paths", 0, "--workers", 0, "--quiet"]
+    assert not main(["streamlines", *map(str, [dem, tmp_path / "out.zarr", *arguments])])
+
+    result, field = (
+        gpuflow.open_result(tmp_path / "out.zarr"),
+        FlowField.from_dem(DEM, (2, 3), mask=basin),
+    )
+    options = {"step": 0.4, "stop_mask": stops, "max_length": 15}
+    expected = trace(field, grid_seeds(field.inside, 3), **options)
+    assert_lines_are(result, "down", expected)
+    assert {LineStatus.STOP_MASK, LineStatus.MAX_LENGTH, LineStatus.NODATA} <= set(expected.status)
+    assert not {"flow_length", "path_deltas"} & set(result)
+
+
+@pytest.mark.parametrize("form", ["list", "npy", "zarr", "csv", "csv of pixels"])
+def test_the_users_own_seeds(tmp_path, form):
+    pixels = np.array([(3.25, 17.5), (20, 4), (99, 3), (7, 7)])
+    seeds = {"list": on_map(pixels).tolist()}.get(form, tmp_path / f"seeds.{form.split()[0]}")
+    if form == "npy":
+        np.save(seeds, on_map(pixels))
+    elif form == "zarr":
+        zarr.create_array(seeds, data=on_map(pixels), chunks=(3, 2))
+    elif form == "csv":
+        seeds.write_text("name;Y;X\n" + "".join(f"well;{y};{x}\n" for x, y in on_map(pixels)))
+    elif form != "list":
+        np.savetxt(seeds, pixels, delimiter=",", header="col,row", comments="")
+    options = {"direction": "up", "n_paths": 0, **PLACE, **QUIET}
+    with pytest.warns(gpuflow.GpuflowWarning, match="1 of 4 seeds are outside"):
+        result = trace_streamlines(DEM, tmp_path / "out.zarr", seeds=seeds, **options)
+    assert_lines_are(result, "up", trace(FIELD, pixels, "up"))
+
+
+def test_other_seeds_are_refused_for_a_finished_result(tmp_path):
+    options = {"direction": "up", "n_paths": 0, **QUIET}
+    trace_streamlines(DEM, tmp_path / "out.zarr", seeds=[(3, 3)], **options)
+    with pytest.raises(gpuflow.ResultConflictError):
+        trace_streamlines(DEM, tmp_path / "out.zarr", seeds=[(3, 4)], **options)
+    with pytest.raises(gpuflow.ResultConflictError):
+        trace_streamlines(DEM, tmp_path / "out.zarr", seeds=[(3, 3)], pixel_size=2, **options)
+
+
+def test_pits_are_counted_in_a_warning(tmp_path):
+    with pytest.warns(gpuflow.GpuflowWarning, match="12 downslope lines end in pits"):
+        result = trace_streamlines(np.zeros((5, 6)), tmp_path / "out.zarr", fill=False, **QUIET)
+    assert not loaded(result).length.any()
+    assert streamline_summary(result).length_mean.isna().all()
+    assert [len(points) for points in streamline_paths(result)] == [1] * 30
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"direction": "across"}, "'down', 'up' or 'both'"),
+        ({"step": 0.7}, "0.001 to 0.5"),
+        ({"max_length": 0}, "above 0"),
+        ({"density": 1000}, "density must be a whole number from 1 to 64"),
+        ({"n_paths": "some"}, "whole number"),
+        ({"n_seeds": 0}, "n_seeds"),
+        ({"fill": "no"}, "True or False"),
+        ({"tile_size": 2}, "tile_size"),
+        ({"seeds": [(1, 1)], "density": 2}, "either seeds or a density"),
+        ({"seeds": np.zeros((4, 3))}, r"\(n, 2\)"),
+        ({"seeds": []}, r"\(n, 2\)"),
+        ({"stop_mask": np.zeros((4, 3))}, "resample it"),
+        ({"mask": np.zeros(DEM.shape)}, "no valid cell"),
+    ],
+)
+def test_bad_options_are_refused(tmp_path, options, words):
+    with pytest.raises(gpuflow.InputError, match=words):
+        trace_streamlines(DEM, tmp_path / "out.zarr", **options, **QUIET)

@@ -1,1 +1,0 @@
-"""The commands that run a workflow: a module for each family, with `add_commands`."""

@@ -1,0 +1,1 @@
+"""Reads skinned models from glTF files."""

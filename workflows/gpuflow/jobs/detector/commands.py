@@ -1,0 +1,151 @@
+"""The commands for detector frames."""
+
+import argparse
+from typing import Any
+
+import gpuflow
+from gpuflow.jobs._arguments import (
+    Commands,
+    add_frames,
+    add_job,
+    frames_of,
+    number_or_text,
+    run_job,
+)
+
+_MAP_HELP = "or a number, or a map in an npy, TIFF or HDF5 file"
+
+
+def add_commands(commands: Commands) -> None:
+    """Add ``pedestal``, ``histogram`` and ``fit-peaks``."""
+    add_job(commands, "pedestal", _pedestal, _add_pedestal)
+    add_job(commands, "histogram", _histogram, _add_histogram)
+    add_job(commands, "fit-peaks", _fit_peaks, _add_fit_peaks)
+
+
+def _pedestal(arguments: argparse.Namespace) -> None:
+    """Measure each pixel's pedestal and noise from a dark run."""
+    run_job(gpuflow.measure_pedestal, frames_of(arguments), arguments, **_selection(arguments))
+
+
+def _histogram(arguments: argparse.Namespace) -> None:
+    """Histogram each pixel over time, less a pedestal and over a gain if given."""
+    arguments.xmin, arguments.xmax = arguments.range
+    run_job(gpuflow.pixel_histogram, frames_of(arguments), arguments, **_selection(arguments))
+
+
+def _fit_peaks(arguments: argparse.Namespace) -> None:
+    """Fit a peak in each pixel's histogram, for gain, noise and bad pixels."""
+    run_job(gpuflow.fit_peaks, arguments.source, arguments)
+
+
+def _selection(arguments: argparse.Namespace) -> dict[str, Any]:
+    roi = arguments.roi and (arguments.roi[:2], arguments.roi[2:])
+    return {"roi": roi} | ({"invalid_value": None} if arguments.invalid_value == "none" else {})
+
+
+def _add_pedestal(parser: argparse.ArgumentParser) -> None:
+    add_frames(parser, "DARKS")
+    _add_selection(parser)
+
+
+def _add_histogram(parser: argparse.ArgumentParser) -> None:
+    add_frames(parser, "FRAMES")
+    add = parser.add_argument
+    add("--bins", dest="n_bins", type=int, required=True, metavar="N", help="number of bins")
+    add(
+        "--range",
+        type=float,
+        nargs=2,
+        required=True,
+        metavar=("LO", "HI"),
+        help="bins cover LO <= value < HI, after any corrections",
+    )
+    add(
+        "--storage-dtype",
+        metavar="DTYPE",
+        help="of the counts: uint8, uint16, uint32 (default), uint64, float32 or float64",
+    )
+    _add_selection(parser)
+    corrections = parser.add_argument_group("corrections")
+    _add_dark_maps(corrections)
+    add = corrections.add_argument
+    add(
+        "--gain",
+        type=number_or_text,
+        metavar="MAP",
+        help=f"in ADU/keV: a result of fit-peaks, a JUNGFRAU .bin file, {_MAP_HELP}",
+    )
+    add("--hg0", action="store_true", help="take stage 0 from the gain file's fourth plane")
+    add("--mask", metavar="MAP", help="a result of fit-peaks, or a map that is 0 at good pixels")
+    add("--track-drift", action="store_true", help="let the pedestal follow the dark samples")
+    add(
+        "--n-sigma",
+        type=float,
+        metavar="X",
+        help="dark means within X times the noise (default: 1)",
+    )
+    add("--n-darks", type=int, metavar="N", help="frames to remember (default: the dark run's)")
+
+
+def _add_fit_peaks(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="HISTOGRAM", help="a result of the histogram command")
+    add("out", metavar="OUT", help="the Zarr store to write")
+    add(
+        "--window",
+        type=float,
+        nargs=2,
+        required=True,
+        metavar=("LO", "HI"),
+        help="the part of the histogram's axis that holds the peak, without the noise peak",
+    )
+    add("--model", choices=("charge-sharing", "gaussian"), help="default: charge-sharing")
+    calibration = parser.add_argument_group("gain and noise")
+    add = calibration.add_argument
+    add("--energy", type=float, metavar="KEV", help="of the line, such as 8.048 for Cu K-alpha")
+    _add_dark_maps(calibration)
+    add("--pair-energy", type=float, metavar="KEV", help="default: 0.00362, for silicon")
+    add = parser.add_argument_group("bad pixels").add_argument
+    add("--dead-below", type=float, metavar="X", help="times the neighbours' hits (default: 0.1)")
+    add("--hot-above", type=float, metavar="X", help="times the neighbours' hits (default: 3)")
+    add("--noisy-above", type=float, metavar="X", help="times the median noise (default: 2)")
+
+
+def _add_selection(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("samples").add_argument
+    add("--frames", type=int, nargs=2, metavar=("START", "STOP"), help="STOP is excluded")
+    add(
+        "--roi",
+        type=int,
+        nargs=4,
+        metavar=("ROW", "ROW_STOP", "COL", "COL_STOP"),
+        help="a region of interest; the stops are excluded",
+    )
+    add(
+        "--invalid-value",
+        type=_invalid_value,
+        metavar="VALUE",
+        help="a raw value that is not data, 'max' or 'none' (default: the input's mark for losses)",
+    )
+    add("--gain-stages", action="store_true", help="the top two bits are JUNGFRAU's gain stage")
+
+
+def _add_dark_maps(group: "argparse._ArgumentGroup") -> None:
+    add = group.add_argument
+    add("--pedestal", type=number_or_text, metavar="MAP", help=f"a result of pedestal, {_MAP_HELP}")
+    add(
+        "--noise",
+        type=number_or_text,
+        metavar="MAP",
+        help="of the dark frames, if --pedestal is a plain map",
+    )
+
+
+def _invalid_value(text: str) -> Any:
+    if text in ("auto", "max", "none"):
+        return text
+    try:
+        return int(text, 16) if text.lower().startswith("0x") else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, 'max' or 'none'") from None

@@ -1,0 +1,331 @@
+"""A histogram for every pixel of a frame stack."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpuflow.errors import as_input_errors
+from gpuflow.io.paths import PathLike
+from gpuflow.io.readers import SourceLike
+from gpuflow.io.source import Source
+from gpuflow.jobs.detector.calibration import Calibration, read_calibration
+from gpuflow.jobs.detector.maps import MapLike
+from gpuflow.jobs.detector.selection import InvalidValue, Selection, SelectionJob, Span, select
+from gpuflow.runtime import (
+    Arrays,
+    Context,
+    Memory,
+    Output,
+    Plan,
+    ResultStore,
+    RunOptions,
+    Setting,
+    run,
+)
+from gpukernels.device import Backend
+from gpukernels.device.arrays import Array, to_host
+from gpukernels.histogram import Axis, PixelHistogram, SaturationWarning, add_saturating
+from gpukernels.histogram.counts import STORAGE_DTYPES, counter_dtype, one_of
+from gpukernels.histogram.histogram import default_batch_size
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_OUTSIDE = {
+    "underflow": "samples below the first bin",
+    "overflow": "samples at or above the last edge",
+    "invalid": "samples that are NaN, lost, masked or have no calibration",
+}
+_MAPS = {**_OUTSIDE, "saturated": "samples that a full bin could not take"}
+_COUNTERS = ("counts", *_OUTSIDE)
+
+_MIN_BATCH_BYTES = 32 << 20
+_COPIES_WHILE_WRITING = 4
+
+
+def pixel_histogram(
+    source: SourceLike,
+    out: PathLike,
+    *,
+    n_bins: int,
+    xmin: float,
+    xmax: float,
+    storage_dtype: DTypeLike = "uint32",
+    pedestal: "MapLike | None" = None,
+    gain: "MapLike | None" = None,
+    mask: "MapLike | None" = None,
+    noise: "MapLike | None" = None,
+    gain_stages: bool = False,
+    hg0: bool = False,
+    track_drift: bool = False,
+    n_sigma: float | None = None,
+    n_darks: int | None = None,
+    invalid_value: InvalidValue = "auto",
+    frames: Span | None = None,
+    roi: Sequence[Span] | None = None,
+    **options: Unpack[RunOptions],
+) -> "xr.Dataset | Plan":
+    """Histogram ``(value - pedestal) / gain`` for each pixel of a frame stack.
+
+    A value falls in bin i if ``bin_edges[i] <= value < bin_edges[i + 1]``, so `xmax` itself is
+    overflow. The counts do not depend on the device, the chunking or the number of workers.
+
+    Parameters
+    ----------
+    source
+        Anything that `open_frames` reads, or what it returned: (frame, row, col) of an 8-, 16-
+        or 32-bit integer, float32 or float64.
+    out
+        Where the result goes.
+    n_bins, xmin, xmax
+        Equal bins on ``[xmin, xmax)``.
+    storage_dtype
+        The dtype of ``counts``: uint8, uint16, uint32, uint64, float32 or float64. Integer counts
+        stop at their maximum, with a warning.
+    pedestal, gain
+        A result of `measure_pedestal` or `fit_peaks`, or its path; or a number, an array or a
+        file, of shape ``(rows, cols)`` or with a plane for each of three gain stages. Where a
+        gain is zero or an entry is not finite, samples are invalid.
+    mask
+        Likewise: pixels where it is not zero are invalid. A fit gives its ``bad_pixels``.
+    noise
+        The dark frames' standard deviation, if `pedestal` is not a result that holds it.
+    gain_stages
+        Read JUNGFRAU's stage bits. Maps with three planes imply it; maps with one then leave
+        the samples of stages 1 and 2 invalid.
+    hg0
+        Take stage 0's gain from the fourth plane of `gain`.
+    track_drift, n_sigma, n_darks
+        Let the pedestal follow samples within `n_sigma` (default 1) times `noise` of it, with a
+        memory of `n_darks` frames (default: those of the dark run). See
+        `gpukernels.histogram.Drift`.
+    invalid_value
+        A raw value that is not data. ``"auto"`` takes the source's mark for lost data, and
+        ``"max"`` the dtype's maximum.
+    frames, roi
+        ``(start, stop)``, and ``((start, stop), (start, stop))`` of rows and columns, or slices.
+    options
+        See `RunOptions`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``counts`` (row, col, bin), and ``underflow``, ``overflow``, ``invalid`` and
+        ``saturated`` (row, col). For each pixel they add up to the number of frames. With
+        tracking, the final ``pedestal``. With ``dry_run=True``, the `Plan`.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> frames = np.uint16([[[0, 3]], [[1, 3]], [[1, 4]]])
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     pixel_histogram(frames, out, n_bins=4, xmin=0, xmax=4, quiet=True).counts.values
+    array([[[1, 2, 0, 0],
+            [0, 0, 0, 2]]], dtype=uint32)
+    """
+    selection = select(source, frames, roi, invalid_value)
+    with as_input_errors():
+        axis = Axis(n_bins, xmin, xmax)
+        storage = one_of("storage_dtype", storage_dtype, STORAGE_DTYPES)
+    calibration = read_calibration(
+        selection,
+        pedestal=pedestal,
+        gain=gain,
+        mask=mask,
+        noise=noise,
+        gain_stages=gain_stages,
+        hg0=hg0,
+        track_drift=track_drift,
+        n_sigma=n_sigma,
+        n_darks=n_darks,
+    )
+    return run(HistogramJob(selection, axis, storage, calibration), out, **options)
+
+
+class HistogramJob(SelectionJob):
+    """Counts that add over steps, or with a tracked pedestal, that take the steps in order."""
+
+    name = "histogram"
+
+    def __init__(
+        self,
+        selection: Selection,
+        axis: Axis,
+        storage_dtype: np.dtype[Any],
+        calibration: Calibration | None = None,
+    ) -> None:
+        self.axis = axis
+        self.calibration = calibration or Calibration()
+        self.sequential = self.calibration.drift is not None
+        self.counter_dtype = counter_dtype(storage_dtype)
+        self._storage_dtype = storage_dtype
+        self._bytes_per_pixel = axis.n_bins * self.counter_dtype.itemsize + 8 * len(_OUTSIDE)
+        super().__init__(selection, self._bytes_per_pixel)
+
+    def parameters(self) -> dict[str, Any]:
+        """The bins, the storage dtype, the selection and the corrections."""
+        return {
+            **vars(self.axis),
+            "storage_dtype": self._storage_dtype.name,
+            **super().parameters(),
+            **self.calibration.parameters(),
+        }
+
+    def other_sources(self) -> Mapping[str, Source]:
+        """The maps that came from files."""
+        return self.calibration.sources
+
+    def outputs(self) -> list[Output]:
+        """The counts, the maps of samples in no bin, and their coordinates."""
+        frame, n_bins, calibration = self.source.shape[1:], self.axis.n_bins, self.calibration
+        counts = Output(
+            "counts",
+            ("row", "col", "bin"),
+            (*frame, n_bins),
+            self._storage_dtype,
+            (*self.chunk, n_bins),
+            {"long_name": "samples in the bin", "units": "count"},
+        )
+        maps = [(name, "uint64", text, "count") for name, text in _MAPS.items()]
+        if self.sequential:
+            maps.append(("pedestal", "float64", "tracked pedestal after the last frame", "ADU"))
+        unit = {} if calibration.pedestal is None else {"units": "ADU"}
+        unit = unit if calibration.gain is None else {"units": "keV"}
+        is_stepped = self.source.dtype.kind != "f" and calibration.gain is None
+        if is_stepped and not self.sequential:
+            counts = replace(counts, attrs={**counts.attrs, "sample_step": 1})
+        return [
+            counts,
+            *(
+                Output(
+                    name,
+                    ("row", "col"),
+                    frame,
+                    kind,
+                    self.band,
+                    {"long_name": text, "units": units},
+                )
+                for name, kind, text, units in maps
+            ),
+            *calibration.outputs(),
+            *self.pixel_coordinates(),
+            Output.coordinate("bin", self.axis.centers(), long_name="bin centre", **unit),
+            Output.coordinate("bin_edges", self.axis.edges(), dim="edge", long_name="bin edge"),
+        ]
+
+    def batch_steps(self, parts: range, backend: Backend) -> int:
+        """The CPU sweeps the counts once per batch, so a batch should be about as large."""
+        frame_bytes = self.frame_bytes(parts)
+        nbytes = default_batch_size(frame_bytes, backend) * frame_bytes
+        if backend == "cpu":
+            nbytes = min(nbytes, max(_MIN_BATCH_BYTES, self._counts_bytes(parts)))
+        return self.steps_per_batch(parts, backend, nbytes)
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """The counts, the maps and the batches, on the host and once more on a GPU."""
+        counts, frames = self._counts_bytes(parts), self.batch_frames(setting)
+        host = {
+            "counts": counts,
+            **self.reading_memory(parts, setting),
+            "writing": _COPIES_WHILE_WRITING * self._counts_bytes(parts[:1]),
+        }
+        gpu = {"counts": counts, "two batches of frames": 2 * frames * self.frame_bytes(parts)}
+        if per_pixel := self.calibration.bytes_per_pixel:
+            host["correction maps"] = per_pixel * prod(self.source.shape[1:])
+            gpu["correction maps"] = per_pixel * prod(self.frame_shape(parts))
+        tables = 48 * self.axis.n_bins + (1 << 18)
+        if setting.backend == "cpu":
+            panel = 1088 * min(frames, 65_535)
+            return Memory(
+                {**host, "kernel scratch": setting.threads * (panel + tables)}, {}, counts
+            )
+        return Memory(host, {**gpu, "bin tables": tables}, counts)
+
+    def start(self, parts: range, context: Context) -> "_Counter":
+        """Empty histograms for these bands, or those that tracking had reached."""
+        return _Counter(self, parts, context)
+
+    def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
+        """Counts add. A tracked pedestal is the later one."""
+        return {**later, **{name: add_saturating(earlier[name], later[name]) for name in _COUNTERS}}
+
+    def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
+        """Store one band."""
+        band, counts = self.pixels(range(part, part + 1)), arrays["counts"]
+        maps = {name: arrays[name] for name in _OUTSIDE}
+        saturated = np.zeros(counts.shape[:2], np.uint64)
+        if self._may_saturate():
+            kept = counts.sum(axis=2, dtype=np.uint64) + sum(maps.values())
+            saturated = np.uint64(len(self.frames)) - kept
+        if drift := self.calibration.drift:
+            maps["pedestal"] = arrays["total"] * (1 / drift.n_darks)
+        stored = counts.astype(self._storage_dtype, copy=False)
+        for name, values in {**maps, "counts": stored, "saturated": saturated}.items():
+            result.write(name, band, values)
+
+    def finish(self, result: ResultStore) -> list[str]:
+        """Warn if bins filled up, or if nothing was valid."""
+        if self.frames and (result.read("invalid") == len(self.frames)).all():
+            return ["Every sample is invalid; check the maps, the mask and the invalid value."]
+        lost = int(np.sum(result.read("saturated"))) if self._may_saturate() else 0
+        if not lost:
+            return []
+        return [
+            f"{lost:,} samples are missing from bins that reached the maximum of "
+            f"{self._storage_dtype} (see 'saturated'); use a wider --storage-dtype."
+        ]
+
+    def _counts_bytes(self, parts: range) -> int:
+        return prod(self.frame_shape(parts)) * self._bytes_per_pixel
+
+    def _may_saturate(self) -> bool:
+        return bool(len(self.frames) > np.iinfo(self.counter_dtype).max)
+
+
+class _Counter:
+    def __init__(self, job: HistogramJob, parts: range, context: Context) -> None:
+        self._job, self._bands, self._saved = job, job.band_slices(parts), context.saved
+        corrections = job.calibration.corrections(job.pixels(parts), job.invalid_value)
+        if corrections.drift and context.saved:
+            total = np.concatenate([band["total"] for band in context.saved])
+            corrections = replace(corrections, drift=replace(corrections.drift, total=total))
+        rows, cols = job.frame_shape(parts)
+        histogram = PixelHistogram(
+            rows,
+            cols,
+            **vars(job.axis),
+            dtype=job.source.dtype,
+            corrections=corrections,
+            storage_dtype=job.counter_dtype,
+            # Batches come ready made; the CPU need not gather them a second time.
+            batch_size=job.batch_frames(context) if context.backend == "gpu" else 1,
+            device=context.backend,
+            threads=context.threads,
+        )
+        self._histogram = context.resources.enter_context(histogram)
+
+    def add(self, steps: range, batch: Array) -> None:
+        self._histogram.fill_histogram(batch)
+
+    def snapshot(self) -> list[Arrays]:
+        histogram = self._histogram
+        # After frames on the GPU, the counts would otherwise be copied there first.
+        out = (
+            np.empty(histogram.shape, histogram.storage_dtype)
+            if histogram.device == "gpu"
+            else None
+        )
+        with warnings.catch_warnings(action="ignore", category=SaturationWarning):
+            whole = {"counts": histogram.values(out, copy=False)}  # `finish` warns, once
+        whole |= {name: to_host(getattr(histogram, name)()) for name in _OUTSIDE}
+        if self._job.sequential:
+            whole["total"] = histogram.drift().total
+        bands: list[Arrays] = [
+            {k: array[rows] for k, array in whole.items()} for rows in self._bands
+        ]
+        return list(map(self._job.merge, self._saved, bands)) if self._saved else bands

@@ -1,0 +1,127 @@
+"""The jobs that call a user's function on blocks of frames."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from gpuflow.io.source import Source, Stamp
+from gpuflow.jobs.frames.code import RESERVED_NAMES, Code, Entry
+from gpuflow.runtime import Arrays, Context, FrameJob, FrameMap, MapJob, Memory, Output, Setting
+from gpukernels.device.arrays import Array
+
+# What a function allocates cannot be known. This covers a few float64 copies of its input.
+_WORKING_BYTES_PER_SAMPLE = 32
+COPIES_WHILE_WRITING = 4
+
+
+def _with_working_memory(host: Mapping[str, int], samples: int, setting: Setting) -> Memory:
+    working = {"the function (a guess)": _WORKING_BYTES_PER_SAMPLE * samples}
+    return Memory(host, working) if setting.backend == "gpu" else Memory({**host, **working})
+
+
+class TrialJob(MapJob):
+    """Calls the function on the first block, and saves its entries as empty arrays."""
+
+    name = "trial"
+    item = "blocks"
+    n_steps = 1
+
+    def __init__(self, source: Source, code: Code) -> None:
+        self.source, self._code = source, code
+        self._region = (slice(0, min(code.block_frames, source.shape[0])), *source.whole[1:])
+
+    def parameters(self) -> dict[str, Any]:
+        """The workflow's decide everything."""
+        return {}
+
+    def cpu_seconds(self) -> float:
+        """One block is next to nothing."""
+        return 0.0
+
+    def outputs(self) -> Sequence[Output]:
+        """There is only a piece."""
+        return []
+
+    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
+        """The first block's."""
+        return self.source.stamps(self._region)
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """One block."""
+        samples = prod(cut.stop for cut in self._region)
+        return _with_working_memory(
+            {"a block": samples * self.source.dtype.itemsize}, samples, setting
+        )
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        """Try it."""
+
+        def try_out(steps: range, nothing: None) -> None:
+            entries = self._code.entries(self._code.apply(self.source.fetch(self._region), context))
+            empties = {name: np.empty((0, *e.shape), e.dtype) for name, e in entries.items()}
+            context.result.pieces.save("entries", empties)
+
+        return try_out
+
+
+class BlocksJob(FrameJob):
+    """Each step is a block."""
+
+    takes_gpu_frames = True
+
+    def __init__(self, source: Source, code: Code, entries: Mapping[str, Entry]) -> None:
+        super().__init__(source, step_frames=code.block_frames)
+        self.name, self._code, self._entries = code.label, code, entries
+        self._entry_bytes = sum(entry.nbytes for entry in entries.values())
+
+    def parameters(self) -> dict[str, Any]:
+        """What the trial found."""
+        return {name: entry.dtype.name for name, entry in self._entries.items()}
+
+    def _apply(self, block: Array, setting: Setting) -> Arrays:
+        return self._code.require(self._code.apply(block, setting), self._entries)
+
+    def _dims(self, name: str) -> tuple[str, ...]:
+        shape, frame = self._entries[name].shape, self.source.shape[1:]
+        known = len(frame) if shape[: len(frame)] == frame else 2 * (shape[:2] == frame[:2])
+        rest = (f"{name}_axis{axis}" for axis in range(known, len(shape)))
+        return (*RESERVED_NAMES[1 : 1 + known], *rest)
+
+    def _memory(self, parts: range, setting: Setting, outputs: int) -> Memory:
+        samples = self.batch_frames(setting) * prod(self.frame_shape(parts))
+        host = {**self.reading_memory(parts, setting), "the function's output": outputs}
+        return _with_working_memory(host, samples, setting)
+
+
+class MapFramesJob(BlocksJob, FrameMap):
+    """Stores what the function gives for each frame."""
+
+    def outputs(self) -> Sequence[Output]:
+        """An array for each name."""
+        n_frames = self.source.shape[0]
+        return [
+            Output(
+                name,
+                ("frame", *self._dims(name)),
+                (n_frames, *entry.shape),
+                entry.dtype,
+                (self.step_frames, *entry.shape),
+            )
+            for name, entry in self._entries.items()
+        ]
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """A block's output, with its copies while it is written."""
+        outputs = COPIES_WHILE_WRITING * self.step_frames * self._entry_bytes
+        return self._memory(parts, setting, outputs)
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        """Blocks go straight to the store."""
+
+        def write(steps: range, block: Array) -> None:
+            for name, array in self._apply(block, context).items():
+                context.result.write(name, self.region(parts, steps)[:1], array)
+
+        return write

@@ -1,0 +1,103 @@
+"""Combining the outcomes of blocks in a tree that the workers cannot change."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuflow.io.source import CHUNK_BYTES
+from gpuflow.jobs.frames.blocks import COPIES_WHILE_WRITING, BlocksJob
+from gpuflow.runtime import Arrays, Context, Memory, Output, ResultStore, Setting
+from gpukernels.device.arrays import Array
+
+
+class ReduceFramesJob(BlocksJob):
+    """A partial holds whole subtrees of one fixed binary tree, under ``FIRST-STOP/name``."""
+
+    def outputs(self) -> Sequence[Output]:
+        """An array for each name."""
+        outputs = []
+        for name, entry in self._entries.items():
+            rows = [
+                max(1, min(n, n * CHUNK_BYTES // max(1, entry.nbytes))) for n in entry.shape[:1]
+            ]
+            chunks = (*rows, *entry.shape[1:])
+            outputs.append(Output(name, self._dims(name), entry.shape, entry.dtype, chunks))
+        return outputs
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """Floats keep up to two subtrees of each height."""
+        subtrees = 2 * self.units().n_steps.bit_length() if self._rounds() else 1
+        partial = subtrees * self._entry_bytes
+        outputs = partial + COPIES_WHILE_WRITING * self._entry_bytes
+        return replace(self._memory(parts, setting, outputs), partial=partial)
+
+    def start(self, parts: range, context: Context) -> "_Reduction":
+        """No blocks yet."""
+        return _Reduction(self, context)
+
+    def leaf(self, steps: range, block: Array, setting: Setting) -> Arrays:
+        """The partial of one block."""
+        return _flat([(steps, self._apply(block, setting))])
+
+    def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
+        """Join the subtrees that are siblings."""
+        trees = _subtrees(earlier)
+        for steps, arrays in _subtrees(later):
+            while trees and self._are_siblings(trees[-1][0], steps):
+                before, others = trees.pop()
+                steps, arrays = range(before.start, steps.stop), self._combine(others, arrays)
+            trees.append((steps, arrays))
+        return _flat(trees)
+
+    def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
+        """Join what subtrees are left, in order."""
+        for name, array in reduce(self._combine, (a for _, a in _subtrees(arrays))).items():
+            result.write(name, (), array)
+
+    def _rounds(self) -> bool:
+        return any(entry.dtype.kind in "fc" for entry in self._entries.values())
+
+    def _are_siblings(self, left: range, right: range) -> bool:
+        return not self._rounds() or (len(left) == len(right) and left.start % (2 * len(left)) == 0)
+
+    def _combine(self, earlier: Arrays, later: Arrays) -> Arrays:
+        combined = {}
+        for name in earlier:
+            given: Any = self._code.combine
+            function = given[name] if isinstance(given, Mapping) else given
+            # A change in place would be counted again by a retry.
+            pair = (np.broadcast_to(side[name], side[name].shape) for side in (earlier, later))
+            combined[name] = np.asarray(function(*pair))
+        return self._code.require(combined, self._entries)
+
+
+class _Reduction:
+    def __init__(self, job: ReduceFramesJob, setting: Setting) -> None:
+        self._job, self._setting = job, setting
+        self._so_far: Arrays = {}
+
+    def add(self, steps: range, batch: Array) -> None:
+        self._so_far = self._job.merge(self._so_far, self._job.leaf(steps, batch, self._setting))
+
+    def snapshot(self) -> list[Arrays]:
+        return [self._so_far]
+
+
+def _flat(trees: Iterable[tuple[range, Arrays]]) -> Arrays:
+    return {
+        f"{steps.start}-{steps.stop}/{name}": array
+        for steps, arrays in trees
+        for name, array in arrays.items()
+    }
+
+
+def _subtrees(flat: Arrays) -> list[tuple[range, Arrays]]:
+    trees: dict[range, dict[str, NDArray[Any]]] = {}
+    for key, array in flat.items():
+        steps, _, name = key.partition("/")
+        trees.setdefault(range(*map(int, steps.split("-"))), {})[name] = array
+    return sorted(trees.items(), key=lambda tree: tree[0].start)

@@ -1,0 +1,78 @@
+"""The ``label`` and ``paint`` commands."""
+
+import argparse
+
+import gpuflow
+from gpuflow.jobs._arguments import Commands, add_frames, add_job, frames_of, run_job
+
+
+def add_commands(commands: Commands) -> None:
+    """Add ``label`` and ``paint``."""
+    add_job(commands, "label", _label, _add_label)
+    add_job(commands, "paint", _paint, _add_paint)
+
+
+def _label(arguments: argparse.Namespace) -> None:
+    """Number and measure the connected regions of each frame."""
+    run_job(gpuflow.label_regions, frames_of(arguments), arguments)
+
+
+def _paint(arguments: argparse.Namespace) -> None:
+    """Fill line drawings in the colours of painted keys."""
+    run_job(gpuflow.paint_frames, arguments.source, arguments)
+
+
+def _add_label(parser: argparse.ArgumentParser) -> None:
+    add_frames(parser, "FRAMES")
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        metavar="VALUE",
+        help="regions are the pixels above this (default: those that are not zero)",
+    )
+    parser.add_argument("--invert", action="store_true", help="label the other pixels")
+
+
+def _add_paint(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "source",
+        metavar="LINES",
+        help="a folder or glob of numbered drawings, or a folder with one such folder per cut",
+    )
+    add("out", metavar="OUT", help="the Zarr store to write")
+    add(
+        "--keys",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="KEYS",
+        help="painted drawings, numbered like their lines: files, a folder or a glob",
+    )
+    add("--strict", action="store_true", help="leave doubtful regions blank")
+    add(
+        "--confidence",
+        type=float,
+        metavar="P",
+        help="a region is doubtful below this probability (default: 0.95)",
+    )
+    add(
+        "--gap",
+        type=int,
+        metavar="RADIUS",
+        help="close gaps of up to twice this many pixels (default: 2)",
+    )
+    add(
+        "--threshold",
+        type=float,
+        metavar="SHARE",
+        help="for soft lines: the ink cover, 0 to 1, that makes a line (default: any ink)",
+    )
+    add(
+        "--extend-lines",
+        type=int,
+        nargs="?",
+        const=150,
+        metavar="PIXELS",
+        help="continue lines that stop this near the border (150 if no number is given)",
+    )

@@ -1,7 +1,0 @@
-"""Keypoints of every frame, and the alignment of stacks."""
-
-from gpuflow.jobs.sift.alignment import align_stack
-from gpuflow.jobs.sift.keypoints import find_keypoints, frame_keypoints
-from gpuflow.jobs.sift.warping import warp_stack
-
-__all__ = ["align_stack", "find_keypoints", "frame_keypoints", "warp_stack"]

@@ -1,0 +1,84 @@
+"""The ``streamlines`` and ``hillslopes`` commands."""
+
+import argparse
+
+import gpuflow
+from gpuflow.jobs._arguments import Commands, add_job, run_job
+
+
+def add_commands(commands: Commands) -> None:
+    """Add ``streamlines`` and ``hillslopes``."""
+    add_job(commands, "streamlines", _streamlines, _add_streamlines)
+    add_job(commands, "hillslopes", _hillslopes, _add_hillslopes)
+
+
+def _streamlines(arguments: argparse.Namespace) -> None:
+    """Trace flow lines down and up a DEM, and map their density and length."""
+    run_job(gpuflow.trace_streamlines, arguments.source, arguments)
+
+
+def _hillslopes(arguments: argparse.Namespace) -> None:
+    """Map a DEM's channels, and measure hillslope length from divide to channel."""
+    run_job(gpuflow.measure_hillslopes, arguments.source, arguments)
+
+
+def _add_streamlines(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--direction", choices=("down", "up", "both"), help="default: both")
+    add("--seeds", metavar="FILE", help="map x and y in CSV, npy or Zarr (default: every cell)")
+    add("--n-seeds", type=int, metavar="N", help="trace only N of the seeds, chosen at random")
+    add(
+        "--n-paths",
+        type=_count_or_all,
+        metavar="N",
+        help="lines to keep in full, or 'all' (default: 1000)",
+    )
+    add("--stop-mask", metavar="RASTER", help="lines end as they enter its non-zero cells")
+    _add_shared(parser)
+
+
+def _add_hillslopes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        required=True,
+        metavar="SCA",
+        help="the specific catchment area, in map units, from which a cell is channel",
+    )
+    parser.add_argument(
+        "--ridge-threshold",
+        type=float,
+        metavar="SCA",
+        help="the same for upslope lines and ridges (default: the threshold)",
+    )
+    _add_shared(parser)
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="DEM", help="a GeoTIFF, or a Zarr or npy array, in a projected CRS")
+    add("out", metavar="OUT", help="the Zarr store to write")
+    add(
+        "--fill",
+        action=argparse.BooleanOptionalAction,
+        help="fill depressions first (default: yes)",
+    )
+    add("--step", type=float, metavar="PIXELS", help="from 0.001 to 0.5 (default: 0.5)")
+    add("--max-length", type=float, metavar="LENGTH", help="of a line, in map units")
+    add("--density", type=int, metavar="K", help="K x K seeds per cell (default: 1)")
+    add("--jitter", type=float, metavar="J", help="noise in direction (default: 0)")
+    add("--rng-seed", type=int, metavar="N", help="for all that is random (default: 1)")
+    add("--mask", metavar="RASTER", help="a basin: its zero cells are outside")
+    add = parser.add_argument_group("in place of what the DEM says").add_argument
+    add("--pixel-size", type=float, nargs="+", metavar="SIZE", help="DX, or DX DY, in map units")
+    add("--crs", help="such as EPSG:32610")
+    add("--nodata", type=float, metavar="VALUE", help="the value of cells that are outside")
+    add = parser.add_argument_group("dividing the work, which changes no result").add_argument
+    add("--seed-chunk", type=int, metavar="N", help="seeds per work unit")
+    add("--tile-size", type=int, metavar="CELLS", help="the side of the part that a worker holds")
+
+
+def _count_or_all(text: str) -> int | str:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a whole number or 'all', not {text!r}")
+    return text if text == "all" else int(text)

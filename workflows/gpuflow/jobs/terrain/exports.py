@@ -1,0 +1,220 @@
+"""Streamlines and hillslopes for a GIS: GeoTIFF rasters, GeoJSON lines and CSV tables."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from gpuflow.errors import InputError
+from gpuflow.io.exporters.tables import write_table
+from gpuflow.io.exporters.target import Target
+from gpuflow.io.grids import Grid, load_rasterio
+from gpuflow.io.result import flag_names
+from gpuflow.jobs.terrain.results import streamline_paths, streamline_summary
+
+_FORMATS = {".tif": "tif", ".tiff": "tif", ".geojson": "geojson", ".json": "geojson", ".csv": "csv"}
+_MAIN_RASTER = {"streamlines": "sca", "hillslopes": "hillslope_length"}
+_TIFF_TILE = 512
+# Of degrees: about a millimetre.
+_DECIMALS = 8
+# A table is made in memory, and no spreadsheet or GIS opens a longer one anyway.
+_MOST_ROWS = 20_000_000
+
+
+def export_streamlines(
+    result: xr.Dataset,
+    target: Target,
+    arrays: Sequence[str] | None = None,
+    format: str | None = None,
+) -> None:
+    """Write one file, or a folder with every raster, the kept lines and the tables.
+
+    `arrays` chooses rasters: the bands of a GeoTIFF, or the only files of a folder. `format`
+    keeps only a folder's files of one kind.
+    """
+    rasters = [str(name) for name, array in result.data_vars.items() if "x" in array.dims]
+    arrays = [arrays] if isinstance(arrays, str) else arrays
+    if unknown := [name for name in arrays or () if name not in rasters]:
+        raise InputError(f"There is no raster {unknown[0]!r}; choose from {', '.join(rasters)}.")
+    has_lines = result.attrs["workflow"] == "streamlines"
+    offered = [suffix for suffix, kind in _FORMATS.items() if has_lines or kind != "geojson"]
+    suffix = target.suffix or (format and "." + format.lower().lstrip("."))
+    if suffix and suffix not in offered:
+        raise target.unknown_format(*offered, "") if target.suffix else _no_format(format, offered)
+    kind = _FORMATS[suffix] if suffix else "tif" if arrays else None
+    if arrays and kind != "tif":
+        raise InputError("arrays chooses rasters, which only GeoTIFF holds; leave it out.")
+
+    write_rows = partial(_write_lines_table if has_lines else _write_cells_table, result)
+    writers: dict[str, Callable[[Path], None]]
+    if target.suffix:
+        bands = _bands(result, arrays or [_MAIN_RASTER[result.attrs["workflow"]]])
+        writers = {"tif": partial(_write_geotiff, result, bands), "csv": write_rows}
+        writers.get(str(kind), partial(_write_geojson, result))(target.file())
+        return
+    writers = {
+        f"{name}.tif": partial(_write_geotiff, result, {name: band})
+        for name, band in _bands(result, arrays or rasters).items()
+    }
+    if "path_deltas" in result or kind == "geojson":
+        writers["lines.geojson"] = partial(_write_geojson, result)
+    if has_lines:
+        writers["summary.csv"] = partial(
+            write_table, frame=streamline_summary(result).reset_index()
+        )
+    if kind == "csv" or (has_lines and result["length"].size <= _MOST_ROWS):
+        writers["lines.csv" if has_lines else "cells.csv"] = write_rows
+    files = {name: target.file(name) for name in writers if name.endswith(kind or "")}
+    for name, path in files.items():
+        writers[name](path)
+
+
+def _no_format(format: str | None, offered: Sequence[str]) -> InputError:
+    names = ", ".join(dict.fromkeys(_FORMATS[suffix] for suffix in offered))
+    return InputError(f"This result cannot be exported as {format}; choose from {names}.")
+
+
+def _bands(result: xr.Dataset, names: Sequence[str]) -> dict[str, xr.DataArray]:
+    bands: dict[str, xr.DataArray] = {}
+    for name in names:
+        if "direction" in result[name].dims:
+            bands |= {f"{name}_{band.direction.item()}": band for band in result[name]}
+        else:
+            bands[name] = result[name]
+    return bands
+
+
+def _write_geotiff(result: xr.Dataset, bands: dict[str, xr.DataArray], path: Path) -> None:
+    rasterio, grid = load_rasterio("Writing GeoTIFF"), Grid.of_result(result)
+    dtype = np.result_type(np.uint8, *(band.dtype for band in bands.values()))
+    (rows, cols), is_real = grid.shape, dtype.kind == "f"
+    with rasterio.open(
+        path,
+        "w",
+        driver="GTiff",
+        height=rows,
+        width=cols,
+        count=len(bands),
+        dtype=dtype,
+        crs=grid.crs,
+        transform=rasterio.Affine(*grid.transform),
+        nodata=np.nan if is_real else None,
+        tiled=True,
+        blockxsize=_TIFF_TILE,
+        blockysize=_TIFF_TILE,
+        interleave="band",
+        photometric="minisblack",
+        compress="deflate",
+        predictor=3 if is_real else 1,
+        bigtiff="if_safer",
+    ) as file:
+        for number, (name, band) in enumerate(bands.items(), start=1):
+            file.set_band_description(number, name)
+            file.set_band_unit(number, band.attrs.get("units", ""))
+            for top in range(0, rows, _TIFF_TILE):
+                values = band[top : top + _TIFF_TILE].to_numpy().astype(dtype)
+                file.write(values, number, window=((top, top + len(values)), (0, cols)))
+
+
+def _write_geojson(result: xr.Dataset, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write('{"type":"FeatureCollection","features":[')
+        for number, feature in enumerate(_features(result)):
+            text = json.dumps(feature, separators=(",", ":"), allow_nan=False)
+            file.write(f"{',' if number else ''}\n{text}")
+        file.write("\n]}\n")
+
+
+def _features(result: xr.Dataset) -> Iterator[dict[str, Any]]:
+    geometry = _geometry_maker(Grid.of_result(result))
+    for direction in result["direction"].to_numpy().tolist():
+        paths, kept = streamline_paths(result, direction), result["path_seed"].to_numpy()
+        table = _lines_table(result.sel(direction=[direction]).isel(seed=kept), kept)
+        rows = table[["direction", "seed", "length", "steps", "status"]].itertuples(index=False)
+        for row, points in zip(rows, paths, strict=True):
+            # A line string needs two positions, even for a line with no steps.
+            line = points if len(points) > 1 else points[[0, 0]]
+            shape = None if row.status == "bad_seed" else geometry(line)
+            yield {"type": "Feature", "properties": row._asdict(), "geometry": shape}
+
+
+def _geometry_maker(grid: Grid) -> Callable[[NDArray[np.float64]], Any]:
+    """In longitude and latitude if the CRS allows, and otherwise in map coordinates."""
+    decimals = 4 - int(np.floor(np.log10(min(grid.pixel_sides))))
+    if grid.crs is not None:
+        rasterio = load_rasterio("Writing GeoJSON")
+        ours, world = rasterio.crs.CRS.from_wkt(grid.crs), rasterio.crs.CRS.from_epsg(4326)
+        if ours.is_projected:
+            to_degrees = partial(rasterio.warp.transform, ours, world)
+            return lambda points: _geometry(_cut(np.transpose(to_degrees(*points.T))), _DECIMALS)
+    return lambda points: _geometry([points], decimals)
+
+
+def _cut(points: NDArray[np.float64]) -> list[NDArray[np.float64]]:
+    """Split a line where it crosses the antimeridian, as RFC 7946 asks."""
+    parts = np.split(points, np.flatnonzero(np.abs(np.diff(points[:, 0])) > 180) + 1)
+    for i in range(len(parts) - 1):
+        before, after = parts[i][-1], parts[i + 1][0]
+        gaps = 180 - np.abs([before[0], after[0]])
+        latitude = before[1] + (after[1] - before[1]) * gaps[0] / (gaps.sum() or 1)
+        parts[i] = np.vstack([parts[i], (np.copysign(180, before[0]), latitude)])
+        parts[i + 1] = np.vstack([(np.copysign(180, after[0]), latitude), parts[i + 1]])
+    return parts
+
+
+def _geometry(parts: Sequence[NDArray[np.float64]], decimals: int) -> dict[str, Any]:
+    lines = [points.round(decimals).tolist() for points in parts]
+    if len(lines) == 1:
+        return {"type": "LineString", "coordinates": lines[0]}
+    return {"type": "MultiLineString", "coordinates": lines}
+
+
+def _lines_table(result: xr.Dataset, seeds: NDArray[np.int64]) -> pd.DataFrame:
+    directions = result["direction"].to_numpy().tolist()
+    start = np.tile(result["seeds"].to_numpy(), (len(directions), 1))
+    end = result["end"].to_numpy().reshape(-1, 2)
+    return pd.DataFrame(
+        {
+            "direction": np.repeat(np.array(directions, object), len(seeds)),
+            "seed": np.tile(seeds, len(directions)),
+            "x": start[:, 0],
+            "y": start[:, 1],
+            "end_x": end[:, 0],
+            "end_y": end[:, 1],
+            "length": result["length"].to_numpy().ravel(),
+            "steps": result["steps"].to_numpy().ravel(),
+            "status": flag_names(result["status"]).ravel(),
+        }
+    )
+
+
+def _write_lines_table(result: xr.Dataset, path: Path) -> None:
+    _require_short(result["length"].size)
+    write_table(path, _lines_table(result, np.arange(result.sizes["seed"])))
+
+
+def _write_cells_table(result: xr.Dataset, path: Path) -> None:
+    _require_short(result["status"].size)
+    status = flag_names(result["status"])
+    rows, cols = np.nonzero(status != "outside")
+    table = {"x": result["x"].to_numpy()[cols], "y": result["y"].to_numpy()[rows]}
+    for name in ("hillslope_length", "distance_to_channel", "distance_to_divide"):
+        table[name] = result[name].to_numpy()[rows, cols]
+    write_table(path, pd.DataFrame(table | {"status": status[rows, cols]}))
+
+
+def _require_short(n_rows: int) -> None:
+    if n_rows > _MOST_ROWS:
+        raise InputError(
+            f"A CSV file takes at most {_MOST_ROWS:,} rows here, not {n_rows:,}; export the "
+            "rasters as GeoTIFF, or read the result with xarray."
+        )
+
+
+EXPORTERS = {"streamlines": export_streamlines, "hillslopes": export_streamlines}

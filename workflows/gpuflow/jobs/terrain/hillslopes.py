@@ -1,0 +1,256 @@
+"""The ``hillslopes`` workflow: channels, ridges, and the length of the slope between them."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from gpuflow.errors import as_input_errors
+from gpuflow.io.paths import PathLike
+from gpuflow.io.readers import SourceLike
+from gpuflow.jobs.terrain.elevation import Preparation
+from gpuflow.jobs.terrain.inputs import open_dem, open_mask
+from gpuflow.jobs.terrain.seeds import SeedsJob
+from gpuflow.jobs.terrain.terrain import BandJob, Terrain, raster_output, spans
+from gpuflow.jobs.terrain.tiled import conduct_tracing
+from gpuflow.jobs.terrain.tracing import Tracing
+from gpuflow.jobs.terrain.workflow import Division, TracingWorkflow
+from gpuflow.runtime import (
+    PENDING,
+    Job,
+    Output,
+    Plan,
+    ResultStore,
+    RunOptions,
+    Stages,
+    flag_attributes,
+    run,
+)
+from gpukernels._checks import positive_number
+from gpukernels.streamlines import Direction, LineStatus, TraceSettings
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_NO_STOPS: dict[Direction, str | None] = {"down": None, "up": None}
+_MASKS: dict[Direction, str] = {"down": "channel", "up": "ridge"}
+
+
+class HillslopeStatus(IntEnum):
+    """What a cell's hillslope length is. Without a channel or a divide, it is a lower bound."""
+
+    COMPLETE = 0
+    CHANNEL = 1
+    NO_CHANNEL = 2
+    NO_DIVIDE = 3
+    OUTSIDE = 4
+
+
+def measure_hillslopes(
+    source: SourceLike,
+    out: PathLike,
+    *,
+    threshold: float,
+    ridge_threshold: float | None = None,
+    fill: bool = True,
+    step: float = 0.5,
+    max_length: float | None = None,
+    density: int = 1,
+    jitter: float = 0.0,
+    rng_seed: int = 1,
+    mask: SourceLike | None = None,
+    transform: Sequence[float] | None = None,
+    pixel_size: float | Sequence[float] | None = None,
+    crs: Any = None,
+    nodata: float | None = None,
+    seed_chunk: int | None = None,
+    tile_size: int | None = None,
+    **options: Unpack[RunOptions],
+) -> "xr.Dataset | Plan":
+    """Map channels, then measure the hillslope through every cell from divide to channel.
+
+    Channels are where downslope lines gather, and ridges where upslope lines do. A cell's
+    hillslope runs from it down to the first channel, and up to the first ridge or a peak.
+
+    Parameters
+    ----------
+    threshold
+        Cells whose downslope ``sca`` is at least this, in map units, are channel.
+    ridge_threshold
+        The same for upslope ``sca`` and ridges. By default, `threshold`.
+    density
+        Of the seeds behind ``sca``. Lengths are measured from each cell's centre.
+    source, out, fill, step, max_length, jitter, rng_seed, mask, transform, pixel_size, crs, \
+nodata, seed_chunk, tile_size, options
+        As for `trace_streamlines`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``channel``, ``ridge``, ``hillslope_length``, ``distance_to_channel``,
+        ``distance_to_divide``, ``status`` and ``elevation`` (y, x), and ``sca`` (direction, y, x).
+        With ``dry_run=True``, the `Plan`.
+    """
+    with as_input_errors():
+        how = TraceSettings("down", max_length, step, jitter, rng_seed)
+        division = Division.checked(density, seed_chunk, tile_size)
+        threshold = positive_number("threshold", threshold)
+        ridges = threshold if ridge_threshold is None else ridge_threshold
+        thresholds = threshold, positive_number("ridge_threshold", ridges)
+    dem = open_dem(source, transform=transform, pixel_size=pixel_size, crs=crs, nodata=nodata)
+    preparation = Preparation(
+        dem, None if mask is None else open_mask(mask, dem, "mask"), None, fill
+    )
+    return run(HillslopesWorkflow(preparation, how, division, thresholds), out, **options)
+
+
+class HillslopesWorkflow(TracingWorkflow):
+    """Trace for the sums, draw the masks, and trace again as far as those."""
+
+    name = "hillslopes"
+
+    def __init__(
+        self,
+        preparation: Preparation,
+        how: TraceSettings,
+        division: Division,
+        thresholds: tuple[float, float],
+    ) -> None:
+        super().__init__(preparation, how, division)
+        self._thresholds = thresholds
+
+    def parameters(self) -> dict[str, Any]:
+        """Also the thresholds."""
+        channels, ridges = self._thresholds
+        return {"threshold": channels, "ridge_threshold": ridges} | super().parameters()
+
+    def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
+        """As if every cell were valid."""
+        elevation, terrain = self._preparation.outline(fits)
+        jobs: list[Job] = [elevation]
+
+        def note(job: Job) -> ResultStore:
+            jobs.append(job)
+            return PENDING
+
+        self._measure(terrain, fits, note, note)
+        return jobs
+
+    def conduct(self, stages: Stages) -> None:
+        """Run the stages, and summarise."""
+        terrain = self._preparation.conduct(stages)
+        lines, lengths = self._measure(terrain, stages.fits, stages.scratch, stages.compute)
+        self._warn_of_pits(stages, lines)
+        bands = [lengths.pieces.load(str(band.start)) for band in spans(terrain.grid.shape[0])]
+        counts = np.sum([band["counts"] for band in bands], axis=0)
+        cells = {status.name.lower(): int(counts[status]) for status in HillslopeStatus}
+        stages.summarise(cells=cells)
+        if cells["complete"]:
+            least, total, most = np.array([band["lengths"] for band in bands]).T
+            mean = total.sum() / cells["complete"]
+            stages.summarise(hillslope_length={"min": least.min(), "mean": mean, "max": most.max()})
+        if not cells["channel"]:
+            stages.warn(f"No cell has an sca of {self._thresholds[0]:g}; lower the threshold.")
+
+    def _measure(
+        self,
+        terrain: Terrain,
+        fits: Callable[[Job], bool],
+        scratch: Callable[[Job], ResultStore],
+        compute: Callable[[Job], ResultStore],
+    ) -> tuple[ResultStore, ResultStore]:
+        """Returns the stores of the second lines and of the lengths."""
+        chunk = self._division.seed_chunk
+        seeding = SeedsJob(terrain, self._how, chunk, self._division.density)
+        seeds = seeding.stored_in(scratch(seeding))
+        tracing = self._tracing(terrain, seeds, _NO_STOPS, fits)
+        _, rasters = conduct_tracing(tracing, scratch)
+        terrain.release()
+        compute(MasksJob(tracing, rasters, self._thresholds))
+        if not seeding.one_per_cell:
+            seeding = SeedsJob(terrain, self._how, chunk)
+            seeds = seeding.stored_in(scratch(seeding))
+        lines, _ = conduct_tracing(self._tracing(terrain, seeds, _MASKS, fits, sums=False), scratch)
+        terrain.release()
+        return lines, compute(LengthsJob(terrain, lines))
+
+
+class MasksJob(BandJob):
+    """Keeps ``sca``, and marks where it reaches the thresholds."""
+
+    name = "channels"
+    bytes_per_cell = 24
+
+    def __init__(
+        self, tracing: Tracing, rasters: ResultStore, thresholds: tuple[float, float]
+    ) -> None:
+        super().__init__(tracing.terrain)
+        self._sca, self._rasters = tracing.raster_outputs()[0], rasters
+        self._thresholds = dict(zip(_MASKS.values(), thresholds, strict=True))
+
+    def outputs(self) -> Sequence[Output]:
+        """``sca``, ``channel`` and ``ridge``."""
+        masks = [
+            raster_output(name, self.terrain.grid, bool, long_name=f"{way}slope sca >= {least:g}")
+            for way, (name, least) in zip(_MASKS, self._thresholds.items(), strict=True)
+        ]
+        return [Output.coordinate("direction", np.array(list(_MASKS))), self._sca, *masks]
+
+    def fill_band(self, rows: slice, result: ResultStore) -> None:
+        """Write these rows for each direction."""
+        for part, (name, threshold) in enumerate(self._thresholds.items()):
+            region = (slice(part, part + 1), rows)
+            sca = self._rasters.read("sca", region)
+            result.write("sca", region, sca)
+            result.write(name, (rows,), sca[0] >= threshold)
+
+
+class LengthsJob(BandJob):
+    """Joins each cell's two lines. Each band leaves its statistics as a piece."""
+
+    name = "hillslope length"
+    bytes_per_cell = 64
+
+    def __init__(self, terrain: Terrain, lines: ResultStore) -> None:
+        super().__init__(terrain)
+        self._lines = lines
+
+    def outputs(self) -> Sequence[Output]:
+        """The three lengths and the status."""
+        grid = self.terrain.grid
+        described = {
+            "hillslope_length": "length of the flow line through the cell, from divide to channel",
+            "distance_to_channel": "length of the line down to a channel",
+            "distance_to_divide": "length of the line up to a ridge or peak",
+        }
+        return [
+            *(
+                raster_output(name, grid, "float32", long_name=text, units=grid.units)
+                for name, text in described.items()
+            ),
+            raster_output("status", grid, "uint8", **flag_attributes(HillslopeStatus)),
+        ]
+
+    def fill_band(self, rows: slice, result: ResultStore) -> None:
+        """Write these rows."""
+        down, up = (self.spread(self._lines, "length", part, rows) for part in range(2))
+        down_end, up_end = (self.spread(self._lines, "status", part, rows) for part in range(2))
+        reasons = {
+            HillslopeStatus.OUTSIDE: np.isnan(down),
+            HillslopeStatus.CHANNEL: result.read("channel", (rows,)),
+            HillslopeStatus.NO_CHANNEL: down_end != LineStatus.STOP_MASK,
+            HillslopeStatus.NO_DIVIDE: (up_end != LineStatus.STOP_MASK)
+            & (up_end != LineStatus.PEAK),
+        }
+        status = np.select(list(reasons.values()), np.array(list(reasons), np.uint8), np.uint8(0))
+        length = np.where(status == HillslopeStatus.CHANNEL, np.float32(np.nan), down + up)
+        result.write("hillslope_length", (rows,), length)
+        result.write("distance_to_channel", (rows,), down)
+        result.write("distance_to_divide", (rows,), up)
+        result.write("status", (rows,), status)
+
+        complete = length[status == HillslopeStatus.COMPLETE]
+        lengths = complete.min(initial=np.inf), complete.sum(dtype=float), complete.max(initial=0)
+        counts = np.bincount(status.ravel(), minlength=len(HillslopeStatus))
+        result.pieces.save(str(rows.start), {"counts": counts, "lengths": np.array(lengths)})
