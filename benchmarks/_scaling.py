@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from math import log2
 from typing import Any
 
-from gpuflow.runtime.plan import INPUT_PER_PARTIAL
+from gpuflow.runtime.planning.plan import INPUT_PER_PARTIAL
 
 INPUT_BYTES = 100e12
 CORES_PER_GPU = 4

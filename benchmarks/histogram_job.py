@@ -28,8 +28,8 @@ from _workloads import repeated
 from distributed import Client
 
 import gpuflow
-from gpuflow.runtime.cluster import local_client
-from gpuflow.runtime.resources import local_resources
+from gpuflow.runtime.cluster.clients import local_client
+from gpuflow.runtime.planning.resources import local_resources
 
 OURS = "gpuflow"
 TARGET_OVER_PEERS = 2.0

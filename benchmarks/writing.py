@@ -22,7 +22,7 @@ from _regions import LINE_ART, masks
 
 from gpuflow.io.source import CHUNK_BYTES
 from gpuflow.runtime import Output, ResultStore
-from gpuflow.runtime.writers import WriteBehind
+from gpuflow.runtime.execution.writers import WriteBehind
 from gpukernels.device.host_buffers import HostBuffers
 from gpukernels.regions import label
 

@@ -5,7 +5,7 @@ import pytest
 from distributed import Client, LocalCluster, SchedulerPlugin
 
 from gpuflow.cli import main
-from gpuflow.runtime.feed import Feed
+from gpuflow.runtime.api.feed import Feed
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ CASES = all_cases()
 KILLED_MIDWAY = """
 import os, signal, sys
 from gpuflow.cli import main
-from gpuflow.runtime.ledger import Ledger
+from gpuflow.runtime.resume.ledger import Ledger
 
 def die_at_the_second(method, calls=[]):
     def counted(*arguments):
@@ -31,7 +31,7 @@ def die_at_the_second(method, calls=[]):
     return counted
 
 Ledger.save, Ledger.mark_stored = map(die_at_the_second, (Ledger.save, Ledger.mark_stored))
-from gpuflow.runtime.plan import _Fitter
+from gpuflow.runtime.planning.plan import _Fitter
 _Fitter.setting = lambda self, parts, n_steps: self._setting(1)
 main(sys.argv[1:])
 """

@@ -7,7 +7,7 @@ import pytest
 
 import gpuflow
 from gpuflow.cli import _parser
-from gpuflow.runtime.options import Options
+from gpuflow.runtime.api.options import Options
 
 FUNCTIONS = {
     "ingest": "ingest",

@@ -13,9 +13,10 @@ import pytest
 from distributed.core import Status
 
 import gpuflow
-from gpuflow.runtime import executors, reporting, run
-from gpuflow.runtime.progress import Progress
-from gpuflow.runtime.resources import local_resources
+from gpuflow.runtime import run
+from gpuflow.runtime.cluster import executors, reporting
+from gpuflow.runtime.execution.progress import Progress
+from gpuflow.runtime.planning.resources import local_resources
 from gpukernels._stopwatch import Stopwatch, timed
 from gpukernels.device import GpuUnavailableError
 from tests.gpuflow.helpers import python, random_frames, wait_for, write_zarr

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuflow.runtime import survey
-from gpuflow.runtime.cores import even_share, place
+from gpuflow.runtime.cluster import survey
+from gpuflow.runtime.cluster.cores import even_share, place
 
 FIRST, SECOND = frozenset(range(8)), frozenset(range(8, 16))
 BOTH = FIRST | SECOND

@@ -20,11 +20,14 @@ import pytest
 from distributed import Client, Security, get_worker
 
 import gpuflow
-from gpuflow.runtime import claim, cluster, executors, fitness, run, stamps
-from gpuflow.runtime.cluster import local_client
+from gpuflow.runtime import run
+from gpuflow.runtime.cluster import clients as cluster
+from gpuflow.runtime.cluster import executors, fitness
+from gpuflow.runtime.cluster.clients import local_client
 from gpuflow.runtime.conductor import Conductor, Workers
-from gpuflow.runtime.destination import Destination
-from gpuflow.runtime.resources import local_resources
+from gpuflow.runtime.planning.resources import local_resources
+from gpuflow.runtime.resume import claim, stamps
+from gpuflow.runtime.resume.destination import Destination
 from gpukernels.device import GpuMemoryError, Workspace, probe_gpu
 from tests.gpuflow.helpers import assert_histogram, random_frames, wait_for, write_zarr
 from tests.gpuflow.sum_job import SumJob, added, assert_total

@@ -27,8 +27,8 @@ BINS = {"n_bins": 4, "xmin": 0, "xmax": 4}
 
 @pytest.fixture
 def six_threads(monkeypatch):
-    monkeypatch.setattr("gpuflow.runtime.resources.default_threads", lambda: 6)
-    monkeypatch.setattr("gpuflow.runtime.feed._MIN_READ_BYTES", 1)
+    monkeypatch.setattr("gpuflow.runtime.planning.resources.default_threads", lambda: 6)
+    monkeypatch.setattr("gpuflow.runtime.api.feed._MIN_READ_BYTES", 1)
 
 
 @pytest.mark.usefixtures("six_threads")

@@ -5,8 +5,8 @@ import logging
 import pytest
 
 import gpuflow
-from gpuflow.runtime.cluster import local_client
-from gpuflow.runtime.resources import local_resources
+from gpuflow.runtime.cluster.clients import local_client
+from gpuflow.runtime.planning.resources import local_resources
 from gpukernels.device import GpuUnavailableError, find_gpus
 from tests.gpuflow.helpers import assert_histogram, random_frames, write_zarr
 

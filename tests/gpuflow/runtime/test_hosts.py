@@ -9,10 +9,10 @@ from distributed import worker
 from distributed.diagnostics import nvml
 
 import gpuflow
-from gpuflow.runtime.cluster import local_client
-from gpuflow.runtime.hosts import turn_off_a_failing_monitor
-from gpuflow.runtime.resources import local_resources
-from gpuflow.runtime.survey import survey
+from gpuflow.runtime.cluster.clients import local_client
+from gpuflow.runtime.cluster.hosts import turn_off_a_failing_monitor
+from gpuflow.runtime.cluster.survey import survey
+from gpuflow.runtime.planning.resources import local_resources
 from gpukernels.device import find_gpus
 from tests.gpuflow.helpers import assert_histogram, random_frames
 

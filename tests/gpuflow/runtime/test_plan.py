@@ -10,10 +10,10 @@ from zarr.codecs import BloscCodec
 import gpuflow
 from gpuflow.jobs.detector.counting import HistogramJob
 from gpuflow.jobs.detector.selection import select
-from gpuflow.runtime.ledger import Record
-from gpuflow.runtime.partials import Partial, merge, reduce_as_tree
-from gpuflow.runtime.plan import make_plan
-from gpuflow.runtime.resources import Resources
+from gpuflow.runtime.planning.plan import make_plan
+from gpuflow.runtime.planning.resources import Resources
+from gpuflow.runtime.resume.ledger import Record
+from gpuflow.runtime.resume.partials import Partial, merge, reduce_as_tree
 from gpukernels.histogram import Axis
 from tests.gpuflow.helpers import assert_histogram, random_frames
 from tests.gpuflow.sum_job import SumJob

@@ -8,8 +8,8 @@ from scipy import ndimage
 
 import gpuflow
 from gpuflow.jobs.paint import label_regions
-from gpuflow.runtime.cluster import local_client
-from gpuflow.runtime.resources import local_resources
+from gpuflow.runtime.cluster.clients import local_client
+from gpuflow.runtime.planning.resources import local_resources
 from gpukernels.device import GpuUnavailableError
 from gpukernels.device.probe import raise_if_the_gpu_is_lost
 from gpukernels.regions import cuda_labelling

@@ -9,9 +9,9 @@ import zarr
 
 import gpuflow
 from gpuflow.runtime import run
-from gpuflow.runtime.claim import claimed
-from gpuflow.runtime.ledger import Ledger
-from gpuflow.runtime.partials import Partial
+from gpuflow.runtime.resume.claim import claimed
+from gpuflow.runtime.resume.ledger import Ledger
+from gpuflow.runtime.resume.partials import Partial
 from tests.gpuflow.helpers import (
     assert_histogram,
     files_under,

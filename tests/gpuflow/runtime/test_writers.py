@@ -9,9 +9,9 @@ import zarr
 
 import gpuflow
 from gpuflow.runtime import FrameMap, Memory, Output, ResultStore, run
-from gpuflow.runtime.plan import make_plan
-from gpuflow.runtime.resources import Resources
-from gpuflow.runtime.writers import WriteBehind
+from gpuflow.runtime.execution.writers import WriteBehind
+from gpuflow.runtime.planning.plan import make_plan
+from gpuflow.runtime.planning.resources import Resources
 from gpukernels.device.host_buffers import HostBuffers
 from tests.gpuflow.helpers import files_under, random_frames
 
@@ -54,7 +54,7 @@ def storage(monkeypatch):
         write(self, name, region, values)
 
     monkeypatch.setattr(ResultStore, "write", slowly)
-    monkeypatch.setattr("gpuflow.runtime.resources.default_threads", lambda: 3)
+    monkeypatch.setattr("gpuflow.runtime.planning.resources.default_threads", lambda: 3)
     return state
 
 

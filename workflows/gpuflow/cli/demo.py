@@ -28,8 +28,8 @@ def add_commands(commands: Commands) -> None:
 
 def _demo(arguments: argparse.Namespace) -> None:
     """Run a workflow on generated data on a local cluster, check the result and draw it."""
-    from gpuflow.runtime.cluster import local_client
-    from gpuflow.runtime.resources import local_resources
+    from gpuflow.runtime.cluster.clients import local_client
+    from gpuflow.runtime.planning.resources import local_resources
 
     folder = Path(arguments.output)
     folder.mkdir(parents=True, exist_ok=True)

@@ -33,7 +33,7 @@ def _devices(arguments: argparse.Namespace) -> None:
 
 def _credentials(arguments: argparse.Namespace) -> None:
     """Write throw-away TLS credentials for a cluster that you start yourself."""
-    from gpuflow.runtime.security import write_credentials
+    from gpuflow.runtime.cluster.security import write_credentials
 
     folder = shlex.quote(str(write_credentials(arguments.folder)))
     print(f"For the scheduler, the workers and the client: export DASK_CONFIG={folder}")

@@ -6,14 +6,14 @@ See docs/architecture.md.
 
 from gpuflow.io.result import Output, ResultStore, flag_attributes
 from gpuflow.io.source import Source, Stamp
-from gpuflow.runtime import _frame_sampling
-from gpuflow.runtime.frames import FrameJob
-from gpuflow.runtime.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
-from gpuflow.runtime.mapping import Concatenation, FrameMap, MapJob
-from gpuflow.runtime.options import RunOptions
-from gpuflow.runtime.plan import Plan
+from gpuflow.runtime.api.frames import FrameJob
+from gpuflow.runtime.api.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
+from gpuflow.runtime.api.mapping import Concatenation, FrameMap, MapJob
+from gpuflow.runtime.api.options import RunOptions
+from gpuflow.runtime.api.workflow import PENDING, Stages, Workflow
+from gpuflow.runtime.cluster import _frame_sampling
+from gpuflow.runtime.planning.plan import Plan
 from gpuflow.runtime.runner import run
-from gpuflow.runtime.workflow import PENDING, Stages, Workflow
 
 __all__ = [
     "PENDING",

@@ -10,19 +10,19 @@ from distributed import Client
 
 from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source
-from gpuflow.runtime import stamps
-from gpuflow.runtime.destination import Destination
-from gpuflow.runtime.equipment import Choice, Statement
-from gpuflow.runtime.executors import Executor, InProcess, OnCluster
-from gpuflow.runtime.fitness import is_visible
-from gpuflow.runtime.interruption import Interruption
-from gpuflow.runtime.job import Job, with_sources
-from gpuflow.runtime.ledger import Record
-from gpuflow.runtime.plan import Plan, fits, make_plan
-from gpuflow.runtime.progress import Progress
-from gpuflow.runtime.resources import Resources
-from gpuflow.runtime.stage import Stage
-from gpuflow.runtime.tasks import Assignment, Stored, progress_key
+from gpuflow.runtime.api.equipment import Choice, Statement
+from gpuflow.runtime.api.job import Job, with_sources
+from gpuflow.runtime.cluster.executors import Executor, InProcess, OnCluster
+from gpuflow.runtime.cluster.fitness import is_visible
+from gpuflow.runtime.execution.interruption import Interruption
+from gpuflow.runtime.execution.progress import Progress
+from gpuflow.runtime.execution.tasks import Assignment, Stored, progress_key
+from gpuflow.runtime.planning.plan import Plan, fits, make_plan
+from gpuflow.runtime.planning.resources import Resources
+from gpuflow.runtime.resume import stamps
+from gpuflow.runtime.resume.destination import Destination
+from gpuflow.runtime.resume.ledger import Record
+from gpuflow.runtime.resume.stage import Stage
 
 _STEPS_PER_AUDIT = 10_000
 

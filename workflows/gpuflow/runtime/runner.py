@@ -14,22 +14,22 @@ from gpuflow.errors import GpuflowWarning, InputError
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.result import as_json, open_result
 from gpuflow.io.source import Source
-from gpuflow.runtime import stamps
-from gpuflow.runtime.claim import claimed
-from gpuflow.runtime.cluster import existing_client, local_client
+from gpuflow.runtime.api.options import Options, RunOptions
+from gpuflow.runtime.api.workflow import Workflow
+from gpuflow.runtime.cluster.clients import existing_client, local_client
+from gpuflow.runtime.cluster.reporting import announcement, html_report, verdict
+from gpuflow.runtime.cluster.survey import survey
 from gpuflow.runtime.conductor import Conductor, Workers
-from gpuflow.runtime.destination import Destination
-from gpuflow.runtime.interruption import Interruption
-from gpuflow.runtime.ledger import Record
-from gpuflow.runtime.options import Options, RunOptions
-from gpuflow.runtime.plan import Plan, combine_plans, fits, make_plan
-from gpuflow.runtime.progress import Progress
-from gpuflow.runtime.reporting import announcement, html_report, verdict
-from gpuflow.runtime.resources import Resources, local_resources
-from gpuflow.runtime.stage import Stage
+from gpuflow.runtime.execution.interruption import Interruption
+from gpuflow.runtime.execution.progress import Progress
+from gpuflow.runtime.planning.plan import Plan, combine_plans, fits, make_plan
+from gpuflow.runtime.planning.resources import Resources, local_resources
+from gpuflow.runtime.resume import stamps
+from gpuflow.runtime.resume.claim import claimed
+from gpuflow.runtime.resume.destination import Destination
+from gpuflow.runtime.resume.ledger import Record
+from gpuflow.runtime.resume.stage import Stage
 from gpuflow.runtime.submission import CURRENT, Controls
-from gpuflow.runtime.survey import survey
-from gpuflow.runtime.workflow import Workflow
 from gpukernels import __version__
 from gpukernels.device import Device
 

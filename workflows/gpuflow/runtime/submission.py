@@ -8,8 +8,8 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Generic, ParamSpec, TypeVar
 
-from gpuflow.runtime.interruption import Interruption
-from gpuflow.runtime.progress import Progress
+from gpuflow.runtime.execution.interruption import Interruption
+from gpuflow.runtime.execution.progress import Progress
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -65,8 +65,8 @@ def test_dark_frames_on_two_workers(store, tmp_path, device):
 def test_the_frames_cross_the_link_as_they_are_stored(
     store, tmp_path, command, traffic, monkeypatch
 ):
-    monkeypatch.setattr("gpuflow.runtime.resources.default_threads", lambda: 1)
-    monkeypatch.setattr("gpuflow.runtime.feed._MIN_READ_BYTES", 1)  # for a trial of one chunk
+    monkeypatch.setattr("gpuflow.runtime.planning.resources.default_threads", lambda: 1)
+    monkeypatch.setattr("gpuflow.runtime.api.feed._MIN_READ_BYTES", 1)  # for a trial of one chunk
     path, stored = store("dark")
 
     assert command("histogram", path, tmp_path / "out", *DARK_BINS, "--device", "gpu")[0] == 0

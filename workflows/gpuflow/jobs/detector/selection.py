@@ -12,7 +12,7 @@ from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.cropped import Cropped
 from gpuflow.io.source import CHUNK_BYTES, Region, Source
 from gpuflow.runtime import FrameJob, Output, Units
-from gpuflow.runtime.frames import GPU_DECODING_BYTES
+from gpuflow.runtime.api.frames import GPU_DECODING_BYTES
 from gpukernels.device import Backend
 from gpukernels.histogram.corrections import invalid_sample
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.io.pieces import Pieces
 from gpuflow.runtime import Context, Stages
-from gpuflow.runtime.replacement import make_way_if_the_gpu_is_lost
+from gpuflow.runtime.cluster.replacement import make_way_if_the_gpu_is_lost
 from gpukernels.device import Device
 from gpukernels.regions import Session
 

@@ -26,8 +26,8 @@ from gpuflow.runtime import (
     Setting,
     Units,
 )
-from gpuflow.runtime.feed import Feed
-from gpuflow.runtime.job import Demand
+from gpuflow.runtime.api.feed import Feed
+from gpuflow.runtime.api.job import Demand
 from gpukernels.device import Backend
 from gpukernels.device.arrays import HostArray, to_host
 from gpukernels.pose import Camera, Rig

@@ -16,8 +16,8 @@ from gpuflow.jobs.pose.depth import Conversion, run_length, runs
 from gpuflow.jobs.pose.results import pose_coordinates
 from gpuflow.jobs.pose.scene import SECONDS_PER_FACE
 from gpuflow.runtime import Arrays, Context, Load, MapJob, Memory, Output, Setting, flag_attributes
-from gpuflow.runtime.feed import Feed
-from gpuflow.runtime.job import Demand
+from gpuflow.runtime.api.feed import Feed
+from gpuflow.runtime.api.job import Demand
 from gpukernels.device import Backend
 from gpukernels.device.threads import default_threads
 from gpukernels.pose import HeightCamera, TrackStatus, forward_kinematics

@@ -12,9 +12,9 @@ import numpy as np
 
 from gpuflow.errors import DamagedDataError
 from gpuflow.io.source import Region, Source
-from gpuflow.runtime.equipment import Choice
-from gpuflow.runtime.gpu_reader import GpuReader, Needs
-from gpuflow.runtime.job import Context, Demand, Memory, Setting
+from gpuflow.runtime.api.equipment import Choice
+from gpuflow.runtime.api.gpu_reader import GpuReader, Needs
+from gpuflow.runtime.api.job import Context, Demand, Memory, Setting
 from gpukernels._closing import Closing
 from gpukernels.device.arrays import (
     Array,

@@ -10,13 +10,13 @@ from itertools import pairwise
 from dask.utils import format_bytes
 
 from gpuflow.errors import PlanError
-from gpuflow.runtime.feed import feeding_memory
-from gpuflow.runtime.job import Job, Memory, Setting
-from gpuflow.runtime.ledger import Record
-from gpuflow.runtime.partials import reduce_as_tree
-from gpuflow.runtime.resources import Resources, counted
-from gpuflow.runtime.workflow import Workflow
-from gpuflow.runtime.writers import largest_chunk, writing_memory
+from gpuflow.runtime.api.feed import feeding_memory
+from gpuflow.runtime.api.job import Job, Memory, Setting
+from gpuflow.runtime.api.workflow import Workflow
+from gpuflow.runtime.execution.writers import largest_chunk, writing_memory
+from gpuflow.runtime.planning.resources import Resources, counted
+from gpuflow.runtime.resume.ledger import Record
+from gpuflow.runtime.resume.partials import reduce_as_tree
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 

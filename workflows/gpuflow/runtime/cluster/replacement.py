@@ -2,7 +2,7 @@
 
 from distributed import get_worker
 
-from gpuflow.runtime.worker import RunPlugin
+from gpuflow.runtime.cluster.worker import RunPlugin
 from gpukernels.device.probe import raise_if_the_gpu_is_lost
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpuflow.io.chunk_files import cells
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Region
-from gpuflow.runtime.job import Job, Setting
+from gpuflow.runtime.api.job import Job, Setting
 from gpukernels._stopwatch import timed
 from gpukernels.device.arrays import Array, copy_to_host, is_device_array, load_cupy, to_host
 from gpukernels.device.host_buffers import HostBuffers

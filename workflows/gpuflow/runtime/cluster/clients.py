@@ -18,10 +18,15 @@ from distributed import Client, LocalCluster, Nanny, Security, Worker
 from distributed.core import Status
 
 from gpuflow.errors import ClusterError, InputError, MissingExtraError
-from gpuflow.runtime.hosts import MONITOR_SETTING, CpuWorker, GpuWorker, turn_off_a_failing_monitor
-from gpuflow.runtime.interruption import Interruption
-from gpuflow.runtime.options import Options
-from gpuflow.runtime.resources import Resources
+from gpuflow.runtime.api.options import Options
+from gpuflow.runtime.cluster.hosts import (
+    MONITOR_SETTING,
+    CpuWorker,
+    GpuWorker,
+    turn_off_a_failing_monitor,
+)
+from gpuflow.runtime.execution.interruption import Interruption
+from gpuflow.runtime.planning.resources import Resources
 from gpukernels.device import Gpu, cuda_install_command, find_gpus
 
 # Nannies make glibc return memory at once, so every decoded chunk would be paged in afresh.

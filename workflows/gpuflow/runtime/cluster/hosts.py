@@ -10,7 +10,7 @@ from distributed import Worker
 from distributed.diagnostics import nvml
 from distributed.worker import DEFAULT_METRICS, DEFAULT_STARTUP_INFORMATION
 
-from gpuflow.runtime.cores import own_cores, place
+from gpuflow.runtime.cluster.cores import own_cores, place
 from gpukernels.device.discovery import cores_near, find_gpus
 
 MONITOR_SETTING = "distributed.diagnostics.nvml"
@@ -42,7 +42,7 @@ class CpuWorker(Worker):
 
 
 class GpuWorker(Worker):
-    """A worker for dask-cuda to start, with ``--worker-class gpuflow.runtime.hosts.GpuWorker``.
+    """A worker for dask-cuda to start, with ``--worker-class gpuflow.runtime.cluster.hosts.GpuWorker``.
 
     dask-cuda lists the GPUs of all its workers in ``CUDA_VISIBLE_DEVICES``, this one's first.
     With `monitor`, Dask watches this one's if it can, even where the nanny was told not to.

@@ -13,8 +13,8 @@ import numpy as np
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source, Stamp
-from gpuflow.runtime.frames import FrameJob
-from gpuflow.runtime.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
+from gpuflow.runtime.api.frames import FrameJob
+from gpuflow.runtime.api.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
 
 
 class MapJob(Job):

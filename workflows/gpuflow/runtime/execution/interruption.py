@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
-from gpuflow.runtime.tasks import StoppedError
+from gpuflow.runtime.execution.tasks import StoppedError
 
 
 class Interruption:

@@ -6,8 +6,8 @@ from functools import reduce
 from itertools import pairwise
 from typing import TypeVar
 
-from gpuflow.runtime import stamps
-from gpuflow.runtime.job import Arrays, Job
+from gpuflow.runtime.api.job import Arrays, Job
+from gpuflow.runtime.resume import stamps
 
 Item = TypeVar("Item")
 T = TypeVar("T")

@@ -17,9 +17,9 @@ from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 from distributed.core import Status
 
 from gpuflow.errors import GpuflowError
-from gpuflow.runtime.equipment import Statement
-from gpuflow.runtime.fitness import Requirements
-from gpuflow.runtime.tasks import ACTIVITIES, Assignment, StoppedError, Tasks
+from gpuflow.runtime.api.equipment import Statement
+from gpuflow.runtime.cluster.fitness import Requirements
+from gpuflow.runtime.execution.tasks import ACTIVITIES, Assignment, StoppedError, Tasks
 from gpukernels.device import GpuUnavailableError, find_gpus
 from gpukernels.device.probe import raise_if_the_gpu_is_lost
 

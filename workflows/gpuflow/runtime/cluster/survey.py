@@ -14,8 +14,8 @@ from distributed import Client, Worker
 from distributed.system import MEMORY_LIMIT
 
 from gpuflow.errors import ClusterError, GpuflowWarning
-from gpuflow.runtime.cores import Cores, even_share, own_cores
-from gpuflow.runtime.resources import Resources, refuse_or_fall_back
+from gpuflow.runtime.cluster.cores import Cores, even_share, own_cores
+from gpuflow.runtime.planning.resources import Resources, refuse_or_fall_back
 from gpukernels import __version__
 from gpukernels.device import Device, GpuUnavailableError, WorkingGpu, find_gpus, probe_gpu
 from gpukernels.device.threads import default_threads

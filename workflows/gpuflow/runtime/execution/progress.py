@@ -8,7 +8,7 @@ from typing import Never
 
 from tqdm import tqdm
 
-from gpuflow.runtime import _notebook
+from gpuflow.runtime.execution import _notebook
 
 # A log file gets a line now and then instead of an animation.
 _SECONDS_BETWEEN_LOG_LINES = 30

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from distributed import Client, performance_report
 
 from gpuflow.io.paths import PathLike
-from gpuflow.runtime.resources import Resources
-from gpuflow.runtime.tasks import ACTIVITIES
+from gpuflow.runtime.execution.tasks import ACTIVITIES
+from gpuflow.runtime.planning.resources import Resources
 
 logger = logging.getLogger("gpuflow")
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source, Stamp
-from gpuflow.runtime.equipment import Equipment
-from gpuflow.runtime.workflow import Stages, Workflow
+from gpuflow.runtime.api.equipment import Equipment
+from gpuflow.runtime.api.workflow import Stages, Workflow
 from gpukernels.device import Backend
 
 #: The partial result of one part: named host arrays, which can be saved without pickling.

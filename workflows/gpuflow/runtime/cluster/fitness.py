@@ -10,8 +10,8 @@ from gpuflow.errors import GpuflowError
 from gpuflow.io.paths import is_local
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Source
-from gpuflow.runtime.job import sources_of
-from gpuflow.runtime.tasks import Assignment
+from gpuflow.runtime.api.job import sources_of
+from gpuflow.runtime.execution.tasks import Assignment
 from gpukernels.device import Backend, GpuUnavailableError, probe_gpu
 
 # A network file system can take a moment to show a new folder on other nodes.

@@ -11,8 +11,8 @@ import numpy as np
 
 from gpuflow.io.result import Output
 from gpuflow.io.source import COPIES_IN_CODECS, Region, Source, Stamp
-from gpuflow.runtime.feed import Feed, cut, frames_per_read
-from gpuflow.runtime.job import Context, Demand, Job, Load, Setting, Units
+from gpuflow.runtime.api.feed import Feed, cut, frames_per_read
+from gpuflow.runtime.api.job import Context, Demand, Job, Load, Setting, Units
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Array
 

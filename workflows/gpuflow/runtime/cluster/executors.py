@@ -13,12 +13,12 @@ from typing import Any, Protocol, Self
 from distributed import Client, Future, KilledWorker, span
 
 from gpuflow.errors import ClusterError, GpuflowWarning
-from gpuflow.runtime import worker
-from gpuflow.runtime.equipment import Statement
-from gpuflow.runtime.fitness import Requirements
-from gpuflow.runtime.partials import reduce_as_tree
-from gpuflow.runtime.plan import Bundle
-from gpuflow.runtime.tasks import Assignment, StoppedError, Tasks
+from gpuflow.runtime.api.equipment import Statement
+from gpuflow.runtime.cluster import worker
+from gpuflow.runtime.cluster.fitness import Requirements
+from gpuflow.runtime.execution.tasks import Assignment, StoppedError, Tasks
+from gpuflow.runtime.planning.plan import Bundle
+from gpuflow.runtime.resume.partials import reduce_as_tree
 from gpukernels.device import Backend
 
 Report = Callable[[str, float], None]

@@ -8,7 +8,7 @@ from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source
 
 if TYPE_CHECKING:
-    from gpuflow.runtime.job import Job
+    from gpuflow.runtime.api.job import Job
 
 
 class Stages(Protocol):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gpuflow.errors import ResultConflictError
 from gpuflow.io.source import Source, Stamp
-from gpuflow.runtime.job import Job
+from gpuflow.runtime.api.job import Job
 
 _SLAB_FRAMES = 1 << 16  # Part of the result format.
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpuflow.errors import DamagedDataError
 from gpuflow.io.paths import filesystem
 from gpuflow.io.pieces import Pieces
-from gpuflow.runtime.partials import Partial
+from gpuflow.runtime.resume.partials import Partial
 
 _NAME = re.compile(r"parts(\d+)-(\d+)_steps(\d+)-(\d+)_([0-9a-f]{32})\.(npz|stored)")
 

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpuflow.io.result import ResultStore
-from gpuflow.runtime import partials, stamps
-from gpuflow.runtime.equipment import Equipment, Statement
-from gpuflow.runtime.frames import BatchReader
-from gpuflow.runtime.job import Context, Job, Setting
-from gpuflow.runtime.ledger import Ledger, Record
-from gpuflow.runtime.partials import Partial
-from gpuflow.runtime.writers import WriteBehind, largest_chunk
+from gpuflow.runtime.api.equipment import Equipment, Statement
+from gpuflow.runtime.api.frames import BatchReader
+from gpuflow.runtime.api.job import Context, Job, Setting
+from gpuflow.runtime.execution.writers import WriteBehind, largest_chunk
+from gpuflow.runtime.resume import partials, stamps
+from gpuflow.runtime.resume.ledger import Ledger, Record
+from gpuflow.runtime.resume.partials import Partial
 from gpukernels._stopwatch import Stopwatch, timed
 from gpukernels.device import GpuMemoryError
 from gpukernels.device.errors import is_out_of_memory

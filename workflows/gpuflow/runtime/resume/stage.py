@@ -5,8 +5,8 @@ import json
 
 from gpuflow.io.paths import filesystem
 from gpuflow.io.result import ResultStore, as_json
-from gpuflow.runtime.job import Job
-from gpuflow.runtime.ledger import Ledger, Record
+from gpuflow.runtime.api.job import Job
+from gpuflow.runtime.resume.ledger import Ledger, Record
 
 
 class Stage:

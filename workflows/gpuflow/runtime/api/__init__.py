@@ -1,0 +1,1 @@
+"""What a job's author writes against."""

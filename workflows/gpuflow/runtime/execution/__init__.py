@@ -1,0 +1,1 @@
+"""What a task does, wherever it runs."""

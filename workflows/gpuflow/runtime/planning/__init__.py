@@ -1,0 +1,1 @@
+"""Dividing a job into tasks that fit the workers."""

@@ -1,0 +1,1 @@
+"""What an unfinished result remembers, and whether it can be trusted."""
