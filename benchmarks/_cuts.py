@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
-from gpuflow.jobs.paint.simulation import PAPER, Cartoon, cartoon
 from gpukernels.device.arrays import HostArray
+from gpukernels.paint.simulation import PAPER, Cartoon, cartoon
 
 _BLACK = (0, 0, 0, 255)
 _PENS = np.array([(0, 0, 255, 255), (255, 0, 0, 255), (0, 0, 255, 255)], np.uint8)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.jobs.paint.simulation import cartoon
 from gpukernels.device.arrays import HostArray
+from gpukernels.paint.simulation import cartoon
 
 LINE_ART, NOISE = "line art", "50% noise"
 

@@ -13,9 +13,9 @@ from _cuts import STYLES
 from _harness import Report, argument_parser, describe_machine
 
 from gpuflow.jobs.paint import paint_frames
-from gpuflow.jobs.paint.accuracy import accuracy
 from gpuflow.jobs.paint.inputs import open_drawings
-from gpuflow.jobs.paint.simulation import Cartoon
+from gpukernels.paint.accuracy import accuracy
+from gpukernels.paint.simulation import Cartoon
 
 _FIRST_SEED = 1000
 

@@ -12,15 +12,15 @@ from _cuts import STYLES
 from _harness import argument_parser
 from scipy.optimize import minimize
 
-from gpuflow.jobs.paint import weights
-from gpuflow.jobs.paint.closing import find_territories
-from gpuflow.jobs.paint.ink import read_ink
-from gpuflow.jobs.paint.keys import common_palette, read_key
-from gpuflow.jobs.paint.matching import Match
-from gpuflow.jobs.paint.pairing import N_CANDIDATES, Candidates, compare
-from gpuflow.jobs.paint.sheet import Graph, Sheet
-from gpuflow.jobs.paint.simulation import Cartoon
 from gpukernels.device.arrays import HostArray
+from gpukernels.paint import weights
+from gpukernels.paint.closing import find_territories
+from gpukernels.paint.ink import read_ink
+from gpukernels.paint.keys import common_palette, read_key
+from gpukernels.paint.matching import Match
+from gpukernels.paint.pairing import N_CANDIDATES, Candidates, compare
+from gpukernels.paint.sheet import Graph, Sheet
+from gpukernels.paint.simulation import Cartoon
 from gpukernels.regions import Session
 
 Cues = Mapping[str, HostArray]

@@ -8,7 +8,7 @@ import regions_gpu
 import regions_weights
 from _cuts import STYLES
 
-from gpuflow.jobs.paint import weights
+from gpukernels.paint import weights
 
 
 def test_the_cpu_benchmark_compares_with_both_peers(tmp_path):

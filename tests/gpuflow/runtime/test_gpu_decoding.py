@@ -8,12 +8,12 @@ from numcodecs import Blosc
 from zarr.codecs import BloscCodec
 
 import gpuflow
-from gpuflow.jobs.alignment.simulation import drifting_frames
 from gpuflow.runtime import FrameMap, Memory, Output, run
 from gpukernels.codecs.cuda import CudaDecoder
 from gpukernels.device.arrays import fill_with_zeros, is_device_array
 from gpukernels.histogram import peak_model
 from gpukernels.pose import HeightCamera, make_rodent, simulate_video
+from gpukernels.sift.simulation import drifting_frames
 from tests.gpuflow.cases import assert_same_bits
 from tests.gpuflow.helpers import (
     assert_histogram,

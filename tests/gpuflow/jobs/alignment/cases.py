@@ -1,7 +1,7 @@
 import numpy as np
 import zarr
 
-from gpuflow.jobs.alignment.simulation import drifting_frames
+from gpukernels.sift.simulation import drifting_frames
 
 
 def write_stack(folder, scale):

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuflow.jobs.alignment.simulation import drifting_frames
+from gpukernels.sift.simulation import drifting_frames
 
 
 @pytest.fixture(scope="session")

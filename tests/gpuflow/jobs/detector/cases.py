@@ -1,7 +1,7 @@
 """Small runs of the detector workflows."""
 
 import gpuflow
-from gpuflow.jobs.detector.simulation import CU_K_ALPHA, Detector
+from gpukernels.histogram.simulation import CU_K_ALPHA, Detector
 
 _QUIETLY = {"workers": 0, "device": "cpu", "quiet": True}
 _BINS = ["--bins", "100", "--range", "-40", "260"]

@@ -9,8 +9,8 @@ import xarray as xr
 import gpuflow
 import gpukernels.histogram as kernels
 from gpuflow.jobs.detector import BadPixel, fit_peaks, measure_pedestal, pixel_histogram, selection
-from gpuflow.jobs.detector.bad_pixels import Limits, find_bad_pixels
-from gpuflow.jobs.detector.simulation import CU_K_ALPHA, Detector
+from gpukernels.histogram.bad_pixels import Limits, find_bad_pixels
+from gpukernels.histogram.simulation import CU_K_ALPHA, Detector
 from tests.gpuflow.helpers import flip_a_bit
 
 CORNER = ((3, 9), (20, 31))

@@ -8,7 +8,7 @@ from matplotlib.image import imread
 
 import gpuflow
 from gpuflow.jobs.detector import fit_peaks, measure_pedestal, pixel_histogram
-from gpuflow.jobs.detector.simulation import Detector
+from gpukernels.histogram.simulation import Detector
 
 
 @pytest.fixture(scope="module")

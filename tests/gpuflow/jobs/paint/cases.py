@@ -1,7 +1,7 @@
 import numpy as np
 from PIL import Image
 
-from gpuflow.jobs.paint.simulation import cartoon
+from gpukernels.paint.simulation import cartoon
 
 
 def label(folder, scale=1):

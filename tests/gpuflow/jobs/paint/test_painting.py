@@ -4,9 +4,9 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 import gpuflow
-from gpuflow.jobs.paint.accuracy import accuracy
-from gpuflow.jobs.paint.handover import Doubt
-from gpuflow.jobs.paint.simulation import cartoon
+from gpukernels.paint.accuracy import accuracy
+from gpukernels.paint.handover import Doubt
+from gpukernels.paint.simulation import cartoon
 from tests.gpuflow.jobs.paint.drawing import (
     BLACK,
     COAT,

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from gpuflow.jobs.paint.closing import find_territories
-from gpuflow.jobs.paint.ink import MAIN, PAPER, read_ink
-from gpuflow.jobs.paint.motion import estimate_motions, load_opencv
-from gpuflow.jobs.paint.schedule import schedule
-from gpuflow.jobs.paint.sheet import Sheet
-from gpuflow.jobs.paint.traces import recolour_traces
+from gpukernels.paint.closing import find_territories
+from gpukernels.paint.ink import MAIN, PAPER, read_ink
+from gpukernels.paint.motion import estimate_motions, load_opencv
+from gpukernels.paint.schedule import schedule
+from gpukernels.paint.sheet import Sheet
+from gpukernels.paint.traces import recolour_traces
 from gpukernels.regions import Session
 from tests.gpuflow.jobs.paint.drawing import walk
 

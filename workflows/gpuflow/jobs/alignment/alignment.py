@@ -12,12 +12,12 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
-from gpuflow.jobs.alignment.chaining import Pair, follow_chain
 from gpuflow.jobs.alignment.detection import Detection, open_image, open_stack
 from gpuflow.jobs.alignment.registering import BridgeJob, Method, RegisterJob, read_registrations
 from gpuflow.jobs.alignment.warping import WarpJob, matrix_outputs
 from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, flag_attributes, run
 from gpukernels.sift import AlignStatus, Registration, checks
+from gpukernels.sift.chaining import Pair, follow_chain
 from gpukernels.sift.fitting import Model
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ from gpuflow.io.readers import open_frames
 from gpuflow.io.result import ResultStore, as_dataset, naming_damage, open_result
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.detector.bad_pixels import BadPixel, Limits, find_bad_pixels
 from gpuflow.jobs.detector.fitting import FitJob
 from gpuflow.jobs.detector.maps import MapLike, MapReader, require_room_for_maps
 from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels.histogram import Axis, FitStatus
+from gpukernels.histogram.bad_pixels import BadPixel, Limits, find_bad_pixels
 from gpukernels.histogram.peaks import Model
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """Region labelling, and painting line art from keys."""
 
-from gpuflow.jobs.paint.handover import Doubt
 from gpuflow.jobs.paint.labels import label_regions
 from gpuflow.jobs.paint.painting import paint_frames
+from gpukernels.paint.handover import Doubt
 
 __all__ = ["Doubt", "label_regions", "paint_frames"]

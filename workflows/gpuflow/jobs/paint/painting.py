@@ -12,19 +12,19 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import ResultStore, flag_attributes
 from gpuflow.io.source import Source
-from gpuflow.jobs.paint.closing import MOST_REGIONS
-from gpuflow.jobs.paint.handover import Doubt, Verdict
-from gpuflow.jobs.paint.ink import unpacked
 from gpuflow.jobs.paint.inputs import Drawings, KeysLike, open_drawings, open_keys
-from gpuflow.jobs.paint.keys import Key
 from gpuflow.jobs.paint.labels import BOX_SIDES
-from gpuflow.jobs.paint.motion import load_opencv
 from gpuflow.jobs.paint.routes import report_routes
-from gpuflow.jobs.paint.schedule import Schedule, schedule
 from gpuflow.jobs.paint.stages import CelsJob, ColoursJob, MotionJob, Options, RegionsJob
 from gpuflow.runtime import PENDING, Job, Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels._checks import real_number, whole_number
 from gpukernels.device import Device
+from gpukernels.paint.closing import MOST_REGIONS
+from gpukernels.paint.handover import Doubt, Verdict
+from gpukernels.paint.ink import unpacked
+from gpukernels.paint.keys import Key
+from gpukernels.paint.motion import load_opencv
+from gpukernels.paint.schedule import Schedule, schedule
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Stamp
-from gpuflow.jobs.paint.cel import render
-from gpuflow.jobs.paint.closing import extend_lines, find_territories
-from gpuflow.jobs.paint.handover import Verdict, hand_over
-from gpuflow.jobs.paint.ink import read_ink
 from gpuflow.jobs.paint.inputs import Drawings
-from gpuflow.jobs.paint.keys import Key, common_palette, read_key
-from gpuflow.jobs.paint.motion import limit_threads
-from gpuflow.jobs.paint.pairing import N_CANDIDATES, Candidates, pair_up
 from gpuflow.jobs.paint.routes import RoutedTask
-from gpuflow.jobs.paint.schedule import Schedule
-from gpuflow.jobs.paint.sheet import Graph, Sheet
 from gpuflow.runtime import Context, MapJob, Memory, Output, Setting
 from gpukernels.device import Device
+from gpukernels.paint.cel import render
+from gpukernels.paint.closing import extend_lines, find_territories
+from gpukernels.paint.handover import Verdict, hand_over
+from gpukernels.paint.ink import read_ink
+from gpukernels.paint.keys import Key, common_palette, read_key
+from gpukernels.paint.motion import limit_threads
+from gpukernels.paint.pairing import N_CANDIDATES, Candidates, pair_up
+from gpukernels.paint.schedule import Schedule
+from gpukernels.paint.sheet import Graph, Sheet
 
 Mapper = Callable[[range, Any], None]
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from gpuflow.jobs.paint.ink import CLEAR, SAME_PAINT, difference, packed, unpacked
-from gpuflow.jobs.paint.sheet import Indices, Sheet
-from gpuflow.jobs.paint.traces import observe_traces
+from gpukernels.paint.ink import CLEAR, SAME_PAINT, difference, packed, unpacked
+from gpukernels.paint.sheet import Indices, Sheet
+from gpukernels.paint.traces import observe_traces
 from gpukernels.regions import Guide, Request, Session
 
 _ALPHA_NOISE = 15

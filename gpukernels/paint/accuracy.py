@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.jobs.paint.ink import CLEAR, PAPER, packed, read_ink
+from gpukernels.paint.ink import CLEAR, PAPER, packed, read_ink
 from gpukernels.regions import Guide, Request, label, sample
 
 _SMALLEST_SEGMENT = 11

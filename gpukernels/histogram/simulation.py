@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.jobs.detector.bad_pixels import BadPixel
+from gpukernels.histogram.bad_pixels import BadPixel
 
 #: In keV.
 CU_K_ALPHA = 8.048

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuflow.jobs.alignment.chaining import follow_chain
 from gpukernels.sift import AlignStatus, Registration
+from gpukernels.sift.chaining import follow_chain
 from tests.gpukernels.sift.scenes import motion
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.jobs.paint.ink import N_KINDS, PAPER
+from gpukernels.paint.ink import N_KINDS, PAPER
 
 Floats = NDArray[Any]
 Indices = NDArray[Any]

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.jobs.paint.ink import CLEAR, Ink, over, packed, unpacked
-from gpuflow.jobs.paint.sheet import Indices, Sheet
-from gpuflow.jobs.paint.traces import recolour_traces, trace_sides
+from gpukernels.paint.ink import CLEAR, Ink, over, packed, unpacked
+from gpukernels.paint.sheet import Indices, Sheet
+from gpukernels.paint.traces import recolour_traces, trace_sides
 
 
 def render(

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.jobs.paint.ink import N_KINDS, PAPER
-from gpuflow.jobs.paint.motion import Motion, estimate_motions
-from gpuflow.jobs.paint.sheet import Floats, Indices, Sheet, sum_by
-from gpuflow.jobs.paint.weights import AT_FIRST_SIGHT, IN_COMPANY, weigh
+from gpukernels.paint.ink import N_KINDS, PAPER
+from gpukernels.paint.motion import Motion, estimate_motions
+from gpukernels.paint.sheet import Floats, Indices, Sheet, sum_by
+from gpukernels.paint.weights import AT_FIRST_SIGHT, IN_COMPANY, weigh
 from gpukernels.regions import LINE, Guide, Request, Session
 
 N_CANDIDATES = 14

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import import_extra
-from gpuflow.jobs.paint.sheet import Floats, Sheet, pick
+from gpukernels.paint.sheet import Floats, Sheet, pick
 
 # Drawings are scaled to one size, so that no setting depends on the resolution.
 _SIDE = 384

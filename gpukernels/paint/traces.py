@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.jobs.paint.closing import spread
-from gpuflow.jobs.paint.ink import MAIN, SAME_PAINT, difference
-from gpuflow.jobs.paint.sheet import Indices, Sheet
+from gpukernels.paint.closing import spread
+from gpukernels.paint.ink import MAIN, SAME_PAINT, difference
+from gpukernels.paint.sheet import Indices, Sheet
 
 # What a trace pixel became, unless it is a colour of its own.
 _NEARER, _FARTHER = -1, -2

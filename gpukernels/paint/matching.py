@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.jobs.paint.ink import MAIN, N_KINDS, PAPER
-from gpuflow.jobs.paint.pairing import Candidates
-from gpuflow.jobs.paint.sheet import Floats, Graph, Indices, sum_by
-from gpuflow.jobs.paint.weights import OF_THE_COMPANY, weigh
+from gpukernels.paint.ink import MAIN, N_KINDS, PAPER
+from gpukernels.paint.pairing import Candidates
+from gpukernels.paint.sheet import Floats, Graph, Indices, sum_by
+from gpukernels.paint.weights import OF_THE_COMPANY, weigh
 
 _N_LANDMARKS = 8
 _LIKELIEST = 3

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from gpuflow.jobs.paint.ink import MAIN, PAPER
+from gpukernels.paint.ink import MAIN, PAPER
 from gpukernels.regions import Session
 
 LARGEST_HOLE = 4

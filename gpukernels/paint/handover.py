@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.jobs.paint.matching import Match
-from gpuflow.jobs.paint.pairing import Candidates
-from gpuflow.jobs.paint.schedule import Schedule
-from gpuflow.jobs.paint.sheet import Floats, Graph, Indices
+from gpukernels.paint.matching import Match
+from gpukernels.paint.pairing import Candidates
+from gpukernels.paint.schedule import Schedule
+from gpukernels.paint.sheet import Floats, Graph, Indices
 
 # Rounds of looking at the neighbours' colours, in each pass over the cut.
 _ROUNDS = (4, 2, 2)

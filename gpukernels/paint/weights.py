@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gpuflow.jobs.paint.sheet import Floats
+from gpukernels.paint.sheet import Floats
 
 # By cue: its weight at first sight, and once the neighbours have been matched.
 OF_THE_LINES = {

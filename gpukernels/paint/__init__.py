@@ -1,0 +1,1 @@
+"""Painting line art from a painted key."""
