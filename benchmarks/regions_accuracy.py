@@ -12,7 +12,7 @@ import numpy as np
 from _cuts import STYLES
 from _harness import Report, argument_parser, describe_machine
 
-from gpuflow.jobs.paint import paint_frames
+from gpuflow import paint_frames
 from gpuflow.jobs.paint.inputs import open_drawings
 from gpukernels.paint.accuracy import accuracy
 from gpukernels.paint.simulation import Cartoon

@@ -1,4 +1,4 @@
-"""Fit the painter's weights to generated cuts, and print them for ``jobs/paint/weights.py``.
+"""Fit the painter's weights to generated cuts, and print them for ``gpukernels/paint/weights.py``.
 
 A candidate is right if it has the region's true colour. The cues of company depend on the weights
 themselves, so they are measured and fitted in turn. It takes a few minutes.

@@ -30,11 +30,15 @@ RECEIVED = {
     "Submission",
     "View",
 }
+JOBS = ("Concatenation", "FrameJob", "FrameMap", "Job", "MapJob", "RowMap")
+TUNING = ("readers", "decodes_on_gpu")
 # Members for gpuflow's own use.
 INTERNAL = {
     *(f"ResultStore.{name}" for name in ("add", "array", "create", "disown", "finish", "verify")),
     *(f"ResultStore.{name}" for name in ("attributes", "require_attributes", "require_claim")),
-    *(f"{job}.frame_demand" for job in ("Concatenation", "FrameJob", "FrameMap", "Job", "MapJob")),
+    *(f"{job}.frame_demand" for job in JOBS),
+    *(f"{each}.{name}" for each in ("Setting", "Context") for name in TUNING),
+    "Context.equipment",
     *(
         "Source.packed_chunks",
         "FlowField.window",
@@ -75,7 +79,18 @@ def _described(name, thing):
             if is_public and (inspect.isroutine(value) or isinstance(value, property)):
                 takes = _parameters(value) if callable(value) else []
                 found[f"{name}.{member}"] = [each for each in takes if each != "self"]
+    if attributes := [each for each in _attributes(thing) if f"{name}.{each}" not in found]:
+        found[f"{name} has"] = attributes
     return found
+
+
+def _attributes(kind):
+    """Fields, defaults and declared attributes, also the inherited ones."""
+    names = set()
+    for owner in (base for base in kind.__mro__ if base.__module__.startswith("gpu")):
+        names |= inspect.get_annotations(owner).keys()
+        names |= {name for name, value in vars(owner).items() if isinstance(value, str | int)}
+    return sorted(n for n in names if n[0] != "_" and f"{kind.__name__}.{n}" not in INTERNAL)
 
 
 def _parameters(function):

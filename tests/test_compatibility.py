@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import gpuflow
-from gpuflow._families import FAMILIES
 from gpuflow.cli import main
 from gpuflow.io.result import FORMAT_VERSION
+from gpuflow.jobs import families
 from tests import public_interface
 from tests.stored.write import digests
 
@@ -29,7 +29,7 @@ def stored(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("workflow", [name for family in FAMILIES.values() for name in family])
+@pytest.mark.parametrize("workflow", [name for family in families() for name in family.workflows])
 def test_a_stored_result_opens_whole_and_can_be_used(stored, workflow, tmp_path):
     expected = json.loads((stored / "digests.json").read_text())
     if workflow not in expected:

@@ -8,7 +8,7 @@ from typing import Any
 
 from dask_jobqueue import SLURMCluster
 
-from gpuflow.runtime.cluster.hosts import turn_off_a_failing_monitor
+from gpuflow.runtime import turn_off_a_failing_monitor
 
 _PROLOGUE = [
     'scratch=$(mktemp -d "${GPUFLOW_SCRATCH:-${SLURM_TMPDIR:-${TMPDIR:-/tmp}}}/gpuflow.XXXXXX")',
@@ -72,7 +72,7 @@ def gpu_cluster(
         "worker_extra_args": [
             "--no-dashboard",
             "--dashboard-address=127.0.0.1:0",
-            "--worker-class=gpuflow.runtime.cluster.hosts.GpuWorker",
+            "--worker-class=gpuflow.runtime.GpuWorker",
         ],
         "interface": interface,
         "security": True,

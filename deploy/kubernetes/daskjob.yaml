@@ -94,7 +94,7 @@ spec:
                 - --memory-limit=14GiB
                 - --no-dashboard
                 - --dashboard-address=127.0.0.1:0
-                - --worker-class=gpuflow.runtime.cluster.hosts.GpuWorker
+                - --worker-class=gpuflow.runtime.GpuWorker
               env:
                 - *config-folder
                 - *address

@@ -75,7 +75,7 @@ trap 'stop=requeue' USR1
 
 scheduler_options=(--scheduler-file "$shared/scheduler.json" --dashboard-address 127.0.0.1:0)
 worker_options=("${scheduler_options[@]}" --no-dashboard --death-timeout "$startup_seconds")
-worker_options+=(--worker-class gpuflow.runtime.cluster.hosts.GpuWorker)
+worker_options+=(--worker-class gpuflow.runtime.GpuWorker)
 if [[ -n ${GPUFLOW_INTERFACE:-} ]]; then
     scheduler_options+=(--interface "$GPUFLOW_INTERFACE")
     worker_options+=(--interface "$GPUFLOW_INTERFACE")

@@ -4,9 +4,9 @@ import logging
 from functools import cache
 from typing import Literal, get_args
 
+from gpukernels._errors import GpuUnavailableError
 from gpukernels.device.arrays import is_device_array
 from gpukernels.device.discovery import find_gpus, why_no_gpu
-from gpukernels.device.errors import GpuUnavailableError
 from gpukernels.device.probe import probe_gpu
 
 Device = Literal["auto", "gpu", "cpu"]

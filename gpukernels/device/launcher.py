@@ -7,6 +7,7 @@ from math import prod
 from operator import gt
 from typing import Any
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Stream, load_cupy
 from gpukernels.device.signature import Parameter
 
@@ -171,7 +172,7 @@ class Kernel:
         self, threads: Extent | None, blocks: Extent | None, block: tuple[int, ...]
     ) -> tuple[int, ...]:
         if threads is not None and blocks is None:
-            grid = tuple(-(-n // size) for n, size in zip(_xyz(threads), block, strict=True))
+            grid = tuple(ceil_div(n, size) for n, size in zip(_xyz(threads), block, strict=True))
         elif blocks is not None and threads is None:
             grid = _xyz(blocks)
         else:

@@ -12,8 +12,8 @@ from math import prod
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpukernels._errors import DeviceError
 from gpukernels.device.arrays import HostArray, load_cupy
-from gpukernels.device.errors import DeviceError
 
 _PORTABLE = 0x01  # cudaHostRegisterPortable: pinned for every GPU of the process
 _READ_ONLY = 0x08  # cudaHostRegisterReadOnly

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from gpukernels._errors import GpuUnavailableError, is_out_of_memory
 from gpukernels.device.arrays import copy_to_host, load_cupy
 from gpukernels.device.discovery import why_no_gpu
-from gpukernels.device.errors import GpuUnavailableError, is_out_of_memory
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.workspace import Workspace
 

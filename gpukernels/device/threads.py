@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels._checks import whole_number
 from gpukernels.device.arrays import HostArray
 
@@ -32,11 +33,11 @@ def for_each_span(
     work: Callable[[int, int], object], length: int, grain: int, threads: int
 ) -> None:
     """Call ``work(start, stop)`` on spans that cover `length` and start at multiples of `grain`."""
-    grains = -(-length // grain)
+    grains = ceil_div(length, grain)
     if threads == 1 or grains <= 1:
         work(0, length)
         return
-    span = -(-grains // (threads * _PIECES_PER_THREAD)) * grain
+    span = ceil_div(grains, threads * _PIECES_PER_THREAD) * grain
     with ThreadPoolExecutor(threads, thread_name_prefix="gpukernels") as pool:
         list(pool.map(lambda at: work(at, min(at + span, length)), range(0, length, span)))
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpukernels._closing import Closing
+from gpukernels._errors import DeviceError, GpuMemoryError, is_out_of_memory
 from gpukernels._stopwatch import timed
 from gpukernels.device import pinning
 from gpukernels.device.arrays import (
@@ -21,7 +22,6 @@ from gpukernels.device.arrays import (
     fill_with_zeros,
     load_cupy,
 )
-from gpukernels.device.errors import DeviceError, GpuMemoryError, is_out_of_memory
 
 logger = logging.getLogger("gpukernels")
 

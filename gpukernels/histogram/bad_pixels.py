@@ -7,8 +7,6 @@ from numbers import Real
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
-
 _NEIGHBOURHOOD = 5
 # A hot pixel's excess must also be this many standard deviations of its expected hits.
 _HOT_SIGNIFICANCE = 5
@@ -42,7 +40,7 @@ class Limits:
             number = float(limit) if isinstance(limit, Real) else np.nan
             if not (0 <= number < 1 if is_low else number > 1):
                 allowed = "from 0 to below 1" if is_low else "above 1"
-                raise InputError(f"{name} must be a number {allowed}, not {limit!r}.")
+                raise ValueError(f"{name} must be a number {allowed}, not {limit!r}.")
             object.__setattr__(self, name, number)
 
 

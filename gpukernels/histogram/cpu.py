@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import for_each_span, threaded_copy
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, shift_rule, slot_table
@@ -114,7 +115,7 @@ class CpuCounter:
     def _count(self, frames: HostArray) -> None:
         samples = frames.reshape(len(frames), -1).view(self._sample_dtype)
         samples.flags.writeable = False  # one compiled version then serves all callers
-        passes = -(-len(samples) // counting.frames_per_pass(self._axis.n_bins))
+        passes = ceil_div(len(samples), counting.frames_per_pass(self._axis.n_bins))
         pieces = np.array_split(samples, passes)
 
         def count_pixels(start: int, stop: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Workspace
 from gpukernels.device.arrays import (
     Array,
@@ -258,7 +259,7 @@ class CudaCounter:
         if shape.tiled:
             return self._in_tiles.bind(
                 *arguments,
-                blocks=-(-n_pixels // _TILE_PIXELS),
+                blocks=ceil_div(n_pixels, _TILE_PIXELS),
                 block=shape.block,
                 shared_bytes=self._tile_bytes,
                 stream=stream,

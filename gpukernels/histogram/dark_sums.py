@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels._arithmetic import ceil_div
+
 DIGIT_BITS = 16
 # The level of a float pixel that has seen only zeros. 65536**-level must be a finite float64.
 LOWEST_LEVEL = -63
@@ -24,7 +26,7 @@ _PIXELS_AT_A_TIME = 1 << 12
 
 def n_digits(dtype: np.dtype[Any]) -> int:
     """Floats keep at least 32 (float32) or 64 (float64) bits below a pixel's largest sample."""
-    return -(-8 * dtype.itemsize // DIGIT_BITS) + (dtype.kind == "f")
+    return ceil_div(8 * dtype.itemsize, DIGIT_BITS) + (dtype.kind == "f")
 
 
 def first_level(dtype: np.dtype[Any]) -> int:

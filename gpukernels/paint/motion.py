@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import import_extra
 from gpukernels.paint.sheet import Floats, Sheet, pick
 
 # Drawings are scaled to one size, so that no setting depends on the resolution.
@@ -18,8 +18,8 @@ _NEAR_A_LINE = 1.5
 
 
 def load_opencv() -> Any:
-    """OpenCV, or an error that names the extra."""
-    return import_extra("cv2", "paint", "Painting")
+    """OpenCV is optional, and slow to import."""
+    return import_module("cv2")
 
 
 def limit_threads(threads: int) -> None:

@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels._simd import WIDTH, aligned_zeros
 from gpukernels.device.arrays import HostArray
 from gpukernels.device.threads import for_each_span
@@ -116,7 +117,7 @@ class CpuEngine:
 
         def score_span(start: int, stop: int) -> None:
             scene, scratch = (self._model, self._view, self._cols), self._new_scratch()
-            for group in range(start // n, -(-stop // n)):
+            for group in range(start // n, ceil_div(stop, n)):
                 first, last = max(start - group * n, 0), min(stop - group * n, n)
                 frames = group * share, (group + 1) * share
                 output = cost[slice(*frames)], first

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import (
     Array,
     DeviceArray,
@@ -126,7 +127,7 @@ class CudaEngine:
             "observe_frames",
             *(depth, depth.shape[1], masks, len(masks), unit),
             *(view.pinhole, view.background, tau, empty_ticks, n_valid),
-            blocks=(n, -(-depth.shape[1] // _PIXELS_PER_OBSERVING_BLOCK)),
+            blocks=(n, ceil_div(depth.shape[1], _PIXELS_PER_OBSERVING_BLOCK)),
         )
         return Observed(depth, empty_ticks, n_valid.view(np.int64), tau)
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.cameras import HeightCamera, framing
 from gpukernels.pose.rendering import rasterize, skin
@@ -168,7 +169,7 @@ def _pixels(cells: tuple[slice, ...], cell: int) -> tuple[slice, ...]:
 
 def _neighbours(mask: HostArray, cell: int) -> HostArray:
     """For each cell, the set pixels in it and in the eight around it."""
-    rows, cols = (-(-side // cell) for side in mask.shape)
+    rows, cols = (ceil_div(side, cell) for side in mask.shape)
     counter = np.min_scalar_type(9 * cell * cell)
     strips, cells = (
         np.zeros((rows, mask.shape[1]), counter),

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.foreground import Clip
 from gpukernels.pose.rig import YAW
@@ -23,7 +24,7 @@ class Segments:
     settings: TrackSettings
 
     def __len__(self) -> int:
-        return -(-self.n_frames // self.settings.segment)
+        return ceil_div(self.n_frames, self.settings.segment)
 
     def frames(self, segment: int) -> range:
         """What a segment tracks: its lead-in, then its own frames."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import (
     Array,
     DeviceArray,
@@ -71,7 +72,7 @@ def _label_batch(masks: Array, labels: Array | None, resident: bool) -> list[Reg
     def scan(counts: DeviceArray) -> list[int]:
         """Waits for the GPU, since the totals size the next arrays."""
         offsets = new(n_frames + 1)
-        block = min(1024, -(-n_rows // (8 * _WARP)) * _WARP)
+        block = min(1024, ceil_div(n_rows, 8 * _WARP) * _WARP)
         MODULE.kernel("scan_rows").launch(
             counts, n_rows, rows, offsets, blocks=1, block=block, stream=stream
         )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import DeviceArray, HostArray, load_cupy, to_host
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.transfers import to_device
@@ -52,7 +53,7 @@ def sample_batch(
             *(*guide, len(guide.row_starts) - 1, cols, runs, requests[part], *added),
             *(n_bins, tables, records[part]),
             blocks=len(records[part]),
-            block=min(_LARGEST_BLOCK, -(-busy_threads // _WARP) * _WARP),
+            block=min(_LARGEST_BLOCK, ceil_div(busy_threads, _WARP) * _WARP),
             shared_bytes=4 * n_bins * shared,
             stream=stream,
         )

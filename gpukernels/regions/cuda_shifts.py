@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, load_cupy
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.transfers import to_device
@@ -27,13 +28,13 @@ def search_windows(
     points = cupy.empty((rows + 2 * reach + _ROWS_PER_THREAD, cols + 2 * reach), np.uint8)
     best, line_pixels = cupy.zeros(n, np.uint64), cupy.empty(n, np.uint32)
     shifts, scores = cupy.empty((n, 2), np.int32), cupy.empty(n, np.float64)
-    tasks = side * -(-side // _ROWS_PER_THREAD)
+    tasks = side * ceil_div(side, _ROWS_PER_THREAD)
     MODULE.kernel("map_points").launch(
         guide_lines, rows, cols, reach, points, threads=points.size, stream=stream
     )
     MODULE.kernel("search_windows").launch(
         *(lines, points, cols, reach, to_device(windows), best, line_pixels),
-        blocks=(n, -(-tasks // _BLOCK)),
+        blocks=(n, ceil_div(tasks, _BLOCK)),
         block=_BLOCK,
         stream=stream,
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import HostArray
 
 #: One pixel in this many lies beyond each end of the automatic range.
@@ -31,7 +32,7 @@ def grey(image: HostArray) -> HostArray:
 
 def percentile_range(image: HostArray) -> tuple[float, float]:
     """Percentiles 0.1 and 99.9 of the finite pixels, or their extremes if those two are equal."""
-    most = -(-image.shape[0] * image.shape[1] // PIXELS_PER_OUTLIER) + 1
+    most = ceil_div(image.shape[0] * image.shape[1], PIXELS_PER_OUTLIER) + 1
     darkest = brightest = grey(image[:0]).ravel()
     n_finite = 0
     for _, rows in _grey_rows(image):
@@ -42,7 +43,7 @@ def percentile_range(image: HostArray) -> tuple[float, float]:
     if not n_finite:
         return 0.0, 0.0
     darkest, brightest = np.sort(darkest), -np.sort(brightest)
-    rank = -(-(n_finite - 1) // PIXELS_PER_OUTLIER)
+    rank = ceil_div(n_finite - 1, PIXELS_PER_OUTLIER)
     rank = rank if darkest[rank] < brightest[rank] else 0
     return float(darkest[rank]), float(brightest[rank])
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.sift import contrast
 from gpukernels.sift.fitting import Floats
@@ -49,7 +50,7 @@ def _resample(plane: HostArray, shape: tuple[int, int], matrix: Floats) -> HostA
 
 
 def _sum_products(fixed: HostArray, moved: HostArray, *levels: float) -> Floats:
-    terms = np.zeros((POLISH_TERMS, -(-fixed.shape[1] // 32) * 32), np.float32)
+    terms = np.zeros((POLISH_TERMS, ceil_div(fixed.shape[1], 32) * 32), np.float32)
     sums = np.zeros((POLISH_TERMS, POLISH_TERMS))
     polishing.sum_products(fixed, moved, *levels, terms, sums)
     return sums

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import GpuMemoryError, Workspace
 from gpukernels.device.arrays import (
     Array,
@@ -69,7 +70,7 @@ def _fixed_buffers(settings: Settings) -> dict[str, Buffer]:
         "pyramid": Buffer((n, settings.pyramid_size), np.float32),
         "frames": Buffer((n, *settings.shape), settings.dtype),
         "mask": Buffer(settings.shape[:2], np.uint8),
-        "tallies": Buffer((n, _TALLY_WORDS + -(-settings.pyramid_size // 32)), np.uint32),
+        "tallies": Buffer((n, _TALLY_WORDS + ceil_div(settings.pyramid_size, 32)), np.uint32),
         "searches": Buffer((n, 2, _SEARCH_WORDS), np.uint64),
         "ranges": Buffer((n, 2), np.float64),
         "totals": Buffer((n, 2), np.uint32),
@@ -105,7 +106,7 @@ def free_memory() -> int:
 
 
 def _n_tiles(octave: Octave) -> int:
-    return -(-octave.height // _TILE_HEIGHT) * -(-octave.width // _TILE_WIDTH)
+    return ceil_div(octave.height, _TILE_HEIGHT) * ceil_div(octave.width, _TILE_WIDTH)
 
 
 class CudaDetector:
@@ -227,7 +228,7 @@ class CudaDetector:
             self._run("descriptors", self._bind_descriptors, inputs)
             copy_to_host(totals, self._arrays["totals"][:n_frames], self._stream)
             n_extrema, n_keypoints = totals.T.tolist()
-            needed = max(*n_extrema, -(-sum(n_keypoints) // self._settings.batch_size))
+            needed = max(*n_extrema, ceil_div(sum(n_keypoints), self._settings.batch_size))
             if needed <= self._capacity:
                 break
             self._allocate_keypoints(needed + needed // 2)
@@ -276,7 +277,7 @@ class CudaDetector:
                 yield self._bind("count_digits", blocks, block, *pixels, height * width, *search)
                 yield self._bind("choose_digits", (1, 1), _WARP, self._kind, *search, ranges)
         block = self._block("stretch", min(width, 256))
-        blocks = (height * -(-width // block), 1)
+        blocks = (height * ceil_div(width, block), 1)
         how = (height, width, ranges, settings.upsample)
         yield self._bind("stretch", blocks, block, *pixels, *how, *self._pyramid)
 
@@ -312,7 +313,7 @@ class CudaDetector:
         block = self._block("place_buckets", 512)
         yield self._bind("place_buckets", (1, 1), block, *self._tallies)
         block, ordered = self._block("sort_extrema", 128), self._arrays["sorted extrema"]
-        blocks = (-(-self._capacity // block), 1)
+        blocks = (ceil_div(self._capacity, block), 1)
         yield self._bind("sort_extrema", blocks, block, *self._found(), ordered)
 
     def _bind_orientation(self) -> Iterator[BoundLaunch]:
@@ -360,12 +361,12 @@ class CudaDetector:
     def _block(self, name: str, wanted: int) -> int:
         """Whole warps for `wanted` threads, within the limits of user, device and kernel."""
         most = min(self._max_block, self._kernels[name].max_block)
-        return min(-(-wanted // _WARP), most // _WARP) * _WARP
+        return min(ceil_div(wanted, _WARP), most // _WARP) * _WARP
 
     def _resident(self, items: int, per_block: int) -> int:
         """Blocks per frame for a kernel that strides: enough for the items, or to fill the GPU."""
         filling = 2 * _BLOCKS_PER_MULTIPROCESSOR * self._limits.multiprocessors
-        return min(-(-items // per_block), -(-filling // self._n_frames))
+        return min(ceil_div(items, per_block), ceil_div(filling, self._n_frames))
 
     def _bind(self, name: str, blocks: tuple[int, int], block: int, *arguments: Any) -> BoundLaunch:
         kernel: Kernel = self._kernels[name]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Array, DeviceArray, load_cupy, to_host
 from gpukernels.device.launcher import device_limits
 from gpukernels.device.modules import CudaModule
@@ -32,7 +33,7 @@ def match_descriptors(
         *(forward, len(forward), len(ours), reverse, len(reverse), len(theirs), ratio),
         *(pairs, distances, count),
         blocks=1,
-        block=min(-(-len(ours) // 32) * 32, 1024),
+        block=min(ceil_div(len(ours), 32) * 32, 1024),
         stream=cupy.cuda.get_current_stream(),
     )
     n_matches = int(to_host(count)[0])
@@ -51,9 +52,9 @@ def _words(descriptors: Array) -> DeviceArray:
 def _two_nearest(queries: DeviceArray, candidates: DeviceArray) -> DeviceArray:
     """With too few queries to fill the GPU, several blocks share the candidates of each."""
     cupy = load_cupy()
-    tiles = -(-len(queries) // _TILE)
+    tiles = ceil_div(len(queries), _TILE)
     filling = _BLOCKS_PER_MULTIPROCESSOR * device_limits(queries.device.id).multiprocessors
-    shares = min(-(-filling // tiles), -(-len(candidates) // _TILE), _MAX_SHARES)
+    shares = min(ceil_div(filling, tiles), ceil_div(len(candidates), _TILE), _MAX_SHARES)
     nearest = cupy.empty((shares, len(queries), 3), np.uint32)
     MODULE.kernel("two_nearest").launch(
         *(queries, len(queries), candidates, len(candidates), nearest),

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpukernels._arithmetic import ceil_div
+
 SIGMA = 1.6
 SCALES = 3
 LEVELS = SCALES + 3
@@ -109,7 +111,7 @@ class Settings:
         while min(height, width) >= _SMALLEST_SIDE:
             # Room for whole vectors, and an odd number of cache lines: with a power of two, the
             # rows under a vertical blur would all compete for one cache set.
-            octaves.append(Octave(offset, height, width, -(-width // 32) * 32 + 16))
+            octaves.append(Octave(offset, height, width, ceil_div(width, 32) * 32 + 16))
             offset += LEVELS * octaves[-1].plane
             height, width = height // 2, width // 2
         return tuple(octaves)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Workspace
 from gpukernels.device.arrays import (
     Array,
@@ -195,7 +196,7 @@ class CudaEngine:
         stream: Stream,
     ) -> None:
         kernel = MODULE.kernel("advance_lines")
-        blocks = min(self._most_blocks, -(-len(lines) // _BLOCK))
+        blocks = min(self._most_blocks, ceil_div(len(lines), _BLOCK))
         work = (lines, len(lines), self._held, self._counters)
         window = (self._vectors, self._cells, *self._cells.shape[:2], *self._origin)
         sums = (self._sums if deposit else self._no_sums, deposit)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import HostArray
 from gpukernels.streamlines.layout import (
     FRACTION_BITS,
@@ -34,7 +35,7 @@ def visits(
     """
     margins = [0 if n <= tile_size else tile_size // _SIDE_PER_MARGIN for n in shape]
     sides = [tile_size - 2 * margin for margin in margins]
-    across = -(-shape[1] // sides[1])
+    across = ceil_div(shape[1], sides[1])
     waiting: dict[int, list[NDArray[np.intp]]] = {}
     highest: dict[int, float] = {}
     moved = np.arange(len(lines))

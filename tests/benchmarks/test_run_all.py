@@ -6,11 +6,11 @@ import run_all
 from _scaling import model
 
 import workflows
-from gpuflow._families import FAMILIES
+from gpuflow.jobs import families
 
 
 def test_every_workflow_has_a_workload():
-    assert {name for family in FAMILIES.values() for name in family} <= set(_workloads.WORKLOADS)
+    assert {name for family in families() for name in family.workflows} <= set(_workloads.WORKLOADS)
 
 
 def test_a_run_is_split_into_its_parts(tmp_path):

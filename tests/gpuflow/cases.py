@@ -1,7 +1,8 @@
 """A small command for every workflow, for the promises that the runtime makes for all of them.
 
-Each module has ``CASES``: by name, a function ``build(folder, scale=1)`` that writes an input and
-returns the command's arguments, with ``"{out}"`` for the output.
+The ``cases.py`` among each family's tests has ``CASES``: by name, a function
+``build(folder, scale=1)`` that writes an input and returns the command's arguments, with
+``"{out}"`` for the output.
 """
 
 import pkgutil
@@ -10,10 +11,14 @@ from importlib import import_module
 import numpy as np
 
 import gpuflow
+from tests.gpuflow import jobs
 
 
 def all_cases():
-    modules = (import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
+    modules = (
+        import_module(f"{jobs.__name__}.{m.name}.cases")
+        for m in pkgutil.iter_modules(jobs.__path__)
+    )
     return {name: build for module in modules for name, build in module.CASES.items()}
 
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import gpuflow
-from gpuflow._families import FAMILIES
 from gpuflow.cli import main
+from gpuflow.jobs import families
 from gpuflow.runtime import runner
 from tests.gpuflow.cases import all_cases, assert_same_bits, with_output
 from tests.gpuflow.helpers import python
@@ -46,7 +46,7 @@ def case(request, tmp_path_factory):
 
 
 def test_every_workflow_has_a_case():
-    assert {workflow for family in FAMILIES.values() for workflow in family} <= set(CASES)
+    assert {workflow for family in families() for workflow in family.workflows} <= set(CASES)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")

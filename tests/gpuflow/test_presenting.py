@@ -60,7 +60,7 @@ def test_a_bad_path_is_refused(name, message, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["folder.png"]
 
 
-@pytest.mark.parametrize("attrs", [{}, {"workflow": "other"}])
+@pytest.mark.parametrize("attrs", [{}, {"workflow": "empty"}])
 def test_a_dataset_with_no_picture_is_refused(attrs):
     with pytest.raises(InputError, match="give the result of a gpuflow command"):
         plot(xr.Dataset(attrs=attrs))

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from gpukernels._errors import DeviceError as DeviceError
+
 
 class GpuflowError(Exception):
     """A problem that the user can put right. The command prints it and exits with status 2."""

@@ -1,24 +1,27 @@
-"""Pictures of results. Figures are made without pyplot, so they need no display."""
+"""A picture and an export for every result: its family's own, or else the default."""
 
+import inspect
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import xarray as xr
-from matplotlib.backend_bases import FigureCanvasBase
-from matplotlib.figure import Figure
-
-from gpuflow._families import handler
 from gpuflow.errors import InputError
+from gpuflow.io.exporters.datasets import export_arrays
+from gpuflow.io.exporters.target import Target
 from gpuflow.io.paths import PathLike
 from gpuflow.io.result import as_dataset, naming_damage
+from gpuflow.jobs import families
+from gpuflow.jobs._family import Family
 
-__all__ = ["plot"]
+if TYPE_CHECKING:
+    import xarray as xr
+    from matplotlib.figure import Figure
 
 _DOTS_PER_INCH = 150
 
 
-def plot(result: xr.Dataset | PathLike, path: PathLike | None = None, **options: Any) -> Figure:
-    """Draw the picture that suits a result.
+def plot(result: "xr.Dataset | PathLike", path: PathLike | None = None, **options: Any) -> "Figure":
+    """Draw the picture that suits a result. It is made without pyplot, so it needs no display.
 
     Parameters
     ----------
@@ -34,11 +37,14 @@ def plot(result: xr.Dataset | PathLike, path: PathLike | None = None, **options:
     Raises
     ------
     InputError
-        If the result has no picture, an option does not suit it or `path` cannot be written.
+        If an option does not suit the result, or `path` cannot be written.
     """
+    from gpuflow.plotting.overview import plot_overview  # An export needs no Matplotlib.
+
     dataset = as_dataset(result)
-    options = {name: value for name, value in options.items() if value is not None}
-    plotter = handler("plot", "gpuflow.presenting.{family}:PLOTTERS", dataset.attrs, options)
+    workflow, family = _origin("plot", dataset)
+    plotter = (family.plots() if family else {}).get(workflow, plot_overview)
+    options = _checked(f"plot a {workflow} result", plotter, options)
     target = None if path is None else _picture_path(path)  # before the long pass over the result
     with naming_damage(dataset):
         figure: Figure = plotter(dataset, **options)
@@ -51,7 +57,59 @@ def plot(result: xr.Dataset | PathLike, path: PathLike | None = None, **options:
     return figure
 
 
+def export(
+    result: "xr.Dataset | PathLike", dest: PathLike, *, overwrite: bool = False, **options: Any
+) -> list[Path]:
+    """Write a result in another format, and return the files.
+
+    Parameters
+    ----------
+    result
+        What a job returned, or the path of its store.
+    dest
+        A file, whose suffix chooses the format, or a folder for all that the workflow exports.
+        Each workflow's page lists its formats.
+    overwrite
+        Replace files that exist. Otherwise they are refused, and nothing is written.
+    options
+        ``arrays`` (names) and ``format`` (for the files of a folder), where the workflow has them.
+    """
+    dataset = as_dataset(result)
+    workflow, family = _origin("export", dataset)
+    exporter = (family.exports() if family else {}).get(workflow, export_arrays)
+    options = _checked(f"export a {workflow} result", exporter, options)
+    with naming_damage(dataset), Target(dest, overwrite) as target:
+        exporter(dataset, target, **options)
+    return target.files
+
+
+def _origin(verb: str, result: "xr.Dataset") -> tuple[str, Family | None]:
+    """The result's workflow, and its family unless it is a user's own."""
+    workflow = result.attrs.get("workflow")
+    if not (workflow and result.data_vars):
+        found = "holds no array" if workflow else "names no workflow"
+        raise InputError(
+            f"Cannot {verb} a dataset that {found}; give the result of a gpuflow command."
+        )
+    if result.attrs.get("complete") is False:
+        raise InputError(f"Cannot {verb} an unfinished result; run its command again to resume it.")
+    return workflow, next((each for each in families() if workflow in each.workflows), None)
+
+
+def _checked(aim: str, function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, if `function` takes them."""
+    given = {name: value for name, value in options.items() if value is not None}
+    parameters = inspect.signature(function).parameters.values()
+    known = [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
+    if unknown := sorted(given.keys() - set(known)):
+        remedy = f"it takes {', '.join(known)}" if known else "leave it out"
+        raise InputError(f"To {aim} there is no option {unknown[0]}; {remedy}.")
+    return given
+
+
 def _picture_path(path: PathLike) -> Path:
+    from matplotlib.backend_bases import FigureCanvasBase
+
     target = Path(path).expanduser()
     formats = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}  # PGF needs LaTeX
     if target.suffix[1:].lower() not in formats:

@@ -8,7 +8,8 @@ import pytest
 import tifffile
 
 import gpuflow
-from gpuflow.jobs.detector import measure_pedestal, selection
+from gpuflow import measure_pedestal
+from gpuflow.jobs.detector import selection
 from tests.gpuflow.helpers import brute_force, random_frames
 
 FRAMES = random_frames((9, 5, 7))

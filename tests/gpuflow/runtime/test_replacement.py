@@ -7,7 +7,7 @@ import pytest
 from scipy import ndimage
 
 import gpuflow
-from gpuflow.jobs.paint import label_regions
+from gpuflow import label_regions
 from gpuflow.runtime.cluster.clients import local_client
 from gpuflow.runtime.planning.resources import local_resources
 from gpukernels.device import GpuUnavailableError

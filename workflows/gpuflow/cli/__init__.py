@@ -7,11 +7,10 @@ import logging
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
 from gpuflow import GpuflowError, GpuflowWarning, __version__
-from gpuflow._families import FAMILIES
 from gpuflow.cli import demo, devices, results
+from gpuflow.jobs import families
 from gpuflow.jobs._arguments import Parser
 
 __all__ = ["main"]
@@ -56,8 +55,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="gpuflow", description="Heavy imaging jobs on every GPU you have.")
     parser.add_argument("--version", action="version", version=f"gpuflow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    workflows = [import_module(f"gpuflow.cli.workflows.{name}") for name in ("ingest", *FAMILIES)]
-    for module in (*workflows, results, devices, demo):
+    for family in families():
+        family.add_commands(commands)
+    for module in (results, devices, demo):
         module.add_commands(commands)
     return parser
 

@@ -2,12 +2,12 @@
 
 import argparse
 from contextlib import ExitStack
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from gpuflow._families import FAMILIES
+from gpuflow.jobs import families
 from gpuflow.jobs._arguments import Commands, add_command, add_device_and_workers
+from gpuflow.jobs._family import Demo
 
 
 def add_commands(commands: Commands) -> None:
@@ -17,7 +17,7 @@ def add_commands(commands: Commands) -> None:
         "family",
         nargs="?",
         default="histogram",
-        choices=(*FAMILIES, "all"),
+        choices=(*_demos(), "all"),
         help="what to show (default: histogram)",
     )
     parser.add_argument(
@@ -26,11 +26,16 @@ def add_commands(commands: Commands) -> None:
     add_device_and_workers(parser)
 
 
+def _demos() -> dict[str, Demo]:
+    return {name: demo for family in families() for name, demo in family.demos.items()}
+
+
 def _demo(arguments: argparse.Namespace) -> None:
     """Run a workflow on generated data on a local cluster, check the result and draw it."""
     from gpuflow.runtime.cluster.clients import local_client
     from gpuflow.runtime.planning.resources import local_resources
 
+    demos = _demos()
     folder = Path(arguments.output)
     folder.mkdir(parents=True, exist_ok=True)
     resources = local_resources(arguments.device, arguments.workers, None)
@@ -40,9 +45,9 @@ def _demo(arguments: argparse.Namespace) -> None:
             options["workers"] = 0
         else:  # Jobs this small would otherwise run in this process, with no dashboard to see.
             options["client"] = stack.enter_context(local_client(resources))
-        for family in FAMILIES if arguments.family == "all" else [arguments.family]:
-            result, picture = import_module(f"gpuflow.jobs._demos.{family}").demo(folder, **options)
+        for name in demos if arguments.family == "all" else [arguments.family]:
+            result, picture = demos[name](folder, **options)
             print(f"Result:  {result}\nPicture: {picture}", flush=True)
     if arguments.family != "all":
-        others = " | ".join(name for name in (*FAMILIES, "all") if name != arguments.family)
+        others = " | ".join(name for name in (*demos, "all") if name != arguments.family)
         print(f"More:    gpuflow demo {others}")

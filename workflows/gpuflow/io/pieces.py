@@ -5,7 +5,7 @@ import uuid
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,16 @@ from gpuflow.errors import DamagedDataError
 from gpuflow.io.paths import filesystem, is_local
 from gpukernels._stopwatch import timed
 
+T = TypeVar("T")
+
 _COUNT = "_count"
+
+
+class Layout(NamedTuple):
+    """An array without its values."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 class Pieces:
@@ -48,6 +57,15 @@ class Pieces:
         self, name: str, wanted: Callable[[str], bool] = lambda key: True
     ) -> dict[str, NDArray[Any]]:
         """Read the `wanted` arrays of a piece, or raise `DamagedDataError`."""
+        return self._each(name, _read_array, wanted)
+
+    def layout(self, name: str) -> dict[str, Layout]:
+        """The shape and dtype of a piece's arrays, without reading them."""
+        return self._each(name, _read_layout, lambda key: True)
+
+    def _each(
+        self, name: str, read: Callable[[zipfile.ZipFile, str], T], wanted: Callable[[str], bool]
+    ) -> dict[str, T]:
         system, folder = filesystem(self.folder)
         try:
             with system.open(f"{folder}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
@@ -57,7 +75,7 @@ class Pieces:
                 for member in members:
                     archive.open(member).close()  # compares the two copies of the name
                 keys = (member.removesuffix(".npy") for member in members)
-                return {key: _read_array(archive, f"{key}.npy") for key in keys if wanted(key)}
+                return {key: read(archive, f"{key}.npy") for key in keys if wanted(key)}
         except MemoryError:
             raise
         except Exception as error:  # Damage shows as any of a dozen errors, by where it lies.
@@ -65,6 +83,13 @@ class Pieces:
                 f"The saved work in {self.folder}/{name}.npz is missing or damaged; "
                 "run the command again with --overwrite."
             ) from error
+
+
+def _read_layout(archive: zipfile.ZipFile, member: str) -> Layout:
+    with archive.open(member) as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    return Layout(shape, dtype)
 
 
 def _read_array(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:

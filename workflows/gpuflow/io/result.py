@@ -21,6 +21,7 @@ from gpuflow.io.chunk_files import CODECS, cells, write_chunk
 from gpuflow.io.paths import PathLike, absolute, filesystem, is_local, version_of
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.source import CHUNK_BYTES, Region
+from gpukernels._arithmetic import ceil_div
 from gpukernels._stopwatch import timed
 from gpukernels.device.arrays import Array, to_host
 
@@ -71,6 +72,21 @@ class Output:
         rows = max(1, CHUNK_BYTES * len(values) // max(1, values.nbytes)) if values.ndim else 1
         chunks = (*(min(rows, n) for n in values.shape[:1]), *values.shape[1:])
         return cls(name, dims, values.shape, values.dtype, chunks, attrs, values)
+
+    @classmethod
+    def per_frame(
+        cls,
+        name: str,
+        dtype: DTypeLike,
+        n_frames: int,
+        chunk_frames: int,
+        axes: Mapping[str, int] | None = None,
+        **attrs: Any,
+    ) -> "Output":
+        """An array along ``frame`` and then `axes`, which has their lengths by name."""
+        sides = dict(axes or {})
+        shape, chunks = (n_frames, *sides.values()), (chunk_frames, *sides.values())
+        return cls(name, ("frame", *sides), shape, dtype, chunks, attrs)
 
     @classmethod
     def coordinate(
@@ -203,7 +219,7 @@ class ResultStore:
         region = (*region, *(slice(None),) * (array.ndim - len(region)))
         spans = (range(n)[cut] for n, cut in zip(array.shape, region, strict=True))
         touched = (
-            range(span.start // size, -(-span.stop // size)) if span else range(0)
+            range(span.start // size, ceil_div(span.stop, size)) if span else range(0)
             for span, size in zip(spans, array.chunks, strict=True)
         )
         for index in product(*touched):

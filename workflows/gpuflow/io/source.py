@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.codecs import Codec
 
 # A slice, with explicit start and stop and no step, for each axis of a source.
@@ -147,4 +148,4 @@ class Source(ABC):
 def whole_frame_chunks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
     """Chunks for a source that has none: about 16 MB, or less so that a small stack splits."""
     frame_bytes = max(1, prod(shape[1:]) * dtype.itemsize)
-    return (max(1, min(CHUNK_BYTES // frame_bytes, -(-shape[0] // _MIN_CHUNKS))), *shape[1:])
+    return (max(1, min(CHUNK_BYTES // frame_bytes, ceil_div(shape[0], _MIN_CHUNKS))), *shape[1:])

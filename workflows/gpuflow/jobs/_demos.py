@@ -1,8 +1,4 @@
-"""A demonstration of each family of workflows, on data that it makes itself.
-
-Each module has ``demo(folder, **options)``, which prints what it does, checks its result against
-what it knows of the data, and returns the result's path and the picture's.
-"""
+"""What the families' demos share."""
 
 from gpuflow.errors import GpuflowError
 

@@ -1,17 +1,30 @@
 """Planning, scheduling, merging, resuming and progress, written once for every job.
 
-To add a workflow, subclass `FrameJob`, `FrameMap`, `Job` or `Workflow`, and call `run`.
-See docs/architecture.md.
+To add a workflow, subclass `FrameJob`, `FrameMap`, `RowMap`, `Job` or `Workflow`, and call `run`.
+See docs/writing-a-job.md.
 """
 
 from gpuflow.io.result import Output, ResultStore, flag_attributes
 from gpuflow.io.source import Source, Stamp
-from gpuflow.runtime.api.frames import FrameJob
-from gpuflow.runtime.api.job import Accumulator, Arrays, Context, Job, Load, Memory, Setting, Units
-from gpuflow.runtime.api.mapping import Concatenation, FrameMap, MapJob
+from gpuflow.runtime.api.foresight import PENDING
+from gpuflow.runtime.api.frames import FrameJob, step_length
+from gpuflow.runtime.api.job import (
+    Accumulator,
+    Arrays,
+    Context,
+    Job,
+    Load,
+    Memory,
+    Setting,
+    Stages,
+    Units,
+    Workflow,
+)
+from gpuflow.runtime.api.mapping import FrameMap, MapJob
 from gpuflow.runtime.api.options import RunOptions
-from gpuflow.runtime.api.workflow import PENDING, Stages, Workflow
+from gpuflow.runtime.api.rows import Concatenation, RowMap
 from gpuflow.runtime.cluster import _frame_sampling
+from gpuflow.runtime.cluster.hosts import GpuWorker, turn_off_a_failing_monitor
 from gpuflow.runtime.planning.plan import Plan
 from gpuflow.runtime.runner import run
 
@@ -23,6 +36,7 @@ __all__ = [
     "Context",
     "FrameJob",
     "FrameMap",
+    "GpuWorker",
     "Job",
     "Load",
     "MapJob",
@@ -30,6 +44,7 @@ __all__ = [
     "Output",
     "Plan",
     "ResultStore",
+    "RowMap",
     "RunOptions",
     "Setting",
     "Source",
@@ -39,6 +54,8 @@ __all__ = [
     "Workflow",
     "flag_attributes",
     "run",
+    "step_length",
+    "turn_off_a_failing_monitor",
 ]
 
 # Here, because clients, schedulers and workers all import this package to run a job.

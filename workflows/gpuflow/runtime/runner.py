@@ -14,8 +14,8 @@ from gpuflow.errors import GpuflowWarning, InputError
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.result import as_json, open_result
 from gpuflow.io.source import Source
+from gpuflow.runtime.api.job import Workflow
 from gpuflow.runtime.api.options import Options, RunOptions
-from gpuflow.runtime.api.workflow import Workflow
 from gpuflow.runtime.cluster.clients import existing_client, local_client
 from gpuflow.runtime.cluster.reporting import announcement, html_report, verdict
 from gpuflow.runtime.cluster.survey import survey

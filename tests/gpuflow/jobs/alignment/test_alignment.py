@@ -5,8 +5,8 @@ import xarray as xr
 import zarr
 
 import gpuflow
+from gpuflow import align_stack, warp_stack
 from gpuflow.errors import GpuflowWarning, ResultConflictError
-from gpuflow.jobs.alignment import align_stack, warp_stack
 from gpukernels.sift import warp_batch
 from tests.gpuflow.cases import assert_same_bits
 from tests.gpukernels.sift.scenes import corner_error, motion, texture

@@ -4,8 +4,8 @@ import pytest
 import zarr
 
 import gpuflow
+from gpuflow import find_keypoints, frame_keypoints
 from gpuflow.errors import GpuflowWarning
-from gpuflow.jobs.alignment import find_keypoints, frame_keypoints
 from gpukernels.sift import SiftPlan
 
 HERE = {"workers": 0, "quiet": True}

@@ -8,7 +8,8 @@ import xarray as xr
 
 import gpuflow
 import gpukernels.histogram as kernels
-from gpuflow.jobs.detector import BadPixel, fit_peaks, measure_pedestal, pixel_histogram, selection
+from gpuflow import BadPixel, fit_peaks, measure_pedestal, pixel_histogram
+from gpuflow.jobs.detector import selection
 from gpukernels.histogram.bad_pixels import Limits, find_bad_pixels
 from gpukernels.histogram.simulation import CU_K_ALPHA, Detector
 from tests.gpuflow.helpers import flip_a_bit

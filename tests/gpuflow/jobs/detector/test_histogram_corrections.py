@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuflow
-from gpuflow.jobs.detector import counting, measure_pedestal, pixel_histogram, selection
+from gpuflow import measure_pedestal, pixel_histogram
+from gpuflow.jobs.detector import counting, selection
 from gpukernels.histogram import Drift
 from tests.gpuflow.helpers import assert_histogram, files_under, random_frames, write_zarr
 from tests.gpuflow.io.raw_sets import write_raw_set

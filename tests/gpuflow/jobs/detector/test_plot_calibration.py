@@ -7,7 +7,7 @@ import pytest
 from matplotlib.image import imread
 
 import gpuflow
-from gpuflow.jobs.detector import fit_peaks, measure_pedestal, pixel_histogram
+from gpuflow import fit_peaks, measure_pedestal, pixel_histogram
 from gpukernels.histogram.simulation import Detector
 
 

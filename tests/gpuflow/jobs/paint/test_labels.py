@@ -4,7 +4,7 @@ import pytest
 from scipy import ndimage
 
 import gpuflow
-from gpuflow.jobs.paint import label_regions
+from gpuflow import label_regions
 from gpukernels.regions import cuda_labelling
 from tests.gpuflow.helpers import python, write_zarr
 

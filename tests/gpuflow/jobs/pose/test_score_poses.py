@@ -7,9 +7,10 @@ import zarr
 from scipy.special import logsumexp
 
 import gpuflow
+from gpuflow import score_poses, track_pose
 from gpuflow.errors import GpuflowWarning, InputError, ResultConflictError
 from gpuflow.io.readers.memory import ArraySource
-from gpuflow.jobs.pose import score_job, score_poses, track_pose
+from gpuflow.jobs.pose import score_job
 from gpukernels.pose import HeightCamera, make_rodent, render, score
 from tests.gpuflow.helpers import write_zarr
 from tests.gpukernels.pose.reference import overhead_pinhole, random_poses

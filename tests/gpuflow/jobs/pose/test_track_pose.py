@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 
 import gpuflow
+from gpuflow import track_pose
 from gpuflow.errors import GpuflowWarning, InputError
-from gpuflow.jobs.pose import track_jobs, track_pose
+from gpuflow.jobs.pose import track_jobs
 from gpukernels.pose import HeightCamera, TrackSettings, make_rodent, simulate_video, skin, track
 from tests.gpuflow.helpers import write_zarr
 

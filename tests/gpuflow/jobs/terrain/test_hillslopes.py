@@ -7,8 +7,8 @@ import rasterio
 from scipy.integrate import quad
 
 import gpuflow
+from gpuflow import measure_hillslopes
 from gpuflow.cli import main
-from gpuflow.jobs.terrain import measure_hillslopes
 from gpuflow.jobs.terrain.hillslopes import HillslopeStatus
 from gpukernels.streamlines import FlowField, grid_seeds, trace
 from tests.gpuflow.jobs.terrain.terrain import DEM, QUIET, assert_same_result, loaded

@@ -8,7 +8,8 @@ import pytest
 import rasterio
 
 import gpuflow
-from gpuflow.jobs.terrain import plots, streamline_paths, streamline_summary, trace_streamlines
+from gpuflow import streamline_paths, streamline_summary, trace_streamlines
+from gpuflow.jobs.terrain import plots
 from tests.gpuflow.jobs.terrain.terrain import DEM, QUIET, loaded, write_geotiff
 
 EASTWARD = -np.tile(np.arange(40.0), (4, 1))

@@ -5,14 +5,9 @@ import pytest
 import zarr
 
 import gpuflow
+from gpuflow import streamline_paths, streamline_summary, trace_streamlines
 from gpuflow.cli import main
-from gpuflow.jobs.terrain import (
-    elevation,
-    streamline_paths,
-    streamline_summary,
-    tiled,
-    trace_streamlines,
-)
+from gpuflow.jobs.terrain import elevation, tiled
 from gpukernels.streamlines import FlowField, LineStatus, fill_depressions, grid_seeds, trace
 from tests.gpuflow.jobs.terrain.terrain import (
     DEM,

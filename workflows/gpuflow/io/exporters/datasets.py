@@ -1,4 +1,4 @@
-"""Frames, histograms and maps as HDF5, TIFF or npy."""
+"""Any result's arrays as HDF5, TIFF or npy."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _FORMATS = {"h5": "hdf5", "hdf5": "hdf5", "tif": "tiff", "tiff": "tiff", "npy": "npy"}
-# What goes in a file that holds one array: the first of these that the result has.
+# What goes in a file that holds one array: the first of these that the result has, or its only one.
 _MAIN_ARRAYS = ("frames", "counts", "gain", "mu", "pedestal")
 
 
@@ -41,7 +41,8 @@ def export_arrays(
         return
     write = write_tiff if kind == "tiff" else write_npy
     if target.suffix:
-        names = names or [name for name in _MAIN_ARRAYS if name in result][:1]
+        main = [name for name in _MAIN_ARRAYS if name in result][:1]
+        names = names or main or [str(name) for name in result.data_vars]
         if len(names) != 1:
             raise InputError(f"{target.path} holds one array; name one, or export to a folder.")
         write(target.file(), result[names[0]])
@@ -60,6 +61,3 @@ def _chosen(result: "xr.Dataset", arrays: Sequence[str] | None) -> list[str]:
             known = ", ".join(sorted(map(str, result.variables)))
             raise InputError(f"The result has no array {name!r}; choose from {known}.")
     return names
-
-
-EXPORTERS = dict.fromkeys(("ingest", "histogram", "pedestal", "fit-peaks"), export_arrays)

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from gpuflow.io.source import PackedChunk, Region, Source, Stamp
+from gpukernels._arithmetic import ceil_div
 
 
 class Cropped(Source):
@@ -21,7 +22,9 @@ class Cropped(Source):
         self.chunks = (
             source.chunks[0],
             *(
-                (-(-span.stop // size) - span.start // size) * size if span.start % size else size
+                (ceil_div(span.stop, size) - span.start // size) * size
+                if span.start % size
+                else size
                 for span, size in zip((rows, cols), source.chunks[1:], strict=True)
             ),
         )

@@ -26,6 +26,7 @@ from gpuflow.io.readers.layout import (
     stack_layout,
 )
 from gpuflow.io.source import PackedChunk, Region, Stamp
+from gpukernels._arithmetic import ceil_div
 
 # Below this, Python's time for each chunk outweighs decoding in parallel.
 _MIN_DIRECT_BYTES = 32 << 10
@@ -224,7 +225,7 @@ def _describe(files: Files, node: Node, warnings: list[str], depth: int = 0) -> 
         return replace(dataset, offset=handle.id.get_offset() if plain else None)
     chunk_bytes = prod(handle.chunks) * handle.dtype.itemsize
     check_holds(node.location, chunk_bytes if handle.size else 0, stored)
-    wanted = prod(-(-n // chunk) for n, chunk in zip(handle.shape, handle.chunks, strict=True))
+    wanted = prod(ceil_div(n, chunk) for n, chunk in zip(handle.shape, handle.chunks, strict=True))
     if (written := handle.id.get_num_chunks()) < wanted:
         warnings.append(
             f"Only {written} of the {wanted} chunks of {node.location} were written; the others "

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.source import Packing, Region, Source, whole_frame_chunks
+from gpukernels._arithmetic import ceil_div
 from gpukernels.codecs import Codec
 
 MAX_CHANNELS = 4
@@ -130,7 +131,7 @@ def brief(warnings: Sequence[str], limit: int = 5) -> list[str]:
 def chunks_under(selection: Region, chunk: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """The index of each chunk that `selection` touches."""
     pairs = zip(selection, chunk, strict=True)
-    return product(*(range(part.start // n, -(-part.stop // n)) for part, n in pairs))
+    return product(*(range(part.start // n, ceil_div(part.stop, n)) for part, n in pairs))
 
 
 def overlap(

@@ -1,7 +1,43 @@
 """Keypoints of every frame, and the alignment of stacks."""
 
-from gpuflow.jobs.alignment.alignment import align_stack
-from gpuflow.jobs.alignment.keypoints import find_keypoints, frame_keypoints
-from gpuflow.jobs.alignment.warping import warp_stack
+from pathlib import Path
+from typing import Any
 
-__all__ = ["align_stack", "find_keypoints", "frame_keypoints", "warp_stack"]
+from gpuflow.jobs._family import Family, Handlers
+from gpuflow.jobs.alignment.commands import add_commands
+
+
+def _plots() -> Handlers:
+    from gpuflow.jobs.alignment import plots
+
+    return {
+        "keypoints": plots.plot_keypoints,
+        "align": plots.plot_alignment,
+        "warp": plots.plot_alignment,
+    }
+
+
+def _exports() -> Handlers:
+    from gpuflow.jobs.alignment import exports
+
+    return {
+        "keypoints": exports.export_keypoints,
+        "align": exports.export_alignment,
+        "warp": exports.export_alignment,
+    }
+
+
+def _demo(folder: Path, **options: Any) -> tuple[Path, Path]:
+    from gpuflow.jobs.alignment.demo import demo
+
+    return demo(folder, **options)
+
+
+FAMILY = Family(
+    workflows=("keypoints", "align", "warp"),
+    add_commands=add_commands,
+    plots=_plots,
+    exports=_exports,
+    demos={"sift": _demo},
+    rank=4,
+)

@@ -8,7 +8,7 @@ import numpy as np
 
 import gpuflow
 from gpuflow.jobs._demos import confirm
-from gpuflow.simulate import drifting_frames
+from gpukernels.sift.simulation import drifting_frames
 
 _N_FRAMES, _SIDE = 40, 256
 _BLANK_FRAME = 17

@@ -12,6 +12,7 @@ from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
 from gpuflow.runtime import Memory, Setting
+from gpukernels._arithmetic import ceil_div
 from gpukernels.sift import KEYPOINT
 from gpukernels.sift.plan import checked_settings, memory_needed
 
@@ -86,7 +87,7 @@ def _usable_pixels(mask: Source) -> NDArray[np.bool_]:
 def frames_per_step(source: Source) -> int:
     """A chunk of the source, or an equal part of one that would keep a core for many seconds."""
     most = min(max(1, _PIXELS_PER_STEP // prod(source.shape[1:3])), _MOST_FRAMES_PER_STEP)
-    return -(-source.chunks[0] // -(-source.chunks[0] // most))
+    return ceil_div(source.chunks[0], ceil_div(source.chunks[0], most))
 
 
 def open_stack(source: SourceLike) -> Source:

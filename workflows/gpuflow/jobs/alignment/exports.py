@@ -85,6 +85,3 @@ def _write_stack(result: "xr.Dataset", path: Path) -> None:
         bigtiff=stack.nbytes + _TIFF_BYTES_PER_PAGE * len(stack) > _CLASSIC_TIFF_BYTES,
         metadata={"axes": "TYXS"[: stack.ndim]},
     )
-
-
-EXPORTERS = {"keypoints": export_keypoints, "align": export_alignment, "warp": export_alignment}

@@ -240,6 +240,3 @@ def _grey(image: NDArray[Any]) -> NDArray[Any]:
 
 def _warped(image: NDArray[Any], matrix: NDArray[Any], **options: Any) -> NDArray[Any]:
     return np.asarray(warp(image, matrix, fill=np.nan, device="cpu", **options))
-
-
-PLOTTERS = {"keypoints": plot_keypoints, "align": plot_alignment, "warp": plot_alignment}

@@ -13,6 +13,7 @@ from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.alignment.detection import Detection, frames_per_step
 from gpuflow.runtime import Context, FrameMap, MapJob, Memory, Output, ResultStore, Setting
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Array
 from gpukernels.sift import Aligner, AlignStatus, Registration
 from gpukernels.sift.registration import View
@@ -133,7 +134,7 @@ class BridgeJob(MapJob):
 
     def __init__(self, source: Source, method: Method, pairs: Sequence[tuple[int, int]]) -> None:
         self.source, self._method, self._pairs = source, method, pairs
-        self.n_steps = -(-len(pairs) // _PAIRS_PER_STEP)
+        self.n_steps = ceil_div(len(pairs), _PAIRS_PER_STEP)
 
     def parameters(self) -> dict[str, Any]:
         """The pairs. The earlier stages decide the rest."""

@@ -1,8 +1,32 @@
 """From a detector's frames to its pedestal, histograms, gain, noise and bad pixels."""
 
-from gpuflow.jobs.detector.counting import pixel_histogram
-from gpuflow.jobs.detector.peaks import fit_peaks
-from gpuflow.jobs.detector.pedestal import measure_pedestal
-from gpukernels.histogram.bad_pixels import BadPixel
+from pathlib import Path
+from typing import Any
 
-__all__ = ["BadPixel", "fit_peaks", "measure_pedestal", "pixel_histogram"]
+from gpuflow.jobs._family import Family, Handlers
+from gpuflow.jobs.detector.commands import add_commands
+
+
+def _plots() -> Handlers:
+    from gpuflow.jobs.detector.plots import counts, fit, pedestal
+
+    return {
+        "pedestal": pedestal.plot_pedestal,
+        "histogram": counts.plot_histogram,
+        "fit-peaks": fit.plot_fit,
+    }
+
+
+def _demo(folder: Path, **options: Any) -> tuple[Path, Path]:
+    from gpuflow.jobs.detector.demo import demo
+
+    return demo(folder, **options)
+
+
+FAMILY = Family(
+    workflows=("pedestal", "histogram", "fit-peaks"),
+    add_commands=add_commands,
+    plots=_plots,
+    demos={"histogram": _demo},
+    rank=1,
+)

@@ -7,7 +7,7 @@ import numpy as np
 
 import gpuflow
 from gpuflow.jobs._demos import confirm
-from gpuflow.simulate import CU_K_ALPHA, Detector
+from gpukernels.histogram.simulation import CU_K_ALPHA, Detector
 
 _SHAPE = (10_000, 64, 96)
 _N_DARKS = 1000

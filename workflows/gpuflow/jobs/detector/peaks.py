@@ -18,7 +18,8 @@ from gpuflow.jobs.detector.fitting import FitJob
 from gpuflow.jobs.detector.maps import MapLike, MapReader, require_room_for_maps
 from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels.histogram import Axis, FitStatus
-from gpukernels.histogram.bad_pixels import BadPixel, Limits, find_bad_pixels
+from gpukernels.histogram.bad_pixels import BadPixel as BadPixel
+from gpukernels.histogram.bad_pixels import Limits, find_bad_pixels
 from gpukernels.histogram.peaks import Model
 
 if TYPE_CHECKING:
@@ -94,7 +95,8 @@ def fit_peaks(
         is_valid = isinstance(value, Real) and 0 < value < math.inf
         if not is_valid and (name, value) != ("energy", None):
             raise InputError(f"{name} must be a positive number of keV, not {value!r}.")
-    limits = Limits(dead_below, hot_above, noisy_above)
+    with as_input_errors():
+        limits = Limits(dead_below, hot_above, noisy_above)
     histogram = as_dataset(source)
     axis = _axis_of(histogram)
     maps, sources = _read_maps(histogram, pedestal, noise)

@@ -13,6 +13,7 @@ from gpuflow.io.readers.cropped import Cropped
 from gpuflow.io.source import CHUNK_BYTES, Region, Source
 from gpuflow.runtime import FrameJob, Output, Units
 from gpuflow.runtime.api.frames import GPU_DECODING_BYTES
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 from gpukernels.histogram.corrections import invalid_sample
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
@@ -126,7 +127,7 @@ class SelectionJob(FrameJob):
 
     def units(self) -> Units:
         """Only the steps that hold chosen frames."""
-        n_steps = -(-self.frames.stop // self.step_frames) - self._first_step
+        n_steps = ceil_div(self.frames.stop, self.step_frames) - self._first_step
         return replace(super().units(), n_steps=n_steps)
 
     def region(self, parts: range, steps: range) -> Region:
@@ -157,8 +158,8 @@ def _tile(source: Source) -> tuple[int, int]:
     """The source's chunk, or a block of them if one is too small to be worth a task."""
     _, n_rows, n_cols = source.shape
     rows, cols = min(n_rows, source.chunks[1]), min(n_cols, source.chunks[2])
-    cols = min(n_cols, cols * -(-_MIN_TILE_PIXELS // (rows * cols)))
-    return min(n_rows, rows * -(-_MIN_TILE_PIXELS // (rows * cols))), cols
+    cols = min(n_cols, cols * ceil_div(_MIN_TILE_PIXELS, rows * cols))
+    return min(n_rows, rows * ceil_div(_MIN_TILE_PIXELS, rows * cols)), cols
 
 
 def _even_piece(tile: int, whole: int, most: int) -> int:

@@ -1,5 +1,18 @@
-"""A user's own function over frames."""
+"""Copying frames into a store, and a user's own function over frames."""
 
-from gpuflow.jobs.frames.functions import map_frames, reduce_frames
+from gpuflow.jobs._family import Family, Handlers
+from gpuflow.jobs.frames.commands import add_commands
 
-__all__ = ["map_frames", "reduce_frames"]
+
+def _plots() -> Handlers:
+    from gpuflow.jobs.frames import plots
+
+    return {"ingest": plots.plot_frames}
+
+
+FAMILY = Family(
+    workflows=("ingest",),
+    add_commands=add_commands,
+    plots=_plots,
+    rank=0,
+)

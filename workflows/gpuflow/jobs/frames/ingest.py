@@ -12,6 +12,7 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 
 if TYPE_CHECKING:
@@ -108,4 +109,6 @@ def _chunk_shape(source: Source, chunks: int | Sequence[int] | None) -> tuple[in
 def _step_frames(source: Source, chunk_frames: int) -> int:
     """Whole output chunks that span one of the source's, so that few are decoded twice."""
     longest = _MAX_STEP_BYTES // (prod(source.shape[1:]) * source.dtype.itemsize)
-    return chunk_frames * max(1, min(-(-source.chunks[0] // chunk_frames), longest // chunk_frames))
+    return chunk_frames * max(
+        1, min(ceil_div(source.chunks[0], chunk_frames), longest // chunk_frames)
+    )

@@ -1,7 +1,35 @@
 """Region labelling, and painting line art from keys."""
 
-from gpuflow.jobs.paint.labels import label_regions
-from gpuflow.jobs.paint.painting import paint_frames
-from gpukernels.paint.handover import Doubt
+from pathlib import Path
+from typing import Any
 
-__all__ = ["Doubt", "label_regions", "paint_frames"]
+from gpuflow.jobs._family import Family, Handlers
+from gpuflow.jobs.paint.commands import add_commands
+
+
+def _plots() -> Handlers:
+    from gpuflow.jobs.paint import plots
+
+    return {"paint": plots.plot_cels, "label": plots.plot_labels}
+
+
+def _exports() -> Handlers:
+    from gpuflow.jobs.paint import exports
+
+    return {"paint": exports.export_cels, "label": exports.export_regions}
+
+
+def _demo(folder: Path, **options: Any) -> tuple[Path, Path]:
+    from gpuflow.jobs.paint.demo import demo
+
+    return demo(folder, **options)
+
+
+FAMILY = Family(
+    workflows=("label", "paint"),
+    add_commands=add_commands,
+    plots=_plots,
+    exports=_exports,
+    demos={"paint": _demo},
+    rank=5,
+)

@@ -5,8 +5,8 @@ from typing import Any
 
 import gpuflow
 from gpuflow.jobs._demos import confirm
-from gpuflow.simulate import cartoon
 from gpukernels.paint.accuracy import accuracy
+from gpukernels.paint.simulation import cartoon
 
 _N_DRAWINGS = 6
 

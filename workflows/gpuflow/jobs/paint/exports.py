@@ -15,7 +15,7 @@ from gpuflow.io.result import flag_names, values_of
 _SAVE_OPTIONS = {"png": {}, "tga": {"compression": "tga_rle"}}
 
 
-def _export_cels(result: xr.Dataset, target: Target, format: str | None = None) -> None:
+def export_cels(result: xr.Dataset, target: Target, format: str | None = None) -> None:
     """A folder gets each cel under its drawing's name, and ``doubts.csv``, which can go alone."""
     if target.suffix not in ("", ".csv"):
         raise target.unknown_format("", ".csv")
@@ -61,7 +61,7 @@ def _doubts(result: xr.Dataset) -> pd.DataFrame:
     )
 
 
-def _export_regions(result: xr.Dataset, target: Target) -> None:
+def export_regions(result: xr.Dataset, target: Target) -> None:
     """The region table as CSV, and the labels as npy. A folder gets both."""
     target.write(result, {"regions.csv": _write_regions, "labels.npy": _write_labels})
 
@@ -78,6 +78,3 @@ def _write_labels(result: xr.Dataset, path: Path) -> None:
 
 def _sides(boxes: xr.DataArray) -> dict[str, np.ndarray]:
     return dict(zip(boxes["side"].values.tolist(), boxes.values.T, strict=True))
-
-
-EXPORTERS = {"paint": _export_cels, "label": _export_regions}

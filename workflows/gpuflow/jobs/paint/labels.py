@@ -27,6 +27,7 @@ from gpuflow.runtime import (
     Workflow,
     run,
 )
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Device
 from gpukernels.regions import StackIndex
 
@@ -98,7 +99,7 @@ class LabelJob(FrameMap):
         self._invert, self._device = bool(invert), device
         most = min(max(1, _PIXELS_PER_CHUNK // self._pixels), _MOST_FRAMES_PER_CHUNK)
         self.chunk = min(source.chunks[0], most)
-        super().__init__(source, step_frames=-(-source.chunks[0] // self.chunk) * self.chunk)
+        super().__init__(source, step_frames=ceil_div(source.chunks[0], self.chunk) * self.chunk)
 
     def parameters(self) -> dict[str, Any]:
         """What makes a pixel part of a region."""

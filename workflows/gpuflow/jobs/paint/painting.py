@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from gpuflow.errors import InputError, as_input_errors
+from gpuflow.errors import InputError, as_input_errors, import_extra
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import ResultStore, flag_attributes
@@ -20,10 +20,10 @@ from gpuflow.runtime import PENDING, Job, Output, Plan, RunOptions, Stages, Work
 from gpukernels._checks import real_number, whole_number
 from gpukernels.device import Device
 from gpukernels.paint.closing import MOST_REGIONS
-from gpukernels.paint.handover import Doubt, Verdict
+from gpukernels.paint.handover import Doubt as Doubt
+from gpukernels.paint.handover import Verdict
 from gpukernels.paint.ink import unpacked
 from gpukernels.paint.keys import Key
-from gpukernels.paint.motion import load_opencv
 from gpukernels.paint.schedule import Schedule, schedule
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def paint_frames(
             real_number("threshold", threshold, 0, 0.999),
             whole_number("extend_lines", extend_lines, 0, _MOST_PIXELS),
         )
-    load_opencv()
+    import_extra("cv2", "paint", "Painting")
     drawings = open_drawings(source)
     if prod(drawings.shape[1:3]) > _MOST_PIXELS:
         raise InputError(f"A drawing may have {_MOST_PIXELS:,} pixels; scale these down.")

@@ -13,6 +13,7 @@ from matplotlib.patches import Rectangle
 from gpuflow.errors import InputError
 from gpuflow.io.result import values_of
 from gpuflow.plotting.maps import describe_stack, map_aspect, say
+from gpukernels._arithmetic import ceil_div
 
 _PANEL_INCHES = 3.2
 _PANEL_PIXELS = 700
@@ -32,7 +33,7 @@ def plot_cels(result: xr.Dataset, frames: Sequence[int] | None = None) -> Figure
     """
     chosen = _chosen(result, frames, _MOST_CELS)
     window = _drawn_part(result, chosen)
-    stride = -(-max(cut.stop - cut.start for cut in window) // _PANEL_PIXELS)
+    stride = ceil_div(max(cut.stop - cut.start for cut in window), _PANEL_PIXELS)
     view = tuple(slice(cut.start, cut.stop, stride) for cut in window)
     extent = (window[1].start, window[1].stop, window[0].stop, window[0].start)
     owners, boxes = result["doubt_index"].values, result["doubt_box"].values
@@ -69,7 +70,7 @@ def plot_labels(result: xr.Dataset, frames: Sequence[int] | None = None) -> Figu
     title = f"{result.sizes['region']:,} regions in {describe_stack(n_frames, rows, cols)}"
     figure, panels = _sheet(len(chosen), rows, cols, title)
     counts = result["n_regions"].values
-    stride = -(-max(rows, cols) // (2 * _PANEL_PIXELS))
+    stride = ceil_div(max(rows, cols), 2 * _PANEL_PIXELS)
     for axes, frame in zip(panels, chosen, strict=True):
         labels = values_of(result["labels"][frame, ::stride, ::stride])
         # Irrational steps, so that no two regions look like one that leaks.
@@ -108,7 +109,7 @@ def _drawn_part(result: xr.Dataset, frames: Sequence[int]) -> tuple[slice, ...]:
 
 def _sheet(count: int, rows: int, cols: int, title: str) -> tuple[Figure, list[Axes]]:
     across = max(1, min(count, 3 if count <= 6 else 4 if count <= 16 else 6))
-    down, aspect = max(1, -(-count // across)), map_aspect(rows, cols)
+    down, aspect = max(1, ceil_div(count, across)), map_aspect(rows, cols)
     width, height = _PANEL_INCHES / max(1.0, aspect), _PANEL_INCHES * min(1.0, aspect)
     figure = Figure((max(6.0, across * width), down * (height + 0.3) + 0.5), layout="constrained")
     figure.suptitle(title)
@@ -118,6 +119,3 @@ def _sheet(count: int, rows: int, cols: int, title: str) -> tuple[Figure, list[A
     if not count:
         say(panels[0], "No frames")
     return figure, panels[:count]
-
-
-PLOTTERS = {"paint": plot_cels, "label": plot_labels}

@@ -1,7 +1,6 @@
 """Poses and joint positions as CSV."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +17,16 @@ if TYPE_CHECKING:
 
 # The columns that say which row this is, the poses, and the columns that follow them.
 Rows = tuple[dict[str, Any], HostArray, dict[str, Any]]
+
+
+def export_scores(result: "xr.Dataset", target: Target) -> None:
+    """The best poses of each frame."""
+    _export(_best_rows, result, target)
+
+
+def export_track(result: "xr.Dataset", target: Target) -> None:
+    """The pose in each frame."""
+    _export(_tracked_rows, result, target)
 
 
 def _tracked_rows(result: "xr.Dataset") -> Rows:
@@ -50,9 +59,3 @@ def _export(rows: Callable[["xr.Dataset"], Rows], result: "xr.Dataset", target: 
             names = [f"{joint}_{axis}" for joint in joints for axis in "xyz"]
             values = forward_kinematics(rig, poses, device="cpu").joints.reshape(len(poses), -1)
         write_columns(path, before | dict(zip(names, values.T, strict=True)) | after)
-
-
-EXPORTERS = {
-    "score-poses": partial(_export, _best_rows),
-    "track-pose": partial(_export, _tracked_rows),
-}

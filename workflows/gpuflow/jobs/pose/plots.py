@@ -16,6 +16,7 @@ from gpuflow.io.source import Source
 from gpuflow.jobs.pose.depth import Conversion
 from gpuflow.jobs.pose.results import stored_rig, stored_view
 from gpuflow.plotting.inputs import checked_frames, find_input
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import HeightCamera, TrackStatus, render
 
@@ -213,9 +214,6 @@ def _add_legends(*traces: Axes) -> None:
             place: dict[str, Any] = {
                 "loc": "center left",
                 "bbox_to_anchor": (1, 0.5),
-                "ncols": -(-count // 6),
+                "ncols": ceil_div(count, 6),
             }
             axes.legend(fontsize="small", frameon=False, handlelength=1, columnspacing=0.8, **place)
-
-
-PLOTTERS = {"score-poses": plot_scores, "track-pose": plot_track}

@@ -28,6 +28,7 @@ from gpuflow.runtime import (
 )
 from gpuflow.runtime.api.feed import Feed
 from gpuflow.runtime.api.job import Demand
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 from gpukernels.device.arrays import HostArray, to_host
 from gpukernels.pose import Camera, Rig
@@ -82,8 +83,8 @@ class ScoreJob(Job):
         self._stored_poses = candidates.chunks[:2] if isinstance(candidates, ZarrSource) else (1, 1)
         self.part_frames = self._choose_part_frames()
         self.step_poses = self._choose_step_poses()
-        self.n_parts = -(-source.shape[0] // self.part_frames)
-        self.pose_steps = range(-(-candidates.shape[1] // self.step_poses))
+        self.n_parts = ceil_div(source.shape[0], self.part_frames)
+        self.pose_steps = range(ceil_div(candidates.shape[1], self.step_poses))
 
     def suits_a_map(self) -> bool:
         """Whether `ScoreMapJob` would do the same with far fewer tasks."""
@@ -217,14 +218,14 @@ class ScoreJob(Job):
             frame_bytes += self._stored_poses[1] * self._pose_bytes
         most, chunk = max(1, _PART_BYTES // frame_bytes), run_length(self.source)
         fewest = _FRAMES_PER_DRAWING if self.is_shared else 1
-        wanted = -(-max(fewest, self.source.shape[0] // _MOST_PARTS) // chunk) * chunk
-        fitting = most // chunk * chunk if most >= chunk else -(-chunk // -(-chunk // most))
+        wanted = ceil_div(max(fewest, self.source.shape[0] // _MOST_PARTS), chunk) * chunk
+        fitting = most // chunk * chunk if most >= chunk else ceil_div(chunk, ceil_div(chunk, most))
         return min(wanted, fitting, self.source.shape[0])
 
     def _choose_step_poses(self) -> int:
         n, stored = self.candidates.shape[1], self._stored_poses[1]
         most = max(1, _STEP_BYTES // self._column_bytes())
-        wanted = min(int(_STEP_SECONDS / self._column_seconds()), -(-n // _FEWEST_STEPS))
+        wanted = min(int(_STEP_SECONDS / self._column_seconds()), ceil_div(n, _FEWEST_STEPS))
         wanted = max(wanted, _SHORTEST_STEP)
         return min(max(1, wanted // stored) * stored, most, n)
 

@@ -18,6 +18,7 @@ from gpuflow.jobs.pose.scene import SECONDS_PER_FACE
 from gpuflow.runtime import Arrays, Context, Load, MapJob, Memory, Output, Setting, flag_attributes
 from gpuflow.runtime.api.feed import Feed
 from gpuflow.runtime.api.job import Demand
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 from gpukernels.device.threads import default_threads
 from gpukernels.pose import HeightCamera, TrackStatus, forward_kinematics
@@ -199,7 +200,7 @@ class JoinJob(_Stage):
         super().__init__(source, conversion, finder)
         self.pieces = pieces
         self.step_segments = max(1, _FRAMES_PER_CHUNK // self.settings.segment)
-        self.n_steps = -(-len(self.segments) // self.step_segments)
+        self.n_steps = ceil_div(len(self.segments), self.step_segments)
 
     def cpu_seconds(self) -> float:
         """Copying is cheap."""

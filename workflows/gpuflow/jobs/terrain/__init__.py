@@ -1,13 +1,35 @@
 """Flow lines on a DEM, and the channels and hillslopes that they reveal."""
 
-from gpuflow.jobs.terrain.hillslopes import HillslopeStatus, measure_hillslopes
-from gpuflow.jobs.terrain.results import streamline_paths, streamline_summary
-from gpuflow.jobs.terrain.streamlines import trace_streamlines
+from pathlib import Path
+from typing import Any
 
-__all__ = [
-    "HillslopeStatus",
-    "measure_hillslopes",
-    "streamline_paths",
-    "streamline_summary",
-    "trace_streamlines",
-]
+from gpuflow.jobs._family import Family, Handlers
+from gpuflow.jobs.terrain.commands import add_commands
+
+
+def _plots() -> Handlers:
+    from gpuflow.jobs.terrain import plots
+
+    return {"streamlines": plots.plot_streamlines, "hillslopes": plots.plot_hillslopes}
+
+
+def _exports() -> Handlers:
+    from gpuflow.jobs.terrain import exports
+
+    return {"streamlines": exports.export_streamlines, "hillslopes": exports.export_streamlines}
+
+
+def _demo(folder: Path, **options: Any) -> tuple[Path, Path]:
+    from gpuflow.jobs.terrain.demo import demo
+
+    return demo(folder, **options)
+
+
+FAMILY = Family(
+    workflows=("streamlines", "hillslopes"),
+    add_commands=add_commands,
+    plots=_plots,
+    exports=_exports,
+    demos={"streamlines": _demo},
+    rank=3,
+)

@@ -215,6 +215,3 @@ def _require_short(n_rows: int) -> None:
             f"A CSV file takes at most {_MOST_ROWS:,} rows here, not {n_rows:,}; export the "
             "rasters as GeoTIFF, or read the result with xarray."
         )
-
-
-EXPORTERS = {"streamlines": export_streamlines, "hillslopes": export_streamlines}

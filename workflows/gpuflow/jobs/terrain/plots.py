@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from gpuflow.io.grids import Grid
 from gpuflow.jobs.terrain.results import streamline_paths
+from gpukernels._arithmetic import ceil_div
 
 _MOST_CELLS_A_SIDE = 1200
 _MOST_LINES = 1000
@@ -64,7 +65,10 @@ class _Maps:
         (rows, cols), (dx, dy) = self._grid.shape, self._grid.pixel_size
         self.size = f"{rows:,} \N{MULTIPLICATION SIGN} {cols:,} cells"
         self._units = self._grid.units.replace("map_unit", "map units")
-        self._factors = {"y": -(-rows // _MOST_CELLS_A_SIDE), "x": -(-cols // _MOST_CELLS_A_SIDE)}
+        self._factors = {
+            "y": ceil_div(rows, _MOST_CELLS_A_SIDE),
+            "x": ceil_div(cols, _MOST_CELLS_A_SIDE),
+        }
         self._shade = self._hillshade(self.shrunk(result["elevation"], "mean"))
         self._aspect = np.clip(abs(rows * dy / (cols * dx)), 1 / _LONGEST_ASPECT, _LONGEST_ASPECT)
         width = _PANEL_INCHES / max(1, self._aspect**0.5)
@@ -140,7 +144,7 @@ class _Maps:
 
 
 def _draw_lines(axes: Axes, result: xr.Dataset, directions: list[str]) -> None:
-    every = -(-result.sizes["path"] // _MOST_LINES)
+    every = ceil_div(result.sizes["path"], _MOST_LINES)
     for direction in reversed(directions):
         lines = list(islice(streamline_paths(result, direction), 0, None, every))
         width = 0.4 if len(lines) > 100 else 1.2
@@ -153,6 +157,3 @@ def _draw_lines(axes: Axes, result: xr.Dataset, directions: list[str]) -> None:
 def _add_legend(axes: Axes, colours: dict[str, str]) -> None:
     handles = [Line2D([], [], color=colour, label=name) for name, colour in colours.items()]
     axes.legend(handles=handles, loc="upper right", framealpha=0.9)
-
-
-PLOTTERS = {"streamlines": plot_streamlines, "hillslopes": plot_hillslopes}

@@ -18,6 +18,7 @@ from gpuflow.io.tables import column_names, read_table
 from gpuflow.io.text import is_table
 from gpuflow.jobs.terrain.terrain import CHUNK, Terrain, TerrainJob, spans
 from gpuflow.runtime import Context, Load, MapJob, Memory, Output, ResultStore, Setting
+from gpukernels._arithmetic import ceil_div
 from gpukernels.streamlines import TraceSettings
 from gpukernels.streamlines.seeds import choose, offsets_in_cell
 
@@ -112,7 +113,7 @@ class SeedsJob(TerrainJob, MapJob):
             chunk or _default_chunk(self.count, terrain.steps_per_line(how)), self.count
         )
         self._step = self._chunk * max(1, _SEEDS_PER_STEP // self._chunk)
-        self.n_steps = -(-self.count // self._step)
+        self.n_steps = ceil_div(self.count, self._step)
 
     @property
     def one_per_cell(self) -> bool:

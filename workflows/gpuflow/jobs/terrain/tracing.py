@@ -23,6 +23,7 @@ from gpuflow.runtime import (
     Units,
     flag_attributes,
 )
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 from gpukernels.streamlines import Direction, LineStatus, Tracer, TraceSettings
 from gpukernels.streamlines.field import BUILDING_BYTES_PER_CELL, FIELD_BYTES_PER_CELL
@@ -173,7 +174,7 @@ class TraceJob(TerrainJob):
     def units(self) -> Units:
         """Each direction, for each chunk of seeds."""
         groups = [range(part, part + 1) for part in range(len(self.tracing.stops))]
-        return Units(groups, -(-self.tracing.seeds.count // self.tracing.seeds.per_step))
+        return Units(groups, ceil_div(self.tracing.seeds.count, self.tracing.seeds.per_step))
 
     def load(self, parts: range, steps: range) -> Load:
         """Seeds."""

@@ -16,6 +16,7 @@ from gpuflow.runtime.api.equipment import Choice
 from gpuflow.runtime.api.gpu_reader import GpuReader, Needs
 from gpuflow.runtime.api.job import Context, Demand, Memory, Setting
 from gpukernels._closing import Closing
+from gpukernels._errors import is_out_of_memory
 from gpukernels.device.arrays import (
     Array,
     DeviceArray,
@@ -24,7 +25,6 @@ from gpukernels.device.arrays import (
     load_cupy,
     to_host,
 )
-from gpukernels.device.errors import is_out_of_memory
 
 # Smaller reads spend more time in Python than in the codec.
 _MIN_READ_BYTES = 4 << 20

@@ -22,6 +22,17 @@ GPU_DECODING_BYTES = 256 << 20
 _BATCHES_ON_THE_GPU = 2
 
 
+def step_length(source: Source, most: int | None = None, *, multiple_of: int = 1) -> int:
+    """Frames per step: a chunk of the source, so that few chunks are decoded twice.
+
+    A chunk of more than `most` frames is cut into equal steps. The length is then rounded up to a
+    multiple of `multiple_of`, such as the length of the output's chunks.
+    """
+    chunk = source.chunks[0]
+    n_steps = 1 if most is None else ceil_div(chunk, max(1, most))
+    return ceil_div(ceil_div(chunk, n_steps), multiple_of) * multiple_of
+
+
 class FrameJob(Job):
     """A job whose steps are runs of frames and whose parts are bands of rows.
 
@@ -133,7 +144,7 @@ class FrameJob(Job):
 
     def units(self) -> Units:
         """Every band, for every run of frames."""
-        return Units(self._groups, -(-self.source.shape[0] // self.step_frames))
+        return Units(self._groups, ceil_div(self.source.shape[0], self.step_frames))
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """The chunks or files under one tile."""

@@ -1,7 +1,7 @@
-"""What a job tells the runtime."""
+"""What a job, or a workflow of several, tells the runtime."""
 
 import copy
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source, Stamp
 from gpuflow.runtime.api.equipment import Equipment
-from gpuflow.runtime.api.workflow import Stages, Workflow
+from gpuflow.runtime.api.foresight import foresee
 from gpukernels.device import Backend
 
 #: The partial result of one part: named host arrays, which can be saved without pickling.
@@ -146,6 +146,81 @@ class Accumulator(Protocol):
         """The partial result of each part so far. It need only be valid until the next `add`."""
 
 
+class Stages(Protocol):
+    """What `Workflow.conduct` runs its jobs with.
+
+    A stage is known by its job's name, parameters and units, and by the stages before it. One
+    that an earlier run finished returns at once.
+    """
+
+    def compute(self, job: "Job") -> ResultStore:
+        """Run a job whose outputs are arrays of the result."""
+
+    def scratch(self, job: "Job") -> ResultStore:
+        """Run a job into a store of its own, which is deleted once the result is complete."""
+
+    def fits(self, job: "Job") -> bool:
+        """Whether the workers have the memory for a job."""
+
+    def store(self, *outputs: Output) -> None:
+        """Add small arrays, given with their values, to the result."""
+
+    def summarise(self, **facts: Any) -> None:
+        """Add JSON data to the result's ``summary``, which ``gpuflow info`` prints.
+
+        A list of dicts with the same keys is a table.
+        """
+
+    def warn(self, message: str) -> None:
+        """Record a warning in the result, and give it to the user."""
+
+
+class Workflow(ABC):
+    """What `run` takes. A `Job` is a workflow of one stage.
+
+    Attributes
+    ----------
+    name
+        Names it in results and on the dashboard.
+    uses_gpu
+        False if it has no kernel, and so runs on the CPU whatever `device` says.
+    source
+        The main input.
+    """
+
+    name: str
+    uses_gpu = True
+    source: Source
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Any]:
+        """As JSON data, all that decides the result besides the sources. Hash large values."""
+
+    def other_sources(self) -> Mapping[str, Source]:
+        """Further inputs, by name. Like `source`, they are protected and watched for changes."""
+        return {}
+
+    def cpu_seconds(self) -> float:
+        """Roughly the time on one core. It decides whether a cluster repays its start."""
+        return sum(job.cpu_seconds() for job in self.outline(lambda job: True))
+
+    def outline(self, fits: Callable[["Job"], bool]) -> Sequence["Job"]:
+        """The stages as far as they can be foreseen, for ``--dry-run`` and an early refusal.
+
+        By default, those that `conduct` starts before it first reads a stage's store. These jobs
+        are planned and never run, so `PENDING` can stand for an earlier one's store.
+        """
+        return foresee(self.conduct, fits)
+
+    @abstractmethod
+    def conduct(self, stages: Stages) -> None:
+        """Run the stages. This is in the client, so it should touch only small arrays.
+
+        It starts from the top when a run resumes. If it reads the input itself, a hash of what
+        it read belongs in the parameters of the next stage.
+        """
+
+
 class Job(Workflow):
     """One pass over work units. It holds no scheduling, retry, progress or resume code.
 
@@ -165,6 +240,11 @@ class Job(Workflow):
     item = "frames"
     sequential = False
 
+    @property
+    def stage_name(self) -> str:
+        """What its saved work is filed under. That must stay the same from release to release."""
+        return self.name
+
     def cpu_seconds(self) -> float:
         """Roughly the time on one core. By default, that of reading the source."""
         return self.source.nbytes / _BYTES_PER_CPU_SECOND
@@ -177,9 +257,9 @@ class Job(Workflow):
         """Run alone, a job is its only stage."""
         stages.compute(self)
 
-    @abstractmethod
     def outputs(self) -> Sequence[Output]:
-        """The arrays of the result."""
+        """The arrays of the result. A job that saves only pieces has none."""
+        return ()
 
     @abstractmethod
     def units(self) -> Units:

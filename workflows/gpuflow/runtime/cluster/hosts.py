@@ -42,7 +42,7 @@ class CpuWorker(Worker):
 
 
 class GpuWorker(Worker):
-    """A worker for dask-cuda to start, with ``--worker-class gpuflow.runtime.cluster.hosts.GpuWorker``.
+    """A worker for dask-cuda to start, with ``--worker-class gpuflow.runtime.GpuWorker``.
 
     dask-cuda lists the GPUs of all its workers in ``CUDA_VISIBLE_DEVICES``, this one's first.
     With `monitor`, Dask watches this one's if it can, even where the nanny was told not to.

@@ -19,9 +19,9 @@ from gpuflow.runtime.execution.writers import WriteBehind, largest_chunk
 from gpuflow.runtime.resume import partials, stamps
 from gpuflow.runtime.resume.ledger import Ledger, Record
 from gpuflow.runtime.resume.partials import Partial
+from gpukernels._errors import is_out_of_memory
 from gpukernels._stopwatch import Stopwatch, timed
 from gpukernels.device import GpuMemoryError
-from gpukernels.device.errors import is_out_of_memory
 
 #: What a task's time is booked to. Reading that overlaps with computing costs no time.
 ACTIVITIES = ("reading", "copying", "computing", "writing")

@@ -11,8 +11,7 @@ from dask.utils import format_bytes
 
 from gpuflow.errors import PlanError
 from gpuflow.runtime.api.feed import feeding_memory
-from gpuflow.runtime.api.job import Job, Memory, Setting
-from gpuflow.runtime.api.workflow import Workflow
+from gpuflow.runtime.api.job import Job, Memory, Setting, Workflow
 from gpuflow.runtime.execution.writers import largest_chunk, writing_memory
 from gpuflow.runtime.planning.resources import Resources, counted
 from gpuflow.runtime.resume.ledger import Record
@@ -221,7 +220,7 @@ class _Fitter:
         size = _largest(len(parts), lambda n: not self._shortage(parts[:n], shortest))
         if not size:
             raise PlanError(self._shortage(parts[:1], shortest))
-        return _split(parts, -(-len(parts) // size))
+        return _split(parts, ceil_div(len(parts), size))
 
     def setting(self, parts: range, n_steps: int) -> Setting:
         setting = self._setting(1)
@@ -332,8 +331,8 @@ def _task_count(
     """Few tasks for a short job; for a long one, enough that late workers find work."""
     if resources.in_process:
         return 1
-    workers = -(-len(resources.devices) // n_bundles)
-    rounds = -(-n_bytes // (workers * max(_MIN_TASK_BYTES, INPUT_PER_PARTIAL * partial_bytes)))
+    workers = ceil_div(len(resources.devices), n_bundles)
+    rounds = ceil_div(n_bytes, workers * max(_MIN_TASK_BYTES, INPUT_PER_PARTIAL * partial_bytes))
     # Where the work is in the computing, few bytes can still be a long task.
     longest = max(_TASK_CPU_SECONDS[resources.backend], partial_bytes / _MERGED_BYTES_PER_SECOND)
     rounds = max(1, rounds, min(_MOST_ROUNDS, int(cpu_seconds / (workers * longest))))

@@ -8,7 +8,7 @@ from typing import Any
 from gpuflow.errors import InputError, ResultConflictError
 from gpuflow.io.paths import PathLike, filesystem, is_local
 from gpuflow.io.result import ResultStore, as_json
-from gpuflow.runtime.api.workflow import Workflow
+from gpuflow.runtime.api.job import Workflow
 from gpuflow.runtime.resume import stamps
 
 _FALSE_START = "false-start"

@@ -27,7 +27,7 @@ class Stage:
         layout = (list(units.groups), units.n_steps, first)
         arrays = [(output.name, output.shape, output.chunks) for output in self._outputs]
         parameters = json.dumps(as_json(job.parameters()), sort_keys=True)
-        text = repr((earlier and earlier.key, job.name, parameters, layout, arrays))
+        text = repr((earlier and earlier.key, job.stage_name, parameters, layout, arrays))
         self.key: str = hashlib.sha256(text.encode()).hexdigest()[:16]
         folder = f"{result.progress}/{self.key}"
         self.ledger = Ledger(folder)

@@ -24,6 +24,7 @@ from gpuflow.plotting.maps import (
     say,
     whole_ticks,
 )
+from gpukernels._arithmetic import ceil_div
 
 _OUTSIDE = ("underflow", "overflow", "invalid")
 _MAX_THREADS = 8  # each holds a chunk of the counts
@@ -205,7 +206,7 @@ def _draw_spectra(
             alignment="left",
             loc="upper left",
             bbox_to_anchor=(1.0, 1.0),
-            ncols=-(-len(labels) // _LEGEND_ROWS),
+            ncols=ceil_div(len(labels), _LEGEND_ROWS),
             frameon=False,
         )
 

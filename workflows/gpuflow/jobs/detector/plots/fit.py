@@ -22,6 +22,7 @@ from gpuflow.plotting.maps import (
     robust_limits,
     say,
 )
+from gpukernels._arithmetic import ceil_div
 from gpukernels.histogram import FitStatus, peak_model
 
 _MAX_PIXELS = 12
@@ -75,7 +76,7 @@ def plot_fit(
         raise InputError(f"A picture shows up to {_MAX_PIXELS} spectra; give fewer pixels.")
     histogram = _histogram_of(result, source)
 
-    n_rows = -(-len(chosen) // _SPECTRA_PER_ROW)
+    n_rows = ceil_div(len(chosen), _SPECTRA_PER_ROW)
     heights = (3.0 * min(1.0, map_aspect(*bad.shape)) + 1.3, 3.1 * n_rows + 0.01)
     figure = Figure((13.5, sum(heights) + 0.4), layout=ConstrainedLayoutEngine(w_pad=0.1))
     grid = figure.add_gridspec(2, 1, height_ratios=heights)

@@ -1,4 +1,4 @@
-"""What the device layer raises."""
+"""What the device layer raises. It stands apart so that naming an error imports no NumPy."""
 
 _OUT_OF_MEMORY = 2  # in both the runtime and the driver API
 
