@@ -8,6 +8,7 @@ from enum import Enum
 from importlib import import_module
 
 from gpuflow.cli import _parser
+from gpuflow.io.pieces import Pieces
 
 MODULES = (
     "gpuflow",
@@ -25,6 +26,7 @@ RECEIVED = {
     "Context",
     "DeviceKeypoints",
     "FlowField",
+    "Pieces",
     "Plan",
     "ResultStore",
     "Submission",
@@ -40,7 +42,9 @@ INTERNAL = {
     *(f"{each}.{name}" for each in ("Setting", "Context") for name in TUNING),
     "Context.equipment",
     *(
+        "Pieces.layout",
         "Source.packed_chunks",
+        "Source.packing",
         "FlowField.window",
         "LazyField.window",
         "TraceSettings.rules",
@@ -56,6 +60,7 @@ def lines():
     for module in map(import_module, MODULES):
         for name in module.__all__:
             found |= _described(f"{module.__name__}.{name}", getattr(module, name))
+    found |= _described("gpuflow.runtime.ResultStore.pieces", Pieces)
     for name, parser in _parser()._subparsers._group_actions[0].choices.items():
         flags = (flag for action in parser._actions for flag in action.option_strings)
         found[f"gpuflow {name}"] = sorted(set(flags) - {"-h", "--help"})

@@ -130,6 +130,8 @@ class ResultStore:
         That of the stage that is writing, if any.
     """
 
+    pieces: Pieces
+
     def __init__(self, location: PathLike, stage_folder: str | None = None) -> None:
         self.location = absolute(location)
         self.progress = f"{self.location}/_progress"

@@ -54,6 +54,7 @@ class FrameJob(Job):
         True if a batch may be a CuPy array. Frames that the GPU has decoded then stay there.
     """
 
+    step_frames: int
     takes_gpu_frames = False
 
     def __init__(
