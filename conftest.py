@@ -76,13 +76,11 @@ def _use(choice, monkeypatch):
 @pytest.fixture(scope="session")
 def sample_data():
     """Finds a file of the real sample data, which is not part of the repository, or skips."""
-    folder = Path(
-        os.environ.get("GPUFLOW_SAMPLE_DATA") or Path(__file__).parents[1] / "shared/data"
-    )
+    folder = os.environ.get("GPUFLOW_SAMPLE_DATA")
 
     def find(name):
-        if not (folder / name).exists():
+        if not (folder and Path(folder, name).exists()):
             pytest.skip(f"sample data {name} not found; set GPUFLOW_SAMPLE_DATA")
-        return folder / name
+        return Path(folder, name)
 
     return find

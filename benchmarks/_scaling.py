@@ -12,22 +12,18 @@ SECONDS_TO_START = 5.0
 
 
 def model(job: Mapping[str, Any], feeding: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A row for 1, 8 and 512 GPUs, given the reports of `histogram_job` and `feeding`."""
+    """A row for 1 and 8 GPUs, given the reports of `histogram_job` and `feeding`."""
     (overheads,) = job["tables"]["overheads, with TLS"]
     rate = 1e6 * feeding["tables"]["2 threads"][0]["mb_per_s"] * CORES_PER_GPU / 2
     n_tasks = INPUT_BYTES / (INPUT_PER_PARTIAL * 1e6 * overheads["partial_mb"])
     work = INPUT_BYTES / rate + n_tasks * overheads["merge_s"]
     trips = 2 * n_tasks * overheads["task_ms"] / 1e3  # Each task is followed by a merge.
     alone = SECONDS_TO_START + work + trips
-    for gpus in (1, 8, 512):
-        ends = SECONDS_TO_START + log2(gpus) * overheads["merge_s"]
-        overlapping = ends + (work + trips) / gpus
-        serial = max(overlapping, ends + trips)
+    for gpus in (1, 8):
+        seconds = SECONDS_TO_START + (work + trips) / gpus + log2(gpus) * overheads["merge_s"]
         yield {
             "GPUs": gpus,
-            "seconds if round trips overlap": overlapping,
-            "speed-up": alone / overlapping,
-            "seconds if the scheduler takes them in turn": serial,
-            "speed-up then": alone / serial,
+            "seconds": seconds,
+            "speed-up": alone / seconds,
             "decoded GB/s from storage": gpus * rate / 1e9,
         }

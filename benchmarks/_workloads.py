@@ -2,10 +2,11 @@
 
 ``build(folder, n)`` writes one that is about `n` times a second's work or less for a core, and
 returns the command's name, its source and its options. Long inputs repeat a short one, because
-simulating is slower than the work.
+simulating is slower than the work. A workflow with no input here is timed on that of its test.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from PIL import Image
 
 import gpuflow
 from gpuflow import simulate
+from gpuflow.jobs import families
 from gpukernels.pose import HeightCamera
+from tests.gpuflow.cases import all_cases
 
 _QUIETLY: dict[str, Any] = {"workers": 0, "quiet": True}
 _BINS = ["--bins", 100, "--range", -40, 260]
@@ -138,6 +141,11 @@ def _dem(folder: Path, n: int) -> Path:
     return folder / "dem.npy"
 
 
+def from_case(build: Callable[[Path, int], Command], folder: Path, n: int) -> Command:
+    """The input of a workflow's test, scaled up."""
+    return [argument for argument in build(folder, n) if argument != "{out}"]
+
+
 WORKLOADS: dict[str, Callable[[Path, int], Command]] = {
     "ingest": _ingest,
     "pedestal": _pedestal,
@@ -154,3 +162,6 @@ WORKLOADS: dict[str, Callable[[Path, int], Command]] = {
     "label": _label,
     "paint": _paint,
 }
+for _family in families():
+    for _name in set(_family.workflows) - WORKLOADS.keys():
+        WORKLOADS[_name] = partial(from_case, all_cases()[_name])

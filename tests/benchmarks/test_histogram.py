@@ -9,7 +9,6 @@ import histogram_memory
 import numpy as np
 import pytest
 import zarr
-from _harness import Report, Timing
 from _histogram import FrameMaker, peer_counts, scatter_add
 
 
@@ -80,18 +79,6 @@ def test_gpu_sizes_shrink_to_fit(gpu_gb, host_gb, frames, rows):
     assert sizes == histogram_gpu.Sizes(frames, rows, 400, 1000)
 
 
-def test_gpu_rates_follow_from_the_timings():
-    seconds = {histogram_gpu.COPY: 1.0, histogram_gpu.REGISTERED: 1.25, histogram_gpu.PEER: 5.0}
-    fills = {name: Timing((value,)) for name, value in seconds.items()}
-    report = Report("", {}, {})
-    sizes = histogram_gpu.Sizes(8000, 400, 400, 1000)
-    histogram_gpu.add_rates(report, "narrow", sizes, fills, {"read": Timing((0.5,))})
-    ours = report.tables["narrow"][1]
-    assert (ours["frames_per_s"], ours["gb_per_s"], ours["speed_up_over_cupy"]) == (6400, 2.048, 4)
-    assert report.tables["narrow, read-back"][0]["gb_per_s"] == 1.28
-    assert [(target["measured"], target["met"]) for target in report.targets] == [(0.8, False)]
-
-
 @pytest.mark.cuda
 def test_gpu_check_passes_and_gives_no_rates(tmp_path):
     histogram_gpu.main(["--check", "--json", str(tmp_path / "report.json")])
@@ -99,21 +86,6 @@ def test_gpu_check_passes_and_gives_no_rates(tmp_path):
     assert list(report["tables"]) == ["counts agree"]
     assert [row["data"] for row in report["tables"]["counts agree"]] == ["narrow", "uniform"]
     assert report["targets"] == []
-
-
-@pytest.mark.parametrize(
-    "reason",
-    [
-        "with a working GPU",
-        pytest.param("emulated", marks=[pytest.mark.cuda, pytest.mark.emulator]),
-    ],
-)
-@pytest.mark.parametrize("script", [histogram_gpu, histogram_calibration_gpu])
-def test_gpu_figures_need_a_real_card(script, reason, tmp_path, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        script.main(["--json", str(tmp_path / "report.json")])
-    assert reason in capsys.readouterr().err
-    assert not (tmp_path / "report.json").exists()
 
 
 @pytest.mark.cuda

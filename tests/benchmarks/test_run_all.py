@@ -1,16 +1,19 @@
 import json
+from importlib import import_module
 
 import _workloads
+import numpy as np
 import pytest
 import run_all
 from _scaling import model
 
 import workflows
-from gpuflow.jobs import families
+from tests.gpuflow.cases import all_cases
 
 
-def test_every_workflow_has_a_workload():
-    assert {name for family in families() for name in family.workflows} <= set(_workloads.WORKLOADS)
+def test_a_workflow_with_no_workload_is_timed_on_its_test_case(tmp_path):
+    name, source, *options = _workloads.from_case(all_cases()["ingest"], tmp_path, 2)
+    assert (name, np.load(source).shape[0], options) == ("ingest", 800, ["--chunks", "10"])
 
 
 def test_a_run_is_split_into_its_parts(tmp_path):
@@ -32,10 +35,20 @@ def test_the_page_opens_with_the_targets(tmp_path):
     assert lines[4] == "| `b` | gain | 1.5 | at least 2 | **no** |"
 
 
+@pytest.mark.parametrize(
+    "reason", ["with a working GPU", pytest.param("emulated", marks=pytest.mark.emulator)]
+)
+@pytest.mark.parametrize("name", [name for name in run_all.SCRIPTS if name.endswith("_gpu")])
+def test_gpu_figures_need_a_real_card(name, reason, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        import_module(name).main(["--json", str(tmp_path / "report.json")])
+    assert reason in capsys.readouterr().err
+    assert not (tmp_path / "report.json").exists()
+
+
 def test_the_model_of_scaling_by_hand():
     """1,000 tasks, 10,000 s of decoding, 1,000 s of merges and 200 s of round trips."""
     overheads = {"task_ms": 100, "partial_mb": 1562.5, "merge_s": 1}
     job = {"tables": {"overheads, with TLS": [overheads]}}
-    rows = list(model(job, {"tables": {"2 threads": [{"mb_per_s": 5000}]}}))
-    assert [row["seconds if round trips overlap"] for row in rows] == [11_205, 1408, 35.875]
-    assert rows[-1]["seconds if the scheduler takes them in turn"] == 214
+    rows = model(job, {"tables": {"2 threads": [{"mb_per_s": 5000}]}})
+    assert [row["seconds"] for row in rows] == [11_205, 1408]

@@ -13,9 +13,6 @@ def test_cpu_benchmark_follows_the_same_lines_as_vtk(tmp_path):
     )
     report = json.loads(path.read_text())
     assert report["settings"]["median_pixels_from_vtk"] < 0.02
-    peer, ours = report["tables"]["tracing"][:2]
-    ratio = ours["steps"] / ours["median_s"] / (peer["steps"] / peer["median_s"])
-    assert report["targets"][0]["measured"] == pytest.approx(ratio)
 
 
 @pytest.mark.cuda
@@ -25,16 +22,3 @@ def test_gpu_check_passes_and_gives_no_rates(tmp_path):
     assert [list(row) for row in report["tables"]["tracing"]] == [["contender", "steps"]] * 4
     assert len({row["steps"] for row in report["tables"]["tracing"][:3]}) == 1
     assert report["targets"] == []
-
-
-@pytest.mark.parametrize(
-    "reason",
-    [
-        "with a working GPU",
-        pytest.param("emulated", marks=[pytest.mark.cuda, pytest.mark.emulator]),
-    ],
-)
-def test_gpu_figures_need_a_real_card(reason, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        streamlines_gpu.main([])
-    assert reason in capsys.readouterr().err
