@@ -27,6 +27,10 @@ class RowMap(FrameMap):
     The runtime saves each step's rows and joins them, in order, into arrays of the result.
     """
 
+    def __init__(self, source: Source, *, step_frames: int | None = None) -> None:
+        # Whole frames only: the parts of a step would save their rows under the same name.
+        super().__init__(source, step_frames=step_frames)
+
     def rows(self, parts: range, context: Context) -> Callable[[range, Any], Arrays]:
         """A function that takes one step and its frames, and returns columns of one length.
 
