@@ -7,7 +7,7 @@ import pytest
 from matplotlib.colors import to_rgba
 
 from gpuflow.errors import InputError
-from gpuflow.jobs.detector.plots import plot_histogram
+from gpuflow.jobs.detector.plots.counts import plot_histogram
 from tests.gpuflow.jobs.detector.results import histogram_result
 
 pytestmark = pytest.mark.filterwarnings("error")
