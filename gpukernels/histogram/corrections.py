@@ -1,8 +1,6 @@
 """What is done to a sample before it is binned, and the form in which the kernels get it."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,10 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpukernels._checks import real_array, real_number, whole_number
 from gpukernels.device.arrays import Array, HostArray, to_host
-
-N_STAGES = 3
-# A JUNGFRAU sample is two stage bits (00, 01 or 11) above a 14-bit ADC value.
-ADC_RANGE = 1 << 14
+from gpukernels.histogram.frames import N_STAGES
+from gpukernels.histogram.pedestal import Pedestal
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +45,6 @@ class Drift:
     @classmethod
     def from_darks(cls, darks: ArrayLike | Array, n_sigma: float = 1.0, **options: Any) -> Self:
         """Start from a stack of dark frames. `options` go to `Pedestal`."""
-        from gpukernels.histogram.pedestal import Pedestal  # which imports this module
-
         shape = darks.shape if hasattr(darks, "shape") else np.shape(darks)
         if len(shape) != 3:
             raise ValueError(f"Dark frames must have shape (n, rows, cols), not {shape}.")
@@ -148,26 +142,6 @@ def needs_maps(corrections: Corrections) -> bool:
     """Whether there is more to do than to spot the invalid value."""
     given = (corrections.pedestal, corrections.gain, corrections.mask, corrections.drift)
     return corrections.gain_stages or any(item is not None for item in given)
-
-
-def invalid_sample(value: float | None, dtype: np.dtype[Any]) -> float:
-    """`value` as frames of `dtype` hold it. None becomes NaN, which equals nothing."""
-    if value is None:
-        return math.nan
-    if not isinstance(value, Real):
-        raise TypeError(f"invalid_value must be a number, not {value!r}.")
-    if dtype.kind == "f":
-        if not float(np.finfo(dtype).max) < abs(value) < math.inf:
-            return float(dtype.type(value))
-    elif np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value):
-        return float(value)
-    raise ValueError(f"{dtype} frames cannot hold the invalid_value {value}; give one they can.")
-
-
-def require_stage_bits(dtype: np.dtype[Any]) -> None:
-    """Refuse frames that cannot carry JUNGFRAU's stage bits."""
-    if dtype.name != "uint16":
-        raise TypeError(f"Gain stages are read from raw uint16 frames, not from {dtype}.")
 
 
 def _numbers(name: str, values: Any) -> NDArray[np.float64]:

@@ -11,8 +11,8 @@ from gpukernels.device.launcher import LATER
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.signature import cuda_type
 from gpukernels.device.uploader import BatchUploader
-from gpukernels.histogram.corrections import N_STAGES
 from gpukernels.histogram.counts import FRAME_DTYPES
+from gpukernels.histogram.frames import N_STAGES
 
 MODULE = CudaModule(
     Path(__file__).with_name("pedestal.cu"),

@@ -1,5 +1,7 @@
-"""Checks on the frames of a stream."""
+"""What a stream's frames may be, and the marks in their samples."""
 
+import math
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,10 @@ from gpukernels._checks import as_array
 from gpukernels.device import Backend, select_backend
 from gpukernels.device.arrays import Array, is_device_array
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
+
+N_STAGES = 3
+# A JUNGFRAU sample is two stage bits (00, 01 or 11) above a 14-bit ADC value.
+ADC_RANGE = 1 << 14
 
 
 def as_stack(frames: Any, frame_shape: tuple[int, int], backend: Backend) -> Array:
@@ -35,3 +41,23 @@ def accept_dtype(given: np.dtype[Any], fixed: np.dtype[Any] | None, taker: str) 
             "convert them yourself or create one with their dtype."
         )
     return fixed
+
+
+def invalid_sample(value: float | None, dtype: np.dtype[Any]) -> float:
+    """`value` as frames of `dtype` hold it. None becomes NaN, which equals nothing."""
+    if value is None:
+        return math.nan
+    if not isinstance(value, Real):
+        raise TypeError(f"invalid_value must be a number, not {value!r}.")
+    if dtype.kind == "f":
+        if not float(np.finfo(dtype).max) < abs(value) < math.inf:
+            return float(dtype.type(value))
+    elif np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value):
+        return float(value)
+    raise ValueError(f"{dtype} frames cannot hold the invalid_value {value}; give one they can.")
+
+
+def require_stage_bits(dtype: np.dtype[Any]) -> None:
+    """Refuse frames that cannot carry JUNGFRAU's stage bits."""
+    if dtype.name != "uint16":
+        raise TypeError(f"Gain stages are read from raw uint16 frames, not from {dtype}.")

@@ -14,14 +14,7 @@ from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array
 from gpukernels.device.threads import thread_count
 from gpukernels.histogram.axis import Axis
-from gpukernels.histogram.corrections import (
-    Corrections,
-    Drift,
-    invalid_sample,
-    kernel_maps,
-    needs_maps,
-    require_stage_bits,
-)
+from gpukernels.histogram.corrections import Corrections, Drift, kernel_maps, needs_maps
 from gpukernels.histogram.counts import (
     FRAME_DTYPES,
     INVALID,
@@ -34,7 +27,7 @@ from gpukernels.histogram.counts import (
     one_of,
 )
 from gpukernels.histogram.cuda import CudaCounter
-from gpukernels.histogram.frames import accept_dtype, as_stack
+from gpukernels.histogram.frames import accept_dtype, as_stack, invalid_sample, require_stage_bits
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu import CpuCounter

@@ -12,11 +12,16 @@ from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array
 from gpukernels.device.threads import thread_count
 from gpukernels.device.transfers import to_device
-from gpukernels.histogram.corrections import N_STAGES, invalid_sample, require_stage_bits
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
 from gpukernels.histogram.cuda_pedestal import CudaSummer
 from gpukernels.histogram.dark_sums import MAX_FRAMES, DarkSums, first_level, n_digits, term_digits
-from gpukernels.histogram.frames import accept_dtype, as_stack
+from gpukernels.histogram.frames import (
+    N_STAGES,
+    accept_dtype,
+    as_stack,
+    invalid_sample,
+    require_stage_bits,
+)
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu_pedestal import CpuSummer

@@ -10,7 +10,8 @@ from numpy import uint64
 
 from gpukernels._jit import inline, kernel
 from gpukernels.device.arrays import HostArray
-from gpukernels.histogram.corrections import ADC_RANGE, Maps
+from gpukernels.histogram.corrections import Maps
+from gpukernels.histogram.frames import ADC_RANGE
 from gpukernels.histogram.numba_kernels.counting import (
     PANEL_PIXELS,
     count_panel,

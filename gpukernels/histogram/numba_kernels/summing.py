@@ -11,8 +11,8 @@ from numpy import uint64
 
 from gpukernels._jit import inline, kernel
 from gpukernels.device.arrays import HostArray
-from gpukernels.histogram.corrections import ADC_RANGE
 from gpukernels.histogram.dark_sums import DIGIT_BITS
+from gpukernels.histogram.frames import ADC_RANGE
 from gpukernels.histogram.numba_kernels.counting import PANEL_PIXELS, prefetch_ahead
 
 MAX_FRAMES_PER_CALL = 1 << 20

@@ -13,7 +13,7 @@ from gpuflow.jobs.detector.maps import MapLike, MapReader, Planes
 from gpuflow.jobs.detector.selection import Selection
 from gpuflow.runtime import Output
 from gpukernels.histogram import Corrections, Drift
-from gpukernels.histogram.corrections import N_STAGES, require_stage_bits
+from gpukernels.histogram.frames import N_STAGES, require_stage_bits
 
 
 @dataclass(frozen=True)

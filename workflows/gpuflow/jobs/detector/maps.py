@@ -12,7 +12,7 @@ from gpuflow.io.paths import PathLike, absolute, filesystem
 from gpuflow.io.readers import open_frames
 from gpuflow.io.result import ResultStore, naming_damage, open_result
 from gpuflow.io.source import Source
-from gpukernels.histogram.corrections import N_STAGES
+from gpukernels.histogram.frames import N_STAGES
 
 if TYPE_CHECKING:
     import xarray as xr

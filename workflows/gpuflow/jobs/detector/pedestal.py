@@ -25,8 +25,8 @@ from gpuflow.runtime import (
 from gpukernels.device import Backend
 from gpukernels.device.arrays import Array
 from gpukernels.histogram import DarkSums, Pedestal
-from gpukernels.histogram.corrections import N_STAGES, require_stage_bits
 from gpukernels.histogram.dark_sums import MAX_FRAMES, n_digits, term_digits
+from gpukernels.histogram.frames import N_STAGES, require_stage_bits
 
 if TYPE_CHECKING:
     import xarray as xr

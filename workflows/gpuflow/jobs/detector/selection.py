@@ -15,8 +15,8 @@ from gpuflow.runtime import FrameJob, Output, Units
 from gpuflow.runtime.api.frames import GPU_DECODING_BYTES
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
-from gpukernels.histogram.corrections import invalid_sample
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
+from gpukernels.histogram.frames import invalid_sample
 
 #: ``(start, stop)`` or a slice, without the stop, and with negative numbers from the end.
 Span: TypeAlias = slice | Sequence[int | None]
