@@ -17,6 +17,10 @@ from gpukernels._checks import whole_number
 
 MAX_BINS = 1 << 24
 
+# The most arrays of 8-byte numbers that are alive at once, while each is worked out.
+_COPIES_OF_EDGES = 4
+_COPIES_OF_TABLE = 4
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -63,9 +67,19 @@ class Axis:
         return halves[:-1] + halves[1:]
 
 
+def binning_bytes(n_bins: int, table_entries: int) -> int:
+    """The host memory that the shortcuts of this module take to make."""
+    return 8 * (_COPIES_OF_EDGES * (n_bins + 1) + _COPIES_OF_TABLE * table_entries)
+
+
+def table_length(dtype: np.dtype[Any]) -> int:
+    """The entries of `slot_table`. Wider samples have none."""
+    return 1 << 8 * dtype.itemsize if dtype.itemsize <= 2 else 0
+
+
 def slot_table(axis: Axis, dtype: np.dtype[Any], invalid: float = math.nan) -> NDArray[np.uint32]:
     """The slot of every value of an 8- or 16-bit dtype, indexed by the value's bits."""
-    bits = np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}")
+    bits = np.arange(table_length(dtype), dtype=f"u{dtype.itemsize}")
     table = np.searchsorted(axis.edges(), bits.view(dtype), side="right").astype(np.uint32)
     table[bits.view(dtype) == invalid] = axis.n_bins + 2
     return table

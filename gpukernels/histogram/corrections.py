@@ -11,6 +11,9 @@ from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.histogram.frames import N_STAGES
 from gpukernels.histogram.pedestal import Pedestal
 
+# The total and the noise of a drift, and the flags of unusable pixels.
+_WORKING_PLANES = 3
+
 
 @dataclass(frozen=True, eq=False)
 class Drift:
@@ -136,6 +139,16 @@ def kernel_maps(corrections: Corrections, shape: tuple[int, int]) -> Maps:
         unusable |= _plane("mask", corrections.mask, shape) != 0
     pedestal[unusable], gain[unusable] = np.nan, 1.0
     return Maps(pedestal, gain, corrections.gain is not None, gate, weight)
+
+
+def maps_bytes(n_pixels: int, n_stages: int) -> int:
+    """The most that `Maps` hold: a pedestal and a gain for each stage, and the gate."""
+    return 8 * n_pixels * (2 * n_stages + 1)
+
+
+def making_maps_bytes(n_pixels: int, n_stages: int) -> int:
+    """The most that `kernel_maps` holds. It also covers the CPU's copy of a tracked pedestal."""
+    return maps_bytes(n_pixels, n_stages) + 8 * n_pixels * (2 * n_stages + _WORKING_PLANES)
 
 
 def needs_maps(corrections: Corrections) -> bool:

@@ -13,7 +13,8 @@ STORAGE_DTYPES = ("uint8", "uint16", "uint32", "uint64", "float32", "float64")
 COUNT_DTYPES = (*STORAGE_DTYPES, "int32", "int64")
 
 # The rows of the (3, pixels) array of samples that fell in no bin.
-UNDERFLOW, OVERFLOW, INVALID = range(3)
+N_OUTSIDE = 3
+UNDERFLOW, OVERFLOW, INVALID = range(N_OUTSIDE)
 
 # Both back ends count in 16 bits first, which cannot overflow within this many frames.
 MAX_FRAMES_PER_PASS = 65_535
@@ -37,6 +38,12 @@ def one_of(name: str, dtype: DTypeLike | None, allowed: tuple[str, ...]) -> np.d
 def counter_dtype(storage_dtype: np.dtype[Any]) -> np.dtype[Any]:
     """What to count in. Floats would stall (float32 at 2**24), so they are rounded on reading."""
     return storage_dtype if storage_dtype.kind == "u" else np.dtype(np.uint64)
+
+
+def counts_bytes(n_pixels: int, n_bins: int, storage_dtype: np.dtype[Any]) -> int:
+    """The size of the counters, with those of samples that fell in no bin."""
+    outside = N_OUTSIDE * np.dtype(np.uint64).itemsize
+    return n_pixels * (n_bins * counter_dtype(storage_dtype).itemsize + outside)
 
 
 def kernel_dtype(frame_dtype: np.dtype[Any]) -> np.dtype[Any]:

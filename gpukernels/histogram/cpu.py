@@ -9,7 +9,7 @@ from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import for_each_span, threaded_copy
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, shift_rule, slot_table
 from gpukernels.histogram.corrections import Maps
-from gpukernels.histogram.counts import add_saturating, bits_of, kernel_dtype
+from gpukernels.histogram.counts import N_OUTSIDE, add_saturating, bits_of, kernel_dtype
 from gpukernels.histogram.numba_kernels import corrected, counting
 
 _SAMPLES_WORTH_A_THREAD = 1 << 20
@@ -27,7 +27,7 @@ class CpuCounter:
         self._maps = maps._replace(pedestal=maps.pedestal.copy()) if maps and maps.weight else maps
         self._threads = threads
         self._counts = np.zeros((n_pixels, axis.n_bins), dtype)
-        self._outside = np.zeros((3, n_pixels), np.uint64)
+        self._outside = np.zeros((N_OUTSIDE, n_pixels), np.uint64)
         self._batch: HostArray = np.empty(0)
         self._gathered = 0
 

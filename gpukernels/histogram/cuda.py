@@ -30,7 +30,7 @@ from gpukernels.device.tuning import Tuner
 from gpukernels.device.uploader import BatchUploader
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
 from gpukernels.histogram.corrections import Maps
-from gpukernels.histogram.counts import FRAME_DTYPES, MAX_FRAMES_PER_PASS, kernel_dtype
+from gpukernels.histogram.counts import FRAME_DTYPES, MAX_FRAMES_PER_PASS, N_OUTSIDE, kernel_dtype
 
 _SAMPLES = ("u8", "u16", "u32", "i32", "float", "double")
 _COUNTS = ("u8", "u16", "u32", "u64")
@@ -81,7 +81,9 @@ class CudaCounter:
         self._threads = threads
         self._workspace = workspace = Workspace(budget)
         self._counts = workspace.zeros((n_pixels, axis.n_bins), dtype, "the counts")
-        self._outside = workspace.zeros((3, n_pixels), np.uint64, "the counts outside the bins")
+        self._outside = workspace.zeros(
+            (N_OUTSIDE, n_pixels), np.uint64, "the counts outside the bins"
+        )
         self._edges = workspace.upload(axis.edges(), "the bin edges")
         self._scale = nearest_edge_scale(axis)
         self._tile_bytes = (axis.n_bins + 4) // 2 * _TILE_PIXELS * 4

@@ -22,6 +22,10 @@ LOWEST_LEVEL = -63
 MAX_FRAMES = 1 << 31
 
 _PIXELS_AT_A_TIME = 1 << 12
+# The Python integers of one pixel in `_total_mean_noise`, for float64 samples.
+_BIG_INTEGER_BYTES = 384
+# Count, total, mean and noise, and the flags of pixels without samples.
+_STATISTICS_BYTES = 4 * 8 + 1
 
 
 def n_digits(dtype: np.dtype[Any]) -> int:
@@ -38,6 +42,17 @@ def term_digits(digits: int) -> list[tuple[int, ...]]:
     """Which digits each term multiplies, in the order in which terms are stored."""
     pairs = [(i, j) for j in range(digits) for i in range(j + 1)]
     return [(), *((i,) for i in range(digits)), *pairs]
+
+
+def sums_bytes(n_pixels: int, dtype: np.dtype[Any], n_stages: int) -> int:
+    """The size of `DarkSums`: int64 terms, and an int32 level."""
+    return n_pixels * (8 * n_stages * len(term_digits(n_digits(dtype))) + 4)
+
+
+def statistics_bytes(n_pixels: int, n_stages: int) -> int:
+    """The most that `DarkSums.statistics` allocates."""
+    maps = n_pixels * n_stages * _STATISTICS_BYTES
+    return maps + min(n_pixels, _PIXELS_AT_A_TIME) * _BIG_INTEGER_BYTES
 
 
 class DarkStatistics(NamedTuple):

@@ -13,8 +13,15 @@ from gpukernels._closing import Closing
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array
 from gpukernels.device.threads import thread_count
-from gpukernels.histogram.axis import Axis
-from gpukernels.histogram.corrections import Corrections, Drift, kernel_maps, needs_maps
+from gpukernels.histogram.axis import Axis, binning_bytes, table_length
+from gpukernels.histogram.corrections import (
+    Corrections,
+    Drift,
+    kernel_maps,
+    making_maps_bytes,
+    maps_bytes,
+    needs_maps,
+)
 from gpukernels.histogram.counts import (
     FRAME_DTYPES,
     INVALID,
@@ -24,10 +31,12 @@ from gpukernels.histogram.counts import (
     UNDERFLOW,
     SaturationWarning,
     counter_dtype,
+    counts_bytes,
     one_of,
 )
 from gpukernels.histogram.cuda import CudaCounter
 from gpukernels.histogram.frames import accept_dtype, as_stack, invalid_sample, require_stage_bits
+from gpukernels.histogram.needs import Needs
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu import CpuCounter
@@ -39,6 +48,41 @@ _BATCH_BYTES = {"cpu": 256 << 20, "gpu": 128 << 20}
 def default_batch_size(frame_bytes: int, backend: Backend) -> int:
     """Frames per batch, unless the caller chooses."""
     return min(max(1, _BATCH_BYTES[backend] // frame_bytes), MAX_FRAMES_PER_PASS)
+
+
+def counting_memory(
+    n_pixels: int,
+    n_bins: int,
+    dtype: np.dtype[Any],
+    storage_dtype: np.dtype[Any],
+    *,
+    map_stages: int,
+    n_frames: int,
+    backend: Backend,
+    threads: int,
+) -> Needs:
+    """What a `PixelHistogram` allocates, with corrections for `map_stages` gain stages, or 0.
+
+    It is given `n_frames` at a time, C-contiguous. On a GPU they are pinned, and are its batch.
+    """
+    counts = counts_bytes(n_pixels, n_bins, storage_dtype)
+    table_entries = 0 if map_stages else table_length(dtype)
+    host = {"bin tables": binning_bytes(n_bins, table_entries)}
+    if map_stages:
+        host["working copies of the maps"] = making_maps_bytes(n_pixels, map_stages)
+    if backend == "cpu":
+        from gpukernels.histogram.numba_kernels import counting
+
+        scratch = threads * counting.scratch_bytes(n_frames, n_bins)
+        return Needs({"counts": counts, **host, "kernel scratch": scratch}, {})
+    gpu = {
+        "counts": counts,
+        "two batches of frames": 2 * n_frames * n_pixels * dtype.itemsize,
+        "bin tables": 8 * (n_bins + 1) + 4 * max(1, table_entries),
+    }
+    if map_stages:
+        gpu["correction maps"] = maps_bytes(n_pixels, map_stages)
+    return Needs(host, gpu)
 
 
 class PixelHistogram(Closing):

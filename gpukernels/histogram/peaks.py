@@ -1,24 +1,24 @@
 """`fit_peaks`: one peak in every pixel's histogram, on either back end."""
 
 from numbers import Real
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpukernels._checks import as_array, require_choice, whole_number
-from gpukernels.device import Device, select_backend
+from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array
 from gpukernels.device.threads import thread_count
 from gpukernels.histogram import cuda_peaks
 from gpukernels.histogram.axis import Axis
 from gpukernels.histogram.counts import COUNT_DTYPES, one_of
 from gpukernels.histogram.model import FREE_PARAMETERS, N_OUTPUTS
+from gpukernels.histogram.needs import Needs
 
 Model = Literal["charge-sharing", "gaussian"]
 
-
-GPU_BATCH_BYTES = 256 << 20
+_GPU_BATCH_BYTES = 256 << 20
 
 
 class PeakFit(NamedTuple):
@@ -69,6 +69,38 @@ def window_bins(axis: Axis, window: tuple[float, float] | None, model: str) -> s
             "give one that spans the peak, low end first."
         )
     return slice(int(inside[0]), int(inside[-1]) + 1)
+
+
+def gpu_batch_size(n_bins: int, share: float = 1.0) -> int:
+    """The pixels whose running sums over a window fill `share` of the default scratch."""
+    return max(1, int(_GPU_BATCH_BYTES * share) // _running_sums_bytes(n_bins))
+
+
+def fitting_memory(
+    n_pixels: int,
+    n_bins: int,
+    dtype: np.dtype[Any],
+    *,
+    batch_size: int,
+    backend: Backend,
+    threads: int,
+) -> Needs:
+    """What `fit_peaks` allocates for C-contiguous counts, in a window of `n_bins`."""
+    results = {"results": n_pixels * (8 * N_OUTPUTS + 1)}
+    if backend == "cpu":
+        from gpukernels.histogram import cpu_peaks
+
+        scratch = threads * cpu_peaks.scratch_bytes(n_pixels, n_bins)
+        return Needs({**results, "kernel scratch": scratch}, {})
+    batch = min(n_pixels, batch_size)
+    # One batch is let go only once the next is there.
+    windows = {"the window's counts": 2 * batch * n_bins * dtype.itemsize}
+    running = {"running sums": batch * _running_sums_bytes(n_bins)}
+    return Needs(results | windows, results | windows | running)
+
+
+def _running_sums_bytes(n_bins: int) -> int:
+    return 8 * (n_bins + 1)
 
 
 def fit_peaks(
@@ -126,7 +158,7 @@ def fit_peaks(
     bins = window_bins(axis, window, model)
     threads = thread_count(threads)
     if batch_size is None:
-        batch_size = max(1, GPU_BATCH_BYTES // (8 * (bins.stop - bins.start + 1)))
+        batch_size = gpu_batch_size(bins.stop - bins.start)
     batch_size = whole_number("batch_size", batch_size)
     bin_width = (axis.xmax - axis.xmin) / axis.n_bins
     settings = (FREE_PARAMETERS[model], float(axis.centers()[bins.start]), bin_width)

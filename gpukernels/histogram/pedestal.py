@@ -14,7 +14,14 @@ from gpukernels.device.threads import thread_count
 from gpukernels.device.transfers import to_device
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
 from gpukernels.histogram.cuda_pedestal import CudaSummer
-from gpukernels.histogram.dark_sums import MAX_FRAMES, DarkSums, first_level, n_digits, term_digits
+from gpukernels.histogram.dark_sums import (
+    MAX_FRAMES,
+    DarkSums,
+    first_level,
+    n_digits,
+    sums_bytes,
+    term_digits,
+)
 from gpukernels.histogram.frames import (
     N_STAGES,
     accept_dtype,
@@ -22,11 +29,36 @@ from gpukernels.histogram.frames import (
     invalid_sample,
     require_stage_bits,
 )
+from gpukernels.histogram.needs import Needs
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu_pedestal import CpuSummer
 
 _BATCH_BYTES = 64 << 20
+
+
+def summing_memory(
+    n_pixels: int,
+    dtype: np.dtype[Any],
+    n_stages: int,
+    *,
+    n_frames: int,
+    backend: Backend,
+    threads: int,
+) -> Needs:
+    """What a `Pedestal` allocates, with the copy that `sums` returns.
+
+    It is given `n_frames` at a time, C-contiguous. On a GPU they are pinned, and are its batch.
+    """
+    sums = sums_bytes(n_pixels, dtype, n_stages)
+    if backend == "gpu":
+        batches = 2 * n_frames * n_pixels * dtype.itemsize
+        return Needs({"a copy of the sums": sums}, {"sums": sums, "two batches of frames": batches})
+    from gpukernels.histogram.numba_kernels import summing
+
+    digits = n_digits(dtype)
+    scratch = threads * summing.scratch_bytes(n_stages, len(term_digits(digits)), digits)
+    return Needs({"sums": sums, "a copy of the sums": sums, "kernel scratch": scratch}, {})
 
 
 class Pedestal(Closing):

@@ -32,6 +32,8 @@ _PREFETCH_FRAMES = 6
 _BINS_PER_FRAME_WORTH_SCRATCH = 16
 # With fewer frames for each slot that a pixel spans, reading the planes out costs too much.
 _FRAMES_PER_NARROW_SLOT = 4
+# Beside a panel: raw and corrected values, and each column's lowest and highest slot.
+_WORKING_ROWS = 4
 
 
 def frames_per_pass(n_bins: int) -> int:
@@ -43,6 +45,20 @@ def new_panel(n_frames: int, n_bins: int) -> HostArray:
     """Room for `PANEL_PIXELS` slots a frame, padded so that a column spreads over the cache."""
     dtype = np.dtype(np.uint16 if n_bins + 2 <= np.iinfo(np.uint16).max else np.uint32)
     return np.zeros((n_frames, PANEL_PIXELS + CACHE_LINE // dtype.itemsize), dtype)
+
+
+def scratch_bytes(n_frames: int, n_bins: int) -> int:
+    """What one thread holds to count `n_frames`: a panel, and the counters of a group."""
+    panel = min(n_frames, frames_per_pass(n_bins)) * new_panel(1, n_bins).nbytes
+    pitch: int = _scratch_pitch.py_func(n_bins)
+    return panel + 4 * _GROUP_PIXELS * pitch + 8 * _WORKING_ROWS * PANEL_PIXELS
+
+
+@inline
+def _scratch_pitch(n_bins: int) -> int:
+    """An odd number of cache lines a row spreads the same slot of each over the cache sets."""
+    slots_per_line = CACHE_LINE // 4
+    return (-(-(n_bins + 3 + narrow.WINDOW) // slots_per_line) | 1) * slots_per_line
 
 
 @kernel
@@ -180,11 +196,8 @@ def count_panel(
     if n_frames * _BINS_PER_FRAME_WORTH_SCRATCH < n_bins:
         _count_directly(panel, first, width, counts, outside)
         return
-    # An odd number of cache lines a row spreads the same slot of each over the cache sets.
-    slots_per_line = CACHE_LINE // 4
-    pitch = (-(-(n_bins + 3 + narrow.WINDOW) // slots_per_line) | 1) * slots_per_line
     # 16 bits would hold a pass, but adding to them in memory is slower, by up to a third in all.
-    scratch = np.zeros((_GROUP_PIXELS, pitch), np.uint32)
+    scratch = np.zeros((_GROUP_PIXELS, _scratch_pitch(n_bins)), np.uint32)
     planes = np.empty(narrow.PLANES_SHAPE, np.int32)
     lowest, highest = _slots_in_use(panel)
 

@@ -45,7 +45,7 @@ _MAX_U = 9.0
 _TAIL_SCALE = 0.25
 _INVERSE_ROOT_2PI = 1 / math.sqrt(2 * math.pi)
 # The rows of the scratch array: first the model's derivative by each parameter.
-_U, _WEIGHT, _SCRATCH_ROWS = range(N_PARAMETERS, N_PARAMETERS + 3)
+_U, _WEIGHT, SCRATCH_ROWS = range(N_PARAMETERS, N_PARAMETERS + 3)
 
 
 def _polynomial(
@@ -79,7 +79,7 @@ def fit_pixels(
 ) -> None:
     """Fit each row of float64 `counts` into a row of `results` and an entry of `status`."""
     n_bins = counts.shape[1]
-    scratch, running = np.empty((_SCRATCH_ROWS, n_bins)), np.zeros(n_bins + 1)
+    scratch, running = np.empty((SCRATCH_ROWS, n_bins)), np.zeros(n_bins + 1)
     for index in range(n_bins):
         scratch[HIGH, index] = index / (n_bins - 1)
         scratch[LOW, index] = 1 - scratch[HIGH, index]

@@ -19,6 +19,11 @@ MAX_FRAMES_PER_CALL = 1 << 20
 _BASE = float(1 << DIGIT_BITS)
 
 
+def scratch_bytes(n_stages: int, n_terms: int, n_digits: int) -> int:
+    """What a call of `sum_darks` allocates: a strip's sums, digits with their rest, and scale."""
+    return 8 * PANEL_PIXELS * (n_stages * n_terms + n_digits + 2)
+
+
 @kernel
 def sum_darks(
     frames: HostArray,

@@ -30,12 +30,18 @@ class Calibration:
     sources: Mapping[str, Source] = field(default_factory=dict)
 
     @property
-    def bytes_per_pixel(self) -> int:
-        """What the maps and the kernels' working copies of them take."""
-        maps = (self.pedestal, self.gain, self.mask, self.noise)
-        if all(planes is None for planes in maps) and not self.gain_stages:
-            return 0
-        return 8 * (6 + 6 * (N_STAGES if self.gain_stages else 1))
+    def nbytes(self) -> int:
+        """The size of the maps."""
+        total = self.drift.total if self.drift else None
+        maps = (self.pedestal, self.gain, self.mask, self.noise, self.pedestal_error, total)
+        return sum(np.asarray(planes).nbytes for planes in maps if planes is not None)
+
+    @property
+    def map_stages(self) -> int:
+        """The gain stages that the kernels get maps for, or 0 if they need none."""
+        if self.gain_stages:
+            return N_STAGES
+        return int(any(planes is not None for planes in (self.pedestal, self.gain, self.mask)))
 
     def parameters(self) -> dict[str, Any]:
         """For a job's parameters."""

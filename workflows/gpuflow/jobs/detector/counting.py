@@ -30,8 +30,8 @@ from gpuflow.runtime import (
 from gpukernels.device import Backend
 from gpukernels.device.arrays import Array, to_host
 from gpukernels.histogram import Axis, PixelHistogram, SaturationWarning, add_saturating
-from gpukernels.histogram.counts import STORAGE_DTYPES, counter_dtype, one_of
-from gpukernels.histogram.histogram import default_batch_size
+from gpukernels.histogram.counts import STORAGE_DTYPES, counter_dtype, counts_bytes, one_of
+from gpukernels.histogram.histogram import counting_memory, default_batch_size
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -164,8 +164,7 @@ class HistogramJob(SelectionJob):
         self.sequential = self.calibration.drift is not None
         self.counter_dtype = counter_dtype(storage_dtype)
         self._storage_dtype = storage_dtype
-        self._bytes_per_pixel = axis.n_bins * self.counter_dtype.itemsize + 8 * len(_OUTSIDE)
-        super().__init__(selection, self._bytes_per_pixel)
+        super().__init__(selection, counts_bytes(1, axis.n_bins, storage_dtype))
 
     def parameters(self) -> dict[str, Any]:
         """The bins, the storage dtype, the selection and the corrections."""
@@ -227,24 +226,30 @@ class HistogramJob(SelectionJob):
         return self.steps_per_batch(parts, backend, nbytes)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """The counts, the maps and the batches, on the host and once more on a GPU."""
-        counts, frames = self._counts_bytes(parts), self.batch_frames(setting)
+        n_pixels, counts = prod(self.frame_shape(parts)), self._counts_bytes(parts)
+        kernel = counting_memory(
+            n_pixels,
+            self.axis.n_bins,
+            self.source.dtype,
+            self.counter_dtype,
+            map_stages=self.calibration.map_stages,
+            n_frames=self.batch_frames(setting),
+            backend=setting.backend,
+            threads=setting.threads,
+        )
+        # On the CPU a snapshot shows the bins where they lie, and copies only its 8-byte maps.
+        snapshot = 8 * n_pixels * (len(_OUTSIDE) + 1)
+        if setting.backend == "gpu":
+            snapshot += counts
         host = {
-            "counts": counts,
+            **kernel.host,
             **self.reading_memory(parts, setting),
+            "a snapshot": snapshot,
             "writing": _COPIES_WHILE_WRITING * self._counts_bytes(parts[:1]),
         }
-        gpu = {"counts": counts, "two batches of frames": 2 * frames * self.frame_bytes(parts)}
-        if per_pixel := self.calibration.bytes_per_pixel:
-            host["correction maps"] = per_pixel * prod(self.source.shape[1:])
-            gpu["correction maps"] = per_pixel * prod(self.frame_shape(parts))
-        tables = 48 * self.axis.n_bins + (1 << 18)
-        if setting.backend == "cpu":
-            panel = 1088 * min(frames, 65_535)
-            return Memory(
-                {**host, "kernel scratch": setting.threads * (panel + tables)}, {}, counts
-            )
-        return Memory(host, {**gpu, "bin tables": tables}, counts)
+        if maps := self.calibration.nbytes:
+            host["correction maps"] = maps
+        return Memory(host, kernel.gpu, counts)
 
     def start(self, parts: range, context: Context) -> "_Counter":
         """Empty histograms for these bands, or those that tracking had reached."""
@@ -281,7 +286,7 @@ class HistogramJob(SelectionJob):
         ]
 
     def _counts_bytes(self, parts: range) -> int:
-        return prod(self.frame_shape(parts)) * self._bytes_per_pixel
+        return counts_bytes(prod(self.frame_shape(parts)), self.axis.n_bins, self.counter_dtype)
 
     def _may_saturate(self) -> bool:
         return bool(len(self.frames) > np.iinfo(self.counter_dtype).max)

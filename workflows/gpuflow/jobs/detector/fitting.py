@@ -11,13 +11,14 @@ from gpuflow.io.source import Source
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Setting, flag_attributes
 from gpukernels.device.arrays import Array, to_host
 from gpukernels.histogram import Axis, FitStatus, PeakFit, fit_peaks
-from gpukernels.histogram.peaks import GPU_BATCH_BYTES, Model, window_bins
+from gpukernels.histogram.peaks import Model, fitting_memory, gpu_batch_size, window_bins
 
 _STEP_BYTES = 64 << 20
 _MAX_STEP_PIXELS = 1 << 16
 _MIN_STEPS = 16
 _CPU_SECONDS_PER_BIN = 1e-7
-_SCRATCH_ROWS = 12
+# The shifted mu and p0, the sums of counts, and the copies that are made to store them.
+_DERIVED_MAPS = 14
 _PARAMETERS = {
     "mu": ("peak position", "{}"),
     "sigma": ("peak width", "{}"),
@@ -94,24 +95,22 @@ class FitJob(FrameMap):
         ]
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """A tile of counts, its results, and the kernel's scratch."""
-        pixels = self.batch_frames(setting) * self.frame_shape(parts)[0]
-        results = 8 * pixels * len(PeakFit._fields)
-        window = pixels * self._n_bins * self.source.dtype.itemsize
+        n_pixels = self.batch_frames(setting) * self.frame_shape(parts)[0]
+        kernel = fitting_memory(
+            n_pixels,
+            self._n_bins,
+            self.source.dtype,
+            batch_size=gpu_batch_size(self._n_bins, setting.gpu_share),
+            backend=setting.backend,
+            threads=setting.threads,
+        )
         host = {
+            **kernel.host,
             **self.reading_memory(parts, setting),
-            "results": 2 * results,
+            "derived maps": 8 * n_pixels * _DERIVED_MAPS,
             "maps": sum(values.nbytes for values in self._maps.values()),
         }
-        if setting.backend == "cpu":
-            scratch = setting.threads * (8 * _SCRATCH_ROWS * self._n_bins + (1 << 20))
-            return Memory({**host, "kernel scratch": scratch})
-        batch = min(pixels, self._gpu_batch(setting))
-        gpu = {
-            "counts": 2 * window * batch // pixels,
-            "running sums": 8 * batch * (self._n_bins + 1),
-        }
-        return Memory({**host, "the window's counts": 2 * window}, {**gpu, "results": results})
+        return Memory(host, kernel.gpu)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
         """Fit a tile and store its maps."""
@@ -125,7 +124,7 @@ class FitJob(FrameMap):
                 model=self.model,
                 device=context.backend,
                 threads=context.threads,
-                batch_size=self._gpu_batch(context),
+                batch_size=gpu_batch_size(self._n_bins, context.gpu_share),
             )
             fitted = PeakFit._make(map(to_host, fitted))
             below, above = (
@@ -142,9 +141,6 @@ class FitJob(FrameMap):
                 context.result.write(name, tile, _as_counts(values))
 
         return fit
-
-    def _gpu_batch(self, setting: Setting) -> int:
-        return max(1, int(GPU_BATCH_BYTES * setting.gpu_share) // (8 * (self._n_bins + 1)))
 
 
 def _as_counts(sums: NDArray[np.float64]) -> NDArray[np.uint64]:

@@ -25,15 +25,15 @@ from gpuflow.runtime import (
 from gpukernels.device import Backend
 from gpukernels.device.arrays import Array
 from gpukernels.histogram import DarkSums, Pedestal
-from gpukernels.histogram.dark_sums import MAX_FRAMES, n_digits, term_digits
+from gpukernels.histogram.dark_sums import MAX_FRAMES, statistics_bytes, sums_bytes
 from gpukernels.histogram.frames import N_STAGES, require_stage_bits
+from gpukernels.histogram.pedestal import summing_memory
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _BATCH_BYTES = 32 << 20
 _COPIES_WHILE_WRITING = 6
-_BIG_INTEGER_BYTES = 8 << 20
 # Each output, with the field of `DarkStatistics` that fills it.
 _MAPS = {
     "pedestal": ("mean", "float64", "mean of the valid samples", "ADU"),
@@ -99,10 +99,9 @@ class PedestalJob(SelectionJob):
 
     def __init__(self, selection: Selection, gain_stages: bool) -> None:
         self.gain_stages = gain_stages
-        self._stages = (N_STAGES,) if gain_stages else ()
-        n_terms = len(term_digits(n_digits(selection.source.dtype)))
-        self._bytes_per_pixel = 8 * prod(self._stages) * n_terms + 4
-        super().__init__(selection, self._bytes_per_pixel)
+        self._n_stages = N_STAGES if gain_stages else 1
+        self._stage_axis = (N_STAGES,) if gain_stages else ()
+        super().__init__(selection, sums_bytes(1, selection.source.dtype, self._n_stages))
 
     def parameters(self) -> dict[str, Any]:
         """The selection, and whether it has stages."""
@@ -111,7 +110,7 @@ class PedestalJob(SelectionJob):
     def conduct(self, stages: Stages) -> None:
         """Measure, then sum up each stage."""
         result = stages.compute(self)
-        maps = [result.read(name).reshape(prod(self._stages), -1) for name in ("pedestal", "noise")]
+        maps = [result.read(name).reshape(self._n_stages, -1) for name in ("pedestal", "noise")]
         rows = []
         for stage, (pedestal, noise) in enumerate(zip(*maps, strict=True)):
             is_measured = ~np.isnan(pedestal)
@@ -132,13 +131,15 @@ class PedestalJob(SelectionJob):
     def outputs(self) -> list[Output]:
         """The maps and their coordinates."""
         dims = ("stage", "row", "col") if self.gain_stages else ("row", "col")
-        shape, chunks = (*self._stages, *self.source.shape[1:]), (*self._stages, *self.chunk)
+        shape = (*self._stage_axis, *self.source.shape[1:])
+        chunks = (*self._stage_axis, *self.chunk)
         maps = [
             Output(name, dims, shape, dtype, chunks, {"long_name": text, "units": units})
             for name, (_, dtype, text, units) in _MAPS.items()
         ]
         stage = [
-            Output.coordinate("stage", np.arange(n), long_name="gain stage") for n in self._stages
+            Output.coordinate("stage", np.arange(n), long_name="gain stage")
+            for n in self._stage_axis
         ]
         return [*maps, *stage, *self.pixel_coordinates()]
 
@@ -147,13 +148,22 @@ class PedestalJob(SelectionJob):
         return self.steps_per_batch(parts, backend, max(_BATCH_BYTES, 4 * self._sums_bytes(parts)))
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """The sums, a snapshot of them, and the batches."""
-        sums = self._sums_bytes(parts)
-        writing = _COPIES_WHILE_WRITING * self._sums_bytes(parts[:1]) + _BIG_INTEGER_BYTES
-        host = {"sums": 2 * sums, **self.reading_memory(parts, setting), "writing": writing}
-        batches = 2 * self.batch_frames(setting) * self.frame_bytes(parts)
-        gpu = {"sums": sums, "two batches of frames": batches}
-        return Memory(host, gpu if setting.backend == "gpu" else {}, sums)
+        kernel = summing_memory(
+            prod(self.frame_shape(parts)),
+            self.source.dtype,
+            self._n_stages,
+            n_frames=self.batch_frames(setting),
+            backend=setting.backend,
+            threads=setting.threads,
+        )
+        band = parts[:1]
+        statistics = statistics_bytes(prod(self.frame_shape(band)), self._n_stages)
+        host = {
+            **kernel.host,
+            **self.reading_memory(parts, setting),
+            "writing": _COPIES_WHILE_WRITING * self._sums_bytes(band) + statistics,
+        }
+        return Memory(host, kernel.gpu, self._sums_bytes(parts))
 
     def start(self, parts: range, context: Context) -> "_Summer":
         """Zero sums for these bands."""
@@ -166,13 +176,13 @@ class PedestalJob(SelectionJob):
     def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
         """Store one band."""
         statistics = DarkSums(**arrays).statistics()
-        region = (*(slice(0, n) for n in self._stages), *self.pixels(range(part, part + 1)))
+        region = (*(slice(0, n) for n in self._stage_axis), *self.pixels(range(part, part + 1)))
         for name, (field, *_) in _MAPS.items():
             planes = getattr(statistics, field)
             result.write(name, region, planes if self.gain_stages else planes[0])
 
     def _sums_bytes(self, parts: range) -> int:
-        return prod(self.frame_shape(parts)) * self._bytes_per_pixel
+        return sums_bytes(prod(self.frame_shape(parts)), self.source.dtype, self._n_stages)
 
 
 class _Summer:
