@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuflow
+from gpuflow.jobs.frames.ingest import IngestJob
 from tests.gpuflow.helpers import random_frames, write_zarr
 
 
@@ -57,3 +58,14 @@ def test_values_and_dtype_are_kept(tmp_path, frames):
 def test_bad_chunks(tmp_path, chunks):
     with pytest.raises(gpuflow.InputError, match="FRAMES or FRAMES ROWS COLS"):
         gpuflow.ingest(random_frames(), tmp_path / "out.zarr", chunks=chunks)
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted", "step"), [(25, 10, 30), (4, 10, 10), (300, 10, 250), (5, 400, 400)]
+)
+def test_a_step_is_whole_chunks_that_span_one_of_the_source_up_to_256_mib(
+    tmp_path, stored, wanted, step
+):
+    frame = (1024, 1024)
+    zarr.create_array(tmp_path / "in", shape=(900, *frame), dtype="u1", chunks=(stored, *frame))
+    assert IngestJob(gpuflow.open_frames(tmp_path / "in"), wanted).step_frames == step

@@ -9,7 +9,7 @@ import numpy as np
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.detector.maps import MapLike, MapReader, Planes
+from gpuflow.jobs.detector.maps import PIXELS, MapLike, MapReader, Planes, standard_error
 from gpuflow.jobs.detector.selection import Selection
 from gpuflow.runtime import Output
 from gpukernels.histogram import Corrections, Drift
@@ -64,7 +64,7 @@ class Calibration:
             "applied_gain": (self.gain, "gain that samples were divided by", "ADU/keV"),
         }
         return [
-            Output.of(name, ("row", "col"), planes[0], long_name=text, units=units)
+            Output.of(name, PIXELS, planes[0], long_name=text, units=units)
             for name, (planes, text, units) in carried.items()
             if planes is not None
         ]
@@ -81,7 +81,8 @@ class Calibration:
         if drift:
             total, noise = np.asarray(drift.total), np.asarray(drift.noise)
             drift = replace(drift, total=total[pixels], noise=noise[pixels])
-            pedestal = pedestal if np.ndim(pedestal) == 3 else None  # type: ignore[arg-type]
+            if pedestal is not None and pedestal.ndim == 2:  # The drift takes stage 0's place.
+                pedestal = None
         gain, mask = cut(self.gain), cut(self.mask)
         return Corrections(pedestal, gain, mask, invalid_value, self.gain_stages, drift)
 
@@ -116,15 +117,15 @@ def read_calibration(
             require_stage_bits(selection.source.dtype)
     if not track_drift and (n_sigma is not None or n_darks is not None):
         raise InputError("n_sigma and n_darks set drift tracking; add --track-drift or drop them.")
-    count = measured.get("n_samples")
+    error = None
+    if spread is not None and "n_samples" in measured:
+        error = standard_error(spread[:1], measured["n_samples"])
     return Calibration(
         pedestal=means,
         gain=gains,
         mask=reader.read("mask", mask),
         noise=spread,
-        pedestal_error=None
-        if spread is None or count is None
-        else spread[:1] / np.sqrt(count.clip(1)),
+        pedestal_error=error,
         gain_stages=staged,
         drift=_drift(means, spread, measured, n_sigma, n_darks) if track_drift else None,
         sources=reader.sources,

@@ -40,8 +40,10 @@ def _fit_peaks(arguments: argparse.Namespace) -> None:
 
 
 def _selection(arguments: argparse.Namespace) -> dict[str, Any]:
-    roi = arguments.roi and (arguments.roi[:2], arguments.roi[2:])
-    return {"roi": roi} | ({"invalid_value": None} if arguments.invalid_value == "none" else {})
+    chosen = {"roi": arguments.roi and (arguments.roi[:2], arguments.roi[2:])}
+    if arguments.invalid_value == "none":
+        chosen["invalid_value"] = None
+    return chosen
 
 
 def _add_pedestal(parser: argparse.ArgumentParser) -> None:

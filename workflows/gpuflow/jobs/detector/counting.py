@@ -14,7 +14,7 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs.detector.calibration import Calibration, read_calibration
-from gpuflow.jobs.detector.maps import MapLike
+from gpuflow.jobs.detector.maps import PIXELS, MapLike
 from gpuflow.jobs.detector.selection import InvalidValue, Selection, SelectionJob, Span, select
 from gpuflow.runtime import (
     Arrays,
@@ -167,7 +167,6 @@ class HistogramJob(SelectionJob):
         super().__init__(selection, counts_bytes(1, axis.n_bins, storage_dtype))
 
     def parameters(self) -> dict[str, Any]:
-        """The bins, the storage dtype, the selection and the corrections."""
         return {
             **vars(self.axis),
             "storage_dtype": self._storage_dtype.name,
@@ -176,41 +175,32 @@ class HistogramJob(SelectionJob):
         }
 
     def other_sources(self) -> Mapping[str, Source]:
-        """The maps that came from files."""
         return self.calibration.sources
 
     def outputs(self) -> list[Output]:
-        """The counts, the maps of samples in no bin, and their coordinates."""
         frame, n_bins, calibration = self.source.shape[1:], self.axis.n_bins, self.calibration
-        counts = Output(
-            "counts",
-            ("row", "col", "bin"),
-            (*frame, n_bins),
-            self._storage_dtype,
-            (*self.chunk, n_bins),
-            {"long_name": "samples in the bin", "units": "count"},
-        )
-        maps = [(name, "uint64", text, "count") for name, text in _MAPS.items()]
+        attrs: dict[str, Any] = {"long_name": "samples in the bin", "units": "count"}
+        if self.source.dtype.kind != "f" and calibration.gain is None and not self.sequential:
+            attrs["sample_step"] = 1
+        shape, chunks = (*frame, n_bins), (*self.chunk, n_bins)
+        counts = Output("counts", (*PIXELS, "bin"), shape, self._storage_dtype, chunks, attrs)
+        described = [(name, "uint64", text, "count") for name, text in _MAPS.items()]
         if self.sequential:
-            maps.append(("pedestal", "float64", "tracked pedestal after the last frame", "ADU"))
-        unit = {} if calibration.pedestal is None else {"units": "ADU"}
-        unit = unit if calibration.gain is None else {"units": "keV"}
-        is_stepped = self.source.dtype.kind != "f" and calibration.gain is None
-        if is_stepped and not self.sequential:
-            counts = replace(counts, attrs={**counts.attrs, "sample_step": 1})
+            described.append(
+                ("pedestal", "float64", "tracked pedestal after the last frame", "ADU")
+            )
+        maps = [
+            Output(name, PIXELS, frame, dtype, self.band, {"long_name": text, "units": units})
+            for name, dtype, text, units in described
+        ]
+        unit: dict[str, Any] = {}
+        if calibration.gain is not None:
+            unit["units"] = "keV"
+        elif calibration.pedestal is not None:
+            unit["units"] = "ADU"
         return [
             counts,
-            *(
-                Output(
-                    name,
-                    ("row", "col"),
-                    frame,
-                    kind,
-                    self.band,
-                    {"long_name": text, "units": units},
-                )
-                for name, kind, text, units in maps
-            ),
+            *maps,
             *calibration.outputs(),
             *self.pixel_coordinates(),
             Output.coordinate("bin", self.axis.centers(), long_name="bin centre", **unit),
@@ -260,7 +250,6 @@ class HistogramJob(SelectionJob):
         return {**later, **{name: add_saturating(earlier[name], later[name]) for name in _COUNTERS}}
 
     def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
-        """Store one band."""
         band, counts = self.pixels(range(part, part + 1)), arrays["counts"]
         maps = {name: arrays[name] for name in _OUTSIDE}
         saturated = np.zeros(counts.shape[:2], np.uint64)
@@ -274,7 +263,6 @@ class HistogramJob(SelectionJob):
             result.write(name, band, values)
 
     def finish(self, result: ResultStore) -> list[str]:
-        """Warn if bins filled up, or if nothing was valid."""
         if self.frames and (result.read("invalid") == len(self.frames)).all():
             return ["Every sample is invalid; check the maps, the mask and the invalid value."]
         lost = int(np.sum(result.read("saturated"))) if self._may_saturate() else 0
@@ -319,12 +307,9 @@ class _Counter:
 
     def snapshot(self) -> list[Arrays]:
         histogram = self._histogram
-        # After frames on the GPU, the counts would otherwise be copied there first.
-        out = (
-            np.empty(histogram.shape, histogram.storage_dtype)
-            if histogram.device == "gpu"
-            else None
-        )
+        out = None
+        if histogram.device == "gpu":  # or after frames on the GPU, the counts are copied there
+            out = np.empty(histogram.shape, histogram.storage_dtype)
         with warnings.catch_warnings(action="ignore", category=SaturationWarning):
             whole = {"counts": histogram.values(out, copy=False)}  # `finish` warns, once
         whole |= {name: to_host(getattr(histogram, name)()) for name in _OUTSIDE}

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.io.source import Source
+from gpuflow.jobs.detector.maps import PIXELS
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Setting, flag_attributes
 from gpukernels.device.arrays import Array, to_host
 from gpukernels.histogram import Axis, FitStatus, PeakFit, fit_peaks
@@ -64,11 +65,9 @@ class FitJob(FrameMap):
         return float(edges[self.bins.start]), float(edges[self.bins.stop])
 
     def parameters(self) -> dict[str, Any]:
-        """The bins and the model."""
         return {**vars(self.axis), "window": list(self.window), "model": self.model}
 
     def cpu_seconds(self) -> float:
-        """Reading and fitting."""
         fitting: float = prod(self.source.shape[:2]) * self._n_bins * _CPU_SECONDS_PER_BIN
         return super().cpu_seconds() + fitting
 
@@ -90,7 +89,7 @@ class FitJob(FrameMap):
         dtypes = {"status": "uint8", "hits": "uint64", "n_samples": "uint64"}
         layout = self.source.shape[:2]
         return [
-            Output(name, ("row", "col"), layout, dtypes.get(name, "float64"), self._chunk, attrs)
+            Output(name, PIXELS, layout, dtypes.get(name, "float64"), self._chunk, attrs)
             for name, attrs in described.items()
         ]
 
@@ -113,7 +112,6 @@ class FitJob(FrameMap):
         return Memory(host, kernel.gpu)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
-        """Fit a tile and store its maps."""
 
         def fit(steps: range, counts: Array) -> None:
             tile = self.region(parts, steps)[:2]
@@ -131,10 +129,10 @@ class FitJob(FrameMap):
                 to_host(counts[..., bins].sum(axis=2, dtype=np.float64))
                 for bins in (slice(self.bins.start), slice(self.bins.start, None))
             )
-            underflow, overflow, offset = (values[tile] for values in self._maps.values())
+            offset = self._maps["bin_offset"][tile]
             fitted = fitted._replace(mu=fitted.mu + offset, p0=fitted.p0 + fitted.p1 * offset)
-            hits = above + overflow
-            totals = {"hits": hits, "n_samples": hits + below + underflow}
+            hits = above + self._maps["overflow"][tile]
+            totals = {"hits": hits, "n_samples": hits + below + self._maps["underflow"][tile]}
             for name, values in {**fitted._asdict(), "bin_offset": offset}.items():
                 context.result.write(name, tile, values)
             for name, values in totals.items():

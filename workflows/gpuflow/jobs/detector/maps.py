@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 MapLike: TypeAlias = "xr.Dataset | PathLike | ArrayLike"
 Planes: TypeAlias = NDArray[np.float64]
 
+PIXELS = ("row", "col")
 MAX_PIXELS = 1 << 27
 
 # For each option, the array of a result that serves, and the command that makes one.
@@ -38,6 +39,12 @@ def require_room_for_maps(rows: int, cols: int) -> None:
             f"Maps of {rows:,} x {cols:,} exceed the limit of {MAX_PIXELS:,} pixels; "
             "work on a region of interest at a time."
         )
+
+
+def standard_error(noise: Planes, n_samples: Planes) -> Planes:
+    """That of a pedestal, from its dark run."""
+    error: Planes = noise / np.sqrt(n_samples.clip(1))
+    return error
 
 
 class MapReader:
@@ -114,7 +121,7 @@ class MapReader:
                     f"The {option} does not cover {dim}s {wanted[0]} to {wanted[-1]}; "
                     "give one of these pixels, or narrow the region of interest."
                 )
-        array = array.transpose(..., "row", "col")
+        array = array.transpose(..., *PIXELS)
         with naming_damage(result):
             chosen = array.compute().sel(row=self._rows, col=self._cols)
         return np.array(chosen, np.float64, order="C").reshape(-1, *self._shape)
@@ -127,8 +134,11 @@ class MapReader:
         return box[:, self._rows[:, None] - rows.start, self._cols - cols.start]
 
     def _open(self, path: str) -> Source:
-        system, name = filesystem(absolute(path)) if path.lower().endswith(".bin") else (None, "")
-        if system is None or not system.isfile(name):
+        """A ``.bin`` file is JUNGFRAU's: whole planes of float64, with no header."""
+        if not path.lower().endswith(".bin"):
+            return open_frames(path)
+        system, name = filesystem(absolute(path))
+        if not system.isfile(name):
             return open_frames(path)
         rows, cols = self._frame_shape
         if system.size(name) / (8 * rows * cols) not in (1, N_STAGES, N_STAGES + 1):

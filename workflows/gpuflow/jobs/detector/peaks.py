@@ -1,7 +1,7 @@
 """A peak in every pixel's histogram, and from it gain, noise and bad pixels."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -15,8 +15,14 @@ from gpuflow.io.result import ResultStore, as_dataset, naming_damage, open_resul
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.detector.fitting import FitJob
-from gpuflow.jobs.detector.maps import MapLike, MapReader, require_room_for_maps
-from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, run
+from gpuflow.jobs.detector.maps import (
+    PIXELS,
+    MapLike,
+    MapReader,
+    require_room_for_maps,
+    standard_error,
+)
+from gpuflow.runtime import Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels.histogram import Axis, FitStatus
 from gpukernels.histogram.bad_pixels import BadPixel as BadPixel
 from gpukernels.histogram.bad_pixels import Limits, find_bad_pixels
@@ -27,7 +33,6 @@ if TYPE_CHECKING:
 
 SILICON_PAIR_ENERGY = 0.00362
 
-_PIXELS = ("row", "col")
 _OF_HISTOGRAM = (
     "underflow",
     "overflow",
@@ -91,10 +96,9 @@ def fit_peaks(
         ``gain_error`` in ADU/keV, and ``noise_electrons`` if the dark noise is known. With
         ``dry_run=True``, the `Plan`.
     """
-    for name, value in (("energy", energy), ("pair_energy", pair_energy)):
-        is_valid = isinstance(value, Real) and 0 < value < math.inf
-        if not is_valid and (name, value) != ("energy", None):
-            raise InputError(f"{name} must be a positive number of keV, not {value!r}.")
+    if energy is not None:
+        _require_energy("energy", energy)
+    _require_energy("pair_energy", pair_energy)
     with as_input_errors():
         limits = Limits(dead_below, hot_above, noisy_above)
     histogram = as_dataset(source)
@@ -111,7 +115,7 @@ def fit_peaks(
     maps["bin_offset"], doubts = _bin_offsets(histogram, axis, maps)
     with as_input_errors():
         job = FitJob(_counts_of(histogram), axis, window, model, unit, maps)
-    pixels = {dim: histogram[dim].to_numpy() for dim in _PIXELS}
+    pixels = {dim: histogram[dim].to_numpy() for dim in PIXELS}
     energies = None if energy is None else (float(energy), float(pair_energy))
     return run(
         FitPeaksWorkflow(job, pixels, maps, sources, energies, limits, doubts), out, **options
@@ -138,7 +142,6 @@ class FitPeaksWorkflow(Workflow):
         self._energies, self._limits, self._doubts = energies, limits, doubts
 
     def parameters(self) -> dict[str, Any]:
-        """Those of the fit and of the calibration."""
         energy, pair_energy = self._energies or (None, None)
         arrays = {**self._maps, **self._pixels}
         return {
@@ -150,15 +153,9 @@ class FitPeaksWorkflow(Workflow):
         }
 
     def other_sources(self) -> Mapping[str, Source]:
-        """The maps that came from files."""
         return self._sources
 
-    def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
-        """The fit."""
-        return [self._job]
-
     def conduct(self, stages: Stages) -> None:
-        """Fit, then calibrate."""
         for doubt in self._doubts:
             stages.warn(doubt)
         result = stages.compute(self._job)
@@ -172,7 +169,7 @@ class FitPeaksWorkflow(Workflow):
         }
         calibrated = self._calibrated(result)
         stages.store(
-            Output.of("bad_pixels", _PIXELS, bad, long_name="what is wrong with it", **flags),
+            Output.of("bad_pixels", PIXELS, bad, long_name="what is wrong with it", **flags),
             *calibrated,
             *(Output.coordinate(dim, at, units="pixel") for dim, at in self._pixels.items()),
         )
@@ -213,9 +210,14 @@ class FitPeaksWorkflow(Workflow):
                 electrons = maps["dark_noise"] / np.abs(gain) / pair_energy
                 described["noise_electrons"] = (electrons, "equivalent noise charge", "electron")
         return [
-            Output.of(name, _PIXELS, values, long_name=text, units=units)
+            Output.of(name, PIXELS, values, long_name=text, units=units)
             for name, (values, text, units) in described.items()
         ]
+
+
+def _require_energy(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise InputError(f"{name} must be a positive number of keV, not {value!r}.")
 
 
 def _axis_of(histogram: "xr.Dataset") -> Axis:
@@ -224,7 +226,7 @@ def _axis_of(histogram: "xr.Dataset") -> Axis:
         name = getattr(histogram, "encoding", {}).get("source", f"This {type(histogram).__name__}")
         raise InputError(f"{name} holds no histograms; give a result of 'gpuflow histogram'.")
     counts, edges = histogram["counts"], histogram["bin_edges"].to_numpy()
-    if counts.dims != (*_PIXELS, "bin") or not counts.size or counts.shape[2] != len(edges) - 1:
+    if counts.dims != (*PIXELS, "bin") or not counts.size or counts.shape[2] != len(edges) - 1:
         raise InputError(
             "The counts must keep their dimensions (row, col, bin) and all their bins; "
             "choose bins with the window."
@@ -272,16 +274,16 @@ def _read_maps(
     require_room_for_maps(*histogram["counts"].shape[:2])
     with naming_damage(histogram):
         maps = {k: np.array(histogram[k], np.float64) for k in _OF_HISTOGRAM if k in histogram}
-    rows, cols = (histogram[dim].to_numpy() for dim in _PIXELS)
+    rows, cols = (histogram[dim].to_numpy() for dim in PIXELS)
     whole = histogram.attrs.get("input", {}).get("shape", (0, rows.max() + 1, cols.max() + 1))
     reader = MapReader(rows, cols, tuple(whole[1:]))
     darks = reader.result("pedestal", pedestal)
     if darks is not None and {"noise", "n_samples"} <= set(darks):
-        spread, count = (
-            reader.from_result("pedestal", darks, k)[0] for k in ("noise", "n_samples")
-        )
-        maps = {"pedestal_error": spread / np.sqrt(count.clip(1)), **maps, "dark_noise": spread}
-    for name, option, given in (("pedestal", "pedestal", pedestal), ("dark_noise", "noise", noise)):
-        if (planes := reader.read(option, given)) is not None:
-            maps[name] = planes[0]
+        maps["dark_noise"] = reader.from_result("pedestal", darks, "noise")[0]
+        n_samples = reader.from_result("pedestal", darks, "n_samples")[0]
+        maps.setdefault("pedestal_error", standard_error(maps["dark_noise"], n_samples))
+    if (planes := reader.read("pedestal", pedestal)) is not None:
+        maps["pedestal"] = planes[0]
+    if (planes := reader.read("noise", noise)) is not None:
+        maps["dark_noise"] = planes[0]
     return maps, reader.sources

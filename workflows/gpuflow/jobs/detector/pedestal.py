@@ -9,6 +9,7 @@ import numpy as np
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
+from gpuflow.jobs.detector.maps import PIXELS
 from gpuflow.jobs.detector.selection import InvalidValue, Selection, SelectionJob, Span, select
 from gpuflow.runtime import (
     Arrays,
@@ -104,11 +105,9 @@ class PedestalJob(SelectionJob):
         super().__init__(selection, sums_bytes(1, selection.source.dtype, self._n_stages))
 
     def parameters(self) -> dict[str, Any]:
-        """The selection, and whether it has stages."""
         return {**super().parameters(), "gain_stages": self.gain_stages}
 
     def conduct(self, stages: Stages) -> None:
-        """Measure, then sum up each stage."""
         result = stages.compute(self)
         maps = [result.read(name).reshape(self._n_stages, -1) for name in ("pedestal", "noise")]
         rows = []
@@ -129,8 +128,7 @@ class PedestalJob(SelectionJob):
         stages.summarise(**({"stages": rows} if self.gain_stages else rows[0]))
 
     def outputs(self) -> list[Output]:
-        """The maps and their coordinates."""
-        dims = ("stage", "row", "col") if self.gain_stages else ("row", "col")
+        dims = ("stage", *PIXELS) if self.gain_stages else PIXELS
         shape = (*self._stage_axis, *self.source.shape[1:])
         chunks = (*self._stage_axis, *self.chunk)
         maps = [
@@ -166,15 +164,12 @@ class PedestalJob(SelectionJob):
         return Memory(host, kernel.gpu, self._sums_bytes(parts))
 
     def start(self, parts: range, context: Context) -> "_Summer":
-        """Zero sums for these bands."""
         return _Summer(self, parts, context)
 
     def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
-        """Sums add."""
         return vars(DarkSums(**earlier) + DarkSums(**later))
 
     def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
-        """Store one band."""
         statistics = DarkSums(**arrays).statistics()
         region = (*(slice(0, n) for n in self._stage_axis), *self.pixels(range(part, part + 1)))
         for name, (field, *_) in _MAPS.items():

@@ -56,8 +56,10 @@ def select(
         )
     if roi is not None and not (isinstance(roi, Sequence) and len(roi) == 2):
         raise InputError(f"Give roi as ((first row, stop), (first column, stop)), not {roi!r}.")
-    spans = zip(("frames", "rows", "columns"), (frames, *(roi or (None, None))), strict=True)
-    along, rows, cols = (_within(*span, n) for span, n in zip(spans, stack.shape, strict=True))
+    row_span, col_span = roi or (None, None)
+    along = _within("frames", frames, stack.shape[0])
+    rows = _within("rows", row_span, stack.shape[1])
+    cols = _within("columns", col_span, stack.shape[2])
     with as_input_errors():
         one_of(f"The dtype of {stack.location}", stack.dtype, FRAME_DTYPES)
         invalid = invalid_sample(_invalid_value(stack, invalid_value), stack.dtype)
@@ -67,9 +69,10 @@ def select(
 def _within(name: str, span: Span | None, length: int) -> range:
     if span is None:
         return range(length)
+    ends: Any = span
+    if isinstance(span, slice) and span.step in (None, 1):
+        ends = (span.start, span.stop)
     try:
-        is_plain_slice = isinstance(span, slice) and span.step in (None, 1)
-        ends: Any = (span.start, span.stop) if isinstance(span, slice) and is_plain_slice else span
         start, stop = (None if end is None else operator.index(end) for end in ends)
     except (TypeError, ValueError):
         raise InputError(f"Give the {name} as whole numbers (start, stop), not {span!r}.") from None
@@ -117,7 +120,6 @@ class SelectionJob(FrameJob):
         self._first_step = self.frames.start // self.step_frames
 
     def parameters(self) -> dict[str, Any]:
-        """The selection."""
         frames, *roi = ([span.start, span.stop] for span in (self.frames, self.rows, self.cols))
         return {"frames": frames, "roi": roi, "invalid_value": self.invalid_value}
 

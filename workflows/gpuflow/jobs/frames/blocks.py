@@ -40,23 +40,16 @@ class TrialJob(MapJob):
         """One block is next to nothing."""
         return 0.0
 
-    def outputs(self) -> Sequence[Output]:
-        """There is only a piece."""
-        return []
-
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
-        """The first block's."""
         return self.source.stamps(self._region)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """One block."""
         samples = prod(cut.stop for cut in self._region)
         return _with_working_memory(
             {"a block": samples * self.source.dtype.itemsize}, samples, setting
         )
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        """Try it."""
 
         def try_out(steps: range, nothing: None) -> None:
             entries = self._code.entries(self._code.apply(self.source.fetch(self._region), context))
@@ -83,11 +76,14 @@ class BlocksJob(FrameJob):
     def _apply(self, block: Array, setting: Setting) -> Arrays:
         return self._code.require(self._code.apply(block, setting), self._entries)
 
-    def _dims(self, name: str) -> tuple[str, ...]:
+    def _axes(self, name: str) -> dict[str, int]:
+        """An entry's lengths by name. Those that begin like a frame are named like a frame's."""
         shape, frame = self._entries[name].shape, self.source.shape[1:]
-        known = len(frame) if shape[: len(frame)] == frame else 2 * (shape[:2] == frame[:2])
-        rest = (f"{name}_axis{axis}" for axis in range(known, len(shape)))
-        return (*RESERVED_NAMES[1 : 1 + known], *rest)
+        names = [f"{name}_axis{axis}" for axis in range(len(shape))]
+        if shape[:2] == frame[:2]:
+            shared = len(frame) if shape[: len(frame)] == frame else 2
+            names[:shared] = RESERVED_NAMES[1 : 1 + shared]
+        return dict(zip(names, shape, strict=True))
 
     def _memory(self, parts: range, setting: Setting, outputs: int) -> Memory:
         samples = self.batch_frames(setting) * prod(self.frame_shape(parts))
@@ -99,16 +95,9 @@ class MapFramesJob(BlocksJob, FrameMap):
     """Stores what the function gives for each frame."""
 
     def outputs(self) -> Sequence[Output]:
-        """An array for each name."""
         n_frames = self.source.shape[0]
         return [
-            Output(
-                name,
-                ("frame", *self._dims(name)),
-                (n_frames, *entry.shape),
-                entry.dtype,
-                (self.step_frames, *entry.shape),
-            )
+            Output.per_frame(name, entry.dtype, n_frames, self.step_frames, self._axes(name))
             for name, entry in self._entries.items()
         ]
 
@@ -118,7 +107,6 @@ class MapFramesJob(BlocksJob, FrameMap):
         return self._memory(parts, setting, outputs)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        """Blocks go straight to the store."""
 
         def write(steps: range, block: Array) -> None:
             for name, array in self._apply(block, context).items():

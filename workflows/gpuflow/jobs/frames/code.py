@@ -30,7 +30,6 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        """Its size."""
         return prod(self.shape) * self.dtype.itemsize
 
 
@@ -61,9 +60,8 @@ class Code:
         else:  # Copied, since a view of the block would be overwritten by the next.
             arrays = {name: np.array(to_host(array)) for name, array in named.items()}
         for name, array in arrays.items():
-            if not (isinstance(name, str) and name.isidentifier() and name[0] != "_") or (
-                name in RESERVED_NAMES
-            ):
+            is_word = isinstance(name, str) and name.isidentifier() and name[0] != "_"
+            if not is_word or name in RESERVED_NAMES:
                 raise InputError(f"{name!r} cannot name an array; use a word such as 'total'.")
             if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
                 raise InputError(

@@ -14,7 +14,7 @@ from gpuflow.jobs.frames.blocks import MapFramesJob, TrialJob
 from gpuflow.jobs.frames.code import Code, Combine, Entry, Function
 from gpuflow.jobs.frames.digest import code_digest
 from gpuflow.jobs.frames.reduction import ReduceFramesJob
-from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run
+from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run, step_length
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -94,8 +94,12 @@ class CustomWorkflow(Workflow):
         combine: Combine | Mapping[str, Combine] | None,
         block_frames: int | None,
     ) -> None:
-        combiners = combine.values() if isinstance(combine, Mapping) else [combine or function]
-        if not all(map(callable, (function, *combiners))):
+        functions: list[object] = [function]
+        if isinstance(combine, Mapping):
+            functions += combine.values()
+        elif combine is not None:
+            functions.append(combine)
+        if not all(map(callable, functions)):
             raise InputError("function and combine must be callable, such as np.add.")
         if block_frames is not None and not (
             isinstance(block_frames, Integral) and block_frames >= 1
@@ -104,12 +108,11 @@ class CustomWorkflow(Workflow):
         self.name = "map-frames" if combine is None else "reduce-frames"
         self.source = source
         label = getattr(function, "__name__", "function").strip("<>")
-        block_frames = min(int(block_frames or source.chunks[0]), max(1, source.shape[0]))
+        block_frames = min(int(block_frames or step_length(source)), max(1, source.shape[0]))
         self._code = Code(label, function, combine, block_frames)
         self._digest = code_digest((function, combine))
 
     def parameters(self) -> dict[str, Any]:
-        """The function and the blocks."""
         code = self._code
         return {"function": code.label, "code": self._digest, "block_frames": code.block_frames}
 

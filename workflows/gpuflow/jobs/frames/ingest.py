@@ -11,8 +11,17 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
-from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
-from gpukernels._arithmetic import ceil_div
+from gpuflow.runtime import (
+    Context,
+    FrameMap,
+    Memory,
+    Output,
+    Plan,
+    RunOptions,
+    Setting,
+    run,
+    step_length,
+)
 from gpukernels.device import Backend
 
 if TYPE_CHECKING:
@@ -59,16 +68,16 @@ class IngestJob(FrameMap):
 
     def __init__(self, source: Source, chunks: int | Sequence[int] | None) -> None:
         self._chunks = _chunk_shape(source, chunks)
-        super().__init__(
-            source, step_frames=_step_frames(source, self._chunks[0]), band_rows=self._chunks[1]
-        )
+        frames, rows = self._chunks[:2]
+        chunk_bytes = frames * _frame_bytes(source)
+        longest = frames * max(1, _MAX_STEP_BYTES // chunk_bytes)
+        step_frames = min(step_length(source, multiple_of=frames), longest)
+        super().__init__(source, step_frames=step_frames, band_rows=rows)
 
     def parameters(self) -> dict[str, Any]:
-        """The chunk shape."""
         return {"chunks": list(self._chunks)}
 
     def outputs(self) -> list[Output]:
-        """The frames."""
         shape = self.source.shape
         dims = ("frame", "row", "col", "channel")[: len(shape)]
         lost = self.source.invalid_value
@@ -87,13 +96,16 @@ class IngestJob(FrameMap):
         return Memory({**self.reading_memory(parts, setting), "encoding": encoding})
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
-        """Batches go straight to the store."""
         return lambda steps, batch: context.result.write("frames", self.region(parts, steps), batch)
+
+
+def _frame_bytes(source: Source) -> int:
+    return prod(source.shape[1:]) * source.dtype.itemsize
 
 
 def _chunk_shape(source: Source, chunks: int | Sequence[int] | None) -> tuple[int, ...]:
     if chunks is None:
-        chunks = max(1, CHUNK_BYTES // (prod(source.shape[1:]) * source.dtype.itemsize))
+        chunks = max(1, CHUNK_BYTES // _frame_bytes(source))
     sizes = list(chunks) if isinstance(chunks, Sequence) else [chunks]
     if len(sizes) not in (1, 3) or not all(isinstance(n, Integral) and n >= 1 for n in sizes):
         raise InputError(
@@ -104,11 +116,3 @@ def _chunk_shape(source: Source, chunks: int | Sequence[int] | None) -> tuple[in
     if prod(shape) * source.dtype.itemsize > MAX_CHUNK_BYTES:
         raise InputError(f"A chunk of {shape} {source.dtype} exceeds 2 GiB; give smaller chunks.")
     return shape
-
-
-def _step_frames(source: Source, chunk_frames: int) -> int:
-    """Whole output chunks that span one of the source's, so that few are decoded twice."""
-    longest = _MAX_STEP_BYTES // (prod(source.shape[1:]) * source.dtype.itemsize)
-    return chunk_frames * max(
-        1, min(ceil_div(source.chunks[0], chunk_frames), longest // chunk_frames)
-    )

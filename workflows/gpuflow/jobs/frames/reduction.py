@@ -18,14 +18,14 @@ class ReduceFramesJob(BlocksJob):
     """A partial holds whole subtrees of one fixed binary tree, under ``FIRST-STOP/name``."""
 
     def outputs(self) -> Sequence[Output]:
-        """An array for each name."""
         outputs = []
         for name, entry in self._entries.items():
-            rows = [
-                max(1, min(n, n * CHUNK_BYTES // max(1, entry.nbytes))) for n in entry.shape[:1]
-            ]
-            chunks = (*rows, *entry.shape[1:])
-            outputs.append(Output(name, self._dims(name), entry.shape, entry.dtype, chunks))
+            chunks = list(entry.shape)
+            if chunks:
+                rows = chunks[0] * CHUNK_BYTES // max(1, entry.nbytes)
+                chunks[0] = max(1, min(chunks[0], rows))
+            dims = tuple(self._axes(name))
+            outputs.append(Output(name, dims, entry.shape, entry.dtype, tuple(chunks)))
         return outputs
 
     def memory(self, parts: range, setting: Setting) -> Memory:
@@ -36,7 +36,6 @@ class ReduceFramesJob(BlocksJob):
         return replace(self._memory(parts, setting, outputs), partial=partial)
 
     def start(self, parts: range, context: Context) -> "_Reduction":
-        """No blocks yet."""
         return _Reduction(self, context)
 
     def leaf(self, steps: range, block: Array, setting: Setting) -> Arrays:
