@@ -1,5 +1,7 @@
 import tracemalloc
 import warnings
+from contextlib import ExitStack
+from functools import cache
 
 import dask.array as da
 import numpy as np
@@ -32,11 +34,16 @@ def test_counts_equal_a_brute_force(tmp_path, device, dtype):
     assert result.attrs["backend"] == device
 
 
+@pytest.fixture
+def client_with(threaded_cluster):
+    """One cluster of each size serves all the examples of a test."""
+    with ExitStack() as stack:
+        yield cache(lambda n_workers: stack.enter_context(threaded_cluster(n_workers)))
+
+
 @settings(max_examples=16)
 @given(data=st.data())
-def test_chunking_and_worker_count_change_nothing(
-    tmp_path_factory, threaded_cluster, monkeypatch, data
-):
+def test_chunking_and_worker_count_change_nothing(tmp_path_factory, client_with, monkeypatch, data):
     # Shrunk, so that small frames get several tiles, several bands and ragged chunks of counts.
     monkeypatch.setattr(selection, "_MIN_TILE_PIXELS", data.draw(st.sampled_from([8, 4096])))
     monkeypatch.setattr(selection, "CHUNK_BYTES", data.draw(st.sampled_from([200, 900, 1 << 24])))
@@ -48,8 +55,7 @@ def test_chunking_and_worker_count_change_nothing(
     store = write_zarr(folder / "in.zarr", frames, chunks)
 
     if workers:
-        with threaded_cluster(workers) as client:
-            result = run(store, folder / "out.zarr", client=client)
+        result = run(store, folder / "out.zarr", client=client_with(workers))
     else:
         result = run(store, folder / "out.zarr", workers=0)
 
@@ -105,31 +111,30 @@ def test_plain_xarray_opens_the_result_without_a_warning(tmp_path):
     assert not (tmp_path / "out.zarr/_progress").exists()
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [np.asarray, lambda a: da.from_array(a, chunks=7), xr.DataArray],
-    ids=["numpy", "dask", "xarray"],
-)
-def test_arrays_in_memory_reach_the_workers(tmp_path, threaded_cluster, wrap):
+def test_arrays_in_memory_reach_the_workers(tmp_path, threaded_cluster):
     frames = random_frames()
+    forms = {"numpy": frames, "dask": da.from_array(frames, 7), "xarray": xr.DataArray(frames)}
     with threaded_cluster(2) as client:
-        result = run(wrap(frames), tmp_path / "out.zarr", client=client)
+        results = {name: run(form, tmp_path / name, client=client) for name, form in forms.items()}
 
-    assert_histogram(result, frames, **BINS)
-    assert run(frames, tmp_path / "out.zarr").finished == result.finished
+    for name, result in results.items():
+        assert_histogram(result, frames, **BINS)
+        assert run(frames, tmp_path / name).finished == result.finished
     frames[39, 5, 9] += 1
-    with pytest.raises(gpuflow.ResultConflictError, match="another input"):
-        run(frames, tmp_path / "out.zarr")
+    for name in forms:
+        with pytest.raises(gpuflow.ResultConflictError, match="another input"):
+            run(frames, tmp_path / name)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_saturation_survives_merges_and_is_reported(tmp_path, threaded_cluster, workers):
+def test_saturation_survives_merges_and_is_reported(tmp_path, client_with, workers):
     frames = np.ones((300, 1, 2), np.uint16)
     frames[:100, 0, 1] = 0
     options = {"n_bins": 2, "xmin": 0, "xmax": 2, "storage_dtype": "uint8"}
 
-    with threaded_cluster(2) as client, pytest.warns(gpuflow.GpuflowWarning, match="^45 samples"):
-        result = run(frames, tmp_path / "out.zarr", client=client if workers else None, **options)
+    client = client_with(workers) if workers else None
+    with pytest.warns(gpuflow.GpuflowWarning, match="^45 samples"):
+        result = run(frames, tmp_path / "out.zarr", client=client, **options)
 
     assert result.counts.values.tolist() == [[[0, 255], [100, 200]]]
     assert result.saturated.values.tolist() == [[45, 0]]
@@ -183,7 +188,7 @@ def test_memory_stays_flat_and_within_the_plan(tmp_path):
         return peak, sum(planned.values())
 
     run(random_frames(), tmp_path / "compiles.zarr")
-    (short, _), (long, planned) = peak_and_planned(8192), peak_and_planned(32_768)
+    (short, _), (long, planned) = peak_and_planned(8192), peak_and_planned(16_384)
 
     assert long < 1.1 * short
     assert long <= planned

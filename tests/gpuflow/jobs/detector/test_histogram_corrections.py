@@ -1,5 +1,7 @@
 """Dark runs, and histograms with maps, selections and drift tracking."""
 
+from contextlib import nullcontext
+
 import h5py
 import numpy as np
 import pytest
@@ -200,8 +202,8 @@ def test_tracking_resumes_where_it_stopped(threaded_cluster, small_tiles, monkey
         with pytest.raises(OSError, match="hiccup"):
             histogram(store, checkpoint_every=1e-9, **options)
         del failures[0]
-    with threaded_cluster(max(1, workers)) as client:
-        result = histogram(store, client=client if workers else None, **options)
+    with threaded_cluster(workers) if workers else nullcontext() as client:
+        result = histogram(store, client=client, **options)
     assert (result.units_reused, result.merge_levels) == (0.7 * result.units, 0)
     assert_tracked(result)
 

@@ -44,7 +44,12 @@ def assert_dark_counts(result):
     assert everywhere == [64, 5689, 79655, 275762, 214404, 37461, 1355, 10]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
+# Starting processes is slow, so the other two pairs run only in this one, below.
+@pytest.mark.parametrize(
+    ("store", "device"),
+    [("bitshuffle-lz4", "cpu"), pytest.param("ingest", "gpu", marks=pytest.mark.cuda)],
+    indirect=["store"],
+)
 def test_dark_frames_on_two_workers(store, tmp_path, device):
     workers = 2 if device == "cpu" else min(2, len(find_gpus()))
     options = (*DARK_BINS, "--device", device, "--workers", workers)

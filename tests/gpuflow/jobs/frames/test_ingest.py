@@ -9,22 +9,26 @@ from gpuflow.jobs.frames.ingest import IngestJob
 from tests.gpuflow.helpers import random_frames, write_zarr
 
 
-@settings(max_examples=15)
-@given(data=st.data())
-def test_any_chunking_on_any_workers_copies_every_value(tmp_path_factory, threaded_cluster, data):
-    shape = data.draw(st.tuples(st.integers(1, 16), st.integers(1, 5), st.integers(1, 5)))
-    chunkings = st.tuples(*(st.integers(1, n + 1) for n in shape))
-    frames = random_frames(shape) + 1
-    folder = tmp_path_factory.mktemp("property")
-    source = write_zarr(folder / "in.zarr", frames, data.draw(chunkings))
-    chunks = data.draw(chunkings)
+def test_any_chunking_on_any_workers_copies_every_value(tmp_path_factory, threaded_cluster):
+    @settings(max_examples=15)
+    @given(data=st.data())
+    def check(data):
+        shape = data.draw(st.tuples(st.integers(1, 16), st.integers(1, 5), st.integers(1, 5)))
+        chunkings = st.tuples(*(st.integers(1, n + 1) for n in shape))
+        frames = random_frames(shape) + 1
+        folder = tmp_path_factory.mktemp("property")
+        source = write_zarr(folder / "in.zarr", frames, data.draw(chunkings))
+        chunks, client = data.draw(chunkings), data.draw(st.sampled_from(clients))
 
-    with threaded_cluster(data.draw(st.integers(1, 3))) as client:
         gpuflow.ingest(source, folder / "out.zarr", chunks=chunks, client=client, quiet=True)
 
-    stored = zarr.open_array(folder / "out.zarr/frames", mode="r")
-    np.testing.assert_array_equal(stored[...], frames)
-    assert stored.chunks == tuple(map(min, chunks, shape))
+        stored = zarr.open_array(folder / "out.zarr/frames", mode="r")
+        np.testing.assert_array_equal(stored[...], frames)
+        assert stored.chunks == tuple(map(min, chunks, shape))
+
+    with threaded_cluster(1) as one, threaded_cluster(2) as two, threaded_cluster(3) as three:
+        clients = (one, two, three)
+        check()
 
 
 def test_default_layout(tmp_path):
