@@ -1,14 +1,11 @@
 import tracemalloc
 import warnings
-from contextlib import ExitStack
-from functools import cache
+from contextlib import nullcontext
 
 import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import gpuflow
 from gpuflow.jobs.detector import selection
@@ -34,33 +31,24 @@ def test_counts_equal_a_brute_force(tmp_path, device, dtype):
     assert result.attrs["backend"] == device
 
 
-@pytest.fixture
-def client_with(threaded_cluster):
-    """One cluster of each size serves all the examples of a test."""
-    with ExitStack() as stack:
-        yield cache(lambda n_workers: stack.enter_context(threaded_cluster(n_workers)))
+@pytest.mark.parametrize("workers", range(5))
+def test_chunking_and_worker_count_change_nothing(tmp_path, threaded_cluster, monkeypatch, workers):
+    rng = np.random.default_rng(workers)
+    with threaded_cluster(workers) if workers else nullcontext() as client:
+        where = {"client": client} if workers else {"workers": 0}
+        # Shrunk, so that small frames get several tiles, several bands and ragged chunks of counts.
+        for chunk_bytes in (200, 900, 1 << 24):
+            monkeypatch.setattr(selection, "CHUNK_BYTES", chunk_bytes)
+            monkeypatch.setattr(selection, "_MIN_TILE_PIXELS", int(rng.choice([8, 4096])))
+            shape = rng.integers(1, (25, 8, 8))
+            frames = random_frames(tuple(shape), seed=workers) + 1
+            chunks = tuple(rng.integers(1, shape + 2).tolist())
+            store = write_zarr(tmp_path / f"in{chunk_bytes}", frames, chunks)
 
+            result = run(store, tmp_path / f"out{chunk_bytes}", **where)
 
-@settings(max_examples=16)
-@given(data=st.data())
-def test_chunking_and_worker_count_change_nothing(tmp_path_factory, client_with, monkeypatch, data):
-    # Shrunk, so that small frames get several tiles, several bands and ragged chunks of counts.
-    monkeypatch.setattr(selection, "_MIN_TILE_PIXELS", data.draw(st.sampled_from([8, 4096])))
-    monkeypatch.setattr(selection, "CHUNK_BYTES", data.draw(st.sampled_from([200, 900, 1 << 24])))
-    shape = data.draw(st.tuples(st.integers(1, 24), st.integers(1, 7), st.integers(1, 7)))
-    chunks = data.draw(st.tuples(*(st.integers(1, n + 1) for n in shape)))
-    workers = data.draw(st.integers(0, 4))
-    frames = random_frames(shape, seed=data.draw(st.integers(0, 99))) + 1
-    folder = tmp_path_factory.mktemp("property")
-    store = write_zarr(folder / "in.zarr", frames, chunks)
-
-    if workers:
-        result = run(store, folder / "out.zarr", client=client_with(workers))
-    else:
-        result = run(store, folder / "out.zarr", workers=0)
-
-    assert_histogram(result, frames, **BINS)
-    assert len(result.attrs["devices"]) == max(1, workers)
+            assert_histogram(result, frames, **BINS)
+            assert len(result.attrs["devices"]) == max(1, workers)
 
 
 def test_partials_from_different_workers_meet_in_a_tree(tmp_path, threaded_cluster, watch):
@@ -127,13 +115,13 @@ def test_arrays_in_memory_reach_the_workers(tmp_path, threaded_cluster):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_saturation_survives_merges_and_is_reported(tmp_path, client_with, workers):
+def test_saturation_survives_merges_and_is_reported(tmp_path, threaded_cluster, workers):
     frames = np.ones((300, 1, 2), np.uint16)
     frames[:100, 0, 1] = 0
     options = {"n_bins": 2, "xmin": 0, "xmax": 2, "storage_dtype": "uint8"}
 
-    client = client_with(workers) if workers else None
-    with pytest.warns(gpuflow.GpuflowWarning, match="^45 samples"):
+    cluster = threaded_cluster(workers) if workers else nullcontext()
+    with cluster as client, pytest.warns(gpuflow.GpuflowWarning, match="^45 samples"):
         result = run(frames, tmp_path / "out.zarr", client=client, **options)
 
     assert result.counts.values.tolist() == [[[0, 255], [100, 200]]]
@@ -147,9 +135,9 @@ def test_float_storage(tmp_path):
     assert_histogram(result, frames, **BINS)
 
 
-@pytest.mark.parametrize("n_frames", [0, 1])
-def test_no_frames_or_one(tmp_path, device, n_frames):
-    frames = random_frames((n_frames, 3, 4))
+@pytest.mark.parametrize("shape", [(0, 3, 4), (1, 3, 4), (1, 1, 1)])
+def test_no_frames_or_one(tmp_path, device, shape):
+    frames = random_frames(shape)
     assert_histogram(run(frames, tmp_path / "out.zarr", device=device), frames, **BINS)
 
 

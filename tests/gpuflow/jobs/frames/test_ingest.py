@@ -1,34 +1,26 @@
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import gpuflow
 from gpuflow.jobs.frames.ingest import IngestJob
 from tests.gpuflow.helpers import random_frames, write_zarr
 
 
-def test_any_chunking_on_any_workers_copies_every_value(tmp_path_factory, threaded_cluster):
-    @settings(max_examples=15)
-    @given(data=st.data())
-    def check(data):
-        shape = data.draw(st.tuples(st.integers(1, 16), st.integers(1, 5), st.integers(1, 5)))
-        chunkings = st.tuples(*(st.integers(1, n + 1) for n in shape))
-        frames = random_frames(shape) + 1
-        folder = tmp_path_factory.mktemp("property")
-        source = write_zarr(folder / "in.zarr", frames, data.draw(chunkings))
-        chunks, client = data.draw(chunkings), data.draw(st.sampled_from(clients))
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_any_chunking_on_any_workers_copies_every_value(tmp_path, threaded_cluster, workers):
+    rng = np.random.default_rng(workers)
+    with threaded_cluster(workers) as client:
+        for example, shape in enumerate(rng.integers(1, (17, 6, 6), (5, 3))):
+            frames, out = random_frames(tuple(shape)) + 1, tmp_path / f"out{example}"
+            stored_chunks, chunks = map(tuple, rng.integers(1, shape + 2, (2, 3)).tolist())
+            source = write_zarr(tmp_path / f"in{example}", frames, stored_chunks)
 
-        gpuflow.ingest(source, folder / "out.zarr", chunks=chunks, client=client, quiet=True)
+            gpuflow.ingest(source, out, chunks=chunks, client=client, quiet=True)
 
-        stored = zarr.open_array(folder / "out.zarr/frames", mode="r")
-        np.testing.assert_array_equal(stored[...], frames)
-        assert stored.chunks == tuple(map(min, chunks, shape))
-
-    with threaded_cluster(1) as one, threaded_cluster(2) as two, threaded_cluster(3) as three:
-        clients = (one, two, three)
-        check()
+            stored = zarr.open_array(out / "frames", mode="r")
+            np.testing.assert_array_equal(stored[...], frames)
+            assert stored.chunks == tuple(map(min, chunks, shape))
 
 
 def test_default_layout(tmp_path):
