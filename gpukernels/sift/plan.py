@@ -231,8 +231,11 @@ class SiftPlan(Closing):
         free = min(free, self._memory_limit or free)
         if needed <= free:
             return
-        remedies = ["upsample=False"] * self._settings.upsample
-        remedies += ["a smaller batch_size"] * (on_gpu and self._settings.batch_size > 1)
+        remedies = []
+        if self._settings.upsample:
+            remedies.append("upsample=False")
+        if on_gpu and self._settings.batch_size > 1:
+            remedies.append("a smaller batch_size")
         raise (GpuMemoryError if on_gpu else MemoryError)(
             f"SIFT on images of shape {self._shape} needs {needed:,} bytes of "
             f"{'GPU' if on_gpu else 'host'} memory and {free:,} are free; "
@@ -284,6 +287,12 @@ def memory_needed(settings: Settings, backend: Backend, threads: int) -> MemoryN
 
         by_purpose = cpu.memory_needed(settings, threads)
     return MemoryNeed(sum(by_purpose.values()), by_purpose)
+
+
+def keypoint_bytes(settings: Settings) -> int:
+    """What the keypoints of a richly textured frame take. Fine noise can have more."""
+    most = settings.first_capacity
+    return KEYPOINT.itemsize * min(most, settings.max_keypoints or most)
 
 
 def _checked_range(value_range: Any) -> tuple[float, float]:

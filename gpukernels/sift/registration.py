@@ -22,13 +22,22 @@ from gpukernels.sift.fitting import (
     transform_points,
 )
 from gpukernels.sift.matching import match
-from gpukernels.sift.plan import SiftPlan
+from gpukernels.sift.plan import SiftPlan, keypoint_bytes
 from gpukernels.sift.polishing import Polisher, require_polishable
 from gpukernels.sift.records import Keypoints
+from gpukernels.sift.scale_space import Settings
 
 # With fewer inliers than this, the pattern of the spots may say more than their descriptors did.
 _CONVINCING_INLIERS = 50
 _LEASH_ERRORS, _LEAST_LEASH_PIXELS = 20, 0.5
+
+# Besides a batch's: the reference's, the copies that are matched, and their positions.
+_FURTHER_KEYPOINT_SETS = 4
+# RANSAC's residuals, and the scratch of the search for the nearest descriptors.
+_FITTING_BYTES = 8 << 20
+# The float planes of the polish, and on the host those of the search for spots too.
+_HOST_BYTES_PER_PIXEL = 48
+_GPU_BYTES_PER_PIXEL = 24
 
 
 class AlignStatus(IntEnum):
@@ -234,6 +243,17 @@ class Aligner(Closing):
 
             patterns = list(filter(is_sharper, patterns))
         return min(patterns, key=_standard_error, default=fit)
+
+
+def aligner_memory(settings: Settings) -> tuple[dict[str, int], dict[str, int]]:
+    """What an `Aligner` needs besides its plan, by purpose: on the host, and on any GPU.
+
+    That is to register a batch of views to one reference, dropping each once it has served.
+    """
+    pixels = settings.shape[0] * settings.shape[1]
+    keypoints = (settings.batch_size + _FURTHER_KEYPOINT_SETS) * keypoint_bytes(settings)
+    host = {"matching": keypoints + _FITTING_BYTES, "polishing": _HOST_BYTES_PER_PIXEL * pixels}
+    return host, {"matching": keypoints, "polishing": _GPU_BYTES_PER_PIXEL * pixels}
 
 
 def _standard_error(fit: Fit) -> float:

@@ -1,5 +1,6 @@
 """The plan's memory, refusals, device arrays and conversions."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from gpukernels.device import GpuMemoryError
 from gpukernels.device.arrays import is_device_array
 from gpukernels.sift import (
+    Aligner,
     DeviceKeypoints,
     SiftPlan,
     from_opencv,
@@ -16,7 +18,9 @@ from gpukernels.sift import (
     to_opencv,
     to_silx,
 )
-from tests.gpukernels.sift.scenes import photograph, texture
+from gpukernels.sift.plan import checked_settings, keypoint_bytes, memory_needed
+from gpukernels.sift.registration import aligner_memory
+from tests.gpukernels.sift.scenes import beads, motion, photograph, texture
 
 IMAGE = texture((37, 45))
 STAGES = {"contrast", "pyramid", "extrema", "sorting", "orientation", "descriptors"}
@@ -24,6 +28,22 @@ STAGES = {"contrast", "pyramid", "extrema", "sorting", "orientation", "descripto
 
 def small_plan(device, **options):
     return SiftPlan(IMAGE.shape, IMAGE.dtype, device=device, **{"upsample": False, **options})
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """The emulated GPU's bytes in use: at the start, and after each allocation."""
+    from gpu_emulator import memory
+
+    gc.collect()  # An earlier test's arrays must not be freed during this one.
+    sizes, allocate = [memory.bytes_used[0]], memory.Allocation.__init__
+
+    def watched(*arguments):
+        allocate(*arguments)
+        sizes.append(memory.bytes_used[0])
+
+    monkeypatch.setattr(memory.Allocation, "__init__", watched)
+    return sizes
 
 
 @pytest.mark.parametrize(("side", "n_octaves"), [(12, 0), (13, 1), (512, 6), (2048, 8)])
@@ -38,8 +58,7 @@ def test_octaves_halve_while_the_short_side_exceeds_twelve(side, n_octaves):
 )
 def test_the_cpu_estimate_is_within_a_fifth_above_the_peak(dtype, options):
     image = photograph("gravel").astype(dtype)
-    SiftPlan(image.shape, dtype, device="cpu", upsample=False).keypoints(image)
-    small_plan("cpu", upsample=True).keypoints(IMAGE)  # Both compile.
+    small_plan("cpu", upsample=True).keypoints(IMAGE)  # Compiling allocates too.
     tracemalloc.start()
     try:
         plan = SiftPlan(image.shape, dtype, device="cpu", **options)
@@ -52,18 +71,47 @@ def test_the_cpu_estimate_is_within_a_fifth_above_the_peak(dtype, options):
     assert 1.0 <= estimate / peak <= 1.2
 
 
+@pytest.mark.parametrize("most", [None, 50])
+def test_the_keypoints_of_gravel_fill_over_half_of_their_estimate(most):
+    image = photograph("gravel")[:200, :200]
+    found = SiftPlan(image.shape, image.dtype, device="cpu", max_keypoints=most).keypoints(image)
+    estimate = keypoint_bytes(checked_settings(image.shape, image.dtype, max_keypoints=most))
+    assert 1 <= estimate / found.nbytes < 2
+
+
+def test_the_aligners_estimate_covers_the_search_for_spots_and_the_polish():
+    shape, random = (700, 700), np.random.default_rng(0)
+    frames = np.stack([beads(motion(shape, turn), shape, 12, 1.5, random) for turn in (0, 20)])
+    with Aligner(polish=True, upsample=False, device="cpu", threads=1) as aligner:
+        aligner.register(*aligner.views(frames))  # This compiles, and allocates the plan's buffers.
+        views = aligner.views(frames)
+        tracemalloc.start()
+        try:
+            assert aligner.register(*views).polished
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    host, _ = aligner_memory(checked_settings(shape, frames.dtype, upsample=False))
+    assert 1 <= host["polishing"] / peak < 2.5  # Beads have next to no keypoints to match.
+
+
 @pytest.mark.cuda
 @pytest.mark.emulator
-def test_the_gpu_estimate_is_within_a_fifth_above_the_peak(monkeypatch):
+def test_the_aligners_gpu_estimate_covers_the_peak(held):
+    scene = texture((60, 64), sigma=2.5)
+    frames = np.stack([scene[2:, 3:], scene[:-2, :-3]])
+    with Aligner("translation", polish=True, upsample=False, device="gpu") as aligner:
+        assert aligner.register(*aligner.views(frames)).polished
+    settings = checked_settings(frames.shape[1:], frames.dtype, upsample=False)
+    estimate = memory_needed(settings, "gpu", 1).total + sum(aligner_memory(settings)[1].values())
+    assert 1 <= estimate / (max(held) - held[0]) < 2
+
+
+@pytest.mark.cuda
+@pytest.mark.emulator
+def test_the_gpu_estimate_is_within_a_fifth_above_the_peak(held):
     from gpu_emulator import memory
 
-    held, allocate = [memory.bytes_used[0]], memory.Allocation.__init__
-
-    def watched(*arguments):
-        allocate(*arguments)
-        held.append(memory.bytes_used[0])
-
-    monkeypatch.setattr(memory.Allocation, "__init__", watched)
     frames = np.stack([IMAGE, IMAGE]).astype(np.uint16)
     plan = SiftPlan(IMAGE.shape, "u2", device="gpu", upsample=False, batch_size=2)
     del held[1:]
@@ -162,7 +210,8 @@ def portrait():
 
 
 def test_opencv_describes_converted_keypoints_as_we_do(portrait):
-    cv2 = pytest.importorskip("cv2")
+    import cv2
+
     image, points = portrait
     keypoints, descriptors = to_opencv(points)
     _, theirs = cv2.SIFT_create(enable_precise_upscale=True).compute(image, keypoints)
@@ -174,7 +223,8 @@ def test_opencv_describes_converted_keypoints_as_we_do(portrait):
 
 
 def test_opencvs_default_offset_is_removed(portrait):
-    cv2 = pytest.importorskip("cv2")
+    import cv2
+
     image, ours = portrait
     theirs = from_opencv(*cv2.SIFT_create().detectAndCompute(image, None), precise_upscale=False)
     first, second = match(ours, theirs, device="cpu").pairs.T

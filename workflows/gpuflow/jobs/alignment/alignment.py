@@ -1,7 +1,6 @@
 """Align a stack: register every frame, settle the matrices, and warp."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -113,7 +112,7 @@ def align_stack(
         chosen = reference
     else:
         chosen, others["reference"] = "image", open_image("reference", reference, stack)
-    warping = partial(WarpJob, stack, fill=fill, margin=margin) if warp else None
+    warping = WarpJob(stack, None, fill, margin) if warp else None
     workflow = AlignWorkflow(stack, method, chosen, others, warping)
     if not options.get("dry_run"):
         workflow.reference_image()  # A blank one is refused before anything is written.
@@ -121,7 +120,15 @@ def align_stack(
 
 
 class AlignWorkflow(Workflow):
-    """Warping waits for all registrations, since a failed frame takes an earlier one's matrix."""
+    """Warping waits for all registrations, since a failed frame takes an earlier one's matrix.
+
+    Parameters
+    ----------
+    reference
+        A frame's number, ``"previous"``, or ``"image"`` for the one among `others`.
+    warping
+        How to warp, as a job that has no matrices yet. None finds the transforms only.
+    """
 
     name = "align"
 
@@ -131,50 +138,34 @@ class AlignWorkflow(Workflow):
         method: Method,
         reference: int | str,
         others: Mapping[str, Source],
-        warping: Callable[[NDArray[Any] | None], WarpJob] | None,
+        warping: WarpJob | None,
     ) -> None:
         self.source, self._method, self._others = source, method, others
         self._reference, self._warping = reference, warping
-        unread = None if reference == "previous" else np.empty(0)
-        self._foreseen_register = RegisterJob(source, method, unread)
-        self._foreseen_warps = [warping(None)] if warping else []
 
     def parameters(self) -> dict[str, Any]:
-        """The reference, the method, and how the stack is warped."""
         parameters = {"reference": self._reference, **self._method.parameters(), "warp": False}
-        for job in self._foreseen_warps:
-            parameters |= {"warp": True, "fill": job.fill, "margin": job.margin}
+        if self._warping:
+            parameters |= {"warp": True, "fill": self._warping.fill, "margin": self._warping.margin}
         return parameters
 
     def other_sources(self) -> Mapping[str, Source]:
-        """The mask and the reference image."""
         return self._others
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
-        """Bridges need no more memory than the first pass."""
-        return [self._foreseen_register, *self._foreseen_warps]
+        """No pixel is read for this. Bridges need no more memory than the first pass."""
+        unread = None if self._reference == "previous" else np.empty(0)
+        register = RegisterJob(self.source, self._method, unread)
+        return [register, self._warping] if self._warping else [register]
 
     def conduct(self, stages: Stages) -> None:
-        """Register, settle the matrices, and warp."""
-
-        def bridge(pairs: list[Pair]) -> list[Registration]:
-            return read_registrations(stages.scratch(BridgeJob(self.source, self._method, pairs)))
-
-        register = RegisterJob(self.source, self._method, self.reference_image())
-        found = read_registrations(stages.scratch(register))
-        if self._reference == "previous":
-            found, references = follow_chain(found, bridge)
-        elif isinstance(self._reference, int):
-            found[self._reference] = found[self._reference]._replace(matrix=np.eye(3))
-            references = [self._reference] * len(found)
-        else:
-            references = [-1] * len(found)
-        columns = dict(
-            zip(Registration._fields, map(np.array, zip(*found, strict=True)), strict=True)
-        )
+        found, references = self._register(stages)
+        columns = {
+            name: np.array([getattr(each, name) for each in found]) for name in Registration._fields
+        }
         matrices = _holding_last_good(columns["matrix"], columns["status"] == AlignStatus.OK)
         if self._warping:
-            stages.compute(self._warping(matrices))
+            stages.compute(WarpJob(self.source, matrices, self._warping.fill, self._warping.margin))
         else:
             stages.store(*matrix_outputs(matrices))
         stages.store(*_quality(columns, references), *_drift(matrices, self.source.shape[1:3]))
@@ -198,6 +189,21 @@ class AlignWorkflow(Workflow):
             )
         return image
 
+    def _register(self, stages: Stages) -> tuple[list[Registration], list[int]]:
+        """Each frame's registration, and the frame that it was matched with."""
+
+        def bridge(pairs: list[Pair]) -> list[Registration]:
+            return read_registrations(stages.scratch(BridgeJob(self.source, self._method, pairs)))
+
+        register = RegisterJob(self.source, self._method, self.reference_image())
+        found = read_registrations(stages.scratch(register))
+        if self._reference == "previous":
+            return follow_chain(found, bridge)
+        if isinstance(self._reference, int):
+            found[self._reference] = found[self._reference]._replace(matrix=np.eye(3))
+            return found, [self._reference] * len(found)
+        return found, [-1] * len(found)
+
     def _report(self, stages: Stages, columns: Mapping[str, NDArray[Any]]) -> None:
         good = columns["status"] == AlignStatus.OK
         stages.summarise(frames_aligned=int(good.sum()), frames_flagged=int((~good).sum()))
@@ -213,7 +219,7 @@ class AlignWorkflow(Workflow):
             )
         # A chain's origin is not registered to anything.
         unsettled = good & ~columns["polished"] & (columns["matches"] > 0)
-        if self._method.parameters()["polish"] and unsettled.any():
+        if self._method.polishes and unsettled.any():
             stages.warn(
                 f"{_some_frames(unsettled)} kept the feature fit: the polish did not settle."
             )
@@ -236,7 +242,9 @@ def _holding_last_good(matrices: NDArray[Any], good: NDArray[np.bool_]) -> NDArr
 
 def _some_frames(chosen: NDArray[np.bool_]) -> str:
     frames = np.flatnonzero(chosen)
-    named = ", ".join([*map(str, frames[:_FRAMES_NAMED]), *["..."] * (len(frames) > _FRAMES_NAMED)])
+    named = ", ".join(map(str, frames[:_FRAMES_NAMED]))
+    if len(frames) > _FRAMES_NAMED:
+        named += ", ..."
     return f"{len(frames):,} of {len(chosen):,} frames ({named})"
 
 

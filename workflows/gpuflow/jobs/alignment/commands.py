@@ -69,10 +69,8 @@ def _add_warp(parser: argparse.ArgumentParser) -> None:
 def _add_detector(
     parser: argparse.ArgumentParser, upsample: str, root_sift: str, most: str
 ) -> None:
-    add, switch = (
-        parser.add_argument_group("keypoints").add_argument,
-        argparse.BooleanOptionalAction,
-    )
+    add = parser.add_argument_group("keypoints").add_argument
+    switch = argparse.BooleanOptionalAction
     add("--upsample", action=switch, help=f"double frames, for fine detail (default: {upsample})")
     add("--root-sift", action=switch, help=f"descriptors that match better (default: {root_sift})")
     add("--max-keypoints", type=int, metavar="N", help=f"keep the strongest (default: {most})")

@@ -11,15 +11,16 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
-from gpuflow.runtime import Memory, Setting
-from gpukernels._arithmetic import ceil_div
-from gpukernels.sift import KEYPOINT
-from gpukernels.sift.plan import checked_settings, memory_needed
+from gpuflow.runtime import Memory, Setting, step_length
+from gpukernels.sift.plan import checked_settings, keypoint_bytes, memory_needed
+from gpukernels.sift.scale_space import Settings
 
 _PIXELS_PER_STEP = 1 << 24
 _MOST_FRAMES_PER_STEP = 256
 _GPU_BATCH_BYTES = 1 << 30
 _SECONDS_PER_PIXEL = 40e-9
+# As it arrives at a worker, and unpickled.
+_COPIES_OF_THE_MASK = 2
 
 
 class Detection:
@@ -39,7 +40,7 @@ class Detection:
         self.options = {name: getattr(self._settings, name) for name in options}
         self.sources = {} if mask is None else {"mask": open_image("mask", mask, source)}
         self.mask = None if mask is None else _usable_pixels(self.sources["mask"])
-        self._step_frames = frames_per_step(source)
+        self._step_frames = detection_step(source)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"sources": {}}  # Workers need only the mask's values.
@@ -66,14 +67,18 @@ class Detection:
 
     def keypoint_bytes(self) -> int:
         """What the keypoints of a richly textured frame take."""
-        most = self._settings.first_capacity
-        return KEYPOINT.itemsize * min(most, self._settings.max_keypoints or most)
+        return keypoint_bytes(self._settings)
+
+    def settings(self, setting: Setting) -> Settings:
+        """Those of the plan in a task."""
+        return replace(self._settings, batch_size=self.batch_size(setting))
 
     def memory(self, setting: Setting, host: dict[str, int], gpu: dict[str, int]) -> Memory:
         """The plan's needs, on top of a job's own."""
-        settings = replace(self._settings, batch_size=self.batch_size(setting))
-        plan = {"the detector": memory_needed(settings, setting.backend, setting.threads).total}
-        host = host | ({} if self.mask is None else {"the mask": 2 * self.mask.size})
+        needed = memory_needed(self.settings(setting), setting.backend, setting.threads)
+        plan = {"the detector": needed.total}
+        if self.mask is not None:
+            host = host | {"the mask": _COPIES_OF_THE_MASK * self.mask.nbytes}
         return Memory(host, gpu | plan) if setting.backend == "gpu" else Memory(host | plan)
 
 
@@ -84,10 +89,10 @@ def _usable_pixels(mask: Source) -> NDArray[np.bool_]:
     return usable
 
 
-def frames_per_step(source: Source) -> int:
-    """A chunk of the source, or an equal part of one that would keep a core for many seconds."""
-    most = min(max(1, _PIXELS_PER_STEP // prod(source.shape[1:3])), _MOST_FRAMES_PER_STEP)
-    return ceil_div(source.chunks[0], ceil_div(source.chunks[0], most))
+def detection_step(source: Source) -> int:
+    """Frames per step: few enough that detecting in them keeps a core for only some seconds."""
+    most = min(_PIXELS_PER_STEP // prod(source.shape[1:3]), _MOST_FRAMES_PER_STEP)
+    return step_length(source, most)
 
 
 def open_stack(source: SourceLike) -> Source:

@@ -9,22 +9,21 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
+from gpuflow.io.pieces import Layout
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import as_dataset, naming_damage
 from gpuflow.io.source import Source
-from gpuflow.jobs.alignment.detection import Detection, frames_per_step, open_stack
+from gpuflow.jobs.alignment.detection import Detection, detection_step, open_stack
 from gpuflow.runtime import (
-    Concatenation,
+    Arrays,
     Context,
-    FrameMap,
-    Job,
     Memory,
     Output,
     Plan,
+    RowMap,
     RunOptions,
     Setting,
     Stages,
-    Workflow,
     run,
 )
 from gpukernels.device.arrays import Array
@@ -91,7 +90,7 @@ def find_keypoints(
         contrast_threshold=contrast_threshold,
         edge_threshold=edge_threshold,
     )
-    return run(KeypointsWorkflow(DetectJob(stack, detection), detection.sources), out, **options)
+    return run(KeypointsJob(stack, detection), out, **options)
 
 
 def frame_keypoints(result: "xr.Dataset | PathLike", frame: int) -> NDArray[Any]:
@@ -115,27 +114,28 @@ def frame_keypoints(result: "xr.Dataset | PathLike", frame: int) -> NDArray[Any]
     return points
 
 
-class DetectJob(FrameMap):
-    """Saves each step's keypoints as a piece, and how many each frame has."""
+class KeypointsJob(RowMap):
+    """A row for each keypoint. How many each frame has is kept beside the rows."""
 
-    name = "detect"
+    name = "keypoints"
+    stage_name = "detect"
     takes_gpu_frames = True
 
     def __init__(self, source: Source, detection: Detection) -> None:
-        super().__init__(source, step_frames=frames_per_step(source))
+        super().__init__(source, step_frames=detection_step(source))
         self._detection = detection
 
     def parameters(self) -> dict[str, Any]:
-        """The detector's options."""
         return self._detection.parameters()
 
+    def other_sources(self) -> Mapping[str, Source]:
+        return self._detection.sources
+
     def cpu_seconds(self) -> float:
-        """Detection outweighs reading."""
         return self.source.shape[0] * self._detection.seconds_per_frame()
 
     def outputs(self) -> Sequence[Output]:
-        """The counts."""
-        return [Output("counts", ("frame",), self.source.shape[:1], "i8", (self.step_frames,))]
+        return [Output.per_frame("counts", "i8", self.source.shape[0], self.step_frames)]
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """A step's keypoints exist by frame and joined."""
@@ -143,52 +143,27 @@ class DetectJob(FrameMap):
         host = {**self.reading_memory(parts, setting), "keypoints": found}
         return self._detection.memory(setting, host, {})
 
-    def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
-        """One plan serves the whole task."""
+    def rows(self, parts: range, context: Context) -> Callable[[range, Array], Arrays]:
         options = self._detection.plan_options(context)
         plan = SiftPlan(self.source.shape[1:], self.source.dtype, **options)
         context.resources.enter_context(plan)
 
-        def detect(steps: range, frames: Array) -> None:
+        def detect(steps: range, frames: Array) -> Arrays:
             found = list(map(on_host, plan.keypoints_batch(frames, self._detection.mask)))
-            piece = {name: np.concatenate([points[name] for points in found]) for name in _COLUMNS}
-            context.result.pieces.save(str(steps.start), piece)
             counts = np.array([len(points) for points in found])
             context.result.write("counts", self.region(parts, steps)[:1], counts)
+            return {name: np.concatenate([points[name] for points in found]) for name in _COLUMNS}
 
         return detect
 
-
-class KeypointsWorkflow(Workflow):
-    """Detects, and then joins the pieces now that their lengths are known."""
-
-    name = "keypoints"
-
-    def __init__(self, detect: DetectJob, others: Mapping[str, Source]) -> None:
-        self.source, self._detect, self._others = detect.source, detect, others
-
-    def parameters(self) -> dict[str, Any]:
-        """The detector's options."""
-        return self._detect.parameters()
-
-    def other_sources(self) -> Mapping[str, Source]:
-        """The mask."""
-        return self._others
-
-    def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
-        """The size of the second stage is not known."""
-        return [self._detect]
+    def columns(self, n_rows: int, found: Mapping[str, Layout]) -> Sequence[Output]:
+        return [_column(name, n_rows) for name in _COLUMNS]
 
     def conduct(self, stages: Stages) -> None:
-        """Detect and join."""
-        scratch = stages.scratch(self._detect)
+        scratch = stages.scratch(self)
+        total = self.join(stages, scratch)
         counts = scratch.read("counts")
         offsets = np.concatenate([[0], np.cumsum(counts)])
-        total = int(offsets[-1])
-        per_step = np.add.reduceat(counts, range(0, len(counts), self._detect.step_frames))
-        lengths = {str(step): int(length) for step, length in enumerate(per_step)}
-        columns = [_column(name, total) for name in _COLUMNS]
-        stages.compute(Concatenation(self.source, scratch.pieces, lengths, columns))
         stages.store(
             Output.coordinate("frame", np.arange(len(counts))),
             Output.of("counts", ("frame",), counts, long_name="keypoints in each frame"),

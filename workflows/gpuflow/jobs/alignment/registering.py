@@ -1,8 +1,9 @@
 """The jobs that register frames: all of them in turn, or chosen pairs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,19 @@ from numpy.typing import NDArray
 from gpuflow.errors import as_input_errors
 from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.alignment.detection import Detection, frames_per_step
+from gpuflow.jobs.alignment.detection import Detection, detection_step
 from gpuflow.runtime import Context, FrameMap, MapJob, Memory, Output, ResultStore, Setting
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Array
-from gpukernels.sift import Aligner, AlignStatus, Registration
-from gpukernels.sift.registration import View
+from gpukernels.sift import Aligner, AlignStatus, Registration, View
+from gpukernels.sift.registration import aligner_memory
 
-_NUMBERS = 9 + len(Registration._fields) - 1
+# A registration is stored as a row: its matrix, and then its other fields.
+_MATRIX_NUMBERS = 9
+_NUMBERS = _MATRIX_NUMBERS + len(Registration._fields) - 1
 _PAIRS_PER_STEP = 4
-# The float planes of the polish, and on the host those of the search for spots too.
-_HOST_BYTES_PER_PIXEL, _GPU_BYTES_PER_PIXEL = 48, 24
-_FITTING_BYTES = 8 << 20
+# The job's own, and the one that a view holds.
+_COPIES_OF_THE_REFERENCE = 2
 _FITTING_SECONDS = 0.003
 
 
@@ -33,6 +35,7 @@ class Method:
         with as_input_errors():
             Aligner(**options, device="cpu")
         self.detection, self._options = detection, options
+        self.polishes: bool = options["polish"]
 
     def parameters(self) -> dict[str, Any]:
         """All that decides a registration."""
@@ -40,7 +43,7 @@ class Method:
 
     def seconds_per_frame(self) -> float:
         """Roughly, on one core."""
-        passes = 3 if self._options["polish"] else 1.5
+        passes = 3 if self.polishes else 1.5
         return passes * self.detection.seconds_per_frame() + _FITTING_SECONDS
 
     def aligner(self, context: Context) -> Aligner:
@@ -50,15 +53,9 @@ class Method:
 
     def memory(self, source: Source, setting: Setting, reading: dict[str, int]) -> Memory:
         """What an aligner needs, on top of `reading`."""
-        pixels = prod(source.shape[1:3])
-        keypoints = (self.detection.batch_size(setting) + 4) * self.detection.keypoint_bytes()
-        host = {
-            "the reference": 2 * prod(source.shape[1:]) * source.dtype.itemsize,
-            "matching": keypoints + _FITTING_BYTES,
-            "polishing": _HOST_BYTES_PER_PIXEL * pixels,
-        }
-        gpu = {"matching": keypoints, "polishing": _GPU_BYTES_PER_PIXEL * pixels}
-        return self.detection.memory(setting, reading | host, gpu)
+        host, gpu = aligner_memory(self.detection.settings(setting))
+        reference = {"the reference": _COPIES_OF_THE_REFERENCE * _frame_bytes(source)}
+        return self.detection.memory(setting, reading | reference | host, gpu)
 
 
 class RegisterJob(FrameMap):
@@ -71,19 +68,16 @@ class RegisterJob(FrameMap):
     takes_gpu_frames = True
 
     def __init__(self, source: Source, method: Method, reference: NDArray[Any] | None) -> None:
-        super().__init__(source, step_frames=frames_per_step(source))
+        super().__init__(source, step_frames=detection_step(source))
         self._method, self._reference = method, reference
 
     def parameters(self) -> dict[str, Any]:
-        """The method and the reference's pixels."""
         return self._method.parameters() | {"reference": digest(self._reference)}
 
     def cpu_seconds(self) -> float:
-        """Registering outweighs reading."""
         return self.source.shape[0] * self._method.seconds_per_frame()
 
     def outputs(self) -> Sequence[Output]:
-        """A row for each frame."""
         return [_table(self.source.shape[0], self.step_frames)]
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
@@ -118,7 +112,8 @@ class RegisterJob(FrameMap):
                 while views:  # Each is dropped, with its planes, as soon as it has served.
                     view = views.pop(0)
                     found.append(aligner.register(reference, view))
-                    reference = view if self._reference is None else reference
+                    if self._reference is None:
+                        reference = view
             if self._reference is None:
                 reference.image = reference.image.copy()  # The reader will reuse its buffer.
             context.result.write("registrations", (place,), _as_rows(found))
@@ -145,11 +140,9 @@ class BridgeJob(MapJob):
         return 2 * len(self._pairs) * self._method.seconds_per_frame()
 
     def outputs(self) -> Sequence[Output]:
-        """A row for each pair."""
         return [_table(len(self._pairs), _PAIRS_PER_STEP)]
 
     def stamps(self, group: range, step: int) -> Iterator[Stamp]:
-        """Both frames of each pair."""
         for frame in chain(*self._pairs[self._place(step)]):
             yield from self.source.frame_stamps(frame)
 
@@ -162,11 +155,11 @@ class BridgeJob(MapJob):
         aligner = self._method.aligner(context)
 
         def register(steps: range, batch: None) -> None:
-            place, found, latest = self._place(steps.start), [], None
-            for reference, frame in self._pairs[place]:
-                if latest is None or latest[0] != reference:
-                    latest = reference, aligner.views(self.source.frame(reference)[None])[0]
-                found.append(aligner.register(latest[1], self.source.frame(frame)))
+            place = self._place(steps.start)
+            found = []
+            for reference, pairs in groupby(self._pairs[place], key=itemgetter(0)):
+                (view,) = aligner.views(self.source.frame(reference)[None])
+                found += [aligner.register(view, self.source.frame(frame)) for _, frame in pairs]
             context.result.write("registrations", (place,), _as_rows(found))
 
         return register
@@ -177,15 +170,14 @@ class BridgeJob(MapJob):
 
 def read_registrations(store: ResultStore) -> list[Registration]:
     """What either job has found."""
-    rows = store.read("registrations")
-    return [
-        Registration(
-            matrix, AlignStatus(int(status)), int(matches), int(inliers), rms, bool(polished)
-        )
-        for matrix, (status, matches, inliers, rms, polished) in zip(
-            rows[:, :9].reshape(-1, 3, 3), rows[:, 9:].tolist(), strict=True
-        )
-    ]
+    return list(map(_from_row, store.read("registrations")))
+
+
+def _from_row(row: NDArray[np.float64]) -> Registration:
+    matrix = row[:_MATRIX_NUMBERS].reshape(3, 3)
+    status, matches, inliers, rms, polished = row[_MATRIX_NUMBERS:].tolist()
+    counts = int(matches), int(inliers)
+    return Registration(matrix, AlignStatus(int(status)), *counts, rms, bool(polished))
 
 
 def _as_rows(found: Sequence[Registration]) -> NDArray[np.float64]:
@@ -199,4 +191,8 @@ def _table(length: int, chunk: int) -> Output:
 
 def _decoding_bytes(source: Source) -> int:
     """The chunks under one frame."""
-    return COPIES_IN_CODECS * source.chunks[0] * prod(source.shape[1:]) * source.dtype.itemsize
+    return COPIES_IN_CODECS * source.chunks[0] * _frame_bytes(source)
+
+
+def _frame_bytes(source: Source) -> int:
+    return prod(source.shape[1:]) * source.dtype.itemsize

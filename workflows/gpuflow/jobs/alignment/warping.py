@@ -16,7 +16,7 @@ from gpuflow.io.result import as_dataset, as_json, naming_damage, values_of
 from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
 from gpuflow.io.text import is_table
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.alignment.detection import frames_per_step, open_stack
+from gpuflow.jobs.alignment.detection import detection_step, open_stack
 from gpuflow.jobs.alignment.exports import MATRIX_COLUMNS
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
 from gpukernels._checks import whole_number
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _SECONDS_PER_SAMPLE = 10e-9
+_MATRIX_BYTES = np.eye(3).nbytes
+# One frame's lost pixels as float32, the same warped, and where that is above zero.
+_MARKING_BYTES_PER_SAMPLE = 4 + 4 + 1
 # With these, xarray would rescale or mask the stack, and so change its dtype.
 _STORAGE_ATTRIBUTES = {"creator", "coordinates", "scale_factor", "add_offset", "missing_value"}
 
@@ -95,16 +98,14 @@ class WarpJob(FrameMap):
         self._out_bytes = prod(self._shape) * source.dtype.itemsize
         if self._out_bytes > MAX_CHUNK_BYTES:
             raise InputError(f"A frame of {self._shape} exceeds 2 GiB; use a smaller margin.")
-        frames = min(frames_per_step(source), max(1, 2 * CHUNK_BYTES // self._out_bytes))
+        frames = min(detection_step(source), max(1, 2 * CHUNK_BYTES // self._out_bytes))
         super().__init__(source, step_frames=frames)
         self.takes_gpu_frames = source.invalid_value is None  # Lost pixels are marked on the host.
 
     def parameters(self) -> dict[str, Any]:
-        """The matrices, the fill and the margin."""
         return {"transforms": digest(self._matrices), "fill": self.fill, "margin": self.margin}
 
     def cpu_seconds(self) -> float:
-        """Resampling and encoding."""
         return _SECONDS_PER_SAMPLE * self.source.shape[0] * prod(self._shape)
 
     def outputs(self) -> Sequence[Output]:
@@ -112,14 +113,12 @@ class WarpJob(FrameMap):
         shape = (self.source.shape[0], *self._shape)
         dims = ("frame", "row", "col", "channel")[: len(shape)]
         chunks = (self.step_frames, *self._shape)
-        places = (np.arange(size) - self.margin for size in self._shape[:2])
+        rows, cols = (np.arange(size) - self.margin for size in self._shape[:2])
         return [
             Output("aligned", dims, shape, self.source.dtype, chunks, _attributes(self.source)),
             *matrix_outputs(self._matrices),
-            *(
-                Output.coordinate(*axis, units="pixel")
-                for axis in zip(dims[1:3], places, strict=True)
-            ),
+            Output.coordinate("row", rows, units="pixel"),
+            Output.coordinate("col", cols, units="pixel"),
         ]
 
     def memory(self, parts: range, setting: Setting) -> Memory:
@@ -128,10 +127,10 @@ class WarpJob(FrameMap):
         host = {
             **self.reading_memory(parts, setting),
             "warping and encoding": (1 + COPIES_IN_CODECS) * frames * self._out_bytes,
-            "the matrices": 9 * 8 * self.source.shape[0],
+            "the matrices": _MATRIX_BYTES * self.source.shape[0],
         }
         if self.source.invalid_value is not None:
-            host["marking lost pixels"] = (9 + frames) * prod(self._shape)
+            host["marking lost pixels"] = (_MARKING_BYTES_PER_SAMPLE + frames) * prod(self._shape)
         on_gpu = {"frames": frames * (self._out_bytes + self.frame_bytes(parts))}
         return Memory(host, on_gpu if setting.backend == "gpu" else {})
 
