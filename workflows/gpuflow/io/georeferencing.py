@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError
 from gpuflow.io.grids import GRID_MAPPING, Grid, load_rasterio
 from gpuflow.io.source import Source
-from gpukernels.streamlines.checks import pixel_sides
 
 _DEGREE_NAMES = {"lon", "lat", "longitude", "latitude"}
 # Places that differ by less than this part of a pixel are the same.
@@ -144,10 +143,6 @@ def grid_of(stored: Source, header: Header) -> Grid:
             f"{stored.location} has a rotated transform; make it north-up with: gdalwarp "
             f"-r bilinear -dstnodata -9999 -ot Float32 {shlex.quote(name)} north_up.tif"
         )
-    try:
-        pixel_sides((dx, dy))
-    except ValueError as error:
-        raise InputError(f"The transform of {stored.location} is unusable: {error}") from None
     units = "pixel" if header.transform is None else "map_unit"
     if crs is None or header.transform is None:
         return Grid((rows, cols), (left, top), (dx, dy), None, units)

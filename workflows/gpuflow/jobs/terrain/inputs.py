@@ -45,43 +45,38 @@ class Raster(Source):
 
     def __init__(self, stored: Source, grid: Grid, header: Header) -> None:
         self._stored, self.grid = stored, grid
-        self._nodata, self._scale, self._offset = header.nodata, header.scale, header.offset
+        self._header = Header(nodata=header.nodata, scale=header.scale, offset=header.offset)
         self.location, self.shape, self.chunks = stored.location, stored.shape, stored.chunks
         self.dtype, self.warnings = np.dtype(np.float32), stored.warnings
 
     def block(self, rows: slice, cols: slice) -> NDArray[np.float32]:
         """The values in these rows and columns."""
         values = self._stored.fetch((slice(0, 1), rows, cols))[0]
-        heights = as_heights(
-            values.view(np.uint8) if values.dtype == bool else values, self._nodata
-        )
-        if (self._scale, self._offset) != (1, 0):
-            heights = as_heights(
-                np.where(np.isnan(heights), np.nan, values * self._scale + self._offset)
-            )
+        if values.dtype == bool:
+            values = values.view(np.uint8)
+        heights = as_heights(values, self._header.nodata)
+        scale, offset = self._header.scale, self._header.offset
+        if (scale, offset) != (1, 0):
+            heights = as_heights(np.where(np.isnan(heights), np.nan, values * scale + offset))
         return heights
 
     def read(self, region: Region, out: NDArray[Any]) -> None:
-        """Fill `out` with `region`."""
         out[...] = self.block(region[1], region[2])
 
     def stamps(self, region: Region) -> Iterator[Stamp]:
-        """Those of the stored array."""
         return self._stored.stamps(region)
 
     def fingerprint(self) -> dict[str, Any]:
         """Adds what attributes or files beside the raster may have said."""
-        meaning = {"nodata": self._nodata, "scale": self._scale, "offset": self._offset}
+        meaning = {name: getattr(self._header, name) for name in ("nodata", "scale", "offset")}
         return self._stored.fingerprint() | meaning | {"grid": asdict(self.grid)}
 
     def local_paths(self) -> list[str]:
-        """Those of the stored array."""
         return self._stored.local_paths()
 
     def shared_through(self, folder: str) -> "Raster":
         """The same raster over a stored array that other processes can read."""
-        header = Header(nodata=self._nodata, scale=self._scale, offset=self._offset)
-        return Raster(self._stored.shared_through(folder), self.grid, header)
+        return Raster(self._stored.shared_through(folder), self.grid, self._header)
 
 
 def open_dem(
@@ -128,7 +123,7 @@ def open_dem(
         header = replace(header, crs=crs)
     if nodata is not None:
         header = replace(header, nodata=as_number("nodata", nodata))
-    raster = Raster(stored, grid_of(stored, header), header)
+    raster = Raster(stored, _traceable_grid(stored, header), header)
     if header.transform is None and isinstance(stored, _GeoTiff):
         unplaced = (
             f"{stored.location} has no transform, so lengths are in pixels; see --pixel-size."
@@ -147,17 +142,27 @@ def open_mask(source: SourceLike, dem: Raster, name: str) -> Raster:
             f"The {name} has {rows} x {cols} cells and the DEM {dem_rows} x {dem_cols}; {remedy}."
         )
     if header.transform is not None and dem.grid.units != "pixel":
-        ours, corners = grid_of(stored, header), np.array([(0, 0), dem.grid.shape[::-1]])
+        ours = _traceable_grid(stored, header)
+        corners = np.array([(0, 0), dem.grid.shape[::-1]])
         if np.abs(dem.grid.to_pixels(ours.to_map(corners)) - corners).max() > SLACK:
             raise InputError(f"The {name} and the DEM lie in different places; {remedy}.")
     return Raster(stored, dem.grid, header)
+
+
+def _traceable_grid(stored: Source, header: Header) -> Grid:
+    grid = grid_of(stored, header)
+    try:
+        pixel_sides(grid.pixel_size)
+    except ValueError as error:
+        raise InputError(f"The transform of {stored.location} is unusable: {error}") from None
+    return grid
 
 
 def _open(source: Any, name: str) -> tuple[Source, Header]:
     if isinstance(source, Raster):
         grid, stored = source.grid, source._stored
         transform = None if grid.units == "pixel" else grid.transform
-        return stored, Header(transform, grid.crs, source._nodata, source._scale, source._offset)
+        return stored, replace(source._header, transform=transform, crs=grid.crs)
     if is_geotiff(source):
         geotiff = _GeoTiff(absolute(source))
         return geotiff, geotiff.header
