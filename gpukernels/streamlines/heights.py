@@ -9,8 +9,8 @@ from gpukernels.streamlines.checks import as_mask, maskable_array, raster_shape
 
 #: The flood numbers cells, its rim included, with 32 bits.
 MOST_CELLS_TO_FILL = 2**32 - 1
-#: The heights, two masks, the queue and the heap. Little of the last two is usually touched.
-FILL_BYTES_PER_CELL = 18
+# The heights, two masks, the queue and the heap. Little of the last two is usually touched.
+_FILL_BYTES_PER_CELL = 4 + 2 + 4 + 8
 
 
 class Filled(NamedTuple):
@@ -72,10 +72,20 @@ def fill_depressions(dem: Any, *, nodata: float | None = None, mask: Any = None)
     return fill_within_rim(rimmed)
 
 
+def can_be_filled(shape: tuple[int, int]) -> bool:
+    """Whether the flood can number the cells of a raster."""
+    return _cells_with_rim(shape) <= MOST_CELLS_TO_FILL
+
+
+def bytes_to_fill(shape: tuple[int, int]) -> int:
+    """What a `rimmed_raster` and `fill_within_rim` need together."""
+    return _cells_with_rim(shape) * _FILL_BYTES_PER_CELL
+
+
 def rimmed_raster(shape: tuple[int, int]) -> NDArray[np.float32]:
     """NaN, with room for heights of `shape` inside a rim of one cell."""
     rows, cols = shape
-    if (rows + 2) * (cols + 2) > MOST_CELLS_TO_FILL:
+    if not can_be_filled(shape):
         raise ValueError(
             f"A DEM of {rows:,} x {cols:,} cells is too large to fill; fill it with another "
             "program, or trace one basin at a time."
@@ -90,3 +100,7 @@ def fill_within_rim(rimmed: NDArray[np.float32]) -> Filled:
     flat = rimmed.reshape(-1)
     cells_raised, largest_rise = flood(flat, np.isnan(flat), rimmed.shape[1])
     return Filled(rimmed[1:-1, 1:-1], cells_raised, largest_rise)
+
+
+def _cells_with_rim(shape: tuple[int, int]) -> int:
+    return (shape[0] + 2) * (shape[1] + 2)

@@ -12,6 +12,10 @@ from gpukernels.streamlines.layout import ONE, LineStatus
 
 #: A line's row, its seed and results, and the temporaries between them.
 BYTES_PER_SEED = 8 * layout.LINE_WORDS + 112
+#: Two uint64: line length, and its moment.
+SUMS_BYTES_PER_CELL = 16
+#: What `rasters_from_sums` needs: its two float32 rasters, and three float64 temporaries.
+RASTERS_BYTES_PER_CELL = 2 * 4 + 3 * 8
 RESULT_LAYOUT = ((np.float64, ()), (np.uint32, ()), (np.float64, (2,)), (np.uint8, ()))
 
 

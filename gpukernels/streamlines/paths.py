@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from gpukernels.streamlines.layout import ONE, PATH_SHIFT
 
 UNITS_PER_PIXEL = ONE >> PATH_SHIFT
+#: Of `Paths.deltas`, in host memory and, while they are traced there, on the GPU.
+BYTES_PER_STEP = 2
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,8 @@ from gpukernels.streamlines.checks import as_mask
 
 #: Beyond this, seeds lie closer together than is of any use, and their number explodes.
 MOST_DENSITY = 64
+# To choose more than one in this many, NumPy shuffles all the numbers.
+_SHUFFLED_PER_CHOSEN = 50
 
 
 def grid_seeds(inside: Any, density: int = 1) -> NDArray[np.float64]:
@@ -43,3 +45,9 @@ def choose(total: int, count: int, rng_seed: int) -> NDArray[np.int64]:
     if count >= total:
         return np.arange(total)
     return np.sort(np.random.default_rng(rng_seed).choice(total, count, replace=False))
+
+
+def bytes_to_choose(total: int, count: int) -> int:
+    """The most that `choose` needs: the numbers that it shuffles, and its choice twice."""
+    shuffled = min(total, _SHUFFLED_PER_CHOSEN * count)
+    return np.dtype(np.int64).itemsize * (shuffled + 2 * count)

@@ -1,7 +1,8 @@
 """`Tracer`: batches of seeds on one field, on either back end."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +15,17 @@ from gpukernels.device.threads import thread_count
 from gpukernels.streamlines import layout
 from gpukernels.streamlines.checks import as_seeds
 from gpukernels.streamlines.cuda import CudaEngine
-from gpukernels.streamlines.field import FlowField, LazyField
+from gpukernels.streamlines.field import (
+    BUILDING_BYTES_PER_CELL,
+    FIELD_BYTES_PER_CELL,
+    FlowField,
+    LazyField,
+)
 from gpukernels.streamlines.layout import HALO, LARGEST_WINDOW, LineStatus
 from gpukernels.streamlines.lines import (
+    BYTES_PER_SEED,
     RESULT_LAYOUT,
+    SUMS_BYTES_PER_CELL,
     Lines,
     Measure,
     finish_lines,
@@ -38,6 +46,48 @@ SumsSink: TypeAlias = Callable[[int, int, HostArray], object]
 Progress: TypeAlias = Callable[[int], object]
 
 _SMALLEST_TILE = 2
+
+
+class TracerMemory(NamedTuple):
+    """The bytes that a tracer holds at its peak, by purpose."""
+
+    host: dict[str, int]
+    gpu: dict[str, int]
+
+
+def memory_needed(
+    shape: tuple[int, int],
+    n_seeds: int,
+    *,
+    sums: bool,
+    tile_size: int | None,
+    backend: Backend,
+    threads: int,
+) -> TracerMemory:
+    """What a `Tracer` on a `LazyField` needs for batches of `n_seeds`, without touching a GPU.
+
+    In tiles, that is if the sums go to a function.
+    """
+    cells = _window_cells(shape, tile_size)
+    field = "a tile of the field" if tile_size else "the field"
+    one_sums = sums_bytes(shape, tile_size) if sums else 0
+    lines = n_seeds * BYTES_PER_SEED
+    host = {field: cells * (FIELD_BYTES_PER_CELL + BUILDING_BYTES_PER_CELL)}
+    if sums:
+        host["sums"] = one_sums * threads if backend == "cpu" else one_sums
+    host["lines"] = 2 * lines if tile_size else lines  # A tile works on a copy of its lines.
+    gpu = {field: cells * FIELD_BYTES_PER_CELL + one_sums, "lines": lines}
+    return TracerMemory(host, gpu if backend == "gpu" else {})
+
+
+def sums_bytes(shape: tuple[int, int], tile_size: int | None = None) -> int:
+    """The most that one copy of the sums of a raster, or of one of its tiles, takes."""
+    return _window_cells(shape, tile_size) * SUMS_BYTES_PER_CELL
+
+
+def _window_cells(shape: tuple[int, int], tile_size: int | None) -> int:
+    """With the halo, and the cells beyond it whose heights are read."""
+    return prod(min(n, tile_size or n) + 2 * (HALO + 1) for n in shape)
 
 
 def _ignore(count: int) -> None:

@@ -8,6 +8,8 @@ import gpuflow
 from gpuflow import streamline_paths, streamline_summary, trace_streamlines
 from gpuflow.cli import main
 from gpuflow.jobs.terrain import elevation, tiled
+from gpuflow.jobs.terrain.inputs import open_dem
+from gpuflow.jobs.terrain.seeds import open_seeds
 from gpukernels.streamlines import FlowField, LineStatus, fill_depressions, grid_seeds, trace
 from tests.gpuflow.jobs.terrain.terrain import (
     DEM,
@@ -74,38 +76,41 @@ def test_the_summary_is_that_of_the_lines(whole, capsys):
     assert f"{table.loc['up', 'length_mean']:.6g}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("tile_size", [None, 16])
-def test_chunks_tiles_and_workers_change_no_bit(whole, tmp_path, threaded_cluster, tile_size):
+def test_chunks_tiles_and_workers_change_no_bit(whole, tmp_path, threaded_cluster):
     with threaded_cluster(2) as client:
-        division = {"seed_chunk": 150, "tile_size": tile_size, "client": client, "quiet": True}
-        result = trace_streamlines(DEM, tmp_path / "out.zarr", **PLACE, **HOW, **division)
-    assert result.attrs["merge_levels"] > 0
-    assert_same_result(result, whole)
+        for tile_size in (None, 16):
+            division = {"seed_chunk": 150, "tile_size": tile_size, "client": client, "quiet": True}
+            result = trace_streamlines(DEM, tmp_path / str(tile_size), **PLACE, **HOW, **division)
+            assert result.attrs["merge_levels"] > 0
+            assert_same_result(result, whole)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("tile_size", [None, 24])
-def test_the_gpu_changes_no_bit(tmp_path, tile_size):
+def test_the_gpu_changes_no_bit(tmp_path):
     options = {"transform": PLACE["transform"], **HOW, **QUIET}  # A CRS would need rasterio.
     on_cpu = trace_streamlines(DEM, tmp_path / "cpu", device="cpu", **options)
-    on_gpu = trace_streamlines(DEM, tmp_path / "gpu", device="gpu", tile_size=tile_size, **options)
-    assert_same_result(on_gpu, on_cpu)
+    for size in (None, 24):
+        on_gpu = trace_streamlines(
+            DEM, tmp_path / str(size), device="gpu", tile_size=size, **options
+        )
+        assert_same_result(on_gpu, on_cpu)
 
 
 def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_path, monkeypatch):
-    dem = hills((1100, 1030))
+    dem = hills((1030, 530))  # three chunks by two
     dem[500:530, 400:600] = np.nan
     options = {"n_seeds": 200, "direction": "down", "n_paths": 3, **QUIET}
     roomy = trace_streamlines(dem, tmp_path / "roomy.zarr", **options)
 
     # Memory is scaled, since Python alone needs more than this DEM does.
-    monkeypatch.setattr(elevation, "FILL_BYTES_PER_CELL", 400)
-    monkeypatch.setattr("gpuflow.jobs.terrain.tracing.FIELD_BYTES_PER_CELL", 250)
+    monkeypatch.setattr("gpukernels.streamlines.heights._FILL_BYTES_PER_CELL", 800)
+    monkeypatch.setattr("gpukernels.streamlines.tracer.FIELD_BYTES_PER_CELL", 500)
     monkeypatch.setattr(tiled, "_ENTRIES_PER_PIECE", 5000)
     options |= {"memory_limit": "800MiB", "seed_chunk": 50}
     plan = trace_streamlines(dem, tmp_path / "tight.zarr", dry_run=True, **options)
     assert "a tile of the field" in plan.host_memory
     assert "gather sums" in plan.stages
+    monkeypatch.setattr(elevation.FillJob, "mapper", None)  # No worker may fill.
     assert_same_result(trace_streamlines(dem, tmp_path / "tight.zarr", **options), roomy)
 
     field = FlowField.from_dem(dem)
@@ -179,22 +184,30 @@ def test_density_masks_and_max_length_from_the_command(tmp_path):
     assert not {"flow_length", "path_deltas"} & set(result)
 
 
-@pytest.mark.parametrize("form", ["list", "npy", "zarr", "csv", "csv of pixels"])
+PIXELS = np.array([(3.25, 17.5), (20, 4), (99, 3), (7, 7)])
+
+
+@pytest.mark.parametrize("form", ["zarr", "csv"])
 def test_the_users_own_seeds(tmp_path, form):
-    pixels = np.array([(3.25, 17.5), (20, 4), (99, 3), (7, 7)])
-    seeds = {"list": on_map(pixels).tolist()}.get(form, tmp_path / f"seeds.{form.split()[0]}")
-    if form == "npy":
-        np.save(seeds, on_map(pixels))
-    elif form == "zarr":
-        zarr.create_array(seeds, data=on_map(pixels), chunks=(3, 2))
-    elif form == "csv":
-        seeds.write_text("name;Y;X\n" + "".join(f"well;{y};{x}\n" for x, y in on_map(pixels)))
-    elif form != "list":
-        np.savetxt(seeds, pixels, delimiter=",", header="col,row", comments="")
+    seeds = tmp_path / f"seeds.{form}"
+    if form == "zarr":
+        zarr.create_array(seeds, data=on_map(PIXELS), chunks=(3, 2))
+    else:
+        np.savetxt(seeds, PIXELS, delimiter=",", header="col,row", comments="")
     options = {"direction": "up", "n_paths": 0, **PLACE, **QUIET}
     with pytest.warns(gpuflow.GpuflowWarning, match="1 of 4 seeds are outside"):
         result = trace_streamlines(DEM, tmp_path / "out.zarr", seeds=seeds, **options)
-    assert_lines_are(result, "up", trace(FIELD, pixels, "up"))
+    assert_lines_are(result, "up", trace(FIELD, PIXELS, "up"))
+
+
+def test_seeds_in_other_forms_are_the_same_points(tmp_path):
+    points, grid = on_map(PIXELS), open_dem(DEM, **PLACE).grid
+    np.save(tmp_path / "seeds.npy", points)
+    (tmp_path / "seeds.csv").write_text(
+        "name;Y;X\n" + "".join(f"well;{y};{x}\n" for x, y in points)
+    )
+    for seeds in (points.tolist(), tmp_path / "seeds.npy", tmp_path / "seeds.csv"):
+        np.testing.assert_array_equal(open_seeds(seeds, grid).frame(), points)
 
 
 def test_other_seeds_are_refused_for_a_finished_result(tmp_path):

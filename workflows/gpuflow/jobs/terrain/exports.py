@@ -42,42 +42,64 @@ def export_streamlines(
     arrays = [arrays] if isinstance(arrays, str) else arrays
     if unknown := [name for name in arrays or () if name not in rasters]:
         raise InputError(f"There is no raster {unknown[0]!r}; choose from {', '.join(rasters)}.")
-    has_lines = result.attrs["workflow"] == "streamlines"
-    offered = [suffix for suffix, kind in _FORMATS.items() if has_lines or kind != "geojson"]
-    suffix = target.suffix or (format and "." + format.lower().lstrip("."))
-    if suffix and suffix not in offered:
-        raise target.unknown_format(*offered, "") if target.suffix else _no_format(format, offered)
-    kind = _FORMATS[suffix] if suffix else "tif" if arrays else None
-    if arrays and kind != "tif":
+    kind = _chosen_kind(result, target, format)
+    if arrays and kind not in (None, "tif"):
         raise InputError("arrays chooses rasters, which only GeoTIFF holds; leave it out.")
 
-    write_rows = partial(_write_lines_table if has_lines else _write_cells_table, result)
-    writers: dict[str, Callable[[Path], None]]
-    if target.suffix:
+    if not target.suffix:
+        writers = _folder_writers(result, arrays or rasters, "tif" if arrays else kind)
+        files = {name: target.file(name) for name in writers}
+        for name, path in files.items():
+            writers[name](path)
+    elif kind == "tif":
         bands = _bands(result, arrays or [_MAIN_RASTER[result.attrs["workflow"]]])
-        writers = {"tif": partial(_write_geotiff, result, bands), "csv": write_rows}
-        writers.get(str(kind), partial(_write_geojson, result))(target.file())
-        return
-    writers = {
+        _write_geotiff(result, bands, target.file())
+    elif kind == "geojson":
+        _write_geojson(result, target.file())
+    elif _has_lines(result):
+        _write_lines_table(result, target.file())
+    else:
+        _write_cells_table(result, target.file())
+
+
+def _has_lines(result: xr.Dataset) -> bool:
+    return bool(result.attrs["workflow"] == "streamlines")
+
+
+def _chosen_kind(result: xr.Dataset, target: Target, format: str | None) -> str | None:
+    """The kind of file that the target's suffix or else `format` asks for, if either does."""
+    offered = {s: kind for s, kind in _FORMATS.items() if kind != "geojson" or _has_lines(result)}
+    if target.suffix:
+        if target.suffix not in offered:
+            raise target.unknown_format(*offered, "")
+        return offered[target.suffix]
+    if not format:
+        return None
+    suffix = "." + format.lower().lstrip(".")
+    if suffix not in offered:
+        names = ", ".join(dict.fromkeys(offered.values()))
+        raise InputError(f"This result cannot be exported as {format}; choose from {names}.")
+    return offered[suffix]
+
+
+def _folder_writers(
+    result: xr.Dataset, rasters: Sequence[str], kind: str | None
+) -> dict[str, Callable[[Path], None]]:
+    """By file name. What cannot be written is left out, unless its `kind` was asked for."""
+    writers: dict[str, Callable[[Path], None]] = {
         f"{name}.tif": partial(_write_geotiff, result, {name: band})
-        for name, band in _bands(result, arrays or rasters).items()
+        for name, band in _bands(result, rasters).items()
     }
     if "path_deltas" in result or kind == "geojson":
         writers["lines.geojson"] = partial(_write_geojson, result)
-    if has_lines:
-        writers["summary.csv"] = partial(
-            write_table, frame=streamline_summary(result).reset_index()
-        )
-    if kind == "csv" or (has_lines and result["length"].size <= _MOST_ROWS):
-        writers["lines.csv" if has_lines else "cells.csv"] = write_rows
-    files = {name: target.file(name) for name in writers if name.endswith(kind or "")}
-    for name, path in files.items():
-        writers[name](path)
-
-
-def _no_format(format: str | None, offered: Sequence[str]) -> InputError:
-    names = ", ".join(dict.fromkeys(_FORMATS[suffix] for suffix in offered))
-    return InputError(f"This result cannot be exported as {format}; choose from {names}.")
+    if _has_lines(result):
+        summary = streamline_summary(result).reset_index()
+        writers["summary.csv"] = partial(write_table, frame=summary)
+        if kind == "csv" or result["length"].size <= _MOST_ROWS:
+            writers["lines.csv"] = partial(_write_lines_table, result)
+    elif kind == "csv":
+        writers["cells.csv"] = partial(_write_cells_table, result)
+    return {name: write for name, write in writers.items() if name.endswith(kind or "")}
 
 
 def _bands(result: xr.Dataset, names: Sequence[str]) -> dict[str, xr.DataArray]:
@@ -93,7 +115,8 @@ def _bands(result: xr.Dataset, names: Sequence[str]) -> dict[str, xr.DataArray]:
 def _write_geotiff(result: xr.Dataset, bands: dict[str, xr.DataArray], path: Path) -> None:
     rasterio, grid = load_rasterio("Writing GeoTIFF"), Grid.of_result(result)
     dtype = np.result_type(np.uint8, *(band.dtype for band in bands.values()))
-    (rows, cols), is_real = grid.shape, dtype.kind == "f"
+    rows, cols = grid.shape
+    is_real = dtype.kind == "f"
     with rasterio.open(
         path,
         "w",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -12,12 +13,17 @@ from gpuflow.io.readers import SourceLike
 from gpuflow.jobs.terrain.elevation import Preparation
 from gpuflow.jobs.terrain.inputs import open_dem, open_mask
 from gpuflow.jobs.terrain.seeds import SeedsJob
-from gpuflow.jobs.terrain.terrain import BandJob, Terrain, raster_output, spans
+from gpuflow.jobs.terrain.terrain import (
+    SPREADING_BYTES_PER_CELL,
+    BandJob,
+    Terrain,
+    raster_output,
+    spans,
+)
 from gpuflow.jobs.terrain.tiled import conduct_tracing
 from gpuflow.jobs.terrain.tracing import Tracing
 from gpuflow.jobs.terrain.workflow import Division, TracingWorkflow
 from gpuflow.runtime import (
-    PENDING,
     Job,
     Output,
     Plan,
@@ -27,6 +33,7 @@ from gpuflow.runtime import (
     flag_attributes,
     run,
 )
+from gpuflow.runtime.api.foresight import foresee
 from gpukernels._checks import positive_number
 from gpukernels.streamlines import Direction, LineStatus, TraceSettings
 
@@ -35,6 +42,10 @@ if TYPE_CHECKING:
 
 _NO_STOPS: dict[Direction, str | None] = {"down": None, "up": None}
 _MASKS: dict[Direction, str] = {"down": "channel", "up": "ridge"}
+# A band of sca and its mask, with their copies in the codecs.
+_MASKING_BYTES_PER_CELL = 24
+# The other three spread bands, the reasons for a status, and the length.
+_JOINING_BYTES_PER_CELL = 24
 
 
 class HillslopeStatus(IntEnum):
@@ -99,9 +110,8 @@ nodata, seed_chunk, tile_size, options
         ridges = threshold if ridge_threshold is None else ridge_threshold
         thresholds = threshold, positive_number("ridge_threshold", ridges)
     dem = open_dem(source, transform=transform, pixel_size=pixel_size, crs=crs, nodata=nodata)
-    preparation = Preparation(
-        dem, None if mask is None else open_mask(mask, dem, "mask"), None, fill
-    )
+    basin = None if mask is None else open_mask(mask, dem, "mask")
+    preparation = Preparation(dem, basin, None, fill)
     return run(HillslopesWorkflow(preparation, how, division, thresholds), out, **options)
 
 
@@ -121,27 +131,37 @@ class HillslopesWorkflow(TracingWorkflow):
         self._thresholds = thresholds
 
     def parameters(self) -> dict[str, Any]:
-        """Also the thresholds."""
         channels, ridges = self._thresholds
         return {"threshold": channels, "ridge_threshold": ridges} | super().parameters()
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """As if every cell were valid."""
-        elevation, terrain = self._preparation.outline(fits)
-        jobs: list[Job] = [elevation]
-
-        def note(job: Job) -> ResultStore:
-            jobs.append(job)
-            return PENDING
-
-        self._measure(terrain, fits, note, note)
-        return jobs
+        elevation, terrain = self._preparation.job(fits), self._preparation.foreseen()
+        return [elevation, *foresee(partial(self._measure, terrain), fits)]
 
     def conduct(self, stages: Stages) -> None:
-        """Run the stages, and summarise."""
-        terrain = self._preparation.conduct(stages)
-        lines, lengths = self._measure(terrain, stages.fits, stages.scratch, stages.compute)
+        self._measure(self._preparation.conduct(stages), stages)
+
+    def _measure(self, terrain: Terrain, stages: Stages) -> None:
+        chunk = self._division.seed_chunk
+        seeding = SeedsJob(terrain, self._how, chunk, self._division.density)
+        seeds = seeding.stored_in(stages.scratch(seeding))
+        tracing = self._tracing(terrain, seeds, _NO_STOPS, stages.fits)
+        _, rasters = conduct_tracing(tracing, stages.scratch)
+        terrain.release()
+        stages.compute(MasksJob(tracing, rasters, self._thresholds))
+
+        if not seeding.one_per_cell:
+            seeding = SeedsJob(terrain, self._how, chunk)
+            seeds = seeding.stored_in(stages.scratch(seeding))
+        tracing = self._tracing(terrain, seeds, _MASKS, stages.fits, sums=False)
+        lines, _ = conduct_tracing(tracing, stages.scratch)
+        terrain.release()
+        lengths = stages.compute(LengthsJob(terrain, lines))
         self._warn_of_pits(stages, lines)
+        self._summarise(terrain, lengths, stages)
+
+    def _summarise(self, terrain: Terrain, lengths: ResultStore, stages: Stages) -> None:
         bands = [lengths.pieces.load(str(band.start)) for band in spans(terrain.grid.shape[0])]
         counts = np.sum([band["counts"] for band in bands], axis=0)
         cells = {status.name.lower(): int(counts[status]) for status in HillslopeStatus}
@@ -153,34 +173,12 @@ class HillslopesWorkflow(TracingWorkflow):
         if not cells["channel"]:
             stages.warn(f"No cell has an sca of {self._thresholds[0]:g}; lower the threshold.")
 
-    def _measure(
-        self,
-        terrain: Terrain,
-        fits: Callable[[Job], bool],
-        scratch: Callable[[Job], ResultStore],
-        compute: Callable[[Job], ResultStore],
-    ) -> tuple[ResultStore, ResultStore]:
-        """Returns the stores of the second lines and of the lengths."""
-        chunk = self._division.seed_chunk
-        seeding = SeedsJob(terrain, self._how, chunk, self._division.density)
-        seeds = seeding.stored_in(scratch(seeding))
-        tracing = self._tracing(terrain, seeds, _NO_STOPS, fits)
-        _, rasters = conduct_tracing(tracing, scratch)
-        terrain.release()
-        compute(MasksJob(tracing, rasters, self._thresholds))
-        if not seeding.one_per_cell:
-            seeding = SeedsJob(terrain, self._how, chunk)
-            seeds = seeding.stored_in(scratch(seeding))
-        lines, _ = conduct_tracing(self._tracing(terrain, seeds, _MASKS, fits, sums=False), scratch)
-        terrain.release()
-        return lines, compute(LengthsJob(terrain, lines))
-
 
 class MasksJob(BandJob):
     """Keeps ``sca``, and marks where it reaches the thresholds."""
 
     name = "channels"
-    bytes_per_cell = 24
+    bytes_per_cell = _MASKING_BYTES_PER_CELL
 
     def __init__(
         self, tracing: Tracing, rasters: ResultStore, thresholds: tuple[float, float]
@@ -190,7 +188,6 @@ class MasksJob(BandJob):
         self._thresholds = dict(zip(_MASKS.values(), thresholds, strict=True))
 
     def outputs(self) -> Sequence[Output]:
-        """``sca``, ``channel`` and ``ridge``."""
         masks = [
             raster_output(name, self.terrain.grid, bool, long_name=f"{way}slope sca >= {least:g}")
             for way, (name, least) in zip(_MASKS, self._thresholds.items(), strict=True)
@@ -198,7 +195,6 @@ class MasksJob(BandJob):
         return [Output.coordinate("direction", np.array(list(_MASKS))), self._sca, *masks]
 
     def fill_band(self, rows: slice, result: ResultStore) -> None:
-        """Write these rows for each direction."""
         for part, (name, threshold) in enumerate(self._thresholds.items()):
             region = (slice(part, part + 1), rows)
             sca = self._rasters.read("sca", region)
@@ -210,14 +206,13 @@ class LengthsJob(BandJob):
     """Joins each cell's two lines. Each band leaves its statistics as a piece."""
 
     name = "hillslope length"
-    bytes_per_cell = 64
+    bytes_per_cell = SPREADING_BYTES_PER_CELL + _JOINING_BYTES_PER_CELL
 
     def __init__(self, terrain: Terrain, lines: ResultStore) -> None:
         super().__init__(terrain)
         self._lines = lines
 
     def outputs(self) -> Sequence[Output]:
-        """The three lengths and the status."""
         grid = self.terrain.grid
         described = {
             "hillslope_length": "length of the flow line through the cell, from divide to channel",
@@ -233,15 +228,14 @@ class LengthsJob(BandJob):
         ]
 
     def fill_band(self, rows: slice, result: ResultStore) -> None:
-        """Write these rows."""
         down, up = (self.spread(self._lines, "length", part, rows) for part in range(2))
         down_end, up_end = (self.spread(self._lines, "status", part, rows) for part in range(2))
+        at_divide = (up_end == LineStatus.STOP_MASK) | (up_end == LineStatus.PEAK)
         reasons = {
             HillslopeStatus.OUTSIDE: np.isnan(down),
             HillslopeStatus.CHANNEL: result.read("channel", (rows,)),
             HillslopeStatus.NO_CHANNEL: down_end != LineStatus.STOP_MASK,
-            HillslopeStatus.NO_DIVIDE: (up_end != LineStatus.STOP_MASK)
-            & (up_end != LineStatus.PEAK),
+            HillslopeStatus.NO_DIVIDE: ~at_divide,
         }
         status = np.select(list(reasons.values()), np.array(list(reasons), np.uint8), np.uint8(0))
         length = np.where(status == HillslopeStatus.CHANNEL, np.float32(np.nan), down + up)

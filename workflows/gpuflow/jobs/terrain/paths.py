@@ -1,6 +1,6 @@
 """Retrace some of the lines, and keep every step of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
@@ -25,13 +25,16 @@ from gpuflow.runtime import (
     Stages,
 )
 from gpukernels.streamlines import Tracer
-from gpukernels.streamlines.seeds import choose
+from gpukernels.streamlines.paths import BYTES_PER_STEP
+from gpukernels.streamlines.seeds import bytes_to_choose, choose
 
 #: The client holds a few numbers for each kept line.
 MOST_PATHS = 20_000_000
 
 _STEPS_PER_PIECE = 1 << 24
 _DELTAS_PER_CHUNK = 1 << 20
+# A whole chunk of seeds is decoded to take some of them.
+_BYTES_PER_SEED_READ = 64
 
 
 class PathsJob(TerrainJob, MapJob):
@@ -55,24 +58,21 @@ class PathsJob(TerrainJob, MapJob):
         self._groups = spans(count, max(1, _STEPS_PER_PIECE // self._most_steps))
         self.n_steps = len(tracing.stops) * len(self._groups)
 
-    def outputs(self) -> Sequence[Output]:
-        """The pieces are all."""
-        return []
-
     def load(self, parts: range, steps: range) -> Load:
-        """Lines."""
         return Load(self._count * len(steps) / len(self._groups), 0)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """The field and one piece."""
         n_lines = self._groups[0].stop
         host, gpu = self._tracing.memory(n_lines, setting, sums=False)
-        paths = 2 * n_lines * self._most_steps
-        host |= {"paths": 2 * paths, "choosing seeds": 64 * self._tracing.seeds.chunk}
-        host["choosing seeds"] += 8 * min(
-            self._tracing.seeds.count + 2 * self._count, 52 * self._count
-        )
-        return Memory(host, gpu and gpu | {"paths": paths})
+        paths = n_lines * self._most_steps * BYTES_PER_STEP
+        host["paths"] = 2 * paths  # as traced, and as saved
+        seeds = self._tracing.seeds
+        reading = seeds.chunk * _BYTES_PER_SEED_READ
+        host["choosing seeds"] = reading + bytes_to_choose(seeds.count, self._count)
+        if setting.backend == "gpu":
+            gpu["paths"] = paths
+        return Memory(host, gpu)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         """Steps come in order, so a task changes direction once at most."""
@@ -109,7 +109,8 @@ class PathsJob(TerrainJob, MapJob):
             Output.of("path_start", ("path", "xy"), start, units=grid.units),
             Output.of("path_offsets", ("direction", "path_bound"), offsets),
         )
-        shape, chunks = (int(ends[-1]), 2), (min(int(ends[-1]), _DELTAS_PER_CHUNK), 2)
+        n_deltas = int(ends[-1])
+        shape, chunks = (n_deltas, 2), (min(n_deltas, _DELTAS_PER_CHUNK), 2)
         attrs = {"long_name": "each step along columns and rows, in 1/128 pixel"}
         deltas = Output("path_deltas", ("path_step", "xy"), shape, "int8", chunks, attrs)
         stages.compute(Concatenation(self.source, pieces, lengths, [deltas]))

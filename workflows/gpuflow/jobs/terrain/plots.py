@@ -151,7 +151,8 @@ def _draw_lines(axes: Axes, result: xr.Dataset, directions: list[str]) -> None:
         drawn = LineCollection(lines, colors=_LINE_COLOURS[direction], linewidths=width)
         axes.add_collection(drawn, autolim=False)
     _add_legend(axes, {f"{name}slope": _LINE_COLOURS[name] for name in directions})
-    axes.set_title(f"The lines of {len(lines):,} seed{'s' * (len(lines) > 1)}")
+    seeds = "seeds" if len(lines) > 1 else "seed"
+    axes.set_title(f"The lines of {len(lines):,} {seeds}")
 
 
 def _add_legend(axes: Axes, colours: dict[str, str]) -> None:

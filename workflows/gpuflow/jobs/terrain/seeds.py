@@ -20,16 +20,20 @@ from gpuflow.jobs.terrain.terrain import CHUNK, Terrain, TerrainJob, spans
 from gpuflow.runtime import Context, Load, MapJob, Memory, Output, ResultStore, Setting
 from gpukernels._arithmetic import ceil_div
 from gpukernels.streamlines import TraceSettings
-from gpukernels.streamlines.seeds import choose, offsets_in_cell
+from gpukernels.streamlines.seeds import bytes_to_choose, choose, offsets_in_cell
 
 MOST_SEEDS_PER_CHUNK = 1 << 22
 #: Enough steps to share among a few workers.
 STEPS_WANTED = 16
 
-_SHORTEST_CHUNK, _LONGEST_CHUNK, _MOST_CHUNKS = 1 << 8, 1 << 18, 1 << 16
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 1 << 8, 1 << 18
+_MOST_CHUNKS = 1 << 16
 _LINE_STEPS_PER_CHUNK = 2e8
 _SEEDS_PER_STEP = 1 << 19
+# Its number, cell and place, in pixels and on the map, and its copies in the codecs.
 _BYTES_PER_SEED_MADE = 128
+# The heights and their mask, and the numbers of the valid cells.
+_BYTES_PER_CELL_SEARCHED = 20
 
 
 def open_seeds(seeds: Any, grid: Grid) -> Source:
@@ -109,9 +113,8 @@ class SeedsJob(TerrainJob, MapJob):
         self.given, self._density, self._rng_seed = given, density, how.rng_seed
         self._offered = terrain.n_valid * density**2 if given is None else given.shape[1]
         self.count = min(self._offered, n_seeds or self._offered)
-        self._chunk = min(
-            chunk or _default_chunk(self.count, terrain.steps_per_line(how)), self.count
-        )
+        chunk = chunk or _default_chunk(self.count, terrain.steps_per_line(how))
+        self._chunk = min(chunk, self.count)
         self._step = self._chunk * max(1, _SEEDS_PER_STEP // self._chunk)
         self.n_steps = ceil_div(self.count, self._step)
 
@@ -125,23 +128,21 @@ class SeedsJob(TerrainJob, MapJob):
         return Seeds(store, self.count, self._chunk)
 
     def outputs(self) -> Sequence[Output]:
-        """The seeds."""
         attrs = {"long_name": "where each line starts", "units": self.terrain.grid.units}
         seeds = Output("seeds", ("seed", "xy"), (self.count, 2), "float64", (self._chunk, 2), attrs)
         return [seeds, Output.coordinate("xy", np.array(["x", "y"]))]
 
     def load(self, parts: range, steps: range) -> Load:
-        """Seeds."""
-        return Load(len(range(self.count)[steps.start * self._step : steps.stop * self._step]), 0)
+        return Load(len(range(self.count)[self._span(steps)]), 0)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """A step of seeds, and the band that they lie in."""
         needs = {
             "seeds": min(max(self._step, _SEEDS_PER_STEP), self._offered) * _BYTES_PER_SEED_MADE,
-            "a band of rows": self.terrain.band_bytes(20),
+            "a band of rows": self.terrain.band_bytes(_BYTES_PER_CELL_SEARCHED),
         }
-        if self.count < self._offered:  # NumPy shuffles them all to choose over a fiftieth.
-            needs["choosing seeds"] = 8 * min(self._offered + 2 * self.count, 52 * self.count)
+        if self.count < self._offered:
+            needs["choosing seeds"] = bytes_to_choose(self._offered, self.count)
         return Memory(needs)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
@@ -149,7 +150,7 @@ class SeedsJob(TerrainJob, MapJob):
         valid_cells = lru_cache(1)(self._valid_cells)  # On a wide DEM many steps share a band.
 
         def make(steps: range, batch: None) -> None:
-            span = slice(steps.start * self._step, min(steps.stop * self._step, self.count))
+            span = self._span(steps)
             is_subset = self.count < self._offered
             numbers = self._chosen[span] if is_subset else np.arange(span.start, span.stop)
             if self.given is None:
@@ -159,6 +160,9 @@ class SeedsJob(TerrainJob, MapJob):
             context.result.write("seeds", (span,), points)
 
         return make
+
+    def _span(self, steps: range) -> slice:
+        return slice(steps.start * self._step, min(steps.stop * self._step, self.count))
 
     @cached_property
     def _chosen(self) -> NDArray[np.int64]:
@@ -188,9 +192,8 @@ class SeedsJob(TerrainJob, MapJob):
 
 def _default_chunk(count: int, steps_per_line: float) -> int:
     """A power of two: a few seconds on one core, unless that makes too few chunks or too many."""
-    size = max(
-        min(count / STEPS_WANTED, _LINE_STEPS_PER_CHUNK / steps_per_line), count / _MOST_CHUNKS
-    )
+    wanted = min(count / STEPS_WANTED, _LINE_STEPS_PER_CHUNK / steps_per_line)
+    size = max(wanted, count / _MOST_CHUNKS)
     return min(max(1 << int(size).bit_length(), _SHORTEST_CHUNK), _LONGEST_CHUNK)
 
 

@@ -27,7 +27,9 @@ def tally(lines: Lines | None, pixel: float) -> dict[str, NDArray[Any]]:
     moving = lines.steps > 0
     length, steps = lines.length[moving], lines.steps[moving]
     statistics["moving"] += len(steps)
-    for i, values in enumerate((length, steps, length / steps) if len(steps) else ()):
+    if not len(steps):
+        return statistics
+    for i, values in enumerate((length, steps, length / steps)):
         statistics["least"][i], statistics["most"][i] = values.min(), values.max()
         whole = np.rint(values / _units(pixel)[i]).astype(np.int64)
         statistics["totals"][i] = (whole >> _WORD).sum(), (whole & (1 << _WORD) - 1).sum()

@@ -12,7 +12,7 @@ from gpuflow.jobs.terrain.inputs import open_dem, open_mask
 from gpuflow.jobs.terrain.paths import MOST_PATHS, PathsJob
 from gpuflow.jobs.terrain.seeds import SeedsJob, open_seeds
 from gpuflow.jobs.terrain.statistics import measures, status_counts
-from gpuflow.jobs.terrain.terrain import BandJob, Terrain, raster_output
+from gpuflow.jobs.terrain.terrain import SPREADING_BYTES_PER_CELL, BandJob, Terrain, raster_output
 from gpuflow.jobs.terrain.tiled import conduct_tracing, outline_tracing
 from gpuflow.jobs.terrain.tracing import Tracing
 from gpuflow.jobs.terrain.workflow import Division, TracingWorkflow
@@ -120,11 +120,8 @@ def trace_streamlines(
     stops = None if stop_mask is None else open_mask(stop_mask, dem, "stop mask")
     given = None if seeds is None else open_seeds(seeds, dem.grid)
     preparation = Preparation(dem, basin, stops, fill)
-    return run(
-        StreamlinesWorkflow(preparation, how, division, direction, given, n_seeds, kept),
-        out,
-        **options,
-    )
+    workflow = StreamlinesWorkflow(preparation, how, division, direction, given, n_seeds, kept)
+    return run(workflow, out, **options)
 
 
 class StreamlinesWorkflow(TracingWorkflow):
@@ -149,18 +146,17 @@ class StreamlinesWorkflow(TracingWorkflow):
         self._stops = dict.fromkeys(_DIRECTIONS[direction], stop)
 
     def parameters(self) -> dict[str, Any]:
-        """Also which lines are traced and kept."""
         n_paths = "all" if self._n_paths is None else self._n_paths
         ours = {"direction": self._direction, "n_seeds": self._n_seeds, "n_paths": n_paths}
         return ours | super().parameters()
 
     def other_sources(self) -> Mapping[str, Source]:
-        """The masks and the user's seeds."""
-        return {**super().other_sources(), **({"seeds": self._given} if self._given else {})}
+        masks = super().other_sources()
+        return masks if self._given is None else {**masks, "seeds": self._given}
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """As if every cell were valid."""
-        elevation, terrain = self._preparation.outline(fits)
+        elevation, terrain = self._preparation.job(fits), self._preparation.foreseen()
         seeding = self._seeding(terrain)
         tracing = self._tracing(terrain, seeding.stored_in(PENDING), self._stops, fits)
         jobs = [elevation, seeding, *outline_tracing(tracing)]
@@ -172,7 +168,6 @@ class StreamlinesWorkflow(TracingWorkflow):
         return jobs
 
     def conduct(self, stages: Stages) -> None:
-        """Run the stages, and summarise."""
         terrain = self._preparation.conduct(stages)
         seeding = self._seeding(terrain)
         if (kept := self._kept(seeding)) > MOST_PATHS:
@@ -196,7 +191,8 @@ class StreamlinesWorkflow(TracingWorkflow):
 
     def _summarise(self, stages: Stages, tracing: Tracing, lines: ResultStore) -> int:
         """Returns the steps of the longest line."""
-        pixel, rows, endings = max(tracing.terrain.grid.pixel_sides), [], []
+        pixel = max(tracing.terrain.grid.pixel_sides)
+        rows, endings = [], []
         for direction in tracing.directions:
             statistics = lines.pieces.load(direction)
             rows += [{"direction": direction} | row for row in measures(statistics, pixel)]
@@ -216,20 +212,19 @@ class FlowLengthJob(BandJob):
     """Puts the length of each cell's own line on the map."""
 
     name = "flow length"
-    bytes_per_cell = 40
+    bytes_per_cell = SPREADING_BYTES_PER_CELL
 
     def __init__(self, tracing: Tracing, lines: ResultStore) -> None:
         super().__init__(tracing.terrain)
-        self._lines, self._n_directions = lines, len(tracing.stops)
+        self._lines = lines
+        self._n_directions = len(tracing.stops)
 
     def outputs(self) -> Sequence[Output]:
-        """``flow_length``."""
-        grid, described = self.terrain.grid, "length of the line from the cell's centre"
-        attrs = {"long_name": described, "units": grid.units}
+        grid = self.terrain.grid
+        attrs = {"long_name": "length of the line from the cell's centre", "units": grid.units}
         return [raster_output("flow_length", grid, "float32", self._n_directions, **attrs)]
 
     def fill_band(self, rows: slice, result: ResultStore) -> None:
-        """Write these rows for each direction."""
         for part in range(self._n_directions):
             band = self.spread(self._lines, "length", part, rows)
             result.write("flow_length", (slice(part, part + 1), rows), band[None])

@@ -17,6 +17,8 @@ from gpukernels.streamlines import FlowField, LazyField, TraceSettings
 
 #: The side of a chunk of every raster. A *band* is one row of chunks.
 CHUNK = 512
+#: For `BandJob.spread` and the writing of its band: heights, mask, values, and their copies.
+SPREADING_BYTES_PER_CELL = 40
 
 
 def spans(length: int, size: int = CHUNK) -> list[slice]:
@@ -114,7 +116,13 @@ class TerrainJob(Job):
 
 
 class BandJob(TerrainJob, MapJob):
-    """A later stage that makes rasters a band at a time."""
+    """A later stage that makes rasters a band at a time.
+
+    Attributes
+    ----------
+    bytes_per_cell
+        The most that `fill_band` holds for each cell of a band.
+    """
 
     item = "bands"
     uses_gpu = False
@@ -126,11 +134,9 @@ class BandJob(TerrainJob, MapJob):
         self.n_steps = len(self._bands)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """One band."""
         return Memory({"a band of rows": self.terrain.band_bytes(self.bytes_per_cell)})
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        """Each step is a band."""
         return lambda steps, _: self.fill_band(self._bands[steps.start], context.result)
 
     @abstractmethod

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from gpuflow.jobs.terrain.seeds import MOST_SEEDS_PER_CHUNK, STEPS_WANTED
 from gpuflow.jobs.terrain.terrain import CHUNK, TerrainJob, spans
 from gpuflow.jobs.terrain.tracing import (
-    RASTER_BYTES_PER_CELL,
-    SUMS_BYTES_PER_CELL,
+    WRITING_BYTES_PER_CELL,
     LineWriter,
     TraceJob,
     Tracing,
@@ -37,12 +36,15 @@ from gpuflow.runtime import (
 )
 from gpukernels.device import Backend
 from gpukernels.streamlines.layout import LARGEST_WINDOW
+from gpukernels.streamlines.lines import SUMS_BYTES_PER_CELL
 
 _TILE_SIZES = (8192, 4096, 2048, 1024, 512, 256)
 _CELLS_PER_SEED = 16
 # A row of a piece: a cell's number within its chunk, and its two sums.
 _ENTRY_BYTES = 24
 _ENTRIES_PER_PIECE = 1 << 20
+# Entries are collected, joined and written; and later read and made an array.
+_COPIES_TO_SAVE, _COPIES_TO_LOAD = 3, 2
 
 
 def fitted(tracing: Tracing, fits: Callable[[Job], bool]) -> Tracing:
@@ -65,7 +67,7 @@ def _in_tiles(tracing: Tracing, size: int) -> Tracing:
 
 def trace_job(tracing: Tracing) -> TraceJob:
     """The job that traces."""
-    return (TiledTraceJob if tracing.tile_size and tracing.sums else TraceJob)(tracing)
+    return TiledTraceJob(tracing) if tracing.tile_size and tracing.sums else TraceJob(tracing)
 
 
 def outline_tracing(tracing: Tracing) -> list[Job]:
@@ -80,7 +82,8 @@ def conduct_tracing(
     """Run the stages with `run`. Returns the stores of the lines and of the rasters."""
     job = trace_job(tracing)
     lines = run(job)
-    return lines, run(GatherJob(tracing, lines)) if isinstance(job, TiledTraceJob) else lines
+    rasters = run(GatherJob(tracing, lines)) if isinstance(job, TiledTraceJob) else lines
+    return lines, rasters
 
 
 class TiledTraceJob(TraceJob):
@@ -93,15 +96,13 @@ class TiledTraceJob(TraceJob):
     def memory(self, parts: range, setting: Setting) -> Memory:
         """Also the piece that is being collected."""
         needs = super().memory(parts, setting)
-        piece = 3 * (_ENTRIES_PER_PIECE + CHUNK**2) * _ENTRY_BYTES
+        piece = _COPIES_TO_SAVE * (_ENTRIES_PER_PIECE + CHUNK**2) * _ENTRY_BYTES
         return replace(needs, host={**needs.host, "sums to save": piece})
 
     def start(self, parts: range, context: Context) -> Accumulator:
-        """No lines yet."""
         return _SpillingWriter(self.tracing, parts.start, context)
 
     def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
-        """Indexes are joined."""
         index = np.concatenate([earlier["index"], later["index"]])
         return {**super().merge(earlier, later), "index": index}
 
@@ -157,35 +158,41 @@ class GatherJob(TerrainJob, MapJob):
         super().__init__(tracing.terrain)
         self._tracing, self._pieces = tracing, traced.pieces
         self._rows, self._cols = map(spans, tracing.terrain.grid.shape)
-        self.n_steps = len(tracing.stops) * len(self._rows) * len(self._cols)
+        self._n_chunks = len(self._rows) * len(self._cols)
+        self.n_steps = len(tracing.stops) * self._n_chunks
 
     def outputs(self) -> Sequence[Output]:
-        """The rasters."""
         return self._tracing.raster_outputs()
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """A chunk and a piece."""
-        chunk = CHUNK**2 * (SUMS_BYTES_PER_CELL + RASTER_BYTES_PER_CELL)
-        return Memory({"a chunk": chunk, "a piece": 2 * _ENTRIES_PER_PIECE * _ENTRY_BYTES})
+        chunk = CHUNK**2 * (SUMS_BYTES_PER_CELL + WRITING_BYTES_PER_CELL)
+        piece = _COPIES_TO_LOAD * _ENTRIES_PER_PIECE * _ENTRY_BYTES
+        return Memory({"a chunk": chunk, "a piece": piece})
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         """Each step reads just its own arrays of the pieces."""
         indexes = [self._pieces.load(direction)["index"] for direction in self._tracing.directions]
 
         def gather(steps: range, batch: None) -> None:
-            part, chunk = divmod(steps.start, len(self._rows) * len(self._cols))
-            sums, key = np.zeros((CHUNK * CHUNK, 2), np.uint64), str(chunk)
-            for step, piece, _ in indexes[part][indexes[part][:, 2] == chunk]:
-                entries = self._pieces.load(_piece_name(part, step, piece), key.__eq__)[key]
-                for column in range(2):
-                    np.add.at(sums[:, column], entries[:, 0], entries[:, 1 + column])
-            rows, cols = self._rows[chunk // len(self._cols)], self._cols[chunk % len(self._cols)]
-            block = sums.reshape(CHUNK, CHUNK, 2)[
-                : rows.stop - rows.start, : cols.stop - cols.start
-            ]
-            self._tracing.write_rasters(context.result, part, (rows, cols), block)
+            part, chunk = divmod(steps.start, self._n_chunks)
+            sums = self._add_up(part, chunk, indexes[part])
+            down, across = divmod(chunk, len(self._cols))
+            rows, cols = self._rows[down], self._cols[across]
+            on_raster = sums[: rows.stop - rows.start, : cols.stop - cols.start]
+            self._tracing.write_rasters(context.result, part, (rows, cols), on_raster)
 
         return gather
+
+    def _add_up(self, part: int, chunk: int, index: NDArray[np.int64]) -> NDArray[np.uint64]:
+        name = str(chunk)
+        sums = np.zeros((CHUNK * CHUNK, 2), np.uint64)
+        steps, pieces, chunks = index.T
+        for step, piece in zip(steps[chunks == chunk], pieces[chunks == chunk], strict=True):
+            entries = self._pieces.load(_piece_name(part, step, piece), name.__eq__)[name]
+            cells, lengths, moments = entries.T
+            np.add.at(sums[:, 0], cells, lengths)
+            np.add.at(sums[:, 1], cells, moments)
+        return sums.reshape(CHUNK, CHUNK, 2)
 
 
 def _piece_name(part: int, step: int, piece: int) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -26,20 +25,18 @@ from gpuflow.runtime import (
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 from gpukernels.streamlines import Direction, LineStatus, Tracer, TraceSettings
-from gpukernels.streamlines.field import BUILDING_BYTES_PER_CELL, FIELD_BYTES_PER_CELL
-from gpukernels.streamlines.layout import HALO
-from gpukernels.streamlines.lines import BYTES_PER_SEED, rasters_from_sums
-from gpukernels.streamlines.tracer import SumsSink
+from gpukernels.streamlines.lines import RASTERS_BYTES_PER_CELL, rasters_from_sums
+from gpukernels.streamlines.tracer import SumsSink, memory_needed, sums_bytes
 
-SUMS_BYTES_PER_CELL = 16
-#: Turning sums into the two rasters, and encoding those.
-RASTER_BYTES_PER_CELL = 56
+#: Turning sums into the two rasters, and then the heights that mask those and their encoding.
+WRITING_BYTES_PER_CELL = RASTERS_BYTES_PER_CELL + 24
 
 _STEPS_PER_CPU_SECOND = 80e6
 _STEPS_PER_BATCH = {"cpu": 2e8, "gpu": 1e10}
 _MOST_SEEDS_PER_BATCH = {"cpu": 1 << 18, "gpu": 1 << 22}
 # Besides the kernels' share: two batches of seeds, the results in map units, and their encoding.
-_HOST_BYTES_PER_SEED = BYTES_PER_SEED + 160
+_BYTES_PER_SEED_HELD = 160
+_BYTES_PER_SEED_STORED = 16
 _GPU_MEMORY_SHARE = 0.5
 
 
@@ -74,11 +71,6 @@ class Tracing:
         """The seeds share the valid area equally."""
         return self.terrain.n_valid / self.seeds.count * self.terrain.grid.cell_area
 
-    @property
-    def window_cells(self) -> int:
-        """The cells of the field that are held at once."""
-        return prod(min(n, self.tile_size or n) + 2 * HALO + 2 for n in self.terrain.grid.shape)
-
     def parameters(self) -> dict[str, Any]:
         """What tells one tracing stage from another."""
         return asdict(self.options) | {"stops": dict(self.stops), "tile_size": self.tile_size}
@@ -98,20 +90,20 @@ class Tracing:
         )
         return context.resources.enter_context(tracer)
 
-    def memory(self, n_seeds: int, setting: Setting, sums: bool) -> tuple[dict[str, int], ...]:
-        """What a tracer takes, on the host and on the GPU."""
-        field = "a tile of the field" if self.tile_size else "the field"
-        copies = int(sums) * (setting.threads if setting.backend == "cpu" else 1)
-        host = {
-            field: self.window_cells * (FIELD_BYTES_PER_CELL + BUILDING_BYTES_PER_CELL),
-            "sums": self.window_cells * SUMS_BYTES_PER_CELL * copies,
-            "lines": n_seeds * _HOST_BYTES_PER_SEED * (2 if self.tile_size else 1),
-        }
-        host = {purpose: size for purpose, size in host.items() if size}
-        if setting.backend == "cpu":
-            return host, {}
-        on_gpu = self.window_cells * (FIELD_BYTES_PER_CELL + SUMS_BYTES_PER_CELL * copies)
-        return host, {field: on_gpu, "lines": n_seeds * BYTES_PER_SEED}
+    def memory(
+        self, n_seeds: int, setting: Setting, sums: bool
+    ) -> tuple[dict[str, int], dict[str, int]]:
+        """What a tracer and a batch of its seeds take, on the host and on the GPU."""
+        host, gpu = memory_needed(
+            self.terrain.grid.shape,
+            n_seeds,
+            sums=sums,
+            tile_size=self.tile_size,
+            backend=setting.backend,
+            threads=setting.threads,
+        )
+        host["lines"] += n_seeds * _BYTES_PER_SEED_HELD * (2 if self.tile_size else 1)
+        return host, gpu
 
     def raster_outputs(self) -> list[Output]:
         """``sca`` and ``mean_length``."""
@@ -149,18 +141,17 @@ class TraceJob(TerrainJob):
         self.tracing = tracing
 
     def parameters(self) -> dict[str, Any]:
-        """How lines are traced."""
         return self.tracing.parameters()
 
     def cpu_seconds(self) -> float:
-        """The work is in the steps."""
         lines = self.tracing.seeds.count * len(self.tracing.stops)
         return lines * self.terrain.steps_per_line(self.tracing.options) / _STEPS_PER_CPU_SECOND
 
     def outputs(self) -> Sequence[Output]:
         """The lines, and the rasters if this stage makes them."""
-        seeds, n, units = self.tracing.seeds, len(self.tracing.stops), self.terrain.grid.units
-        return [
+        seeds, units = self.tracing.seeds, self.terrain.grid.units
+        n = len(self.tracing.directions)
+        outputs = [
             Output.coordinate("direction", np.array(self.tracing.directions)),
             seeds.output("length", "float64", n, long_name="planar length", units=units),
             seeds.output("steps", "uint32", n, long_name="steps taken"),
@@ -168,8 +159,8 @@ class TraceJob(TerrainJob):
             seeds.output(
                 "status", "uint8", n, long_name="why it ends", **flag_attributes(LineStatus)
             ),
-            *(self.tracing.raster_outputs() if self._merges_sums else ()),
         ]
+        return outputs + self.tracing.raster_outputs() if self._merges_sums else outputs
 
     def units(self) -> Units:
         """Each direction, for each chunk of seeds."""
@@ -177,9 +168,9 @@ class TraceJob(TerrainJob):
         return Units(groups, ceil_div(self.tracing.seeds.count, self.tracing.seeds.per_step))
 
     def load(self, parts: range, steps: range) -> Load:
-        """Seeds."""
         span = self.tracing.seeds.span(steps)
-        return Load(span.stop - span.start, 16 * (span.stop - span.start))
+        n_seeds = span.stop - span.start
+        return Load(n_seeds, n_seeds * _BYTES_PER_SEED_STORED)
 
     def batch_steps(self, parts: range, backend: Backend) -> int:
         """A few seconds of work."""
@@ -192,8 +183,8 @@ class TraceJob(TerrainJob):
         host, gpu = self.tracing.memory(n_seeds, setting, self.tracing.sums)
         if not self._merges_sums:
             return Memory(host, gpu)
-        host["writing rasters"] = self.terrain.band_bytes(RASTER_BYTES_PER_CELL)
-        return Memory(host, gpu, self.tracing.window_cells * SUMS_BYTES_PER_CELL)
+        host["writing rasters"] = self.terrain.band_bytes(WRITING_BYTES_PER_CELL)
+        return Memory(host, gpu, sums_bytes(self.terrain.grid.shape))
 
     def reader(self, parts: range, context: Context) -> Callable[[range], NDArray[np.float64]]:
         """Seeds, as columns and rows."""
@@ -201,7 +192,6 @@ class TraceJob(TerrainJob):
         return lambda steps: grid.to_pixels(seeds.store.read("seeds", (seeds.span(steps),)))
 
     def start(self, parts: range, context: Context) -> Accumulator:
-        """No lines yet."""
         return LineWriter(self.tracing, parts.start, context, self.tracing.sums)
 
     def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
@@ -211,9 +201,11 @@ class TraceJob(TerrainJob):
 
     def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
         """The rasters; and the rest as a piece, named by the direction."""
-        rows, cols = self.terrain.grid.shape
-        for band in spans(rows) if self._merges_sums else ():
-            self.tracing.write_rasters(result, part, (band, slice(0, cols)), arrays["sums"][band])
+        if self._merges_sums:
+            rows, cols = self.terrain.grid.shape
+            for band in spans(rows):
+                block = band, slice(0, cols)
+                self.tracing.write_rasters(result, part, block, arrays["sums"][band])
         rest = {name: values for name, values in arrays.items() if name != "sums"}
         result.pieces.save(self.tracing.directions[part], rest)
 
@@ -229,7 +221,8 @@ class LineWriter:
         self, tracing: Tracing, part: int, context: Context, sums: bool | SumsSink
     ) -> None:
         self._tracing, self._part, self._result = tracing, part, context.result
-        self._tracer, self._keeps_sums = tracing.tracer(part, context, sums), sums is True
+        self._tracer = tracing.tracer(part, context, sums)
+        self._keeps_sums = sums is True
         self._pixel = max(tracing.terrain.grid.pixel_sides)
         self._statistics = tally(None, self._pixel)
 

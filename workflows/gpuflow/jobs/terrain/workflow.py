@@ -58,7 +58,6 @@ class TracingWorkflow(Workflow):
         }
 
     def other_sources(self) -> Mapping[str, Source]:
-        """The masks."""
         return self._preparation.masks
 
     def _tracing(
@@ -69,9 +68,8 @@ class TracingWorkflow(Workflow):
         fits: Callable[[Job], bool],
         sums: bool = True,
     ) -> Tracing:
-        return fitted(
-            Tracing(terrain, seeds, stops, self._how, sums, self._division.tile_size), fits
-        )
+        asked = Tracing(terrain, seeds, stops, self._how, sums, self._division.tile_size)
+        return fitted(asked, fits)
 
     def _warn_of_pits(self, stages: Stages, lines: ResultStore) -> None:
         if pits := status_counts(lines.pieces.load("down"))["pit"]:

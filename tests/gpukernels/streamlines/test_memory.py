@@ -1,0 +1,87 @@
+"""What the kernels say that they need, against what they allocate."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from gpukernels.streamlines import LazyField, Tracer, TraceSettings, fill_depressions, trace
+from gpukernels.streamlines.heights import bytes_to_fill, fill_within_rim, rimmed_raster
+from gpukernels.streamlines.lines import RASTERS_BYTES_PER_CELL, rasters_from_sums
+from gpukernels.streamlines.seeds import bytes_to_choose, choose
+from gpukernels.streamlines.tracer import memory_needed
+from tests.gpukernels.streamlines.reference import hills
+
+DEM = hills((300, 400)).astype(np.float32)
+FIELD = LazyField(DEM.shape, 1, lambda rows, cols: DEM[rows, cols])
+SHORT = TraceSettings(max_length=2)
+# Python's own objects are in no estimate.
+OBJECTS = 16 << 10
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled():
+    fill_depressions(DEM[:5, :5])
+    trace(FIELD.load(), [(1, 1)], device="cpu")
+
+
+def peak_of(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1] - OBJECTS
+    finally:
+        tracemalloc.stop()
+
+
+def random_seeds(count):
+    return np.random.default_rng(0).uniform(0, DEM.shape[::-1], (count, 2)) - 0.5
+
+
+def test_filling():
+    def fill():
+        rimmed = rimmed_raster(DEM.shape)
+        rimmed[1:-1, 1:-1] = DEM
+        fill_within_rim(rimmed)
+
+    assert 1 <= bytes_to_fill(DEM.shape) / peak_of(fill) < 1.1
+
+
+@pytest.mark.parametrize("count", [20_000, 20_001, 900_000], ids=["few", "shuffled", "most"])
+def test_choosing(count):
+    assert peak_of(lambda: choose(10**6, count, 1)) <= bytes_to_choose(10**6, count)
+
+
+def test_making_rasters():
+    sums, inside = np.ones((*DEM.shape, 2), np.uint64), np.ones(DEM.shape, bool)
+    peak = peak_of(lambda: rasters_from_sums(sums, inside, (1, 1), 1))
+    assert 1 <= RASTERS_BYTES_PER_CELL * DEM.size / peak < 1.5
+
+
+@pytest.mark.parametrize("n_seeds", [100, 50_000])
+@pytest.mark.parametrize("tile_size", [None, 280])
+def test_tracing_on_the_cpu(tile_size, n_seeds):
+    seeds, how = random_seeds(n_seeds), {"tile_size": tile_size, "threads": 1}
+
+    def work():
+        sums = (lambda row, col, sums: None) if tile_size else True
+        with Tracer(FIELD, SHORT, sums=sums, device="cpu", **how) as tracer:
+            tracer.trace(seeds)
+
+    needed = memory_needed(DEM.shape, n_seeds, sums=True, backend="cpu", **how)
+    assert 1 <= sum(needed.host.values()) / peak_of(work) < 2.5
+    assert not needed.gpu
+
+
+@pytest.mark.cuda
+@pytest.mark.emulator
+def test_tracing_on_the_gpu():
+    from gpu_emulator import memory
+
+    gc.collect()  # An earlier test's arrays must not be freed during this one.
+    before, held = memory.bytes_used[0], []
+    with Tracer(FIELD, SHORT, device="gpu") as tracer:
+        tracer.trace(random_seeds(1000), progress=lambda _: held.append(memory.bytes_used[0]))
+    needed = memory_needed(DEM.shape, 1000, sums=True, tile_size=None, backend="gpu", threads=1)
+    assert 1 <= sum(needed.gpu.values()) / (max(held) - before) < 1.1
