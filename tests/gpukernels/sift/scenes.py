@@ -3,14 +3,25 @@
 from functools import cache
 
 import numpy as np
-import skimage.data
 from scipy import ndimage
 
 
 @cache
 def photograph(name="camera"):
+    import skimage.data  # here, since a GPU host may lack it
+
     image = getattr(skimage.data, name)().astype(float)
     return image @ [0.299, 0.587, 0.114] if image.ndim == 3 else image
+
+
+@cache
+def portrait():
+    """The photograph that matplotlib ships, for CUDA tests: every GPU host has that one."""
+    from matplotlib.cbook import get_sample_data
+    from matplotlib.image import imread
+
+    with get_sample_data("grace_hopper.jpg") as file:
+        return imread(file) @ [0.299, 0.587, 0.114]
 
 
 def texture(shape, seed=0, sigma=2.0):

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from gpukernels.sift import KEYPOINT, SiftPlan, from_opencv, match, transform_points
 from tests.gpukernels.sift import reference
 from tests.gpukernels.sift.reference import assert_alike
-from tests.gpukernels.sift.scenes import photograph, texture, with_hot_pixels
+from tests.gpukernels.sift.scenes import photograph, portrait, texture, with_hot_pixels
 
 SMALL = texture((37, 45))
 one_order = pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
@@ -27,7 +27,7 @@ def detect_small(image, device="cpu", **options):
 @cache
 def crop_and_answer(upsample):
     """Doubled, it has nine tiles, partial ones included, and so takes both blurring kernels."""
-    image = photograph()[120:161, 215:282] if upsample else photograph()[80:155, 190:291]
+    image = portrait()[170:211, 200:267] if upsample else portrait()[150:225, 190:291]
     return image.astype(np.uint8), reference.keypoints(image.astype(np.uint8), upsample, upsample)
 
 
@@ -41,7 +41,7 @@ def test_keypoints_are_those_of_the_plain_formulas(device, upsample):
 
 @pytest.mark.cuda
 def test_cuda_finds_the_cpus_keypoints():
-    image = with_hot_pixels(200 * photograph("gravel")[:150, :140], count=5)
+    image = with_hot_pixels(200.0 * texture((110, 100)), count=5)
     expected = detect_small(image)
     assert len(expected) > 100
     for block in (None, 32):  # One warp numbers these keypoints in several rounds.
@@ -49,7 +49,8 @@ def test_cuda_finds_the_cpus_keypoints():
 
 
 def test_opencvs_keypoints_are_found():
-    cv2 = pytest.importorskip("cv2")
+    import cv2
+
     # OpenCV mirrors the borders differently, so a few keypoints there move.
     image = photograph("gravel")[:256, :256].astype(np.uint8)
     sift = cv2.SIFT_create(enable_precise_upscale=True)

@@ -157,7 +157,9 @@ def test_jitter_has_the_spread_that_it_is_given(device):
 
 
 def test_every_line_on_real_lidar_reaches_the_edge(sample_data):
-    with pytest.importorskip("rasterio").open(sample_data("streamlines/gabilan_1m.tif")) as file:
+    import rasterio
+
+    with rasterio.open(sample_data("streamlines/gabilan_1m.tif")) as file:
         field = FlowField.from_dem(file.read(1))
     assert field.cells_raised / 791_139 == pytest.approx(0.0022, abs=0.00005)
     assert field.largest_rise == pytest.approx(1.26, abs=0.005)
