@@ -1,5 +1,7 @@
 """The rounds of bridges against a plain loop, on made-up registrations."""
 
+from functools import cache
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from gpukernels.sift.chaining import follow_chain
 from tests.gpukernels.sift.scenes import motion
 
 
+@cache
 def pose(frame):
     return motion((50, 50), 7 * frame, (frame, frame**2 % 5))
 

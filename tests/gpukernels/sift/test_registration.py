@@ -1,7 +1,5 @@
 """Known motion is recovered: by features, by patterns of beads, and with the polish."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 
@@ -19,7 +17,6 @@ from tests.gpukernels.sift.scenes import (
 SHAPE = (384, 384)
 
 
-@cache
 def known_motions(degrees):
     """Twelve pairs of photographs with noise of sigma 2, and the matrix of each."""
     random, pairs = np.random.default_rng(degrees), []
@@ -30,27 +27,27 @@ def known_motions(degrees):
     return pairs
 
 
-def median_error(degrees, record, **options):
-    aligner = Aligner(device="cpu", upsample=False, **options)
-    errors = [
-        corner_error(aligner.register(record(first), record(second)).matrix, truth, SHAPE)
-        for first, second, truth in known_motions(degrees)
-    ]
-    assert max(errors) < 0.15
-    return np.median(errors)
-
-
-def as_16_bit(image):
-    return with_hot_pixels(200 + 12 * image)
+def median_errors(degrees, record):
+    """Without and with the polish, from one search for keypoints."""
+    plain, polishing = (Aligner(device="cpu", upsample=False, polish=p) for p in (False, True))
+    errors = []
+    for first, second, truth in known_motions(degrees):
+        views = plain.views(np.stack([record(first), record(second)]))
+        found = (aligner.register(*views) for aligner in (plain, polishing))
+        errors.append([corner_error(each.matrix, truth, SHAPE) for each in found])
+    assert np.max(errors) < 0.15
+    return np.median(errors, axis=0)
 
 
 def test_any_rotation_in_16_bit_with_hot_pixels():
-    assert median_error(180, as_16_bit) <= 0.03
-    assert median_error(180, as_16_bit, polish=True) <= 0.005
+    plain, polished = median_errors(180, lambda image: with_hot_pixels(200 + 12 * image))
+    assert plain <= 0.03
+    assert polished <= 0.005
 
 
 def test_the_polish_on_clean_pairs():
-    assert median_error(5, lambda x: np.rint(x).clip(0, 255).astype("u1"), polish=True) <= 0.005
+    _, polished = median_errors(5, lambda image: np.rint(image).clip(0, 255).astype("u1"))
+    assert polished <= 0.005
 
 
 @pytest.mark.parametrize("upsample", [False, True])
@@ -80,10 +77,9 @@ def test_sparse_identical_beads_align(count, sigma, noise, tolerance, degrees):
     assert corner_error(found.matrix, truth, SHAPE) < tolerance
 
 
-@pytest.mark.parametrize("model", ["translation", "rigid", "affine"])
-def test_unrelated_images_are_not_registered(model):
+@pytest.fixture(scope="module")
+def unrelated():
     random, shape = np.random.default_rng(0), (200, 200)
-    aligner = Aligner(model, device="cpu", upsample=False)
     scenes = [
         texture(shape, 1),
         texture(shape, 2),
@@ -91,13 +87,19 @@ def test_unrelated_images_are_not_registered(model):
         photograph()[:200, 150:350],
     ]
     scenes += [beads(np.eye(3), shape, count, 1.5, random) for count in (12, 120, 121)]
-    views = [aligner.views(scene[None])[0] for scene in scenes]
-    for first, second in zip(views, views[1:] + views[:1], strict=True):
+    aligner = Aligner(device="cpu", upsample=False)
+    return [aligner.views(scene[None])[0] for scene in scenes]
+
+
+@pytest.mark.parametrize("model", ["translation", "rigid", "affine"])
+def test_unrelated_images_are_not_registered(unrelated, model):
+    aligner, shape = Aligner(model, device="cpu", upsample=False), unrelated[0].image.shape
+    for first, second in zip(unrelated, unrelated[1:] + unrelated[:1], strict=True):
         found = aligner.register(first, second)
         assert found.status == AlignStatus.TOO_FEW_INLIERS
         np.testing.assert_array_equal(found.matrix, np.eye(3))
     for blank in (np.zeros(shape), np.full(shape, np.nan)):
-        assert aligner.register(views[0], blank).status == AlignStatus.NO_FEATURES
+        assert aligner.register(unrelated[0], blank).status == AlignStatus.NO_FEATURES
     assert aligner.register(np.eye(3), np.eye(3)).status == AlignStatus.NO_FEATURES
 
 

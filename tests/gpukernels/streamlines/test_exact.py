@@ -81,29 +81,24 @@ def test_a_short_step_needs_no_rescue_on_a_plane(device, step):
 
 
 @pytest.mark.parametrize(
-    ("dem", "exact", "median_errors"),
+    ("dem", "sca", "median_errors", "mean_length"),
     [
-        (PLANE, COL + 0.5, (0.003, 0.001)),
-        (CONE, R / 2, (0.031, 0.007)),
-        (SADDLE, R * np.log(100.5 / np.maximum(abs(Y), 1)), (0.024, 0.0065)),
+        (PLANE, COL + 0.5, (0.003, 0.001), (COL + 0.5) / 2),
+        (CONE, R / 2, (0.031, 0.007), R / 3),
+        (SADDLE, R * np.log(100.5 / np.maximum(abs(Y), 1)), (0.024, 0.0065), None),
     ],
     ids=["plane", "cone", "saddle"],
 )
-def test_exact_catchment_areas(dem, exact, median_errors):
+def test_exact_catchment_areas_and_mean_lengths(dem, sca, median_errors, mean_length):
     field = unfilled(dem)
-    compared = (R > 10) & (abs(X) < 90) & (abs(Y) < 90) & (abs(Y) > 5)
+    inner = (R > 10) & (abs(X) < 90) & (abs(Y) < 90)
+    off_axis = inner & (abs(Y) > 5)
     for density, bound in zip((1, 3), median_errors, strict=True):
         lines = trace(field, grid_seeds(field.inside, density))
         assert lines.area_per_seed == pytest.approx(1 / density**2)
-        assert np.median(abs(lines.sca[compared] / exact[compared] - 1)) < bound
-
-
-@pytest.mark.parametrize(("dem", "exact"), [(PLANE, (COL + 0.5) / 2), (CONE, R / 3)])
-def test_exact_mean_lengths(dem, exact):
-    field = unfilled(dem)
-    lines = trace(field, grid_seeds(field.inside, 3))
-    compared = (R > 10) & (abs(X) < 90) & (abs(Y) < 90)
-    assert np.median(abs(lines.mean_length[compared] / exact[compared] - 1)) < 0.01
+        assert np.median(abs(lines.sca[off_axis] / sca[off_axis] - 1)) < bound
+    if mean_length is not None:
+        assert np.median(abs(lines.mean_length[inner] / mean_length[inner] - 1)) < 0.01
 
 
 def test_sums_on_a_plane_are_exact(device):

@@ -84,7 +84,7 @@ def test_bad_frames_are_flagged_and_spoil_nothing(drift, reference, tmp_path, th
     matrices = result["matrix"].values
     np.testing.assert_array_equal(matrices[[2, 3, 6]], matrices[[1, 1, 5]])
     np.testing.assert_array_equal(
-        matrices[good], align("good", frames[good], 2, workers=0)["matrix"]
+        matrices[good], align("good", frames[good], 2, workers=0, warp=False)["matrix"]
     )
     for name in result.data_vars:
         assert result[name].values.tobytes() == other[name].values.tobytes(), name

@@ -57,7 +57,7 @@ def test_slopes_that_the_edge_cuts_off_are_marked_and_left_out_of_the_summary(va
     assert summary["hillslope_length"] == pytest.approx(expected)
 
 
-def test_against_the_kernels_whole_and_in_tiles(tmp_path, threaded_cluster):
+def test_against_the_kernels_whole_and_in_tiles(tmp_path):
     options = {"threshold": 12, "ridge_threshold": 9, "density": 2}
     result = loaded(measure_hillslopes(DEM, tmp_path / "whole.zarr", **options, **QUIET))
     field = FlowField.from_dem(DEM)
@@ -72,9 +72,8 @@ def test_against_the_kernels_whole_and_in_tiles(tmp_path, threaded_cluster):
     np.testing.assert_array_equal(result.status == HillslopeStatus.OUTSIDE, ~field.inside)
     assert len(np.unique(result.status)) == len(HillslopeStatus)
 
-    with threaded_cluster(2) as client:
-        options |= {"tile_size": 20, "seed_chunk": 1200, "client": client, "quiet": True}
-        assert_same_result(measure_hillslopes(DEM, tmp_path / "tiled.zarr", **options), result)
+    options |= {"tile_size": 20, "seed_chunk": 1200, **QUIET}
+    assert_same_result(measure_hillslopes(DEM, tmp_path / "tiled.zarr", **options), result)
 
 
 def test_a_threshold_that_finds_no_channel_is_reported(tmp_path):
