@@ -14,7 +14,7 @@ from _harness import Report, argument_parser, describe_machine
 
 from gpuflow import paint_frames
 from gpuflow.jobs.paint.inputs import open_drawings
-from gpukernels.paint.accuracy import accuracy
+from gpukernels.paint.grading import accuracy
 from gpukernels.paint.simulation import Cartoon
 
 _FIRST_SEED = 1000

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpukernels.paint.matching import Match
 from gpukernels.paint.pairing import Candidates
-from gpukernels.paint.schedule import Schedule
+from gpukernels.paint.scheduling import Schedule
 from gpukernels.paint.sheet import Floats, Graph, Indices
 
 # Rounds of looking at the neighbours' colours, in each pass over the cut.

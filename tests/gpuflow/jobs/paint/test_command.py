@@ -7,7 +7,8 @@ from PIL import Image
 
 import gpuflow
 from gpuflow.cli import main
-from tests.gpuflow.jobs.paint.drawing import figure, on_white, save, walk
+from tests.gpuflow.jobs.paint.running import save
+from tests.gpukernels.paint.drawing import figure, on_white, walk
 
 LINES, TRUTH = on_white(walk(3))
 

@@ -4,7 +4,7 @@ from PIL import Image
 
 import gpuflow
 from gpuflow.jobs.paint.inputs import open_drawings, open_keys
-from tests.gpuflow.jobs.paint.drawing import save
+from tests.gpuflow.jobs.paint.running import save
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8)
 RGBA = np.dstack([GREY, GREY, GREY, np.full_like(GREY, 255)])

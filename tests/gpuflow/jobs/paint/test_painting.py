@@ -4,21 +4,11 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 import gpuflow
-from gpukernels.paint.accuracy import accuracy
+from gpukernels.paint.grading import accuracy
 from gpukernels.paint.handover import Doubt
 from gpukernels.paint.simulation import cartoon
-from tests.gpuflow.jobs.paint.drawing import (
-    BLACK,
-    COAT,
-    PAPER,
-    RED,
-    WHITE,
-    figure,
-    on_white,
-    paint,
-    save,
-    walk,
-)
+from tests.gpuflow.jobs.paint.running import paint, save
+from tests.gpukernels.paint.drawing import BLACK, COAT, PAPER, RED, WHITE, figure, on_white, walk
 
 assert_equal = np.testing.assert_array_equal
 
@@ -49,15 +39,6 @@ def test_a_generated_clip_with_large_motion_from_a_key_in_the_middle(out):
     assert min(accuracy(lines, painted, truth)[:2]) >= 0.9
     assert accuracy(lines, painted, truth, result.doubtful.values).wrong <= 0.01
     assert {*painted.view("u4").flat} <= {*truth.view("u4").flat}
-
-
-def test_the_measure_counts_segments_and_their_area():
-    lines, truth = walk(1)
-    painted, blank = truth.copy(), (truth == figure()[1][30, 42]).all(axis=-1)  # the eye
-    painted[(truth == COAT).all(axis=-1)] = WHITE
-    areas = np.bincount(ndimage.label(lines[0, ..., 3] == 0)[0].ravel())[2:]
-    right = areas.sum() - blank.sum() - (truth == COAT).all(axis=-1).sum()
-    assert accuracy(lines, painted, truth, blank) == pytest.approx((0.6, right / areas.sum(), 0.2))
 
 
 def test_keys_pair_with_drawings_by_number(tmp_path, out):

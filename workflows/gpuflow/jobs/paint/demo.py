@@ -5,7 +5,7 @@ from typing import Any
 
 import gpuflow
 from gpuflow.jobs._demos import confirm
-from gpukernels.paint.accuracy import accuracy
+from gpukernels.paint.grading import accuracy
 from gpukernels.paint.simulation import cartoon
 
 _N_DRAWINGS = 6

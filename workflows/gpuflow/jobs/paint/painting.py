@@ -24,7 +24,7 @@ from gpukernels.paint.handover import Doubt as Doubt
 from gpukernels.paint.handover import Verdict
 from gpukernels.paint.ink import unpacked
 from gpukernels.paint.keys import Key
-from gpukernels.paint.schedule import Schedule, schedule
+from gpukernels.paint.scheduling import Schedule, schedule
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -23,7 +23,7 @@ from gpukernels.paint.ink import read_ink
 from gpukernels.paint.keys import Key, common_palette, read_key
 from gpukernels.paint.motion import limit_threads
 from gpukernels.paint.pairing import N_CANDIDATES, Candidates, pair_up
-from gpukernels.paint.schedule import Schedule
+from gpukernels.paint.scheduling import Schedule
 from gpukernels.paint.sheet import Graph, Sheet
 
 Mapper = Callable[[range, Any], None]

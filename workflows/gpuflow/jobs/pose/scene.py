@@ -12,13 +12,14 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.pose.depth import Conversion, estimate_floor
+from gpuflow.jobs.pose.depth import Conversion
 from gpuflow.jobs.pose.results import scene_outputs
 from gpuflow.jobs.pose.rigs import load_rig
 from gpuflow.runtime import Stages
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Camera, HeightCamera, PinholeCamera, Rig
 from gpukernels.pose.cameras import magnitude
+from gpukernels.pose.floor import estimate_floor
 from gpukernels.pose.tracking import sample_frames
 
 RigLike: TypeAlias = Rig | PathLike

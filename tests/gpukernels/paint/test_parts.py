@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from scipy import ndimage
 
 from gpukernels.paint.closing import find_territories
+from gpukernels.paint.grading import accuracy
 from gpukernels.paint.ink import MAIN, PAPER, read_ink
 from gpukernels.paint.motion import estimate_motions, load_opencv
-from gpukernels.paint.schedule import schedule
+from gpukernels.paint.scheduling import schedule
 from gpukernels.paint.sheet import Sheet
 from gpukernels.paint.traces import recolour_traces
 from gpukernels.regions import Session
-from tests.gpuflow.jobs.paint.drawing import walk
+from tests.gpukernels.paint.drawing import COAT, WHITE, figure, walk
 
 
 def kinds_of(*colours, threshold=0.0):
@@ -104,3 +106,12 @@ def test_a_trace_line_between_new_colours_goes_to_the_one_that_takes_such_lines(
     seen = np.array([[red, light, shade, -2, 40], [red, shade, light, -1, 40]])
     cases = [(red, light, shade), (red, other, shade), (red, light, other), (blue, light, shade)]
     assert recolour_traces(*np.array(cases).T, seen).tolist() == [shade, shade, other, light]
+
+
+def test_the_measure_counts_segments_and_their_area():
+    lines, truth = walk(1)
+    painted, blank = truth.copy(), (truth == figure()[1][30, 42]).all(axis=-1)  # the eye
+    painted[(truth == COAT).all(axis=-1)] = WHITE
+    areas = np.bincount(ndimage.label(lines[0, ..., 3] == 0)[0].ravel())[2:]
+    right = areas.sum() - blank.sum() - (truth == COAT).all(axis=-1).sum()
+    assert accuracy(lines, painted, truth, blank) == pytest.approx((0.6, right / areas.sum(), 0.2))

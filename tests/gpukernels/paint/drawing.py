@@ -3,8 +3,6 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-import gpuflow.jobs.paint
-
 PAPER, BLACK, RED = (255, 255, 255, 0), (0, 0, 0, 255), (255, 0, 0, 255)
 WHITE, SKIN, COAT = (255, 255, 255, 255), (240, 200, 160, 255), (40, 120, 90, 255)
 SHADE, EYE = (20, 80, 70, 255), (90, 90, 200, 255)
@@ -36,17 +34,3 @@ def walk(n, step=9, **look):
 def on_white(rgba):
     cover = rgba[..., 3:] / 255
     return np.rint(rgba[..., :3] * cover + 255 * (1 - cover)).astype(np.uint8)
-
-
-def save(folder, pictures):
-    """Write ``{name: pixels}``, and return the folder."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, pixels in pictures.items():
-        Image.fromarray(pixels).save(folder / name)
-    return folder
-
-
-def paint(lines, out, keys, **options):
-    options = {"workers": None if "client" in options else 0, "device": "cpu"} | options
-    result = gpuflow.jobs.paint.paint_frames(lines, out, keys=keys, quiet=True, **options)
-    return result.compute(scheduler="synchronous")
