@@ -42,6 +42,12 @@ def observe_traces(sheet: Sheet, key: NDArray[np.uint32], colours: NDArray[np.ui
     return np.column_stack(np.unique(rows, axis=0, return_counts=True))
 
 
+def between_colours(seen: Indices, colours: NDArray[np.uint32]) -> Indices:
+    """`observe_traces`, with the colours of the two regions in place of their numbers."""
+    pens, nearer, farther, outcomes, counts = seen.T
+    return np.column_stack([pens, colours[nearer], colours[farther], outcomes, counts])
+
+
 def _without_noise(values: NDArray[np.uint32], fills: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """Each value as the fill that it is near, or else as the commonest value that it is near."""
     distinct, which, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -55,8 +61,8 @@ def _without_noise(values: NDArray[np.uint32], fills: NDArray[np.uint32]) -> NDA
 def recolour_traces(pens: Indices, nearer: Indices, farther: Indices, seen: Indices) -> Indices:
     """The colour of each trace pixel, given its pen and the colours on its two sides.
 
-    `seen` is `observe_traces` of all keys, with colours in place of regions. Between two colours
-    that no key shows together, the one that more often took this pen's lines takes these.
+    `seen` is `between_colours` of all keys. Between two colours that no key shows together, the
+    one that more often took this pen's lines takes these.
     """
     by_case: dict[tuple[int, int, int], Counter[int]] = defaultdict(Counter)
     by_pen: dict[int, Counter[int]] = defaultdict(Counter)

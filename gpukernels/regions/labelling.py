@@ -1,16 +1,24 @@
 """`label`: the public interface and validation, for both back ends."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpukernels._checks import real_array
-from gpukernels.device import Device, select_backend
+from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, is_device_array, load_cupy
 from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_labelling
 from gpukernels.regions.tables import INT32_MAX
+
+# Bytes for a label, for a run and its label, and for a region's area and box.
+_LABEL, _RUN, _REGION = 4, 16, 24
+# A GPU also holds the mask, and each run's parent and rank.
+_MASK, _FOREST = 1, 8
+# A row's bits and counts are rounded up, as are its runs if it is odd.
+_ROW = 32
 
 
 def label(
@@ -59,6 +67,16 @@ def label(
 
         index = cpu_labelling.label_stack(stack, dense, threads)
     return index[0] if pixels.ndim == 2 else index
+
+
+def memory_needed(shape: tuple[int, ...], backend: Backend) -> int:
+    """The most bytes that `label` takes there: a checkerboard's, with a region to two pixels."""
+    per_pixel = _LABEL + (_RUN + _REGION) // 2
+    if backend == "gpu":
+        per_pixel += _MASK + _FOREST // 2
+    *rows, cols = shape
+    packed_bits = cols // 4
+    return prod(rows) * (cols * per_pixel + packed_bits + _ROW)
 
 
 def as_mask(name: str, mask: Any, dimensions: tuple[int, ...]) -> Array:

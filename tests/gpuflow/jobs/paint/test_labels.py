@@ -5,8 +5,10 @@ from scipy import ndimage
 
 import gpuflow
 from gpuflow import label_regions
+from gpuflow.jobs.paint.labels import LabelJob
 from gpukernels.regions import cuda_labelling
 from tests.gpuflow.helpers import python, write_zarr
+from tests.gpukernels.regions.peaks import host_peak
 
 IMAGES = np.random.default_rng(0).integers(0, 10, (7, 9, 20), np.uint8)
 
@@ -41,9 +43,20 @@ def test_masks_in_ragged_chunks(device, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("threshold", [-0.5, 4, 4.5, 300, float("inf")])
-def test_integers_are_compared_exactly(tmp_path, threshold):
-    result = labelled(IMAGES[:2], tmp_path / "out.zarr", threshold=threshold)
-    assert_matches_scipy(result, IMAGES[:2].astype(float) > threshold)
+def test_integers_are_compared_exactly(threshold):
+    job = LabelJob(gpuflow.open_frames(IMAGES), threshold, False, "cpu")
+    np.testing.assert_array_equal(job.mask(IMAGES), IMAGES.astype(float) > threshold)
+
+
+@pytest.mark.parametrize("channels", [(), (4,)])
+def test_the_plan_covers_a_checkerboard(tmp_path, channels):
+    board = np.indices((2, 700, 700)).sum(axis=0) % 2 * 255
+    frames = np.uint8(np.multiply.outer(board, np.ones(channels)))
+    options = {"threshold": 128, "workers": 0, "quiet": True}
+    planned = label_regions(frames, tmp_path / "out", dry_run=True, **options).host_memory
+    label_regions(frames[:, :9, :9], tmp_path / "compiled", **options)
+    peak = host_peak(lambda: label_regions(frames, tmp_path / "out", **options))
+    assert peak <= sum(planned.values()) - planned["Python and libraries"]
 
 
 def test_nan_is_in_no_region_even_when_inverted(tmp_path):

@@ -5,8 +5,7 @@ from typing import Any
 
 import gpuflow
 from gpuflow.jobs._demos import confirm
-from gpukernels.paint.grading import accuracy
-from gpukernels.paint.simulation import cartoon
+from gpukernels.paint import accuracy, cartoon
 
 _N_DRAWINGS = 6
 

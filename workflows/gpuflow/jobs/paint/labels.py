@@ -1,6 +1,6 @@
 """The regions of each frame of a stack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import isnan, prod
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Unpack
@@ -10,36 +10,37 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
+from gpuflow.io.pieces import Layout
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import MAX_CHUNK_BYTES, Source
+from gpuflow.jobs.paint.results import BOX_SIDES
 from gpuflow.jobs.paint.routes import RoutedTask, report_routes
 from gpuflow.runtime import (
-    Concatenation,
     Context,
-    FrameMap,
-    Job,
     Memory,
     Output,
     Plan,
+    RowMap,
     RunOptions,
     Setting,
     Stages,
-    Workflow,
     run,
+    step_length,
 )
-from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Device
 from gpukernels.regions import StackIndex
+from gpukernels.regions.labelling import memory_needed
 
 if TYPE_CHECKING:
     import xarray as xr
-
-BOX_SIDES = Output.coordinate("side", np.array(["x0", "y0", "x1", "y1"]))
 
 _PIXELS_PER_CHUNK = 1 << 22
 _MOST_FRAMES_PER_CHUNK = 1024
 _MOST_PIXELS = MAX_CHUNK_BYTES // 4  # A frame's labels are one chunk.
 _REGIONS_PER_CHUNK = 1 << 18
+_PIXELS_COMPRESSED_PER_SECOND = 100e6
+# A colour pixel's brightness in float64; later, half a row of the table and a label being encoded.
+_OWN_BYTES_PER_PIXEL = 48
 
 
 def label_regions(
@@ -74,10 +75,10 @@ def label_regions(
         the half-open ``box``. With ``dry_run=True``, the `Plan`.
     """
     job = LabelJob(open_frames(source), threshold, invert, options.get("device", "auto"))
-    return run(LabelWorkflow(job), out, **options)
+    return run(job, out, **options)
 
 
-class LabelJob(FrameMap):
+class LabelJob(RowMap):
     """Writes the labels, and saves the table of each chunk as a piece."""
 
     name = "label"
@@ -98,59 +99,84 @@ class LabelJob(FrameMap):
         self._threshold = None if threshold is None else float(threshold)
         self._invert, self._device = bool(invert), device
         most = min(max(1, _PIXELS_PER_CHUNK // self._pixels), _MOST_FRAMES_PER_CHUNK)
-        self.chunk = min(source.chunks[0], most)
-        super().__init__(source, step_frames=ceil_div(source.chunks[0], self.chunk) * self.chunk)
+        self._chunk_frames = min(source.chunks[0], most)
+        super().__init__(source, step_frames=step_length(source, multiple_of=self._chunk_frames))
 
     def parameters(self) -> dict[str, Any]:
-        """What makes a pixel part of a region."""
         return {"threshold": self._threshold, "invert": self._invert}
 
     def cpu_seconds(self) -> float:
-        """Compressing the labels is the cost."""
-        return self.source.shape[0] * self._pixels / 100e6
+        return self.source.shape[0] * self._pixels / _PIXELS_COMPRESSED_PER_SECOND
 
     def outputs(self) -> list[Output]:
-        """The labels and their number."""
-        shape = self.source.shape[:3]
+        n_frames, rows, cols = self.source.shape[:3]
+        image = {"row": rows, "col": cols}
         return [
-            Output("labels", ("frame", "row", "col"), shape, "int32", (self.chunk, *shape[1:])),
-            Output("n_regions", ("frame",), shape[:1], "int64", (self.chunk,)),
+            Output.per_frame("labels", "int32", n_frames, self._chunk_frames, image),
+            Output.per_frame("n_regions", "int64", n_frames, self._chunk_frames),
             *self.pixel_coordinates(),
         ]
 
+    def columns(self, n_rows: int, found: Mapping[str, Layout]) -> list[Output]:
+        along, chunk, pixels = ("region",), _REGIONS_PER_CHUNK, {"units": "pixel"}
+        return [
+            Output("region_frame", along, (n_rows,), "int64", (chunk,)),
+            Output("region_label", along, (n_rows,), "int32", (chunk,)),
+            Output("area", along, (n_rows,), "int64", (chunk,), pixels),
+            Output("box", (*along, "side"), (n_rows, 4), "int32", (chunk, 4), pixels),
+        ]
+
+    def pieces(self) -> range:
+        """The first frame of each chunk."""
+        return range(0, self.source.shape[0], self._chunk_frames)
+
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """For a checkerboard, which has a region for every other pixel."""
-        pixels = self.chunk * self._pixels
-        host = {"labels and their encoding": 20 * pixels, "runs and regions": 64 * pixels}
-        gpu = {"masks, runs, regions and labels": 32 * pixels} if setting.backend == "gpu" else {}
-        return Memory({**self.reading_memory(parts, setting), **host}, gpu)
+        shape = (self._chunk_frames, *self.source.shape[1:3])
+        host = {
+            **self.reading_memory(parts, setting),
+            "runs, regions and labels": memory_needed(shape, "cpu"),
+            "masks, tables and encoding": _OWN_BYTES_PER_PIXEL * prod(shape),
+        }
+        gpu = {"masks, runs, regions and labels": memory_needed(shape, "gpu")}
+        return Memory(host, gpu if setting.backend == "gpu" else {})
+
+    def conduct(self, stages: Stages) -> None:
+        result = stages.compute(self)
+        n_regions = self.join(stages, result)
+        counts = result.read("n_regions")
+        stages.store(Output.coordinate("frame", np.arange(len(counts))), BOX_SIDES)
+        stages.summarise(regions=n_regions, most_in_a_frame=counts.max(initial=0))
+        report_routes(stages, [(result.pieces, self.units().n_steps)])
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
-        """Label a chunk at a time."""
-        task = RoutedTask(self._device, context)
-        at_once = max(1, int(self.chunk * context.gpu_share))
+        task, chunk = RoutedTask(self._device, context), self._chunk_frames
+        at_once = max(1, int(chunk * context.gpu_share))
+
+        def label(frames: NDArray[Any]) -> StackIndex:
+            if len(frames) <= at_once:
+                whole: StackIndex = task.session.label(self.mask(frames), fetch_labels=False)
+                return whole
+            starts = range(0, len(frames), at_once)
+            found = [task.session.label(self.mask(frames[at : at + at_once])) for at in starts]
+            labels = np.concatenate([each.labels for each in found])
+            return StackIndex(labels, tuple(frame for each in found for frame in each))
 
         def label_chunk(first: int, frames: NDArray[Any]) -> None:
-            starts = range(0, len(frames), at_once)
-            masks = (self._mask(frames[at : at + at_once]) for at in starts)
-            found = [task.session.label(mask, fetch_labels=len(starts) > 1) for mask in masks]
-            labels = (
-                np.concatenate([each.labels for each in found]) if found[1:] else found[0].labels
-            )
-            index = StackIndex(labels, tuple(frame for each in found for frame in each))
+            index = label(frames)
             place = (slice(first, first + len(frames)),)
-            context.result.write("labels", place, labels, copy=False)
+            context.result.write("labels", place, index.labels, copy=False)
             context.result.write("n_regions", place, index.counts)
-            context.result.pieces.save(str(first), _table(first, index))
+            self.save_rows(context, first, _table(first, index))
 
         def label_step(steps: range, frames: NDArray[Any]) -> None:
-            for at in range(0, len(frames), self.chunk):
-                label_chunk(steps.start * self.step_frames + at, frames[at : at + self.chunk])
+            for at in range(0, len(frames), chunk):
+                label_chunk(steps.start * self.step_frames + at, frames[at : at + chunk])
             task.book(steps.start)
 
         return label_step
 
-    def _mask(self, frames: NDArray[Any]) -> NDArray[np.bool_]:
+    def mask(self, frames: NDArray[Any]) -> NDArray[np.bool_]:
+        """The pixels that belong to regions."""
         values = _brightness(frames) if frames.ndim == 4 else frames
         if self._threshold is None:
             mask = values != 0
@@ -165,40 +191,6 @@ class LabelJob(FrameMap):
         if self.source.invalid_value is not None:
             mask &= values != self.source.invalid_value
         return np.asarray(mask)
-
-
-class LabelWorkflow(Workflow):
-    """Labels, and then the table of all regions."""
-
-    name = "label"
-
-    def __init__(self, job: LabelJob) -> None:
-        self.source, self._job = job.source, job
-
-    def parameters(self) -> dict[str, Any]:
-        """Those of the labelling."""
-        return self._job.parameters()
-
-    def outline(self, fits: Callable[[Job], bool]) -> list[Job]:
-        """The size of the table cannot be foreseen."""
-        return [self._job]
-
-    def conduct(self, stages: Stages) -> None:
-        """Label, then join the pieces of the table."""
-        result, chunk = stages.compute(self._job), self._job.chunk
-        counts = result.read("n_regions")
-        lengths = {str(at): counts[at : at + chunk].sum() for at in range(0, len(counts), chunk)}
-        total, rows = int(counts.sum()), _REGIONS_PER_CHUNK
-        columns = [
-            Output("region_frame", ("region",), (total,), "int64", (rows,)),
-            Output("region_label", ("region",), (total,), "int32", (rows,)),
-            Output("area", ("region",), (total,), "int64", (rows,), {"units": "pixel"}),
-            Output("box", ("region", "side"), (total, 4), "int32", (rows, 4), {"units": "pixel"}),
-        ]
-        stages.compute(Concatenation(self.source, result.pieces, lengths, columns))
-        stages.store(Output.coordinate("frame", np.arange(len(counts))), BOX_SIDES)
-        stages.summarise(regions=total, most_in_a_frame=counts.max(initial=0))
-        report_routes(stages, [(result.pieces, self._job.units().n_steps)])
 
 
 def _table(first_frame: int, index: StackIndex) -> dict[str, NDArray[Any]]:

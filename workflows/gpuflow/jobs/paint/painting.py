@@ -5,26 +5,20 @@ from dataclasses import asdict
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
-import numpy as np
-
 from gpuflow.errors import InputError, as_input_errors, import_extra
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
-from gpuflow.io.result import ResultStore, flag_attributes
+from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Source
 from gpuflow.jobs.paint.inputs import Drawings, KeysLike, open_drawings, open_keys
-from gpuflow.jobs.paint.labels import BOX_SIDES
+from gpuflow.jobs.paint.results import Doubts, doubt_outputs, drawing_outputs
 from gpuflow.jobs.paint.routes import report_routes
 from gpuflow.jobs.paint.stages import CelsJob, ColoursJob, MotionJob, Options, RegionsJob
-from gpuflow.runtime import PENDING, Job, Output, Plan, RunOptions, Stages, Workflow, run
+from gpuflow.runtime import PENDING, Job, Plan, RunOptions, Stages, Workflow, run
 from gpukernels._checks import real_number, whole_number
 from gpukernels.device import Device
-from gpukernels.paint.closing import MOST_REGIONS
-from gpukernels.paint.handover import Doubt as Doubt
-from gpukernels.paint.handover import Verdict
-from gpukernels.paint.ink import unpacked
-from gpukernels.paint.keys import Key
-from gpukernels.paint.scheduling import Schedule, schedule
+from gpukernels.paint import MOST_REGIONS, Key, Schedule, Verdict, schedule
+from gpukernels.paint import Doubt as Doubt
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -109,11 +103,9 @@ class PaintWorkflow(Workflow):
         self._find = RegionsJob(drawings, keys, options, device)
 
     def parameters(self) -> dict[str, Any]:
-        """The options."""
         return asdict(self._options)
 
     def other_sources(self) -> Mapping[str, Source]:
-        """The keys."""
         return {"keys": self._keys}
 
     def cpu_seconds(self) -> float:
@@ -127,12 +119,11 @@ class PaintWorkflow(Workflow):
         return [
             self._find,
             MotionJob(drawings, options, self._device, PENDING, _pairs(plans), 1),
-            ColoursJob(drawings, options, PENDING, PENDING, plans, (1, 1)),
+            ColoursJob(drawings, options, PENDING, PENDING, plans, 1, 1),
             CelsJob(drawings, self._keys, options, PENDING, PENDING, plans),
         ]
 
     def conduct(self, stages: Stages) -> None:
-        """Run the four stages, and list what needs a look."""
         drawings, options = self.source, self._options
         regions = stages.scratch(self._find)
         facts = [regions.pieces.load(f"facts-{frame}") for frame in range(drawings.shape[0])]
@@ -144,7 +135,7 @@ class PaintWorkflow(Workflow):
 
         follow = MotionJob(drawings, options, self._device, regions, _pairs(plans), n_regions)
         motion = stages.scratch(follow)
-        choose = ColoursJob(drawings, options, regions, motion, plans, (n_regions, n_colours))
+        choose = ColoursJob(drawings, options, regions, motion, plans, n_regions, n_colours)
         colours = stages.scratch(choose)
         stages.compute(CelsJob(drawings, self._keys, options, regions, colours, plans))
         self._describe(stages, regions, colours, plans)
@@ -181,40 +172,23 @@ class PaintWorkflow(Workflow):
     def _describe(
         self, stages: Stages, regions: ResultStore, colours: ResultStore, plans: Sequence[Schedule]
     ) -> None:
-        items, keys = self.source.items, self._find.key_of
-        n_regions, rows = 0, [np.zeros((0, 9))]
-        for frame, model in (pair for plan in plans for pair in plan.models.items()):
-            verdict = Verdict(**colours.pieces.load(f"verdict-{model}"))
-            graph = regions.pieces.load(f"graph-{frame}", {"areas", "boxes"}.__contains__)
-            columns = np.full(len(verdict.colours), frame), graph["areas"], *verdict, graph["boxes"]
-            rows.append(np.column_stack(columns)[verdict.confidences < self._options.confidence])
-            n_regions += 0 if frame in keys else len(verdict.colours)
-        table = np.vstack(rows)
-        frames, areas, guesses, _, reasons = table[:, :5].astype(np.int64).T
-        numbers, sizes = np.array([i.number for i in items]), np.array([i.shape for i in items])
-        doubt, pixels = ("doubt",), {"units": "pixel"}
-        stages.store(
-            Output.coordinate("frame", numbers, long_name="the number in the drawing's name"),
-            Output.coordinate("cut", np.array([item.cut for item in items]), dim="frame"),
-            Output.coordinate("file", np.array([item.name for item in items]), dim="frame"),
-            Output.of("is_key", ("frame",), np.isin(range(len(items)), list(keys))),
-            Output.of("height", ("frame",), sizes[:, 0], **pixels),
-            Output.of("width", ("frame",), sizes[:, 1], **pixels),
-            Output.of("doubt_frame", doubt, numbers[frames]),
-            Output.of("doubt_index", doubt, frames, long_name="position along frame"),
-            Output.of("doubt_box", (*doubt, "side"), table[:, 5:].astype(np.int32), **pixels),
-            Output.of("doubt_area", doubt, areas, **pixels),
-            Output.of("doubt_reason", doubt, reasons.astype(np.uint8), **flag_attributes(Doubt)),
-            Output.of("doubt_confidence", doubt, table[:, 3].astype(np.float32)),
-            Output.of("doubt_guess", (*doubt, "rgba"), unpacked(guesses)),
-            BOX_SIDES,
-        )
+        drawings, keys = self.source, self._find.key_of
+        n_regions, tables = 0, []
+        for plan in plans:
+            for frame, model in plan.models.items():
+                verdict = Verdict(**colours.pieces.load(f"verdict-{model}"))
+                graph = regions.pieces.load(f"graph-{frame}", {"areas", "boxes"}.__contains__)
+                tables.append(Doubts.of(frame, verdict, self._options.confidence, **graph))
+                if frame not in keys:
+                    n_regions += len(verdict.colours)
+        doubts = Doubts.joined(tables)
+        stages.store(*drawing_outputs(drawings, keys), *doubt_outputs(drawings, doubts))
         stages.summarise(
             cuts=len(plans),
-            drawings=len(items),
+            drawings=len(drawings.items),
             keys=len(keys),
             regions=n_regions,
-            doubtful=len(table),
+            doubtful=len(doubts.frames),
         )
 
 

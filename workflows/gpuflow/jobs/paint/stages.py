@@ -11,20 +11,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.io.result import ResultStore
-from gpuflow.io.source import Stamp
+from gpuflow.io.source import COPIES_IN_CODECS, Stamp
 from gpuflow.jobs.paint.inputs import Drawings
 from gpuflow.jobs.paint.routes import RoutedTask
 from gpuflow.runtime import Context, MapJob, Memory, Output, Setting
 from gpukernels.device import Device
-from gpukernels.paint.cel import render
-from gpukernels.paint.closing import extend_lines, find_territories
-from gpukernels.paint.handover import Verdict, hand_over
-from gpukernels.paint.ink import read_ink
-from gpukernels.paint.keys import Key, common_palette, read_key
-from gpukernels.paint.motion import limit_threads
-from gpukernels.paint.pairing import N_CANDIDATES, Candidates, pair_up
-from gpukernels.paint.scheduling import Schedule
-from gpukernels.paint.sheet import Graph, Sheet
+from gpukernels.paint import (
+    Candidates,
+    Graph,
+    Key,
+    Schedule,
+    Sheet,
+    Style,
+    Verdict,
+    colour_cut,
+    extend_lines,
+    find_territories,
+    limit_threads,
+    memory_on_gpu,
+    memory_to_colour,
+    memory_to_pair,
+    memory_to_read,
+    memory_to_render,
+    pair_up,
+    read_ink,
+    read_key,
+    render,
+)
 
 Mapper = Callable[[range, Any], None]
 
@@ -48,7 +61,8 @@ class _Stage(MapJob):
 
     def __init__(self, drawings: Drawings, options: Options) -> None:
         self.source: Drawings = drawings
-        self.options, self.n_steps = options, drawings.shape[0]
+        self.options = options
+        self.n_steps = drawings.shape[0]
         self._pixels = prod(drawings.shape[1:3])
 
     def parameters(self) -> dict[str, Any]:
@@ -56,9 +70,6 @@ class _Stage(MapJob):
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         return ()
-
-    def outputs(self) -> Sequence[Output]:
-        return []
 
     def _image(self, name: str, dtype: str, **attrs: Any) -> Output:
         shape = self.source.shape[:3]
@@ -73,7 +84,7 @@ class _Stage(MapJob):
         return Sheet(regions.read("territories", place)[0], regions.read("kinds", place)[0])
 
     def _gpu_memory(self, setting: Setting) -> dict[str, int]:
-        return {"masks, labels and guides": 40 * self._pixels} if setting.backend == "gpu" else {}
+        return memory_on_gpu(self._pixels) if setting.backend == "gpu" else {}
 
 
 class _ReadingStage(_Stage):
@@ -88,6 +99,10 @@ class _ReadingStage(_Stage):
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         return self.source.frame_stamps(step)
 
+    def _picture_memory(self) -> dict[str, int]:
+        read_and_padded = 2
+        return {"pictures": (read_and_padded + COPIES_IN_CODECS) * prod(self.source.chunks)}
+
 
 class RegionsJob(_ReadingStage):
     """Cuts each drawing into regions, and reads its key if it has one."""
@@ -101,12 +116,11 @@ class RegionsJob(_ReadingStage):
         self._device = device
 
     def outputs(self) -> Sequence[Output]:
-        """The sheets."""
         return [self._image("territories", "int32"), self._image("kinds", "uint8")]
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """A noisy key is the most: it has a run for every pixel."""
-        return Memory({"a drawing and its key": 140 * self._pixels}, self._gpu_memory(setting))
+        host = self._picture_memory() | memory_to_read(self._pixels)
+        return Memory(host, self._gpu_memory(setting))
 
     def mapper(self, parts: range, context: Context) -> Mapper:
         """Saves the pieces ``facts-FRAME``, ``graph-FRAME`` and ``key-FRAME``."""
@@ -148,32 +162,25 @@ class MotionJob(_Stage):
     ) -> None:
         super().__init__(drawings, options)
         self._device, self._regions, self._most_regions = device, regions, most_regions
-        self._pairs, self.n_steps = list(pairs.items()), len(pairs)
+        self._pairs = list(pairs.items())
+        self.n_steps = len(pairs)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """A few sheets, the flows, and tables of all pairs of regions."""
-        host = {
-            "sheets": (12 * _SHEETS_KEPT + 30) * self._pixels,
-            "optical flow": 48 << 20,
-            "pairs of regions": 300 * self._most_regions**2,
-        }
+        host = memory_to_pair(self._pixels, self._most_regions, _SHEETS_KEPT)
         return Memory(host, self._gpu_memory(setting))
 
     def mapper(self, parts: range, context: Context) -> Mapper:
         """Saves the pieces ``TARGET-GUIDE``."""
-        task = RoutedTask(self._device, context)
+        task, pieces = RoutedTask(self._device, context), context.result.pieces
         limit_threads(context.threads)
         sheet_of = lru_cache(_SHEETS_KEPT)(lambda frame: self._sheet(self._regions, frame))
 
         def follow(steps: range, batch: None) -> None:
             later, earlier_ones = self._pairs[steps.start]
             for earlier in earlier_ones:
-                with task.session.stage():
-                    both = pair_up(sheet_of(later), sheet_of(earlier), task.session)
-                for name, found in zip(
-                    (f"{later}-{earlier}", f"{earlier}-{later}"), both, strict=True
-                ):
-                    context.result.pieces.save(name, found._asdict())
+                back, forth = pair_up(sheet_of(later), sheet_of(earlier), task.session)
+                pieces.save(f"{later}-{earlier}", back._asdict())
+                pieces.save(f"{earlier}-{later}", forth._asdict())
             task.book(steps.start)
 
         return follow
@@ -193,18 +200,17 @@ class ColoursJob(_Stage):
         regions: ResultStore,
         motion: ResultStore,
         plans: Sequence[Schedule],
-        most_regions_and_colours: tuple[int, int],
+        most_regions: int,
+        n_colours: int,
     ) -> None:
         super().__init__(drawings, options)
         self._regions, self._motion, self._plans = regions, motion, plans
-        self.n_steps, self._most = len(plans), most_regions_and_colours
+        self._most_regions, self._n_colours = most_regions, n_colours
+        self.n_steps = len(plans)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """The beliefs of a whole cut, and the matches of one drawing."""
-        regions, colours = self._most
-        drawings = max(len(plan.models) for plan in self._plans)
-        beliefs = 8 * drawings * regions * (colours + 8 * N_CANDIDATES + 100)
-        return Memory({"beliefs": beliefs, "matches": regions * (100_000 + 1000 * colours)})
+        n_drawings = max(len(plan.models) for plan in self._plans)
+        return Memory(memory_to_colour(n_drawings, self._most_regions, self._n_colours))
 
     def mapper(self, parts: range, context: Context) -> Mapper:
         """Saves the pieces ``verdict-FRAME``, with packed colours, and ``style-CUT``."""
@@ -218,24 +224,17 @@ class ColoursJob(_Stage):
             if not plan.keys:
                 return
             graphs = {n: Graph(**found.load(f"graph-{n}")) for n in (*plan.keys, *plan.order)}
-            keys = [Key(**found.load(f"key-{frame}")) for frame in plan.keys]
-            palette, entries = common_palette(keys, [graphs[frame].areas for frame in plan.keys])
-            key_colours = dict(zip(plan.keys, entries, strict=True))
-            verdicts = hand_over(plan, graphs, key_colours, len(palette), candidates)
-            for (frame, colours), key in zip(key_colours.items(), keys, strict=True):
-                verdicts[frame] = Verdict(colours, np.ones(len(colours)), np.zeros_like(colours))
-                key.traces[:, 1:3] = palette[colours][key.traces[:, 1:3]]
+            keys = {n: Key(**found.load(f"key-{n}")) for n in plan.keys}
+            verdicts, style = colour_cut(plan, graphs, keys, candidates)
             for frame, verdict in verdicts.items():
-                saved = verdict._replace(colours=palette[verdict.colours])
-                pieces.save(f"verdict-{frame}", saved._asdict())
-            traces = np.vstack([key.traces for key in keys])
-            pieces.save(f"style-{steps.start}", {"paper": keys[0].paper, "traces": traces})
+                pieces.save(f"verdict-{frame}", verdict._asdict())
+            pieces.save(f"style-{steps.start}", style._asdict())
 
         return choose
 
 
 class CelsJob(_ReadingStage):
-    """Draws each cel."""
+    """Draws each cel. Keys are copied."""
 
     name = "paint"
     uses_gpu = False
@@ -255,8 +254,7 @@ class CelsJob(_ReadingStage):
         self._plans = {n: (cut, plan) for cut, (frames, plan) in enumerate(cuts) for n in frames}
 
     def outputs(self) -> Sequence[Output]:
-        """The cels, and where they are in doubt."""
-        shape, (_, rows, cols) = self.source.shape, self.source.shape[:3]
+        _, rows, cols, _ = shape = self.source.shape
         return [
             Output("painted", (*_IMAGE, "rgba"), shape, "uint8", self.source.chunks),
             self._image("doubtful", "bool", long_name="pixels of the regions that need a look"),
@@ -266,12 +264,9 @@ class CelsJob(_ReadingStage):
         ]
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """A drawing, its sheet and its cel."""
-        return Memory({"a cel": 80 * self._pixels})
+        return Memory(self._picture_memory() | memory_to_render(self._pixels))
 
     def mapper(self, parts: range, context: Context) -> Mapper:
-        """Keys are copied."""
-
         def paint(steps: range, batch: None) -> None:
             cel, doubtful = self._cel(steps.start)
             self._write(context, "painted", steps.start, cel)
@@ -286,13 +281,13 @@ class CelsJob(_ReadingStage):
             return self.keys.items[self.key_of[frame]].read(), no_doubt
         if not plan.keys:
             return drawing.read(), no_doubt
-        style = self._colours.pieces.load(f"style-{cut}")
+        style = Style(**self._colours.pieces.load(f"style-{cut}"))
         if frame not in plan.models:
-            return np.broadcast_to(style["paper"], (*drawing.shape, 4)), no_doubt
+            return np.broadcast_to(style.paper, (*drawing.shape, 4)), no_doubt
         verdict = Verdict(**self._colours.pieces.load(f"verdict-{plan.models[frame]}"))
         sheet = self._sheet(self._regions, frame)
         ink = read_ink(drawing.read(), self.options.threshold)
         in_doubt = verdict.confidences < self.options.confidence
         is_blank = in_doubt & self.options.strict
-        cel = render(ink, sheet, verdict.colours, is_blank, style["paper"], style["traces"])
+        cel = render(ink, sheet, verdict.colours, is_blank, style)
         return cel, in_doubt[sheet.territories] & ~sheet.lines
