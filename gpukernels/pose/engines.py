@@ -21,6 +21,8 @@ Engine: TypeAlias = "CpuEngine | CudaEngine"
 
 #: The working memory of one pass, unless the caller chooses.
 PASS_BYTES = 128 << 20
+# The CPU rounds a row up to whole vectors.
+_MOST_PADDING = 8
 
 
 def open_engine(
@@ -64,7 +66,22 @@ def deliver(target: Array, values: Array) -> None:
 
 def scratch_bytes(rig: Rig, camera: Camera, backend: Backend, threads: int) -> int:
     """The most that an engine holds for drawing, however many poses there are."""
-    image, model = 4 * camera.shape[0] * (camera.shape[1] + 8), sum(x.nbytes for x in model_of(rig))
+    image, model = _image_bytes(camera), sum(x.nbytes for x in model_of(rig))
     if backend == "gpu":
         return model + image + spill_bytes(len(rig.vertices), rig.n_joints)
     return model + 2 * image + threads * (10 * image + 192 * len(rig.vertices) + (1 << 20))
+
+
+def observed_bytes(n_frames: int, camera: Camera) -> int:
+    """The most that an engine holds while it observes frames: a padded copy, and masks."""
+    return 2 * n_frames * _image_bytes(camera)
+
+
+def pose_bytes(pose_length: int) -> int:
+    """The working memory for one pose: two copies of it, and two matrices a joint."""
+    return 40 * pose_length
+
+
+def _image_bytes(camera: Camera) -> int:
+    rows, cols = camera.shape
+    return 4 * rows * (cols + _MOST_PADDING)

@@ -1,6 +1,7 @@
 """Find the animal in a height frame, and cut out the window that the tracker looks at."""
 
 from collections.abc import Iterable
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from gpukernels.pose.settings import Freedom
 _WINDOW_LENGTHS = 1.5
 _CELL_LENGTHS = 0.05
 _SMALLEST_AREA = 0.15
+# At worst, when a blob fills the frame and each of its pixels has coordinates.
+_FINDING_BYTES_PER_PIXEL = 72
 
 
 class Blob(NamedTuple):
@@ -130,8 +133,18 @@ class Finder:
         pixels = length / camera.pixel_size
         side = 8 * max(2, int(np.ceil(_WINDOW_LENGTHS * pixels / 8)))
         rows, cols = camera.shape
+        self._n_pixels = rows * cols
         self.window = HeightCamera((min(side, rows), min(side, cols)), camera.pixel_size)
         self._cell = int(np.clip(round(_CELL_LENGTHS * pixels), 1, min(rows, cols)))
+
+    def finding_bytes(self) -> int:
+        """The most that `cut` holds besides its clip."""
+        return _FINDING_BYTES_PER_PIXEL * self._n_pixels
+
+    def clip_bytes(self, n_frames: int) -> int:
+        """The size of a `Clip`."""
+        offset, guess, evidence = 16, 32, 8
+        return n_frames * (4 * prod(self.window.shape) + offset + guess + evidence)
 
     def cut(self, frames: Iterable[HostArray], n_frames: int) -> Clip:
         """Find the animal in each of `frames`, which need not stay in memory."""

@@ -9,15 +9,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukernels.device.arrays import Array, HostArray
-from gpukernels.pose.engines import Engine, deliver, spans
-from gpukernels.pose.records import Observed
+from gpukernels.device import Backend, Device
+from gpukernels.device.arrays import Array, HostArray, to_host
+from gpukernels.pose.cameras import Camera, view_of
+from gpukernels.pose.engines import (
+    deliver,
+    observed_bytes,
+    open_engine,
+    pose_bytes,
+    scratch_bytes,
+    spans,
+)
+from gpukernels.pose.records import error_cap
+from gpukernels.pose.rig import Rig, model_of
 
 _OCTAVES_PER_BIN = 4
-N_BINS = 16
+_N_BINS = 16
 _ONE = 1 << 24
 # The first passes are short, so that the long ones have a good pose to compare with.
 _FIRST_PASS, _PASS_GROWTH = 256, 8
+#: The working memory of a pass, which `Ranker.memory_needed` allows for.
+RANKING_PASS_BYTES = {"cpu": 32 << 20, "gpu": 256 << 20}
+# At worst, when every cost makes the shortlist.
+_BYTES_PER_COST = 112
+# The known and the fresh, both side by side, and the merged with its indices.
+_RANKINGS_WHILE_MERGING = 6
 
 
 class Ranking(NamedTuple):
@@ -29,7 +45,7 @@ class Ranking(NamedTuple):
         (frames, k) and (frames, k, P), the cheapest first and ties to the lower index. Places
         that no valid pose fills hold -1, infinity and NaN.
     bins
-        (frames, N_BINS): the summed likelihoods.
+        (frames, 16): the summed likelihoods.
     """
 
     best_index: HostArray
@@ -45,7 +61,7 @@ class Ranking(NamedTuple):
             np.full((n_frames, k), -1, np.int64),
             np.full((n_frames, k), np.inf),
             np.full((n_frames, k, pose_length), np.nan, np.float32),
-            np.zeros((n_frames, N_BINS), np.int64),
+            np.zeros((n_frames, _N_BINS), np.int64),
             np.zeros(n_frames, np.int64),
         )
 
@@ -62,32 +78,68 @@ class Ranking(NamedTuple):
 
     def log_sum_exp(self, sigma: float) -> HostArray:
         """Per frame, ``log(sum(exp(-cost / sigma)))``, to about 1e-7."""
-        weights = np.exp2(-_OCTAVES_PER_BIN * np.arange(N_BINS)) / _ONE
+        weights = np.exp2(-_OCTAVES_PER_BIN * np.arange(_N_BINS)) / _ONE
         with np.errstate(divide="ignore"):
             rest = np.log((self.bins * weights).sum(axis=1))
         top = _bin_of(self.best_cost[:, 0], sigma)[0]
         return np.asarray(rest + top * _OCTAVES_PER_BIN * np.log(2))
 
     def _bins_below(self, top: HostArray, sigma: float) -> HostArray:
-        drop = np.clip(top - _bin_of(self.best_cost[:, 0], sigma)[0], 0, N_BINS).astype(int)
-        padded = np.pad(self.bins, ((0, 0), (N_BINS, 0)))
-        return np.take_along_axis(padded, N_BINS + np.arange(N_BINS) - drop[:, None], axis=1)
+        drop = np.clip(top - _bin_of(self.best_cost[:, 0], sigma)[0], 0, _N_BINS).astype(int)
+        padded = np.pad(self.bins, ((0, 0), (_N_BINS, 0)))
+        return np.take_along_axis(padded, _N_BINS + np.arange(_N_BINS) - drop[:, None], axis=1)
 
 
 class Ranker:
     """Scores poses against fixed frames. Only costs that can still matter leave the device."""
 
     def __init__(
-        self, engine: Engine, observed: Observed, ranking: Ranking, sigma: float, pass_bytes: int
+        self,
+        rig: Rig,
+        camera: Camera,
+        frames: HostArray,
+        *,
+        top_k: int,
+        tau: float,
+        sigma: float,
+        cull: bool,
+        device: Device,
+        threads: int,
+        pass_bytes: int,
     ) -> None:
-        self.ranking = ranking
-        self._engine, self._observed, self._sigma = engine, observed, sigma
-        self._pass_bytes, self._n_seen = pass_bytes, 0
+        self._engine = open_engine(device, model_of(rig), view_of(camera, cull), threads)
+        self._observed = self._engine.observe(frames, None, 1.0, error_cap(tau, camera.shape))
+        self._sigma, self._pass_bytes = sigma, pass_bytes
+        self._n_seen = 0
+        self.ranking = Ranking.empty(len(frames), top_k, rig.pose_length)
+        self.n_valid = to_host(self._observed.n_valid)
+
+    @staticmethod
+    def memory_needed(
+        rig: Rig,
+        camera: Camera,
+        n_frames: int,
+        batch: tuple[int, int],
+        top_k: int,
+        backend: Backend,
+        threads: int,
+    ) -> tuple[dict[str, int], dict[str, int]]:
+        """The most bytes on the host and on a GPU, to add `batch`es of (lists, poses)."""
+        n_lists, n_poses = batch
+        column = _column_bytes(n_lists, n_frames, rig.pose_length)
+        scoring = {"scoring": min(n_poses * column, max(column, RANKING_PASS_BYTES[backend]))}
+        engine = {
+            "observed frames": observed_bytes(n_frames, camera),
+            "drawing": scratch_bytes(rig, camera, backend, threads),
+        }
+        rankings = _RANKINGS_WHILE_MERGING * n_frames * ranking_bytes(top_k, rig.pose_length)
+        host = scoring | {"the best poses": rankings}
+        return (host, scoring | engine) if backend == "gpu" else (host | engine, {})
 
     def add(self, poses: HostArray, first: int, table: HostArray | None = None) -> None:
         """Take in (1 or frames, n, P) poses numbered from `first`. `table` gets their costs."""
         n_frames, done = len(self.ranking.bins), 0
-        column_bytes = len(poses) * pose_bytes(poses.shape[2]) + n_frames * BYTES_PER_COST
+        column_bytes = _column_bytes(len(poses), n_frames, poses.shape[2])
         while done < poses.shape[1]:
             wanted = min(poses.shape[1] - done, max(_FIRST_PASS, _PASS_GROWTH * self._n_seen))
             length = next(spans(wanted, column_bytes, self._pass_bytes)).stop
@@ -100,7 +152,7 @@ class Ranker:
 
     def _take(self, poses: HostArray, first: int, all_costs: Array) -> None:
         known, sigma = self.ranking, self._sigma
-        reach = sigma * np.log(2) * _OCTAVES_PER_BIN * (N_BINS + 1)
+        reach = sigma * np.log(2) * _OCTAVES_PER_BIN * (_N_BINS + 1)
         cutoff = np.maximum(known.best_cost[:, -1], known.best_cost[:, 0] + reach)
         at, cost, n_invalid = self._engine.shortlist(all_costs, cutoff)
         frame, column = np.divmod(at, poses.shape[1])
@@ -117,19 +169,21 @@ class Ranker:
 
         bins, value = _bin_of(cost, sigma)
         depth = _bin_of(merged.best_cost[:, 0], sigma)[0][frame] - bins
-        kept = depth < N_BINS
+        kept = depth < _N_BINS
         np.add.at(
-            merged.bins.reshape(-1), frame[kept] * N_BINS + depth[kept].astype(int), value[kept]
+            merged.bins.reshape(-1), frame[kept] * _N_BINS + depth[kept].astype(int), value[kept]
         )
 
 
-#: The working memory for one cost, at worst: when every cost makes the shortlist.
-BYTES_PER_COST = 112
+def ranking_bytes(top_k: int, pose_length: int) -> int:
+    """The size of one frame's `Ranking`, with its count of valid pixels."""
+    index, cost, pose, count = 8, 8, 4 * pose_length, 8
+    return top_k * (index + cost + pose) + (_N_BINS + 2) * count
 
 
-def pose_bytes(pose_length: int) -> int:
-    """The working memory for one pose: two copies of it, and two matrices a joint."""
-    return 40 * pose_length
+def _column_bytes(n_lists: int, n_frames: int, pose_length: int) -> int:
+    """The working memory for one pose of each list, and its cost in each frame."""
+    return n_lists * pose_bytes(pose_length) + n_frames * _BYTES_PER_COST
 
 
 def _bin_of(cost: HostArray, sigma: float) -> tuple[HostArray, HostArray]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpukernels.device import Device
+from gpukernels.device import Backend, Device
 from gpukernels.device.arrays import HostArray, to_host
 from gpukernels.pose.cameras import view_of
-from gpukernels.pose.engines import open_engine
+from gpukernels.pose.engines import observed_bytes, open_engine, pose_bytes, scratch_bytes
 from gpukernels.pose.foreground import Clip, Finder
 from gpukernels.pose.records import TICKS_PER_UNIT, Searches, error_cap
 from gpukernels.pose.rig import SCALE, YAW, model_of
@@ -189,6 +189,24 @@ class Tracker:
         poses[:, _PLACED] += np.transpose(placed) * np.isin(_PLACED, self._freedom.free)
         poses[:, YAW] -= 360 * np.rint(poses[:, YAW] / 360)
         return np.asarray(np.clip(poses, *self._freedom.limits.T))
+
+
+def searching_bytes(finder: Finder, n_clips: int, backend: Backend, threads: int) -> int:
+    """The most that a `Tracker` holds on one device, besides the clips and their fits."""
+    rig, population = finder.freedom.rig, finder.freedom.settings.population
+    n_free = len(finder.freedom.free) + SCALE.stop - SCALE.start
+    state = 8 * n_free * (2 * n_free + population)
+    search = population * pose_bytes(rig.pose_length) + state
+    headings = 2
+    frames = finder.clip_bytes(n_clips) + observed_bytes(n_clips, finder.window)
+    return (
+        n_clips * headings * search + frames + scratch_bytes(rig, finder.window, backend, threads)
+    )
+
+
+def fits_bytes(n_frames: int, pose_length: int) -> int:
+    """The size of `Fits`."""
+    return n_frames * 8 * (pose_length + len(Fits._fields) - 1)
 
 
 def _stacked(clips: Sequence[Clip], time: int) -> list[HostArray]:

@@ -1,7 +1,6 @@
 """Track a video that is in memory."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -101,7 +100,7 @@ def track(
         return (np.asarray(video[frame], np.float32) for frame in which)
 
     tracks = []
-    clip_bytes = 4 * (settings.segment + settings.overlap) * prod(finder.window.shape)
+    clip_bytes = finder.clip_bytes(settings.segment + settings.overlap)
     for batch in spans(max(1, len(segments)), clip_bytes, _CLIP_BYTES):
         ranges = [segments.frames(segment) for segment in range(batch.start, batch.stop)]
         tracks += tracker.follow([finder.cut(read(r), len(r)) for r in ranges], ranges)

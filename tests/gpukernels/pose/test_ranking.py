@@ -6,10 +6,8 @@ from scipy.special import logsumexp
 
 from gpukernels.device.arrays import load_cupy
 from gpukernels.pose import HeightCamera, make_rodent, render, score
-from gpukernels.pose.cameras import view_of
 from gpukernels.pose.engines import open_engine
-from gpukernels.pose.ranking import Ranker, Ranking
-from gpukernels.pose.rig import model_of
+from gpukernels.pose.ranking import Ranker
 from tests.gpukernels.pose.reference import random_poses
 
 RIG, CAMERA = make_rodent(rings=3, sides=4), HeightCamera((10, 10), 10.0)
@@ -17,9 +15,8 @@ FRAMES = render(RIG, random_poses(RIG, 3, seed=1), CAMERA, device="cpu")
 
 
 def rank(poses, first, k, sigma, device, pass_bytes=1 << 20):
-    engine = open_engine(device, model_of(RIG), view_of(CAMERA), 1)
-    observed = engine.observe(FRAMES, None, 1.0, np.float32(10))
-    ranker = Ranker(engine, observed, Ranking.empty(3, k, 24), sigma, pass_bytes)
+    options = {"top_k": k, "tau": 10, "sigma": sigma, "cull": False, "pass_bytes": pass_bytes}
+    ranker = Ranker(RIG, CAMERA, FRAMES, device=device, threads=1, **options)
     ranker.add(poses[None], first)
     return ranker.ranking
 

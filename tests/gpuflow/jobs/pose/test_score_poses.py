@@ -10,7 +10,7 @@ import gpuflow
 from gpuflow import score_poses, track_pose
 from gpuflow.errors import GpuflowWarning, InputError, ResultConflictError
 from gpuflow.io.readers.memory import ArraySource
-from gpuflow.jobs.pose import score_job
+from gpuflow.jobs.pose import tiling
 from gpukernels.pose import HeightCamera, make_rodent, render, score
 from tests.gpuflow.helpers import write_zarr
 from tests.gpukernels.pose.reference import overhead_pinhole, random_poses
@@ -19,6 +19,7 @@ RIG, CAMERA = make_rodent(rings=4, sides=5), HeightCamera((14, 17), 7.0)
 POSES = random_poses(RIG, 700).astype(np.float32)
 FRAMES = render(RIG, POSES[[5, 300, 699, 20, 21]], CAMERA, device="cpu")
 ARRAYS = "best_index", "best_cost", "best_pose", "log_sum_exp", "n_valid", "n_invalid", "cost"
+PLANNED = {"dry_run": True, "workers": 0}
 
 
 def run(source, out, **options):
@@ -56,17 +57,40 @@ def test_chunks_and_workers_change_no_bit(tmp_path, threaded_cluster):
 def test_a_long_video_is_mapped_to_the_same_bits(tmp_path, monkeypatch, shared, threaded_cluster):
     frames = write_zarr(tmp_path / "frames", FRAMES, (2, 14, 17))
     poses = np.tile(POSES, (2, 1)) if shared else POSES.reshape(5, 140, 24)
-    monkeypatch.setattr(score_job, "_FRAMES_PER_DRAWING", 1)
+    monkeypatch.setattr(tiling, "_FRAMES_PER_DRAWING", 1)
     reduced = run(frames, tmp_path / "reduced", poses=poses, table=True)
-    monkeypatch.setattr(score_job, "_MANY_PARTS", 3)
-    mapped = run(frames, tmp_path / "mapped", poses=poses, table=True)
-    assert (reduced.tasks, mapped.tasks) == (3, 1)
-    assert all(np.array_equal(reduced[name], mapped[name]) for name in ARRAYS)
+    monkeypatch.setattr(tiling, "_MANY_FRAME_RUNS", 3)
+    plan = score_poses(frames, tmp_path / "plan", rig=RIG, poses=poses, pixel_size=7, **PLANNED)
+    assert (reduced.tasks, plan.n_tasks) == (3, 1)
 
     monkeypatch.setattr(ArraySource, "__getstate__", None)  # Workers must read a shared copy.
     with threaded_cluster(2) as client:
         spread = run(frames, tmp_path / "spread", poses=poses, table=True, client=client)
     assert all(np.array_equal(reduced[name], spread[name]) for name in ARRAYS)
+
+
+@pytest.mark.parametrize(
+    ("frames", "frames_per_chunk", "poses", "poses_per_chunk", "released"),
+    [
+        ((1, 64, 64), 1, (1, 1000000), 3000, (1, 60000, False)),
+        ((50000, 64, 64), 48, (1, 2000), 2000, (240, 2000, True)),
+        ((900, 480, 640), 300, (1, 5000), 100, (37, 300, False)),
+        ((900, 64, 64), 3, (900, 5000), 700, (3, 700, True)),
+        ((100000, 64, 64), 10, (1, 1000000), 10000, (390, 10000, False)),
+    ],
+)
+def test_units_stay_as_released_so_that_unfinished_runs_resume(
+    tmp_path, frames, frames_per_chunk, poses, poses_per_chunk, released
+):
+    zarr.create_array(
+        tmp_path / "f", shape=frames, chunks=(frames_per_chunk, *frames[1:]), dtype="u2"
+    )
+    zarr.create_array(
+        tmp_path / "p", shape=(*poses, 24), chunks=(1, poses_per_chunk, 24), dtype="f4"
+    )
+    sources = (gpuflow.open_frames(tmp_path / name) for name in "fp")
+    cut = tiling.Tiling(*sources, RIG, top_k=10, keeps_costs=False)
+    assert (cut.run_frames, cut.run_poses, cut.streams_frames) == released
 
 
 def test_huge_inputs_are_planned_without_being_read(tmp_path):
@@ -77,7 +101,7 @@ def test_huge_inputs_are_planned_without_being_read(tmp_path):
         blank("video", (10**7, 480, 640), (1, 480, 640)),
         blank("poses", (10**10, 24), (10**5, 24)),
     )
-    options = {"rig": RIG, "pixel_size": 2, "dry_run": True, "workers": 0}
+    options = {"rig": RIG, "pixel_size": 2, **PLANNED}
     plans = [
         score_poses(video, tmp_path / "out", poses=POSES, **options),
         score_poses(FRAMES[0], tmp_path / "out", poses=poses, **options),

@@ -1,14 +1,14 @@
 """Raw depth frames as heights above the floor."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
-from gpuflow.io.source import CHUNK_BYTES, Region, Source
+from gpuflow.io.source import CHUNK_BYTES, Source
 from gpukernels.device.arrays import HostArray
 
-Fetch = Callable[[Region], HostArray]
+_MOST_BYTES_PER_READ = 4 * CHUNK_BYTES
 
 
 @dataclass(frozen=True)
@@ -43,22 +43,12 @@ class Conversion:
             np.copyto(values, np.nan, where=~self.mask)
         return values
 
-    def stream(
-        self, source: Source, frames: range, fetch: Fetch | None = None
-    ) -> Iterator[HostArray]:
-        """Converted frames, one at a time. `fetch` stands in for the source's own."""
-        for run in runs(source, frames):
-            yield from map(self, (fetch or source.fetch)((slice(run.start, run.stop),)))
+
+def converted_bytes(source: Source, n_frames: int) -> int:
+    """The memory for some frames as stored, as float32, and as a mask of what is missing."""
+    return n_frames * prod(source.shape[1:]) * (source.dtype.itemsize + 4 + 1)
 
 
-def run_length(source: Source) -> int:
-    """How many frames to read at once: a chunk, unless that is huge."""
-    frame_bytes = source.shape[1] * source.shape[2] * source.dtype.itemsize
-    return max(1, min(source.chunks[0], 4 * CHUNK_BYTES // frame_bytes))
-
-
-def runs(source: Source, frames: range) -> list[range]:
-    """`frames`, cut at the multiples of `run_length`."""
-    length = run_length(source)
-    starts = range(frames.start - frames.start % length, frames.stop, length)
-    return [range(max(at, frames.start), min(at + length, frames.stop)) for at in starts]
+def most_frames_per_read(source: Source) -> int:
+    """A chunk that has more is read in several runs."""
+    return max(1, _MOST_BYTES_PER_READ // (prod(source.shape[1:]) * source.dtype.itemsize))

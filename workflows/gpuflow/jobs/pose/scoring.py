@@ -12,7 +12,7 @@ from gpuflow.io.source import Source
 from gpuflow.jobs.pose.candidates import open_candidates
 from gpuflow.jobs.pose.depth import Conversion
 from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
-from gpuflow.jobs.pose.score_job import ScoreJob, ScoreMapJob, Scoring
+from gpuflow.jobs.pose.score_job import ScoreJob, Scoring
 from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run
 from gpukernels._checks import positive_number, whole_number
 from gpukernels.pose import Camera
@@ -100,19 +100,16 @@ class ScoreWorkflow(Workflow):
         self._candidates, self._scoring = candidates, scoring
 
     def parameters(self) -> dict[str, Any]:
-        """The scene and the options."""
         return self._scene.parameters() | self._scoring._asdict()
 
     def other_sources(self) -> Mapping[str, Source]:
-        """The poses, and any floor and mask."""
         return {"poses": self._candidates, **self._scene.files}
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
-        """The floor changes no size."""
+        """Without reading frames to find the floor, which changes no size."""
         return [self._job(self._scene.camera, self._scene.plain)]
 
     def conduct(self, stages: Stages) -> None:
-        """Score, and warn."""
         result = stages.compute(self._job(*self._scene.settle(stages)))
         n_invalid = result.read("n_invalid")
         shared = self._candidates.shape[0] == 1
@@ -129,5 +126,4 @@ class ScoreWorkflow(Workflow):
 
     def _job(self, camera: Camera, conversion: Conversion) -> Job:
         rig = self._scene.rig
-        job = ScoreJob(self.source, self._candidates, rig, camera, conversion, self._scoring)
-        return ScoreMapJob(job) if job.suits_a_map() else job
+        return ScoreJob(self.source, self._candidates, rig, camera, conversion, self._scoring)

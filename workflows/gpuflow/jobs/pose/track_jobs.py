@@ -1,40 +1,49 @@
 """The stages of tracking: fit the scale, track segments side by side, and join them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from gpuflow.errors import as_input_errors
 from gpuflow.io.pieces import Pieces
-from gpuflow.io.source import Source, Stamp
+from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.pose.depth import Conversion, run_length, runs
+from gpuflow.jobs.pose.depth import Conversion, converted_bytes, most_frames_per_read
 from gpuflow.jobs.pose.results import pose_coordinates
 from gpuflow.jobs.pose.scene import SECONDS_PER_FACE
-from gpuflow.runtime import Arrays, Context, Load, MapJob, Memory, Output, Setting, flag_attributes
+from gpuflow.runtime import (
+    Arrays,
+    Context,
+    Load,
+    MapJob,
+    Memory,
+    Output,
+    Setting,
+    flag_attributes,
+    step_length,
+)
 from gpuflow.runtime.api.feed import Feed
 from gpuflow.runtime.api.job import Demand
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
+from gpukernels.device.arrays import HostArray
 from gpukernels.device.threads import default_threads
 from gpukernels.pose import HeightCamera, TrackStatus, forward_kinematics
-from gpukernels.pose.engines import scratch_bytes
+from gpukernels.pose.engines import pose_bytes
 from gpukernels.pose.foreground import Clip, Finder
-from gpukernels.pose.ranking import pose_bytes
 from gpukernels.pose.segments import Joiner, Segments, concatenate
-from gpukernels.pose.tracker import Fits, Tracker
+from gpukernels.pose.tracker import Fits, Tracker, fits_bytes, searching_bytes
 from gpukernels.pose.tracking import estimate_scale, sample_frames
 
 # A GPU needs thousands of poses in each launch; a core needs one segment.
 _GPU_SEGMENTS = 128
 _CPU_SEGMENTS = 8
 _FRAMES_PER_CHUNK = 4096
-_COPIES_WHILE_READING = 4
-_FINDING_BYTES_PER_PIXEL = 64
+# While one is tracked, the next is cut in runs and then joined.
+_BATCHES_OF_WINDOWS = 3
 
 
 class _Stage(MapJob):
@@ -42,32 +51,39 @@ class _Stage(MapJob):
         self.source, self.conversion, self.finder = source, conversion, finder
         self.rig, self.settings = finder.freedom.rig, finder.freedom.settings
         self.segments = Segments(source.shape[0], self.settings)
+        self.run_frames = step_length(source, most_frames_per_read(source))
 
     def parameters(self) -> dict[str, Any]:
         """What the client read of the input, or of an earlier stage."""
         return {"floor": digest(self.conversion.floor), "base": digest(self.finder.base)}
+
+    def runs(self, frames: range) -> list[slice]:
+        """`frames`, cut into runs that are read at once."""
+        length = self.run_frames
+        starts = range(frames.start - frames.start % length, frames.stop, length)
+        return [slice(max(at, frames.start), min(at + length, frames.stop)) for at in starts]
+
+    def heights(self, frames: range) -> Iterator[HostArray]:
+        """Converted frames, one at a time."""
+        for run in self.runs(frames):
+            yield from map(self.conversion, self.source.fetch((run,)))
 
     def _search_seconds(self) -> float:
         n_poses = self.settings.population * self.settings.generations
         return n_poses * len(self.rig.faces) * SECONDS_PER_FACE
 
     def _memory(self, setting: Setting, n_readers: int, n_clips: int, **others: int) -> Memory:
-        pixels, window = prod(self.source.shape[1:]), prod(self.finder.window.shape)
-        run = run_length(self.source) * pixels * self.source.dtype.itemsize
-        n_free, population = len(self.finder.freedom.free) + 3, self.settings.population
-        search = population * pose_bytes(self.rig.pose_length) + 8 * n_free * (
-            2 * n_free + population
-        )
-        searching = n_clips * (2 * search + 16 * window)
-        searching += scratch_bytes(self.rig, self.finder.window, setting.backend, setting.threads)
-        reading = n_readers * (_COPIES_WHILE_READING * run + _FINDING_BYTES_PER_PIXEL * pixels)
+        run = self.run_frames * (self.source.nbytes // self.source.shape[0])
+        finding = converted_bytes(self.source, 1) + self.finder.finding_bytes()
+        reading = n_readers * ((1 + COPIES_IN_CODECS) * run + finding)
+        searching = searching_bytes(self.finder, n_clips, setting.backend, setting.threads)
         host = {"reading": reading, "searching": searching, **others}
         return Memory(host, {"searching": searching} if setting.backend == "gpu" else {})
 
-    def _clip_bytes(self) -> int:
+    def _segment_bytes(self) -> int:
         """One segment's windows and fits."""
         length = min(self.settings.segment + self.settings.overlap, self.source.shape[0])
-        return length * (4 * prod(self.finder.window.shape) + 8 * (self.rig.pose_length + 12))
+        return self.finder.clip_bytes(length) + fits_bytes(length, self.rig.pose_length)
 
 
 class ScaleJob(_Stage):
@@ -88,21 +104,17 @@ class ScaleJob(_Stage):
         return 5 * len(self._frames) * self._search_seconds()
 
     def outputs(self) -> Sequence[Output]:
-        """The scale."""
         return [Output("scale", ("axis",), (3,), "float64", (3,))]
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
-        """The sampled frames'."""
         return (stamp for at in self._frames for stamp in self.source.frame_stamps(at))
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """The sampled frames, and windows that are at most as large."""
-        frames = 12 * len(self._frames) * prod(self.source.shape[1:])
-        return self._memory(setting, 1, len(self._frames), frames=frames)
+        """Each frame is cut out twice, in a window that may be as large as it is."""
+        frames = converted_bytes(self.source, len(self._frames))
+        return self._memory(setting, 1, len(self._frames), frames=frames, windows=2 * frames)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        """Fit."""
-
         def fit(steps: range, batch: None) -> None:
             frames = [self.conversion(self.source.frame(at)) for at in self._frames]
             camera = HeightCamera(frames[0].shape, self.finder.window.pixel_size)
@@ -127,12 +139,7 @@ class SegmentsJob(_Stage):
         """A search a frame."""
         return super().cpu_seconds() + self.source.shape[0] * self._search_seconds()
 
-    def outputs(self) -> Sequence[Output]:
-        """There are only pieces."""
-        return []
-
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
-        """The segment's frames'."""
         frames = self.segments.frames(step)
         return self.source.frame_stamps(frames.start, frames.stop)
 
@@ -148,12 +155,12 @@ class SegmentsJob(_Stage):
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """Frames stream through, and only their windows stay."""
-        windows = 3 * setting.batch_steps * self._clip_bytes()
+        windows = _BATCHES_OF_WINDOWS * setting.batch_steps * self._segment_bytes()
         return self._memory(setting, setting.threads, setting.batch_steps, windows=windows)
 
     def frame_demand(self, parts: range, setting: Setting) -> Demand:
         """A run of frames for each thread."""
-        return Demand((run_length(self.source), *self.source.shape[1:]), setting.threads)
+        return Demand((self.run_frames, *self.source.shape[1:]), setting.threads)
 
     def reader(self, parts: range, context: Context) -> Callable[[range], list[Clip]]:
         """Decode chunks and find the animal in them, side by side."""
@@ -161,22 +168,19 @@ class SegmentsJob(_Stage):
         pool = ThreadPoolExecutor(context.threads if self.source.parallel else 1, "gpuflow-find")
         context.resources.enter_context(pool)
 
-        def cut(frames: range) -> Clip:
-            converted = self.conversion.stream(self.source, frames, feed.fetch)
-            return self.finder.cut(converted, len(frames))
+        def cut(run: slice) -> Clip:
+            frames = feed.fetch((run,))
+            return self.finder.cut(map(self.conversion, frames), len(frames))
 
         def read(steps: range) -> list[Clip]:
             spans = [self.segments.frames(step) for step in steps]
             first = spans[0].start
-            whole = concatenate(
-                list(pool.map(cut, runs(self.source, range(first, spans[-1].stop))))
-            )
+            whole = concatenate(list(pool.map(cut, self.runs(range(first, spans[-1].stop)))))
             return [whole.take(slice(span.start - first, span.stop - first)) for span in spans]
 
         return read
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        """Track."""
         tracker = Tracker(self.finder, context.backend, context.threads)
 
         def follow(steps: range, clips: list[Clip]) -> None:
@@ -201,33 +205,23 @@ class JoinJob(_Stage):
         self.pieces = pieces
         self.step_segments = max(1, _FRAMES_PER_CHUNK // self.settings.segment)
         self.n_steps = ceil_div(len(self.segments), self.step_segments)
+        self._chunk_frames = min(self.step_segments * self.settings.segment, source.shape[0])
 
     def cpu_seconds(self) -> float:
-        """Copying is cheap."""
         return 0.0
 
     def outputs(self) -> Sequence[Output]:
-        """The track."""
         n_frames, rig = self.source.shape[0], self.rig
-        chunk = min(self.step_segments * self.settings.segment, n_frames)
-
-        def per_frame(name: str, dtype: str, attrs: dict[str, Any], **axes: int) -> Output:
-            shape, chunks = (n_frames, *axes.values()), (chunk, *axes.values())
-            return Output(name, ("frame", *axes), shape, dtype, chunks, attrs)
-
+        per_frame = partial(Output.per_frame, n_frames=n_frames, chunk_frames=self._chunk_frames)
+        parameters, joints = {"parameter": rig.pose_length}, {"joint": rig.n_joints, "axis": 3}
         return [
             *pose_coordinates(rig, n_frames),
-            per_frame(
-                "pose",
-                "float64",
-                {"long_name": "mm, degrees and factors"},
-                parameter=rig.pose_length,
-            ),
-            per_frame("joints", "float32", {"units": "mm"}, joint=rig.n_joints, axis=3),
-            per_frame("cost", "float64", {"units": "mm", "long_name": "sum of clipped errors"}),
-            per_frame("misfit", "float64", {"long_name": "share of the animal left unexplained"}),
-            per_frame("status", "uint8", flag_attributes(TrackStatus)),
-            per_frame("evaluations", "int64", {"long_name": "poses scored"}),
+            per_frame("pose", "float64", axes=parameters, long_name="mm, degrees and factors"),
+            per_frame("joints", "float32", axes=joints, units="mm"),
+            per_frame("cost", "float64", units="mm", long_name="sum of clipped errors"),
+            per_frame("misfit", "float64", long_name="share of the animal left unexplained"),
+            per_frame("status", "uint8", **flag_attributes(TrackStatus)),
+            per_frame("evaluations", "int64", long_name="poses scored"),
         ]
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
@@ -238,9 +232,8 @@ class JoinJob(_Stage):
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """A chunk with its copies, and one segment to track again."""
-        n_frames = min(self.step_segments * self.settings.segment, self.source.shape[0])
-        track = 4 * n_frames * pose_bytes(self.rig.pose_length)
-        needs = self._memory(setting, 1, 1, windows=self._clip_bytes(), track=track)
+        track = (1 + COPIES_IN_CODECS) * self._chunk_frames * pose_bytes(self.rig.pose_length)
+        needs = self._memory(setting, 1, 1, windows=self._segment_bytes(), track=track)
         return Memory(needs.host, {**needs.gpu, "track": track} if needs.gpu else {})
 
     def start(self, parts: range, context: Context) -> "_Joining":
@@ -258,8 +251,7 @@ class _Joining:
         state = dict(context.saved[0]) if context.saved else job.pieces.load("0")
         held = state.pop("held", np.full(job.rig.pose_length, np.nan))
         tracker = Tracker(job.finder, context.backend, context.threads)
-        read = partial(job.conversion.stream, job.source)
-        self._joiner = Joiner(tracker, job.segments, read, Fits(**state), held)
+        self._joiner = Joiner(tracker, job.segments, job.heights, Fits(**state), held)
 
     def add(self, steps: range, batch: None) -> None:
         job, context, n_segments = self._job, self._context, len(self._job.segments)

@@ -112,31 +112,28 @@ class TrackWorkflow(Workflow):
         self._freedom, self._scale, self._stretch = freedom, scale, bool(stretch)
         if scale is None:
             scale = _USUAL_LENGTH / silhouette(scene.rig, freedom.base)[0]
-        finder = Finder(freedom, self._camera, scale)
-        self._foreseen = SegmentsJob(self.source, scene.plain, finder)
+        self._foreseen = Finder(freedom, self._camera, scale)
 
     def parameters(self) -> dict[str, Any]:
-        """The scene and the settings."""
         free = [self._scene.rig.parameter_names[entry] for entry in self._freedom.free]
         own = {"free": free, "scale": self._scale, "stretch": self._stretch}
         return self._scene.parameters() | asdict(self._freedom.settings) | own
 
     def other_sources(self) -> Mapping[str, Source]:
-        """Any floor and mask."""
         return self._scene.files
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """For an animal of the usual size, until the scale is known."""
-        plain, finder = self._scene.plain, self._foreseen.finder
-        fitting = [ScaleJob(self.source, plain, finder, self._stretch)] * (self._scale is None)
-        return [*fitting, self._foreseen, JoinJob(self.source, plain, finder, PENDING.pieces)]
+        given = self.source, self._scene.plain, self._foreseen
+        jobs = [SegmentsJob(*given), JoinJob(*given, PENDING.pieces)]
+        return [ScaleJob(*given, self._stretch), *jobs] if self._scale is None else jobs
 
     def conduct(self, stages: Stages) -> None:
         """Run the stages, and warn of frames that need a look."""
         _, conversion = self._scene.settle(stages)
         scale = self._scale
         if scale is None:
-            fitting = ScaleJob(self.source, conversion, self._foreseen.finder, self._stretch)
+            fitting = ScaleJob(self.source, conversion, self._foreseen, self._stretch)
             scale = stages.scratch(fitting).read("scale")
         given = self.source, conversion, Finder(self._freedom, self._camera, scale)
         segments = stages.scratch(SegmentsJob(*given))
