@@ -43,6 +43,8 @@ def table(tmp_path):
         'name,x,y,note\n"a; b",1.5,-2,"two\nlines"\nwell 7,1234.25,4\n',
         "x\ty\n1,5\t-2\n1234,25\t4\n".encode("utf-16"),
         "x|y\n1.5|-2\n1234.25|4\n".encode("utf-16-be"),
+        "x;y\n1.5;-2\n1\u2019234.25;4\n".encode("cp1252"),
+        '"x"\t"y"\n"1.5"\t"\u22122"\n"1234.25"\t"4"\n'.encode("utf-16-le"),
         "Höhe\nx;y\n1,5;-2\n1234,25;4\n".encode("cp1252"),
     ],
 )

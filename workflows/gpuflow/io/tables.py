@@ -98,7 +98,8 @@ def column_names(path: PathLike) -> list[str] | None:
 
 
 def _table_text(path: PathLike) -> str:
-    return read_text(path, limit=_MAX_BYTES).replace("\u2212", "-")
+    # A true minus sign, and the apostrophe between thousands as Windows-1252 stores it.
+    return read_text(path, limit=_MAX_BYTES).replace("\u2212", "-").replace("\x92", "'")
 
 
 def _is_number(cell: str) -> bool:

@@ -1,19 +1,16 @@
 """Small text files, in whichever encoding an editor or a spreadsheet saved them."""
 
-import codecs
 import os
+from math import inf
 from typing import TypeGuard
+
+import charset_normalizer
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike, absolute, filesystem
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Latin-1 stands for Windows-1252, for which it would take short UTF-8 with a true minus sign.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_be", "utf_16_le", "utf_32", "latin_1"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -26,7 +23,7 @@ def is_table(given: object) -> TypeGuard[PathLike]:
 def read_text(path: PathLike, *, limit: int) -> str:
     """The text of a file of at most `limit` bytes, with plain newlines and no byte-order mark.
 
-    UTF-8, UTF-16 and UTF-32 are recognised. Anything else is taken for Windows-1252.
+    It may be in UTF-8, UTF-16, UTF-32 or a Western code page.
     """
     location = absolute(path)
     system, inner = filesystem(location)
@@ -42,20 +39,8 @@ def read_text(path: PathLike, *, limit: int) -> str:
         raise InputError(f"Cannot read {location} ({reason}); check the path.") from error
     if content.startswith(_WORKBOOKS):
         raise InputError(f"{location} is a workbook or an archive; save it as text, such as CSV.")
-    try:
-        text = content.decode(_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
+    # By default it takes a table that is full of signs and quotes for noise.
+    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=inf).best()
+    if match is None or "\0" in (text := str(match)):
         raise InputError(f"{location} is not a text file; check that it is the right one.")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def _encoding(content: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    start = content[:256]
-    if 0 in start:
-        return "utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"
-    return "utf-8"
