@@ -105,7 +105,10 @@ class Source(ABC):
         return None
 
     def fingerprint(self) -> dict[str, Any]:
-        """JSON data that, with `stamps`, tells this input from any other."""
+        """JSON data that, with `stamps`, tells this input from any other.
+
+        Results store it. Give a new key only where the input is read otherwise than before it.
+        """
         return {"location": self.location, "shape": list(self.shape), "dtype": self.dtype.name}
 
     def local_paths(self) -> list[str]:

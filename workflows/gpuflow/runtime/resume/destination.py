@@ -1,6 +1,6 @@
 """Decide whether an output is started, resumed, left alone or replaced, and keep it safe."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
 from functools import cached_property
 from typing import Any
@@ -37,27 +37,39 @@ class Destination:
             raise InputError(f"Zarr takes {self.out.location} for a URL; choose a path without ::.")
         self._replacement = ResultStore(f"{self.out.location}.replacement")
         self._protect_input(self.out)
-        present = _ours_or_nothing(self.out)
-        waiting = self._replacement.attributes()
-
-        self.store, found = self.out, None if overwrite or _is_disowned(present) else present
-        if overwrite and present and present["complete"]:
-            self.store = self._replacement
-            _ours_or_nothing(self.store)
-        elif not (overwrite or _is_disowned(waiting)) and waiting and not self._difference(waiting):
-            self.store, found = self._replacement, waiting
+        self.store = self._replacement if self._builds_beside(overwrite) else self.out
         self._protect_input(self.store)
-        if self.store is not self.out or found is None:
+        earlier = None if overwrite else self._earlier_work()
+        self.finished = earlier if earlier and earlier["complete"] else None
+        self.resumes = earlier is not None and not earlier["complete"]
+        if earlier is None or self.store is self._replacement:  # What `out` holds will go.
             _require_only_ours(self.out)
-        if found and (difference := self._difference(found)):
-            if found["complete"] or not _is_false_start(self.store):
-                raise ResultConflictError(
-                    f"{self.out.location} was made with {difference}; "
-                    "use --overwrite to replace it, or choose another output."
-                )
-            found = None
-        self.finished = found if found and found["complete"] else None
-        self.resumes = found is not None and not self.finished
+
+    def _builds_beside(self, overwrite: bool) -> bool:
+        """Whether this run starts a finished result's successor, or goes on with one."""
+        present = _ours_or_nothing(self.out)
+        if not overwrite:
+            waiting = self._replacement.attributes()
+            return waiting is not None and not self._difference(waiting)
+        if present is None or not present["complete"]:
+            return False
+        _ours_or_nothing(self._replacement)
+        return True
+
+    def _earlier_work(self) -> dict[str, Any] | None:
+        """The attributes of this workflow's result in `store`, if any. Another's is refused."""
+        found = self.store.attributes()
+        if found is None or "workflow" not in found:  # A run was killed while removing it.
+            return None
+        difference = self._difference(found)
+        if difference is None:
+            return found
+        if not found["complete"] and _is_false_start(self.store):
+            return None
+        raise ResultConflictError(
+            f"{self.out.location} was made with {difference}; "
+            "use --overwrite to replace it, or choose another output."
+        )
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -111,11 +123,8 @@ class Destination:
             ("input", "another input"),
             ("other_inputs", "another or a changed input"),
         ):
-            theirs, ours = attributes[section], self._identity[section]
-            changed = [key for key in {**ours, **theirs} if theirs.get(key) != ours.get(key)]
-            if changed:
-                details = (f"{key} {theirs.get(key)}, not {ours.get(key)}" for key in changed)
-                return f"{label} ({'; '.join(details)})"
+            if changes := "; ".join(_changes(attributes[section], self._identity[section])):
+                return f"{label} ({changes})"
         return None
 
     def _protect_input(self, store: ResultStore) -> None:
@@ -123,6 +132,13 @@ class Destination:
         for path in (path for s in sources for path in (s.location, *s.local_paths())):
             if f"{path.partition('::')[0]}/".startswith(f"{store.location}/"):
                 raise InputError(f"{store.location} holds the input; choose another output.")
+
+
+def _changes(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> Iterator[str]:
+    """A key that is left out stands for the behaviour from before it, so it equals no value."""
+    for key in {**asked, **stored}:
+        if key not in stored or key not in asked or stored[key] != asked[key]:
+            yield f"{key} {stored.get(key, 'unset')}, not {asked.get(key, 'unset')}"
 
 
 def _ours_or_nothing(store: ResultStore) -> dict[str, Any] | None:
@@ -162,10 +178,6 @@ def _require_only_ours(store: ResultStore) -> None:
 def _is_false_start(store: ResultStore) -> bool:
     system, path = filesystem(store.progress)
     return bool(system.exists(f"{path}/{_FALSE_START}"))
-
-
-def _is_disowned(attributes: Mapping[str, Any] | None) -> bool:
-    return attributes is not None and "workflow" not in attributes
 
 
 def _remove_result(store: ResultStore) -> None:
