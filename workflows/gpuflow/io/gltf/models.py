@@ -65,7 +65,8 @@ def _refuse_compression(location: str, document: Any) -> None:
     for primitive in primitives:
         if "KHR_draco_mesh_compression" in (primitive.extensions or ()):
             positions = item("accessors", document.accessors, primitive.attributes.POSITION)
-            needed += ["draco"] * (positions.bufferView is None)
+            if positions.bufferView is None:
+                needed.append("draco")
     for key, name in _COMPRESSIONS.items():
         if any(key in extension for extension in needed):
             raise InputError(f"{location} uses {name} compression; export it without.")

@@ -124,8 +124,9 @@ def some(names: Sequence[str], limit: int = 12) -> str:
 def brief(warnings: Sequence[str], limit: int = 5) -> list[str]:
     """The first few of a source's warnings, of which there may be one for each of many files."""
     distinct = list(dict.fromkeys(warnings))
-    rest = len(distinct) - limit
-    return distinct[:limit] + [f"There are {rest} more warnings about the input."] * (rest > 0)
+    if (rest := len(distinct) - limit) > 0:
+        return [*distinct[:limit], f"There are {rest} more warnings about the input."]
+    return distinct
 
 
 def chunks_under(selection: Region, chunk: Sequence[int]) -> Iterator[tuple[int, ...]]:

@@ -136,24 +136,18 @@ def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan
     if job.sequential and pieces:  # Only parts can keep all the workers busy, at a cost in reading.
         each = len(resources.devices) // len(pieces)
         pieces = [(group, fewer) for group, parts in pieces for fewer in _split(parts, each)]
-    bundles, cpu_seconds = [], job.cpu_seconds()
+    bundles, seconds_per_unit = [], job.cpu_seconds() / max(1, len(units))
     for group, parts in pieces:
         setting = fitter.setting(parts, units.n_steps)
         memory = fitter.memory(parts, setting)
         saved = _saved_steps(parts, records)
-        leaves = list(saved)
         gaps = _gaps(saved, units.n_steps)
-        n_left = sum(map(len, gaps))
         n_bytes = sum(job.load(parts, gap).nbytes for gap in gaps)
-        seconds = cpu_seconds * len(parts) * n_left / max(1, len(units))
         if setting.decodes_on_gpu:
             n_bytes //= _LONGER_IF_THE_GPU_DECODES
+        seconds = seconds_per_unit * len(parts) * sum(map(len, gaps))
         n_tasks = _task_count(n_bytes, seconds, memory.partial, resources, len(pieces))
-        for gap in gaps:
-            leaves += _split(gap, round(n_tasks * len(gap) / n_left))
-        leaves = sorted(leaves, key=lambda steps: steps.start) or [range(0)]
-        if job.sequential:
-            leaves = [range(units.n_steps)]
+        leaves = [range(units.n_steps)] if job.sequential else _leaves(saved, gaps, n_tasks)
         bundles.append(Bundle(group, parts, leaves, saved, setting, memory))
 
     to_read = [(b.parts, steps) for b in bundles for steps in _gaps(b.saved, units.n_steps)]
@@ -323,6 +317,13 @@ def _saved_steps(parts: range, records: Sequence[Record]) -> list[range]:
 def _gaps(saved: Sequence[range], n_steps: int) -> list[range]:
     ends = [0, *(end for steps in saved for end in (steps.start, steps.stop)), n_steps]
     return [range(a, b) for a, b in zip(ends[::2], ends[1::2], strict=True) if a < b]
+
+
+def _leaves(saved: Sequence[range], gaps: Sequence[range], n_tasks: int) -> list[range]:
+    """The steps of each task, in order: one for each checkpoint, and about `n_tasks` for gaps."""
+    n_left = sum(map(len, gaps))
+    fresh = [steps for gap in gaps for steps in _split(gap, round(n_tasks * len(gap) / n_left))]
+    return sorted([*saved, *fresh], key=lambda steps: steps.start) or [range(0)]
 
 
 def _task_count(
