@@ -15,7 +15,7 @@ import yaml
 from distributed import Client, LocalCluster, Security
 
 from gpuflow.cli import _parser
-from gpuflow.runtime.cluster.hosts import turn_off_a_failing_monitor
+from gpuflow.runtime import turn_off_a_failing_monitor
 from gpuflow.runtime.cluster.survey import survey
 from tests.deploy.programs import DEPLOY, write_program
 from tests.gpuflow.helpers import wait_for

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from gpuflow.io.source import Region
+from gpuflow.io.zarr_internals import chunk_key
 
 _LEVEL = 5
 CODECS = (BloscCodec(cname="lz4", clevel=_LEVEL, shuffle="bitshuffle"), Crc32cCodec())
@@ -68,7 +69,7 @@ def write_chunk(folder: str, array: "zarr.Array[Any]", cell: Cell, values: NDArr
         chunk = np.zeros(array.chunks, dtype)
         chunk[tuple(map(slice, share.shape))] = share
     stored = blosc.compress(chunk, b"lz4", _LEVEL, blosc.BITSHUFFLE)
-    path = Path(folder, array.metadata.encode_chunk_key(cell.place))
+    path = Path(folder, chunk_key(array, cell.place))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:

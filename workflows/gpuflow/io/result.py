@@ -21,6 +21,7 @@ from gpuflow.io.chunk_files import CODECS, cells, write_chunk
 from gpuflow.io.paths import PathLike, absolute, filesystem, is_local, version_of
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.source import CHUNK_BYTES, Region
+from gpuflow.io.zarr_internals import chunk_key
 from gpukernels._arithmetic import ceil_div
 from gpukernels._stopwatch import timed
 from gpukernels.device.arrays import Array, to_host
@@ -225,7 +226,7 @@ class ResultStore:
             for span, size in zip(spans, array.chunks, strict=True)
         )
         for index in product(*touched):
-            chunk = f"{name}/{array.metadata.encode_chunk_key(index)}"
+            chunk = f"{name}/{chunk_key(array, index)}"
             if not system.exists(f"{path}/{chunk}"):
                 raise DamagedDataError(f"{self.location} has lost chunk {chunk}; {_REMEDY}.")
         try:
@@ -256,7 +257,7 @@ class ResultStore:
         for name, array in sorted(zarr.open_group(self.location, mode="r").arrays()):
             stored = set(system.find(f"{path}/{name}"))
             for index in product(*map(range, array.cdata_shape)):
-                chunk = f"{name}/{array.metadata.encode_chunk_key(index)}"
+                chunk = f"{name}/{chunk_key(array, index)}"
                 if f"{path}/{chunk}" not in stored:
                     raise DamagedDataError(f"{self.location} has lost chunk {chunk}; {_REMEDY}.")
                 try:

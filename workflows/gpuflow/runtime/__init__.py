@@ -23,8 +23,9 @@ from gpuflow.runtime.api.job import (
 from gpuflow.runtime.api.mapping import FrameMap, MapJob
 from gpuflow.runtime.api.options import RunOptions
 from gpuflow.runtime.api.rows import Concatenation, RowMap
-from gpuflow.runtime.cluster import _frame_sampling
-from gpuflow.runtime.cluster.hosts import GpuWorker, turn_off_a_failing_monitor
+from gpuflow.runtime.cluster import dask_internals
+from gpuflow.runtime.cluster.dask_internals import turn_off_a_failing_monitor
+from gpuflow.runtime.cluster.hosts import GpuWorker
 from gpuflow.runtime.planning.plan import Plan
 from gpuflow.runtime.runner import run
 
@@ -59,4 +60,4 @@ __all__ = [
 ]
 
 # Here, because clients, schedulers and workers all import this package to run a job.
-_frame_sampling.make_safe()
+dask_internals.make_the_profiler_safe()

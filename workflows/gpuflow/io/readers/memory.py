@@ -129,6 +129,10 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 def _check_plain(array: Any) -> None:
+    if _is_instance(array, "dask.array", "Array"):
+        from dask.array.utils import meta_from_array
+
+        array = meta_from_array(array)  # An empty sample of its chunks.
     if isinstance(array, np.ma.MaskedArray):
         raise InputError(
             "A masked array would lose its mask; pass array.filled(value) "
@@ -155,7 +159,7 @@ def open_array(array: Any) -> ArraySource:
         return _open_labelled(array["frames"], array.encoding.get("source"))
     if _is_instance(array, "xarray", "DataArray"):
         return _open_labelled(array, None)
-    _check_plain(getattr(array, "_meta", array))  # Dask's sample of the type of its chunks.
+    _check_plain(array)
     if not (
         isinstance(getattr(array, "dtype", None), np.dtype)
         and hasattr(array, "shape")
@@ -179,7 +183,7 @@ def _open_labelled(array: Any, file: str | None) -> ArraySource:
     variable = array.variable
     # `data` would load all of a lazily opened variable, so look at a corner of it.
     corner = variable[(slice(0, 1),) * variable.ndim].data
-    _check_plain(getattr(corner, "_meta", corner))
+    _check_plain(corner)
     first = next((name for name in _FRAME_NAMES if name in variable.dims), None)
     if first is not None and variable.ndim > 2:
         variable = variable.transpose(first, ...)

@@ -15,6 +15,7 @@ from zarr.buffer.cpu import NDBuffer, buffer_prototype
 from zarr.storage import FsspecStore, LocalStore
 
 from gpuflow.errors import DamagedDataError, InputError
+from gpuflow.io import zarr_internals
 from gpuflow.io.paths import absolute, filesystem, is_local, version_of
 from gpuflow.io.readers.files import damaged, reading
 from gpuflow.io.readers.layout import (
@@ -148,9 +149,8 @@ class ZarrSource(StoredSource):
                 raise damaged(self._chunk_name(key), "it is empty")
 
     def _keys(self, selection: Region) -> Iterator[str]:
-        return map(
-            self._array.metadata.encode_chunk_key, chunks_under(selection, self._object_shape)
-        )
+        for place in chunks_under(selection, self._object_shape):
+            yield zarr_internals.chunk_key(self._array, place)
 
     def _chunk_name(self, key: str) -> str:
         return f"{'shard' if self._sharded else 'chunk'} {self.location}/{key}"
@@ -172,12 +172,7 @@ class ZarrSource(StoredSource):
 
 
 def _metadata_of(array: Any) -> str:
-    documents = array.metadata.to_buffer_dict(buffer_prototype)
-    metadata = json.loads(
-        documents["zarr.json" if "zarr.json" in documents else ".zarray"].to_bytes()
-    )
-    metadata.pop("attributes", None)
-    return json.dumps(metadata, sort_keys=True)
+    return json.dumps(zarr_internals.metadata_document(array), sort_keys=True)
 
 
 def _last_codec(metadata: dict[str, Any]) -> str:
@@ -251,8 +246,7 @@ def choose_array(location: str, group: Any) -> tuple[str, bool | None]:
 
 
 def _arrays(group: Any) -> Iterator[tuple[str, Any]]:
-    # Group.members warns about every stray file, such as .DS_Store.
-    for name in zarr.core.sync.collect_aiterator(group.store.list_dir(group.path)):
+    for name in zarr_internals.names_in(group):
         node = None if name.startswith(".") or name in METADATA_FILES else group.get(name)
         if isinstance(node, zarr.Array):
             yield name, node
@@ -262,7 +256,7 @@ def _arrays(group: Any) -> Iterator[tuple[str, Any]]:
 
 def colour_of(array: Any) -> bool | None:
     """Whether the names of an array's axes say that the last one holds channels."""
-    names = getattr(array.metadata, "dimension_names", None)
+    names = zarr_internals.dimension_names(array)
     return colour_from_names(names or array.attrs.get("_ARRAY_DIMENSIONS"))
 
 

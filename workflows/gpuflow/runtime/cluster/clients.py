@@ -2,29 +2,19 @@
 
 import logging
 import os
-import signal
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from importlib.machinery import ModuleSpec
-from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
 import dask.config
-from distributed import Client, LocalCluster, Nanny, Security, Worker
-from distributed.core import Status
+from distributed import Client, LocalCluster, Security
 
 from gpuflow.errors import ClusterError, InputError, MissingExtraError
 from gpuflow.runtime.api.options import Options
-from gpuflow.runtime.cluster.hosts import (
-    MONITOR_SETTING,
-    CpuWorker,
-    GpuWorker,
-    turn_off_a_failing_monitor,
-)
+from gpuflow.runtime.cluster import dask_internals
+from gpuflow.runtime.cluster.hosts import MONITOR_SETTING, CpuWorker, GpuWorker
 from gpuflow.runtime.execution.interruption import Interruption
 from gpuflow.runtime.planning.resources import Resources
 from gpukernels.device import Gpu, cuda_install_command, find_gpus
@@ -41,67 +31,14 @@ _WATCH_LESS_OFTEN = {
     "distributed.admin.tick.interval": "250ms",
     "distributed.worker.profile.interval": "50ms",
 }
-# Dask does not count an orderly close against a task, so without a limit one could loop for ever.
-_REPLACEMENTS = 3
 
 
-class _HiddenMain:
-    """While entered, new processes do not run the user's script again.
-
-    multiprocessing re-imports the main module in a child unless its spec is named ``__main__``,
-    which floods a script that lacks the guard with tracebacks.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entered = 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._entered:
-                main = sys.modules["__main__"]
-                self._spec, main.__spec__ = main.__spec__, ModuleSpec("__main__", None)
-            self._entered += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._entered -= 1
-            if not self._entered:
-                sys.modules["__main__"].__spec__ = self._spec
+class _CpuNanny(dask_internals.OwnNanny):
+    worker_class = CpuWorker
 
 
-_hidden_main = _HiddenMain()
-
-
-class _OwnNanny(Nanny):
-    _worker_class: type[Worker] = CpuWorker
-
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        # A dashboard for each worker would import Bokeh there. The scheduler's shows them all.
-        settings |= {"dashboard": False, "worker_class": self._worker_class}
-        super().__init__(*arguments, **settings)
-        self._replacements_left = _REPLACEMENTS
-
-    def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
-        # A worker asks not to be restarted after any broken stream or failed heartbeat. Nobody
-        # would add another to this cluster, which ends its nannies by `close`.
-        if self._replacements_left:
-            self._replacements_left -= 1
-        else:
-            super().close_gracefully(reason)
-
-    async def instantiate(self) -> Status:
-        # Ctrl-C reaches the whole process group, and only the client should act on it. The worker
-        # inherits this thread's mask, which the start of the tracker would reset.
-        if os.name == "posix":
-            resource_tracker.ensure_running()
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        with _hidden_main:
-            return await super().instantiate()
-
-
-class _GpuNanny(_OwnNanny):
-    _worker_class = GpuWorker
+class _GpuNanny(dask_internals.OwnNanny):
+    worker_class = GpuWorker
 
 
 @contextmanager
@@ -168,15 +105,14 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_KEEP_FREED_BUFFERS | _NEVER_PAUSE | _WATCH_LESS_OFTEN))
         stack.enter_context(_environment_restored())
-        start: Callable[..., Any] = partial(LocalCluster, processes=True, worker_class=_OwnNanny)
+        start: Callable[..., Any] = partial(LocalCluster, processes=True, worker_class=_CpuNanny)
         if resources.backend == "gpu":
             # The indices are NVML's. CUDA's own default order puts the fastest card first.
             order = {"distributed.nanny.environ.CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-            # dask-cuda overwrites this setting for good.
-            kept = {"distributed-ucxx": dask.config.get("distributed-ucxx", {})}
-            stack.enter_context(dask.config.set(order | kept))
+            stack.enter_context(dask.config.set(order))
+            stack.enter_context(dask_internals.ucx_setting_restored())
             start = _gpu_cluster(find_gpus()[: len(resources.devices)])
-        turn_off_a_failing_monitor()
+        dask_internals.turn_off_a_failing_monitor()
         with Interruption() as signals:
             signals.hold()  # A cluster that has half started cannot be closed.
             cluster = stack.enter_context(start(**settings))

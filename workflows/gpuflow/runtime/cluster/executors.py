@@ -14,7 +14,7 @@ from distributed import Client, Future, KilledWorker, span
 
 from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.runtime.api.equipment import Statement
-from gpuflow.runtime.cluster import worker
+from gpuflow.runtime.cluster import dask_internals, worker
 from gpuflow.runtime.cluster.fitness import Requirements
 from gpuflow.runtime.execution.tasks import Assignment, StoppedError, Tasks
 from gpuflow.runtime.planning.plan import Bundle
@@ -145,7 +145,7 @@ class OnCluster:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._exits.close()
-        if not self._is_connected():
+        if not dask_internals.is_connected(self._client):
             return
         # If the cluster is going there is nothing to tidy, and an earlier error says more.
         # The plugin is unknown wherever it could not be registered.
@@ -201,7 +201,7 @@ class OnCluster:
             except OSError as error:  # A worker has died, and the scheduler has yet to notice.
                 if self._stopping:
                     raise StoppedError from None
-                if not (attempts_left and self._is_connected()):
+                if not (attempts_left and dask_internals.is_connected(self._client)):
                     raise ClusterError(_DROPPED) from error
                 time.sleep(0.5)
             except Exception as error:  # Dask passes on whatever pickling or unpickling raised.
@@ -218,11 +218,13 @@ class OnCluster:
         if time.monotonic() - self._window_set_at > 1:
             self._window = _TASKS_PER_WORKER * max(1, self._count_usable_workers())
             self._window_set_at = time.monotonic()
+        while self._news:
+            warnings.warn(self._news.pop(0), GpuflowWarning, stacklevel=2)
         return self._window
 
     def _count_usable_workers(self) -> int:
         """Raises if the job would otherwise wait for ever."""
-        if not self._is_connected():
+        if not dask_internals.is_connected(self._client):
             raise ClusterError(_DROPPED)
         try:
             present = set(self._client.nthreads())
@@ -235,8 +237,6 @@ class OnCluster:
         elif self._has_waited_for_restarts() or (present and not self._submitted):
             reasons = " and ".join(sorted({self._unfit[address] for address in present}))
             raise ClusterError(f"No worker can run the job: {reasons or _ALL_ENDED}.")
-        while self._news:
-            warnings.warn(self._news.pop(0), GpuflowWarning, stacklevel=2)
         return len(usable)
 
     def _has_waited_for_restarts(self) -> bool:
@@ -262,11 +262,6 @@ class OnCluster:
             for address in paused
             if self._looks_paused[address] == 2
         ]
-
-    def _is_connected(self) -> bool:
-        """A request to a scheduler that has gone would wait half a minute for it."""
-        stream = self._client.scheduler_comm
-        return self._client.status == "running" and stream is not None and not stream.closed()
 
     def _hear(self, kind: str, *details: Any) -> None:
         """Take in a worker's event. This runs in the client's own thread."""

@@ -5,32 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import dask.config
-import pynvml
 from distributed import Worker
-from distributed.diagnostics import nvml
-from distributed.worker import DEFAULT_METRICS, DEFAULT_STARTUP_INFORMATION
 
 from gpuflow.runtime.cluster.cores import own_cores, place
+from gpuflow.runtime.cluster.dask_internals import turn_off_a_failing_monitor, without_cpu_affinity
 from gpukernels.device.discovery import cores_near, find_gpus
 
 MONITOR_SETTING = "distributed.diagnostics.nvml"
-
-
-def turn_off_a_failing_monitor() -> None:
-    """Keep Dask from watching this process's GPU if NVML refuses to describe it.
-
-    No scheduler, nanny or worker would start. That happens under MIG, after a driver update, and
-    when ``CUDA_VISIBLE_DEVICES`` does not begin with a GPU's index or whole UUID.
-    """
-    try:
-        if nvml.device_get_count():
-            nvml.one_time()
-            nvml.real_time()
-    except (pynvml.NVMLError, ValueError):
-        # Dask reads its setting once in a process, and may have done so already.
-        nvml.NVML_STATE = nvml.NVMLState.DISABLED_CONFIG
-        DEFAULT_METRICS.pop("gpu", None)
-        DEFAULT_STARTUP_INFORMATION.pop("gpu", None)
 
 
 class CpuWorker(Worker):
@@ -51,8 +32,6 @@ class GpuWorker(Worker):
     def __init__(
         self, *arguments: Any, plugins: Iterable[Any] = (), monitor: bool = True, **settings: Any
     ) -> None:
-        from dask_cuda.plugins import CPUAffinity
-
         if gpus := find_gpus():
             os.sched_setaffinity(0, place(own_cores(), [cores_near(gpu) for gpu in gpus])[0])
             if any(gpu.is_slice for gpu in gpus):
@@ -60,8 +39,6 @@ class GpuWorker(Worker):
                 os.environ["CUDA_VISIBLE_DEVICES"] = gpus[0].selector
         with dask.config.set({MONITOR_SETTING: monitor}):
             turn_off_a_failing_monitor()
-        # That plugin takes the GPU's socket, whichever cores the job was given.
-        plugins = tuple(plugin for plugin in plugins if not isinstance(plugin, CPUAffinity))
         # Results are host arrays, so Dask's own store, which spills to disk, is all that they need.
         settings["data"] = None
-        super().__init__(*arguments, plugins=plugins, **settings)
+        super().__init__(*arguments, plugins=without_cpu_affinity(plugins), **settings)

@@ -2,6 +2,7 @@
 
 from distributed import get_worker
 
+from gpuflow.runtime.cluster import dask_internals
 from gpuflow.runtime.cluster.worker import RunPlugin
 from gpukernels.device.probe import raise_if_the_gpu_is_lost
 
@@ -15,5 +16,5 @@ def make_way_if_the_gpu_is_lost() -> None:
         worker = get_worker()
     except ValueError:
         return
-    if any(isinstance(plugin, RunPlugin) for plugin in worker.plugins.values()):
+    if any(isinstance(plugin, RunPlugin) for plugin in dask_internals.plugins(worker).values()):
         raise_if_the_gpu_is_lost()

@@ -6,12 +6,13 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from urllib.parse import urlsplit
 
-from distributed import Client, performance_report
+from distributed import Client
 
 from gpuflow.io.paths import PathLike
+from gpuflow.runtime.cluster import dask_internals
 from gpuflow.runtime.execution.tasks import ACTIVITIES
 from gpuflow.runtime.planning.resources import Resources
 
@@ -63,15 +64,6 @@ def verdict(seconds: Mapping[str, float], resources: Resources) -> str:
     return f"The limit was {limit} ({', '.join(shares)})."
 
 
-@contextmanager
-def html_report(client: Client, path: PathLike, heading: str) -> Iterator[None]:
-    """Save Dask's performance report, with `heading` where it would quote the calling code."""
-    report = performance_report(os.fspath(path), mode="inline")
-    with client.as_current():
-        client.sync(report.__aenter__)
-        try:
-            yield
-        finally:
-            with suppress(TimeoutError, ConnectionError):  # The cluster may be what failed.
-                # Dask puts this into the page as it is.
-                client.sync(report.__aexit__, None, None, None, code=html.escape(heading))
+def html_report(client: Client, path: PathLike, heading: str) -> AbstractContextManager[None]:
+    """Save Dask's performance report of the block, under `heading`."""
+    return dask_internals.performance_report_with(client, os.fspath(path), html.escape(heading))

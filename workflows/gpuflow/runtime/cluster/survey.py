@@ -14,6 +14,7 @@ from distributed import Client, Worker
 from distributed.system import MEMORY_LIMIT
 
 from gpuflow.errors import ClusterError, GpuflowWarning
+from gpuflow.runtime.cluster import dask_internals
 from gpuflow.runtime.cluster.cores import Cores, even_share, own_cores
 from gpuflow.runtime.planning.resources import Resources, refuse_or_fall_back
 from gpukernels import __version__
@@ -43,8 +44,8 @@ async def _examine(dask_worker: Worker, device: Device) -> _Answer:
             gpu = await asyncio.to_thread(probe_gpu)
         except GpuUnavailableError as error:
             problem = str(error)
-    memory = dask_worker.memory_manager.memory_limit or MEMORY_LIMIT
-    threads = dask_worker.state.nthreads
+    memory = dask_internals.memory_limit(dask_worker) or MEMORY_LIMIT
+    threads = dask_internals.thread_count(dask_worker)
     limit = default_threads() if "NUMBA_NUM_THREADS" in os.environ else None
     return _Answer(socket.gethostname(), own_cores(), limit, threads, memory, gpu, uuid, problem)
 

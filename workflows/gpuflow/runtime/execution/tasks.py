@@ -73,6 +73,7 @@ class Tasks:
         self._report = report
         self._began = time.monotonic()
         self._unsaved: weakref.WeakSet[Partial] = weakref.WeakSet()
+        self._unsaved_lock = threading.Lock()  # A stop looks at them while a task runs.
         self._is_abandoned = is_abandoned
         self._equipment = Equipment()
         self.stop = threading.Event()
@@ -122,7 +123,8 @@ class Tasks:
 
     def save_waiting(self, idle: AbstractContextManager[object] | None = None) -> None:
         """Checkpoint the finished partials that wait here to be merged, once `idle` is entered."""
-        waiting = set(self._unsaved)  # A closing worker drops them while we wait.
+        with self._unsaved_lock:
+            waiting = set(self._unsaved)  # A closing worker drops them while we wait.
         with idle or nullcontext():
             for partial in waiting.union(self._unsaved):
                 if not partial.saved:
@@ -201,7 +203,8 @@ class Tasks:
             if self.stop.is_set() or (is_due and len(partial.steps) < self._n_steps):
                 self._save(partial)
             else:
-                self._unsaved.add(partial)
+                with self._unsaved_lock:
+                    self._unsaved.add(partial)
         return partial
 
     def _resume(self, group: range, parts: range, steps: range) -> Partial | None:

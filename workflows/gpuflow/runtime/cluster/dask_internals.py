@@ -1,0 +1,210 @@
+"""Every use of what Dask and dask-cuda do not document, each with its reason.
+
+Written for dask and distributed 2026.7.1 and dask-cuda 26.10. Before raising those bounds in
+pyproject.toml, run tests/gpuflow/runtime, which holds each of these against the real libraries.
+"""
+
+import asyncio
+import gc
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any, TypeAlias
+
+import dask.config
+import pynvml
+from distributed import Client, Nanny, Worker, performance_report
+from distributed.core import Status
+from distributed.diagnostics import nvml
+from distributed.worker import DEFAULT_METRICS, DEFAULT_STARTUP_INFORMATION
+
+from gpuflow.runtime.cluster.spawning import sheltered_spawn
+
+Metrics: TypeAlias = Mapping[str, Callable[[Worker], float]]
+
+# Dask does not count an orderly close against a task, so without a limit one could loop for ever.
+_REPLACEMENTS = 3
+
+
+# A worker
+
+
+def thread_count(worker: Worker) -> int:
+    """How many tasks Dask would run at once. Only the worker's state machine says."""
+    return worker.state.nthreads
+
+
+def memory_limit(worker: Worker) -> int | None:
+    """The bytes that it may use, if limited. Only its memory manager says."""
+    return worker.memory_manager.memory_limit
+
+
+def plugins(worker: Worker) -> Mapping[str, object]:
+    """Its plugins by name. A task has no other way to the state that a plugin keeps."""
+    return worker.plugins
+
+
+def has_nanny(worker: Worker) -> bool:
+    """Whether something will start it again if it exits."""
+    return bool(worker.nanny)
+
+
+def is_closing(worker: Worker) -> bool:
+    """A plugin's ``teardown`` is not told whether the plugin or the whole worker is going."""
+    return worker.status == Status.closing
+
+
+def cancellation_check(worker: Worker) -> Callable[[], bool]:
+    """Tells whether the calling task is no longer wanted. Dask cannot interrupt one that runs."""
+    key = worker.get_current_task()
+
+    def is_cancelled() -> bool:
+        task = worker.state.tasks.get(key)
+        return task is None or task.state == "cancelled"
+
+    return is_cancelled
+
+
+async def offer_resources(worker: Worker, amounts: Mapping[str, float]) -> None:
+    """Set a worker's resources, and get it the waiting tasks that need them."""
+    # Setting any makes the scheduler forget what other runs are using.
+    if changed := dict(amounts.items() - worker.state.total_resources.items()):
+        await worker.set_resources(**changed)
+        if worker.status == Status.running:
+            # The scheduler looks at waiting tasks again only when a worker starts to run.
+            worker.status = Status.paused
+            worker.status = Status.running
+
+
+async def deliver_event(worker: Worker, topic: str, event: object) -> None:
+    """Return once the scheduler has the event. One from `Worker.log_event` dies with a worker."""
+    await worker.scheduler.log_event(topic=topic, msg=event)
+
+
+def run_on_loop(worker: Worker, work: Coroutine[Any, Any, None]) -> None:
+    """From a task's thread, run `work` on the worker's event loop and wait for it."""
+    asyncio.run_coroutine_threadsafe(work, worker.loop.asyncio_loop).result()  # type: ignore[attr-defined]
+
+
+def add_metrics(worker: Worker, metrics: Metrics) -> None:
+    """Add columns to the dashboard. Dask takes them only when a worker is made."""
+    worker.metrics.update(metrics)
+
+
+def remove_metrics(worker: Worker, metrics: Metrics) -> None:
+    """Undo `add_metrics`, except for names that another run has taken since."""
+    for name, metric in metrics.items():
+        if worker.metrics.get(name) is metric:
+            del worker.metrics[name]
+
+
+# A client
+
+
+def is_connected(client: Client) -> bool:
+    """Whether the scheduler is there. A request to one that has gone waits half a minute."""
+    stream = client.scheduler_comm
+    return client.status == "running" and stream is not None and not stream.closed()
+
+
+@contextmanager
+def performance_report_with(client: Client, path: str, heading_html: str) -> Iterator[None]:
+    """Save Dask's report. Its own ``with`` would quote the calling code instead of a heading."""
+    report = performance_report(path, mode="inline")
+    with client.as_current():
+        client.sync(report.__aenter__)
+        try:
+            yield
+        finally:
+            with suppress(TimeoutError, ConnectionError):  # The cluster may be what failed.
+                client.sync(report.__aexit__, None, None, None, code=heading_html)
+
+
+# Starting workers
+
+
+class OwnNanny(Nanny):
+    """The nanny of a cluster that gpuflow starts. No option or plugin reaches these moments."""
+
+    worker_class: type[Worker] = Worker
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        # A dashboard for each worker would import Bokeh there. The scheduler's shows them all.
+        settings |= {"dashboard": False, "worker_class": self.worker_class}
+        super().__init__(*arguments, **settings)
+        self._replacements_left = _REPLACEMENTS
+
+    def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
+        """A worker asks not to be restarted after any broken stream or failed heartbeat.
+
+        Nobody would add another to this cluster, which ends its nannies by `close`.
+        """
+        if self._replacements_left:
+            self._replacements_left -= 1
+        else:
+            super().close_gracefully(reason)
+
+    async def instantiate(self) -> Status:
+        """Start the worker's process, at first and after each death."""
+        with sheltered_spawn():
+            return await super().instantiate()
+
+
+def turn_off_a_failing_monitor() -> None:
+    """Keep Dask from watching this process's GPU if NVML refuses to describe it.
+
+    No scheduler, nanny or worker would start. That happens under MIG, after a driver update, and
+    when ``CUDA_VISIBLE_DEVICES`` does not begin with a GPU's index or whole UUID.
+    """
+    try:
+        if nvml.device_get_count():
+            nvml.one_time()
+            nvml.real_time()
+    except (pynvml.NVMLError, ValueError):
+        # Dask reads its setting once in a process, and may have done so already.
+        nvml.NVML_STATE = nvml.NVMLState.DISABLED_CONFIG
+        DEFAULT_METRICS.pop("gpu", None)
+        DEFAULT_STARTUP_INFORMATION.pop("gpu", None)
+
+
+def without_cpu_affinity(worker_plugins: Iterable[object]) -> tuple[object, ...]:
+    """Drop dask-cuda's plugin that takes the GPU's socket, whichever cores the job was given."""
+    from dask_cuda.plugins import CPUAffinity
+
+    return tuple(plugin for plugin in worker_plugins if not isinstance(plugin, CPUAffinity))
+
+
+def ucx_setting_restored() -> dask.config.set:
+    """`LocalCUDACluster` overwrites this setting for good, even where UCX is not used."""
+    return dask.config.set({"distributed-ucxx": dask.config.get("distributed-ucxx", {})})
+
+
+# The profiler
+
+_sample_frames = sys._current_frames
+_sampling = threading.RLock()
+
+
+def make_the_profiler_safe() -> None:
+    """Keep Dask's profiler from deadlocking Python 3.11.0 to 3.11.8.
+
+    There `sys._current_frames`, which it calls many times a second, can start a garbage
+    collection while it holds the lock on the thread list. If a thread starts or ends meanwhile,
+    as our readers do, the process hangs for good (CPython gh-106883). Later versions hold the
+    collector off during the call, and so does this.
+    """
+    if sys.version_info[:3] < (3, 11, 9):
+        sys._current_frames = _sample_without_collecting
+
+
+def _sample_without_collecting() -> dict[int, FrameType]:
+    with _sampling:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return _sample_frames()
+        finally:
+            if was_enabled:
+                gc.enable()
