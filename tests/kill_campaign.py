@@ -21,7 +21,7 @@ import psutil
 import gpuflow
 from gpuflow.cli import main as gpuflow_main
 from tests.gpuflow.cases import all_cases, assert_same_bits, with_output
-from tests.gpuflow.helpers import is_gone, wait_for
+from tests.gpuflow.helpers import is_gone, wait_for, workers_of
 
 BLOWS = {
     "SIGKILL to the client": lambda run: run.kill(),
@@ -30,10 +30,6 @@ BLOWS = {
     "SIGTERM to the group": lambda run: os.killpg(run.pid, signal.SIGTERM),
     "SIGINT to the group": lambda run: os.killpg(run.pid, signal.SIGINT),
 }
-
-
-def workers_of(run):
-    return [c for c in psutil.Process(run.pid).children() if "spawn_main" in " ".join(c.cmdline())]
 
 
 def strike(arguments, out, blow, delay, rng):

@@ -2,18 +2,23 @@ import logging
 from contextlib import contextmanager
 
 import pytest
-from distributed import Client, LocalCluster, SchedulerPlugin
+from distributed import Client, LocalCluster, SchedulerPlugin, Worker
 
 from gpuflow.cli import main
 from gpuflow.runtime.api.feed import Feed
 
 
-@pytest.fixture
+class _WorkerWithoutPages(Worker):
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, **settings | {"dashboard": False})
+
+
+@pytest.fixture(scope="session")
 def threaded_cluster():
     """Makes a cluster of workers in this process, which starts in a fraction of a second."""
 
     @contextmanager
-    def start(n_workers, **options):
+    def start(n_workers):
         with (
             LocalCluster(
                 n_workers=n_workers,
@@ -23,8 +28,10 @@ def threaded_cluster():
                 host="127.0.0.1",
                 dashboard_address="127.0.0.1:0",
                 worker_dashboard_address="127.0.0.1:0",
+                # Setting Bokeh's pages up would be most of the start.
+                worker_class=_WorkerWithoutPages,
+                scheduler_kwargs={"dashboard": False},
                 silence_logs=logging.CRITICAL,
-                **options,
             ) as cluster,
             Client(cluster, set_as_default=False) as client,
         ):

@@ -65,6 +65,11 @@ def is_gone(process):
     return True
 
 
+def workers_of(process):
+    children = psutil.Process(process.pid).children()
+    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):

@@ -58,7 +58,8 @@ class _Sum:
         if self.job.log:
             with Path(self.job.log).open("a") as log:
                 log.write(f"{steps.start} {os.getpid()}\n")
-        time.sleep(self.job.seconds_per_step)
+        if not Path(f"{self.job.log}.hurry").exists():
+            time.sleep(self.job.seconds_per_step)
 
     def snapshot(self):
         rows = [self.job.frame_shape(range(part, part + 1))[0] for part in self.parts]
@@ -69,6 +70,11 @@ def added(log):
     """The (step, process id) of each batch added so far."""
     lines = log.read_text().splitlines() if log.exists() else []
     return [tuple(map(int, line.split())) for line in lines]
+
+
+def hurry(log):
+    """End the slowness of the job that writes `log`, once a test has caught it midway."""
+    Path(f"{log}.hurry").touch()
 
 
 def assert_total(result, frames):

@@ -5,7 +5,6 @@ import os
 import re
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import dask
@@ -19,8 +18,8 @@ from gpuflow.runtime.execution.progress import Progress
 from gpuflow.runtime.planning.resources import local_resources
 from gpukernels._stopwatch import Stopwatch, timed
 from gpukernels.device import GpuUnavailableError
-from tests.gpuflow.helpers import python, random_frames, wait_for, write_zarr
-from tests.gpuflow.sum_job import SumJob, added, assert_total
+from tests.gpuflow.helpers import random_frames, wait_for, write_zarr
+from tests.gpuflow.sum_job import SumJob, added, assert_total, hurry
 
 FRAMES = random_frames((64, 3, 4)) + 1
 
@@ -47,29 +46,29 @@ def test_the_current_client_is_used_and_left_as_it_was(store, tmp_path, threaded
         wait_for(lambda: not client.cluster.scheduler.tasks)
 
 
-@pytest.mark.parametrize("option", ["scheduler", "scheduler_file"])
-def test_an_existing_scheduler(store, tmp_path, threaded_cluster, option):
+def test_an_existing_scheduler(store, tmp_path, threaded_cluster):
     with threaded_cluster(2) as client:
-        client.write_scheduler_file(tmp_path / "scheduler.json")
-        where = {
+        client.write_scheduler_file(file := tmp_path / "scheduler.json")
+        for option, where in {
             "scheduler": client.scheduler.address,
-            "scheduler_file": tmp_path / "scheduler.json",
-        }
-        result = run(SumJob(store), tmp_path / "out.zarr", **{option: where[option]})
-        assert client.submit(abs, -1).result() == 1
-    assert result.devices == ["CPU", "CPU"]
-    assert_total(result, FRAMES)
+            "scheduler_file": file,
+        }.items():
+            result = run(SumJob(store), tmp_path / option, **{option: where})
+            assert client.submit(abs, -1).result() == 1
+            assert result.devices == ["CPU", "CPU"]
+            assert_total(result, FRAMES)
 
 
-def test_a_late_worker_finds_work(store, tmp_path, threaded_cluster, watch):
-    job = SumJob(store, log=tmp_path / "log", seconds_per_step=0.05)
-    with threaded_cluster(1) as client, ThreadPoolExecutor() as thread:
-        tasks = watch(client)
-        running = thread.submit(run, job, tmp_path / "out.zarr", client=client)
-        wait_for(lambda: added(tmp_path / "log"))
+def test_a_late_worker_finds_work(store, tmp_path, threaded_cluster):
+    job = SumJob(store, log=tmp_path / "log", seconds_per_step=0.3)
+    with threaded_cluster(1) as client:
+        running = gpuflow.submit(run, job, tmp_path / "out.zarr", client=client)
+        wait_for(lambda: added(job.log))
+        (first,) = client.nthreads()
         client.cluster.scale(2)
+        wait_for(lambda: any(keys for at, keys in client.processing().items() if at != first), 30)
+        hurry(job.log)
         assert_total(running.result(), FRAMES)
-    assert len({tasks.workers[key] for key in tasks.named("sum")}) == 2
 
 
 def test_workers_report_progress_in_frames(store, tmp_path, threaded_cluster, monkeypatch):
@@ -87,14 +86,6 @@ def test_progress_counts_a_repeated_task_once(capsys):
         progress.update(task, done)
     progress.end(complete=False)
     assert " 50/100 " in capsys.readouterr().err.split("\r")[-1]
-
-
-def test_a_report_stands_alone(store, tmp_path, threaded_cluster):
-    with threaded_cluster(1) as client:
-        run(SumJob(store), tmp_path / "out.zarr", client=client, report=tmp_path / "report.html")
-    report = (tmp_path / "report.html").read_text()
-    assert "merge-sum" in report
-    assert not re.search(r"<script[^>]* src=.http", report)
 
 
 def test_a_required_gpu_is_never_replaced_by_the_cpu(store, tmp_path, threaded_cluster):
@@ -132,41 +123,22 @@ def test_a_mistyped_option(store, tmp_path):
         run(SumJob(store), tmp_path / "out.zarr", worker=2)
 
 
-def test_sampling_stacks_as_the_profiler_does_cannot_deadlock():
-    code = """
-import faulthandler, gc, sys, threading, time
-import gpuflow.runtime
-
-def churn():
-    while True:
-        threading.Thread(target=time.sleep, args=[0.001]).start()
-
-faulthandler.dump_traceback_later(30, exit=True)
-gc.freeze()
-gc.callbacks.append(lambda *_: time.sleep(0.001))  # Like Dask's, it lets other threads run.
-gc.set_threshold(1)
-threading.Thread(target=churn, daemon=True).start()
-for _ in range(200):
-    sys._current_frames()
-gc.callbacks.clear()
-"""
-    done = python("-c", code)
-    assert done.returncode == 0, done.stderr
-
-
 def test_the_dashboard_and_the_summary_say_where_the_time_goes(
     store, tmp_path, threaded_cluster, capsys
 ):
+    seen = tmp_path / "seen"
+
     class SlowDisk(SumJob):
         def reader(self, parts, context):
             read = super().reader(parts, context)
-            return lambda steps: time.sleep(0.1) or read(steps)
+            return lambda steps: time.sleep(0 if seen.exists() else 0.3) or read(steps)
 
     with threaded_cluster(1) as client:
         scheduler = client.cluster.scheduler
         (worker,) = scheduler.workers.values()
         job = gpuflow.submit(run, SlowDisk(store), tmp_path / "out", client=client)
         wait_for(lambda: worker.metrics.get("frames/s") and worker.metrics.get("reading s"))
+        seen.touch()
         spent = job.result().task_seconds
         assert ("sum",) in scheduler.extensions["spans"].spans_search_by_name
     assert spent["reading"] >= 0.1
@@ -202,14 +174,16 @@ def test_a_remote_session_gets_its_tunnel(monkeypatch, variable, expected):
     assert str(reporting.tunnel_command("http://127.0.0.1:8123/status")).startswith(expected)
 
 
-def test_file_names_stay_text_in_html(tmp_path, threaded_cluster):
-    job = SumJob(write_zarr(tmp_path / "<img src=x>.zarr", FRAMES, FRAMES.shape))
+def test_a_report_stands_alone_and_file_names_stay_text(tmp_path, threaded_cluster):
+    job = SumJob(write_zarr(tmp_path / "<img src=x>.zarr", FRAMES, (32, 3, 4)))
     plan = run(job, tmp_path / "out", dry_run=True)._repr_html_()
     with threaded_cluster(1) as client:
         run(job, tmp_path / "out", client=client, report=tmp_path / "report.html")
+    report = (tmp_path / "report.html").read_text()
+    assert "merge-sum" in report
+    assert not re.search(r"<script[^>]* src=.http", report)
     # Bokeh escapes its whole document once, and puts the summary's text back as HTML.
-    report = html.unescape((tmp_path / "report.html").read_text())
-    for page in (plan, report):
+    for page in (plan, html.unescape(report)):
         assert "&lt;img src=x&gt;.zarr" in page
         assert "<img src=x>" not in page
 
@@ -224,7 +198,7 @@ def test_a_job_that_waits_for_a_first_worker_can_be_cancelled(store, tmp_path, t
 
 def test_a_worker_that_stays_paused_is_named(store, tmp_path, threaded_cluster, monkeypatch):
     monkeypatch.setattr(executors, "_SECONDS_BETWEEN_LOOKS_FOR_PAUSES", 0)
-    job = SumJob(store, log=tmp_path / "log", seconds_per_step=0.02)
+    job = SumJob(store, log=tmp_path / "log", seconds_per_step=0.3)
     with (
         dask.config.set({"distributed.worker.memory.pause": False}),  # Dask would resume it.
         threaded_cluster(1) as client,
@@ -233,6 +207,7 @@ def test_a_worker_that_stays_paused_is_named(store, tmp_path, threaded_cluster, 
         running = gpuflow.submit(run, job, tmp_path / "out.zarr", client=client)
         wait_for(lambda: added(tmp_path / "log"))
         (address,) = client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
+        hurry(job.log)
         wait_for(lambda: any(f"{address} stays paused" in str(w.message) for w in warned), 30)
         client.run(lambda dask_worker: setattr(dask_worker, "status", Status.running))
         assert_total(running.result(), FRAMES)

@@ -21,11 +21,10 @@ from distributed import Client, Security, get_worker
 
 import gpuflow
 from gpuflow.runtime import run
-from gpuflow.runtime.cluster import clients as cluster
-from gpuflow.runtime.cluster import executors, fitness
+from gpuflow.runtime.cluster import dask_internals, executors, fitness
 from gpuflow.runtime.cluster.clients import local_client
 from gpuflow.runtime.conductor import Conductor, Workers
-from gpuflow.runtime.planning.resources import local_resources
+from gpuflow.runtime.planning.resources import Resources, local_resources
 from gpuflow.runtime.resume import claim, stamps
 from gpuflow.runtime.resume.destination import Destination
 from gpukernels.device import GpuMemoryError, Workspace, probe_gpu
@@ -135,15 +134,15 @@ def test_a_worker_that_closes_itself_is_replaced_even_after_a_long_sleep(
 
     clock = SimpleNamespace(monotonic=clock_of_a_suspended_client, sleep=time.sleep)
     monkeypatch.setattr(executors, "time", clock)
-    job = Quitting(store, log=log, seconds_per_step=0.02)
+    job = Quitting(store, log=log)
     assert_total(run(job, tmp_path / "out", device="cpu", workers=1), FRAMES)
     assert len({process for _, process in added(log)}) == 2
 
 
 def test_workers_that_keep_closing_end_the_job_and_it_resumes(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "_REPLACEMENTS", 0)
-    monkeypatch.setattr(executors, "_SECONDS_TO_RESTART", 1)
-    job = Quitting(store, log=tmp_path / "log", seconds_per_step=0.02)
+    monkeypatch.setattr(dask_internals, "_REPLACEMENTS", 0)
+    monkeypatch.setattr(executors, "_SECONDS_TO_RESTART", 0)
+    job = Quitting(store, log=tmp_path / "log")
     with pytest.raises(gpuflow.ClusterError, match=r"have ended.*resume.*--workers 0"):
         run(job, tmp_path / "out", device="cpu", workers=1, checkpoint_every=0)
     result = run(SumJob(store), tmp_path / "out")
@@ -152,10 +151,9 @@ def test_workers_that_keep_closing_end_the_job_and_it_resumes(store, tmp_path, m
 
 
 def test_a_cluster_of_ours_admits_no_stranger():
-    with local_client(local_resources("cpu", 1, None)) as client:
+    with local_client(Resources("cpu", [], 1, 1 << 30)) as client:
         address = client.scheduler.address
         assert address.startswith("tls://127.0.0.1:")
-        assert all(worker.startswith("tls://") for worker in client.nthreads())
         with pytest.raises(Exception, match=r"(?i)certificate"):
             Client(address, security=Security.temporary(), timeout=1)
         with pytest.raises(OSError, match=r"closed|Timed out"):
@@ -187,7 +185,7 @@ def test_another_version_or_no_access_is_reported_before_work(store, tmp_path, m
             run(job, out, client=client)
         assert not out.exists()
         client.run(exec, f"import gpuflow; gpuflow.__version__ = {gpuflow.__version__!r}")
-        client.run(exec, "from gpuflow.runtime import fitness; fitness._SECONDS_TO_APPEAR = 0")
+        client.run(exec, f"import {fitness.__name__} as f; f._SECONDS_TO_APPEAR = 0")
         # Like a node's own disk, a memory file system has the same name in every process.
         with pytest.raises(gpuflow.ClusterError, match="cannot write memory://"):
             run(job, f"memory://{tmp_path.name}/out", client=client)
@@ -218,7 +216,7 @@ def test_another_version_or_no_access_is_reported_before_work(store, tmp_path, m
 
 def test_a_submitted_job_is_cancelled_and_resumed(store, tmp_path):
     log, out = tmp_path / "log", tmp_path / "out"
-    first = gpuflow.submit(run, SumJob(store, log=log, seconds_per_step=0.5), out)
+    first = gpuflow.submit(run, SumJob(store, log=log, seconds_per_step=0.25), out)
     wait_for(lambda: first.progress > 0)
     assert first.status == "running"
     assert first.cancel()
@@ -273,7 +271,7 @@ def test_a_claim_on_a_url_holds_only_while_its_run_lives(store, tmp_path, monkey
     with claim.claimed(out, print), pytest.raises(gpuflow.ResultConflictError, match="Another run"):
         run(SumJob(store), out)
 
-    slow = gpuflow.submit(run, SumJob(store, log=tmp_path / "log", seconds_per_step=0.5), out)
+    slow = gpuflow.submit(run, SumJob(store, log=tmp_path / "log", seconds_per_step=0.25), out)
     wait_for(lambda: added(tmp_path / "log"))
     wait_for(lambda: system.pipe_file(lock, b"a run that took over, then died") or slow.done())
     with pytest.raises(gpuflow.ResultConflictError, match="Another run"):
@@ -338,25 +336,26 @@ def test_a_sequential_job_is_split_only_into_parts_and_resumes(store, tmp_path, 
     assert (result.tasks, result.units_reused) == (2, 3 * 30)
 
 
-class DyingInAMerge(SumJob):
-    def merge(self, earlier, later):
-        if not (flag := Path(f"{self.log}.died")).exists():
-            flag.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return super().merge(earlier, later)
+class Dying(SumJob):
+    """Kills its worker once as it arrives there, and once in a merge."""
 
-
-class DyingOnArrival(SumJob):
     def __setstate__(self, state):
         vars(self).update(state)
-        if multiprocessing.parent_process() and not (flag := Path(f"{self.log}.died")).exists():
+        self.die_once("on arrival")
+
+    def merge(self, earlier, later):
+        self.die_once("in a merge")
+        return super().merge(earlier, later)
+
+    def die_once(self, moment):
+        flag = self.log.with_name(f"died {moment}")
+        if multiprocessing.parent_process() and not flag.exists():
             flag.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("kind", [DyingInAMerge, DyingOnArrival])
-def test_a_worker_killed_outside_a_task_costs_no_reading(store, tmp_path, kind):
-    job = kind(store, log=tmp_path / "log")
+def test_a_worker_killed_outside_a_task_costs_no_reading(store, tmp_path):
+    job = Dying(store, log=tmp_path / "log")
     assert_total(run(job, tmp_path / "out", workers=1, checkpoint_every=0), FRAMES)
-    assert (tmp_path / "log.died").exists()
+    assert {flag.name for flag in tmp_path.glob("died *")} == {"died on arrival", "died in a merge"}
     assert sorted(step for step, _ in added(job.log)) == list(range(len(FRAMES)))

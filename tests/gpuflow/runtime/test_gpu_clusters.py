@@ -35,6 +35,7 @@ def test_each_gpu_gets_a_worker_and_their_partials_meet_in_a_tree(store, tmp_pat
             store, tmp_path / "out", client=client, device="gpu", **BINS
         )
         assert type(client.cluster).__name__ == "LocalCUDACluster"
+        assert all(worker.startswith("tls://127.0.0.1:") for worker in client.nthreads())
         assert len(set(client.run(bus_id).values())) == n_gpus
 
     (root,) = tasks.named("store")

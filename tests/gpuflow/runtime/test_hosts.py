@@ -9,8 +9,8 @@ from distributed import worker
 from distributed.diagnostics import nvml
 
 import gpuflow
+from gpuflow.runtime import turn_off_a_failing_monitor
 from gpuflow.runtime.cluster.clients import local_client
-from gpuflow.runtime.cluster.hosts import turn_off_a_failing_monitor
 from gpuflow.runtime.cluster.survey import survey
 from gpuflow.runtime.planning.resources import local_resources
 from gpukernels.device import find_gpus

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from gpuflow.runtime import run
-from tests.gpuflow.helpers import is_gone, random_frames, wait_for, write_zarr
-from tests.gpuflow.sum_job import SumJob, added, assert_total
+from tests.gpuflow.helpers import is_gone, random_frames, wait_for, workers_of, write_zarr
+from tests.gpuflow.sum_job import SumJob, added, assert_total, hurry
 
 FRAMES = random_frames((160, 3, 4)) + 1
 SCRIPT = """
@@ -19,16 +19,16 @@ from gpuflow.runtime import run
 from tests.gpuflow.sum_job import SumJob
 
 print("started")
-run(SumJob("in.zarr", log="log", seconds_per_step={pace}), "out.zarr", **{options})
+run(SumJob("in.zarr", log="log", seconds_per_step=0.2), "out.zarr", **{options})
 """
 
 
 @contextmanager
-def running(folder, pace=0.2, until=None, **options):
+def running(folder, until=None, **options):
     """The script, once it has added a few of its 160 steps or `until` holds for its process."""
     until = until or (lambda process: len(added(folder / "log")) >= 6)
     write_zarr(folder / "in.zarr", FRAMES, (1, 3, 4))
-    (folder / "script.py").write_text(SCRIPT.format(pace=pace, options=options))
+    (folder / "script.py").write_text(SCRIPT.format(options=options))
     with subprocess.Popen(
         [sys.executable, "script.py"],
         cwd=folder,
@@ -70,7 +70,8 @@ def test_a_signal_to_the_process_group_loses_nothing(tmp_path, number, workers):
 
 def test_ctrl_c_while_the_cluster_starts_is_orderly(tmp_path):
     def is_importing(process):
-        return any(child.memory_info().rss > 30e6 for child in process.children()[1:])
+        with suppress(psutil.NoSuchProcess):  # Imports start short-lived children too.
+            return any(c.memory_info().rss > 30e6 for c in workers_of(process))
 
     with running(tmp_path, until=is_importing, workers=1) as process:
         children = psutil.Process(process.pid).children(recursive=True)
@@ -90,13 +91,14 @@ def test_a_kill_costs_only_the_work_since_the_last_checkpoint(tmp_path):
 
 
 def test_a_killed_worker_is_replaced_and_nothing_is_counted_twice(tmp_path):
-    with running(tmp_path, pace=0.02, workers=1, checkpoint_every=0) as process:
+    with running(tmp_path, workers=1, checkpoint_every=0) as process:
         family = [
             psutil.Process(process.pid),
             *psutil.Process(process.pid).children(recursive=True),
         ]
         sockets = [s for member in family for s in member.net_connections() if s.status == "LISTEN"]
         os.kill(added(tmp_path / "log")[0][1], signal.SIGKILL)
+        hurry(tmp_path / "log")
         output, errors = process.communicate(timeout=120)
 
     assert (process.returncode, output) == (0, "started\n"), errors
