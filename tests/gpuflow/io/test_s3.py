@@ -142,8 +142,8 @@ def test_overwrite_replaces_only_our_result(s3, store, bucket):
     s3.pipe(f"{out}-notes/a.txt", b"kept")
     others = objects(s3, bucket)
     run(SumJob(store), out, workers=0)
-    result = gpuflow.pixel_histogram(store, out, overwrite=True, workers=0, **BINS)
-    assert_histogram(result, FRAMES, **BINS)
+    result = gpuflow.ingest(store, out, chunks=4, overwrite=True, workers=0)
+    np.testing.assert_array_equal(result.frames, FRAMES)
     assert not s3.exists(f"{out}/total")
     for target in (store, bucket, f"{out}-notes"):
         with pytest.raises(gpuflow.GpuflowError, match="choose another output"):

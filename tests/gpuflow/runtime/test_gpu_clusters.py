@@ -5,10 +5,12 @@ import logging
 import pytest
 
 import gpuflow
+from gpuflow.runtime import run
 from gpuflow.runtime.cluster.clients import local_client
 from gpuflow.runtime.planning.resources import local_resources
 from gpukernels.device import GpuUnavailableError, find_gpus
 from tests.gpuflow.helpers import assert_histogram, random_frames, write_zarr
+from tests.gpuflow.sum_job import SumJob, assert_total
 
 pytestmark = pytest.mark.cuda
 
@@ -54,11 +56,11 @@ def test_a_worker_whose_gpu_fails_is_named_and_gets_no_work(store, tmp_path, wat
         with pytest.warns(
             gpuflow.GpuflowWarning, match=f"{address[1]} gets no work: a test kernel"
         ):
-            result = gpuflow.pixel_histogram(store, tmp_path / "out", client=client, **BINS)
+            result = run(SumJob(store), tmp_path / "out", client=client)
 
     assert set(tasks.workers.values()) == {address[0]}
     assert result.devices == ["Emulated GPU"]
-    assert_histogram(result, FRAMES, **BINS)
+    assert_total(result, FRAMES)
 
 
 @pytest.mark.emulator

@@ -9,12 +9,13 @@ from distributed import worker
 from distributed.diagnostics import nvml
 
 import gpuflow
-from gpuflow.runtime import turn_off_a_failing_monitor
+from gpuflow.runtime import run, turn_off_a_failing_monitor
 from gpuflow.runtime.cluster.clients import local_client
 from gpuflow.runtime.cluster.survey import survey
 from gpuflow.runtime.planning.resources import local_resources
 from gpukernels.device import find_gpus
 from tests.gpuflow.helpers import assert_histogram, random_frames
+from tests.gpuflow.sum_job import SumJob, assert_total
 
 pytestmark = pytest.mark.emulator
 
@@ -65,8 +66,8 @@ def test_dask_watches_a_gpu_only_where_it_can(
 
 def test_a_stale_driver_leaves_the_cpu(tmp_path, monkeypatch, command):
     monkeypatch.setenv("GPU_EMULATOR_DRIVER", "stale")
-    result = gpuflow.pixel_histogram(FRAMES, tmp_path / "out", workers=1, **BINS)
-    assert_histogram(result, FRAMES, **BINS)
+    result = run(SumJob(FRAMES), tmp_path / "out", workers=1)
+    assert_total(result, FRAMES)
     assert "version mismatch" in result.cpu_fallback
     status, output, _ = command("devices")
     assert (status, "version mismatch" in output) == (0, True)

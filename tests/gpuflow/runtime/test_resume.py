@@ -8,6 +8,7 @@ import pytest
 import zarr
 
 import gpuflow
+from gpuflow.io.paths import filesystem
 from gpuflow.runtime import run
 from gpuflow.runtime.resume.claim import claimed
 from gpuflow.runtime.resume.ledger import Ledger
@@ -124,21 +125,22 @@ def test_a_damaged_checkpoint_is_redone(store, out):
     assert_total(result, FRAMES)
 
 
-def test_no_damage_to_a_checkpoint_gives_wrong_data(out):
-    ledger = Ledger(f"{out}/_progress/stage")
+def test_no_damage_to_a_checkpoint_gives_wrong_data(tmp_path):
+    ledger = Ledger(f"memory://{tmp_path.name}/stage")
     ledger.open()
     arrays = [{"a": np.arange(3), "b": np.ones(2)}, {"a": np.arange(2), "b": np.ones(1)}]
     ledger.save(Partial(range(2), range(4), arrays, stamp=1))
-    (record,), (path,) = ledger.records(), out.glob("_progress/*/*.npz")
+    (record,) = ledger.records()
+    system, path = filesystem(f"{ledger.folder}/{record.name}")
+    content = system.cat_file(path)
 
     refused = 0
-    for at in range(path.stat().st_size):
-        flip_a_bit(path, at)
+    for at in range(len(content)):
+        system.pipe_file(path, content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :])
         if loaded := ledger.load(record, range(2)):
             np.testing.assert_equal(loaded.arrays, arrays)
         refused += loaded is None
-        flip_a_bit(path, at)
-    assert 0 < refused < path.stat().st_size  # Time stamps in the archive do not matter.
+    assert 0 < refused < len(content)  # Time stamps in the archive do not matter.
 
 
 @pytest.mark.parametrize("layout", [{}, {"tile": (3, 10)}], ids=["checkpoint", "stored tile"])
