@@ -12,6 +12,7 @@ from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source
 from gpuflow.runtime.api.equipment import Choice, Statement
 from gpuflow.runtime.api.job import Job, with_sources
+from gpuflow.runtime.api.options import Options
 from gpuflow.runtime.cluster.executors import Executor, InProcess, OnCluster
 from gpuflow.runtime.cluster.fitness import is_visible
 from gpuflow.runtime.execution.interruption import Interruption
@@ -58,13 +59,13 @@ class Conductor:
         self,
         destination: Destination,
         workers: Workers,
-        checkpoint_every: float,
+        options: Options,
         progress: Progress,
         interruption: Interruption,
     ) -> None:
         self._destination = destination
         self._workers = workers
-        self._checkpoint_every = checkpoint_every
+        self._options = options
         self._progress = progress
         self._interruption = interruption
         self._last: Stage | None = None
@@ -159,7 +160,8 @@ class Conductor:
         client = self._workers.client
         if client is not None:
             job = with_sources(job, self._share)
-        assignment = Assignment(job, stage.store, stage.ledger, self._checkpoint_every)
+        every, device = self._options.checkpoint_every, self._options.device
+        assignment = Assignment(job, stage.store, stage.ledger, every, device)
         if client is None:
             return InProcess(assignment, self._progress.update)
         backend = self._workers.resources.backend

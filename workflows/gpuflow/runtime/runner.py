@@ -115,7 +115,7 @@ def _compute(
         if workers.client is not None and options.report is not None:
             heading = f"{workflow.name} of {source.location}\n{as_json(workflow.parameters())}"
             stack.enter_context(html_report(workers.client, options.report, heading))
-        stages = Conductor(destination, workers, options.checkpoint_every, progress, interruption)
+        stages = Conductor(destination, workers, options, progress, interruption)
         for each in (source, *workflow.other_sources().values()):
             for message in each.warnings:
                 stages.warn(message)

@@ -44,7 +44,7 @@ def test_masks_in_ragged_chunks(device, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("threshold", [-0.5, 4, 4.5, 300, float("inf")])
 def test_integers_are_compared_exactly(threshold):
-    job = LabelJob(gpuflow.open_frames(IMAGES), threshold, False, "cpu")
+    job = LabelJob(gpuflow.open_frames(IMAGES), threshold, False)
     np.testing.assert_array_equal(job.mask(IMAGES), IMAGES.astype(float) > threshold)
 
 

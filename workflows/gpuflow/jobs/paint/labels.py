@@ -27,7 +27,6 @@ from gpuflow.runtime import (
     run,
     step_length,
 )
-from gpukernels.device import Device
 from gpukernels.regions import StackIndex
 from gpukernels.regions.labelling import memory_needed
 
@@ -77,7 +76,7 @@ def label_regions(
         (frame); and a table along ``region``: ``region_frame``, ``region_label``, ``area`` and
         the half-open ``box``. With ``dry_run=True``, the `Plan`.
     """
-    job = LabelJob(open_frames(source), threshold, invert, options.get("device", "auto"))
+    job = LabelJob(open_frames(source), threshold, invert)
     return run(job, out, **options)
 
 
@@ -86,9 +85,7 @@ class LabelJob(RowMap):
 
     name = "label"
 
-    def __init__(
-        self, source: Source, threshold: float | None, invert: bool, device: Device
-    ) -> None:
+    def __init__(self, source: Source, threshold: float | None, invert: bool) -> None:
         if threshold is not None and (not isinstance(threshold, Real) or isnan(threshold)):
             raise InputError(f"threshold must be a number, not {threshold!r}.")
         if source.dtype.kind not in "biuf" or source.shape[3:] > (4,):
@@ -100,7 +97,7 @@ class LabelJob(RowMap):
         if self._pixels > _MOST_PIXELS:
             raise InputError(f"A frame may have {_MOST_PIXELS:,} pixels; cut these into tiles.")
         self._threshold = None if threshold is None else float(threshold)
-        self._invert, self._device = bool(invert), device
+        self._invert = bool(invert)
         most = min(max(1, _PIXELS_PER_CHUNK // self._pixels), _MOST_FRAMES_PER_CHUNK)
         self._chunk_frames = min(source.chunks[0], most)
         super().__init__(source, step_frames=step_length(source, multiple_of=self._chunk_frames))
@@ -153,7 +150,7 @@ class LabelJob(RowMap):
         report_routes(stages, [(result.pieces, self.units().n_steps)])
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
-        task, chunk = RoutedTask(self._device, context), self._chunk_frames
+        task, chunk = RoutedTask(context), self._chunk_frames
         at_once = max(1, int(chunk * context.gpu_share))
 
         def label(frames: NDArray[Any]) -> StackIndex:

@@ -16,7 +16,6 @@ from gpuflow.jobs.paint.routes import report_routes
 from gpuflow.jobs.paint.stages import CelsJob, ColoursJob, MotionJob, Options, RegionsJob
 from gpuflow.runtime import PENDING, Job, Plan, RunOptions, Stages, Workflow, run
 from gpukernels._checks import real_number, whole_number
-from gpukernels.device import Device
 from gpukernels.paint import MOST_REGIONS, Key, Schedule, Verdict, schedule
 from gpukernels.paint import Doubt as Doubt
 
@@ -84,9 +83,7 @@ def paint_frames(
     drawings = open_drawings(source)
     if prod(drawings.shape[1:3]) > _MOST_PIXELS:
         raise InputError(f"A drawing may have {_MOST_PIXELS:,} pixels; scale these down.")
-    workflow = PaintWorkflow(
-        drawings, open_keys(keys, drawings), chosen, options.get("device", "auto")
-    )
+    workflow = PaintWorkflow(drawings, open_keys(keys, drawings), chosen)
     return run(workflow, out, **options)
 
 
@@ -95,12 +92,10 @@ class PaintWorkflow(Workflow):
 
     name = "paint"
 
-    def __init__(
-        self, drawings: Drawings, keys: Drawings, options: Options, device: Device
-    ) -> None:
+    def __init__(self, drawings: Drawings, keys: Drawings, options: Options) -> None:
         self.source: Drawings = drawings
-        self._keys, self._options, self._device = keys, options, device
-        self._find = RegionsJob(drawings, keys, options, device)
+        self._keys, self._options = keys, options
+        self._find = RegionsJob(drawings, keys, options)
 
     def parameters(self) -> dict[str, Any]:
         return asdict(self._options)
@@ -118,7 +113,7 @@ class PaintWorkflow(Workflow):
         plans = [schedule({n: str(n) for n in cut}, keys) for cut in drawings.cuts().values()]
         return [
             self._find,
-            MotionJob(drawings, options, self._device, PENDING, _pairs(plans), 1),
+            MotionJob(drawings, options, PENDING, _pairs(plans), 1),
             ColoursJob(drawings, options, PENDING, PENDING, plans, 1, 1),
             CelsJob(drawings, self._keys, options, PENDING, PENDING, plans),
         ]
@@ -133,7 +128,7 @@ class PaintWorkflow(Workflow):
         n_regions = max(int(fact["regions"]) for fact in facts)
         n_colours = len({int(colour) for key in keys.values() for colour in key.colours}) + 1
 
-        follow = MotionJob(drawings, options, self._device, regions, _pairs(plans), n_regions)
+        follow = MotionJob(drawings, options, regions, _pairs(plans), n_regions)
         motion = stages.scratch(follow)
         choose = ColoursJob(drawings, options, regions, motion, plans, n_regions, n_colours)
         colours = stages.scratch(choose)

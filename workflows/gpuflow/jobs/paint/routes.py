@@ -10,7 +10,6 @@ import numpy as np
 from gpuflow.io.pieces import Pieces
 from gpuflow.runtime import Context, Stages
 from gpuflow.runtime.cluster.replacement import make_way_if_the_gpu_is_lost
-from gpukernels.device import Device
 from gpukernels.regions import Session
 
 
@@ -39,18 +38,13 @@ class _Entry(NamedTuple):
 
 
 class RoutedTask:
-    """Holds a task's `session`, which is closed however the task ends.
+    """Holds a task's `session`, which is closed however the task ends."""
 
-    On a GPU worker, the `device` that was asked for says whether the session may use the CPU too.
-    """
-
-    def __init__(self, device: Device, context: Context) -> None:
+    def __init__(self, context: Context) -> None:
         if context.backend == "gpu":
             make_way_if_the_gpu_is_lost()  # The session would take the CPU without a word.
-        else:
-            device = "cpu"
         # No guide is sampled twice, so none is worth keeping.
-        session = Session(device, max_guides=0, threads=context.threads, warn=False)
+        session = Session(context.device, max_guides=0, threads=context.threads, warn=False)
         self.session = context.resources.enter_context(session)
         self._pieces = context.result.pieces
         self._booked = session.report()

@@ -15,7 +15,6 @@ from gpuflow.io.source import COPIES_IN_CODECS, Stamp
 from gpuflow.jobs.paint.inputs import Drawings
 from gpuflow.jobs.paint.routes import RoutedTask
 from gpuflow.runtime import Context, MapJob, Memory, Output, Setting
-from gpukernels.device import Device
 from gpukernels.paint import (
     Candidates,
     Graph,
@@ -109,12 +108,6 @@ class RegionsJob(_ReadingStage):
 
     name = "regions"
 
-    def __init__(
-        self, drawings: Drawings, keys: Drawings, options: Options, device: Device
-    ) -> None:
-        super().__init__(drawings, keys, options)
-        self._device = device
-
     def outputs(self) -> Sequence[Output]:
         return [self._image("territories", "int32"), self._image("kinds", "uint8")]
 
@@ -124,7 +117,7 @@ class RegionsJob(_ReadingStage):
 
     def mapper(self, parts: range, context: Context) -> Mapper:
         """Saves the pieces ``facts-FRAME``, ``graph-FRAME`` and ``key-FRAME``."""
-        task, pieces = RoutedTask(self._device, context), context.result.pieces
+        task, pieces = RoutedTask(context), context.result.pieces
 
         def find(steps: range, batch: None) -> None:
             frame = steps.start
@@ -155,13 +148,12 @@ class MotionJob(_Stage):
         self,
         drawings: Drawings,
         options: Options,
-        device: Device,
         regions: ResultStore,
         pairs: Mapping[int, Sequence[int]],
         most_regions: int,
     ) -> None:
         super().__init__(drawings, options)
-        self._device, self._regions, self._most_regions = device, regions, most_regions
+        self._regions, self._most_regions = regions, most_regions
         self._pairs = list(pairs.items())
         self.n_steps = len(pairs)
 
@@ -171,7 +163,7 @@ class MotionJob(_Stage):
 
     def mapper(self, parts: range, context: Context) -> Mapper:
         """Saves the pieces ``TARGET-GUIDE``."""
-        task, pieces = RoutedTask(self._device, context), context.result.pieces
+        task, pieces = RoutedTask(context), context.result.pieces
         limit_threads(context.threads)
         sheet_of = lru_cache(_SHEETS_KEPT)(lambda frame: self._sheet(self._regions, frame))
 

@@ -14,7 +14,7 @@ from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source, Stamp
 from gpuflow.runtime.api.equipment import Equipment
 from gpuflow.runtime.api.foresight import foresee
-from gpukernels.device import Backend
+from gpukernels.device import Backend, Device
 
 #: The partial result of one part: named host arrays, which can be saved without pickling.
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
@@ -93,12 +93,15 @@ class Context(Setting):
         For a `Job.sequential` job that resumes: the snapshot to continue from.
     equipment
         What the runtime keeps on this worker between tasks.
+    device
+        `backend`, or ``"auto"`` on a GPU that the user did not insist on.
     """
 
     result: ResultStore
     resources: ExitStack
     saved: Sequence[Arrays] | None = None
     equipment: Equipment = field(default_factory=Equipment, kw_only=True)
+    device: Device = field(default="cpu", kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from gpuflow.runtime.resume.ledger import Ledger, Record
 from gpuflow.runtime.resume.partials import Partial
 from gpukernels._errors import is_out_of_memory
 from gpukernels._stopwatch import Stopwatch, timed
-from gpukernels.device import GpuMemoryError
+from gpukernels.device import Device, GpuMemoryError
 
 #: What a task's time is booked to. Reading that overlaps with computing costs no time.
 ACTIVITIES = ("reading", "copying", "computing", "writing")
@@ -40,6 +40,7 @@ class Assignment:
     result: ResultStore
     ledger: Ledger
     checkpoint_every: float
+    device: Device
 
 
 class Stored(NamedTuple):
@@ -68,6 +69,7 @@ class Tasks:
         self._result = assignment.result
         self._ledger = assignment.ledger
         self._interval = assignment.checkpoint_every
+        self._device = assignment.device
         self._n_steps = assignment.job.units().n_steps
         self._largest_chunk = largest_chunk(assignment.job)
         self._report = report
@@ -162,6 +164,7 @@ class Tasks:
                 resources=resources,
                 saved=saved,
                 equipment=self._equipment,
+                device=self._device if setting.backend == "gpu" else "cpu",
             )
             accumulator = self._job.start(parts, context)
             done, stamp, saved_up_to, saved_at = todo[:0], 0, todo.start, time.monotonic()
