@@ -105,6 +105,22 @@ def test_metrics_reach_the_scheduler_and_stay_with_their_last_owner(client, work
     wait_for(lambda: (seen.metrics.get("a"), seen.metrics.get("b")) == (None, 2), 30)
 
 
+def test_metrics_may_change_while_a_heartbeat_waits_for_one(client, worker):
+    """Dask's own metric of the GPU is awaited, and a heartbeat that raises closes the worker."""
+    columns = {"column": lambda _: 1}
+
+    async def meanwhile(worker):
+        change = internals.remove_metrics if "column" in worker.metrics else internals.add_metrics
+        change(worker, columns)
+        return 7
+
+    internals.add_metrics(worker, {"awaited": meanwhile})
+    try:
+        assert [client.sync(worker.get_metrics)["awaited"] for _ in range(2)] == [7, 7]
+    finally:
+        internals.remove_metrics(worker, {"awaited": meanwhile, **columns})
+
+
 def test_a_lost_scheduler_is_noticed(threaded_cluster):
     with (
         dask.config.set({"distributed.comm.timeouts.connect": "1s"}),

@@ -89,15 +89,19 @@ def run_on_loop(worker: Worker, work: Coroutine[Any, Any, None]) -> None:
 
 
 def add_metrics(worker: Worker, metrics: Metrics) -> None:
-    """Add columns to the dashboard. Dask takes them only when a worker is made."""
-    worker.metrics.update(metrics)
+    """Add columns to the dashboard. Dask takes them only when a worker is made.
+
+    The dict is replaced, never changed: a heartbeat awaits the GPU's metric in the middle of a
+    loop over it, and closes the worker if that loop raises.
+    """
+    worker.metrics = {**worker.metrics, **metrics}
 
 
 def remove_metrics(worker: Worker, metrics: Metrics) -> None:
     """Undo `add_metrics`, except for names that another run has taken since."""
-    for name, metric in metrics.items():
-        if worker.metrics.get(name) is metric:
-            del worker.metrics[name]
+    worker.metrics = {
+        name: metric for name, metric in worker.metrics.items() if metrics.get(name) is not metric
+    }
 
 
 # A client
