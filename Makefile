@@ -6,8 +6,9 @@ CUDA ?= $(shell sh deploy/cuda-extra)
 EXTRAS := all,$(CUDA)
 LOCK := requirements/$(if $(filter cuda12,$(CUDA)),cuda12,cuda13).lock
 INSTALLED := $(VENV)/.installed-$(CUDA)
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: install demo test lint bench lock
+.PHONY: install demo test test-deploy lint bench lock
 
 install: $(INSTALLED)
 
@@ -15,7 +16,10 @@ demo: install
 	$(BIN)/gpuflow demo
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) --ignore tests/deploy $(PYTEST_ARGS)
+
+test-deploy: install
+	$(PYTEST) tests/deploy $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .
