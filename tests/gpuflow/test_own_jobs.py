@@ -1,5 +1,7 @@
 """What users build on the job interface: rows of any number, and the default plot and export."""
 
+import tracemalloc
+
 import h5py
 import numpy as np
 import pytest
@@ -53,6 +55,18 @@ def test_rows_are_the_same_from_a_cluster(tmp_path, threaded_cluster):
     with threaded_cluster(2) as client:
         result = run(Rows(above(3)), tmp_path / "out", client=client, quiet=True)
     np.testing.assert_array_equal(result["where"], np.argwhere(FRAMES > 3))
+
+
+def test_the_plan_covers_the_join_of_many_short_steps(tmp_path):
+    job = Rows(lambda first, frames: {"wide": np.ones((50_000, 8))})
+    planned = run(job, tmp_path / "out", dry_run=True, **HERE).host_memory
+    tracemalloc.start()
+    try:
+        run(job, tmp_path / "out", **HERE)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 16 << 20 < peak <= sum(planned.values()) - planned["Python and libraries"]
 
 
 def test_an_empty_list_takes_the_dtype_of_the_other_steps(tmp_path):

@@ -12,7 +12,7 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.pieces import Layout
 from gpuflow.io.readers import SourceLike, open_frames
-from gpuflow.io.source import COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
+from gpuflow.io.source import MAX_CHUNK_BYTES, Source
 from gpuflow.jobs.paint.results import BOX_SIDES
 from gpuflow.jobs.paint.routes import RoutedTask, report_routes
 from gpuflow.runtime import (
@@ -40,9 +40,6 @@ _REGIONS_PER_CHUNK = 1 << 18
 _PIXELS_COMPRESSED_PER_SECOND = 100e6
 # A colour pixel's brightness in float64; later, half a row of the table and a label being encoded.
 _OWN_BYTES_PER_PIXEL = 48
-_BYTES_PER_ROW = 36
-# The outline cannot show the join, which encodes whole chunks however few regions there are.
-_JOINING_BYTES = (1 + COPIES_IN_CODECS) * _REGIONS_PER_CHUNK * _BYTES_PER_ROW
 
 
 def label_regions(
@@ -136,7 +133,6 @@ class LabelJob(RowMap):
             **self.reading_memory(parts, setting),
             "runs, regions and labels": memory_needed(shape, "cpu"),
             "masks, tables and encoding": _OWN_BYTES_PER_PIXEL * prod(shape),
-            "joining the table": _JOINING_BYTES,
         }
         gpu = {"masks, runs, regions and labels": memory_needed(shape, "gpu")}
         return Memory(host, gpu if setting.backend == "gpu" else {})

@@ -13,12 +13,15 @@ from gpuflow.errors import InputError
 from gpuflow.io.pieces import Layout, Pieces
 from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import CHUNK_BYTES, Source, Stamp
-from gpuflow.runtime.api.job import Arrays, Context, Memory, Setting, Stages
+from gpuflow.runtime.api.foresight import PENDING
+from gpuflow.runtime.api.job import Arrays, Context, Job, Memory, Setting, Stages
 from gpuflow.runtime.api.mapping import FrameMap, MapJob
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import to_host
 
 _MOST_ROWS_PER_CHUNK = 1 << 18
+# Rows that make the largest chunk. They stand in for those that are yet to be found.
+_WIDEST = {"rows": Layout((0, CHUNK_BYTES // _MOST_ROWS_PER_CHUNK), np.dtype(np.uint8))}
 
 
 class RowMap(FrameMap):
@@ -40,9 +43,8 @@ class RowMap(FrameMap):
 
     def columns(self, n_rows: int, found: Mapping[str, Layout]) -> Sequence[Output]:
         """The joined arrays, given those of one piece. By default they lie along ``item``."""
-        row_bytes = (prod(shape[1:]) * dtype.itemsize for shape, dtype in found.values())
-        widest = max(row_bytes, default=1)
-        chunk = max(1, min(n_rows, _MOST_ROWS_PER_CHUNK, CHUNK_BYTES // max(1, widest)))
+        row_bytes = sum(prod(shape[1:]) * dtype.itemsize for shape, dtype in found.values())
+        chunk = max(1, min(n_rows, _MOST_ROWS_PER_CHUNK, CHUNK_BYTES // max(1, row_bytes)))
         outputs = []
         for name, (shape, dtype) in found.items():
             dims = ("item", *(f"{name}_axis{axis}" for axis in range(1, len(shape))))
@@ -76,6 +78,12 @@ class RowMap(FrameMap):
             shapes = {name: array.shape for name, array in arrays.items()}
             raise InputError(f"{self.name} gave columns {shapes}; give each the same length.")
         context.result.pieces.save(str(piece), arrays)
+
+    def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
+        """How many rows there will be is not known, so the join is foreseen for one chunk."""
+        n_rows = self.columns(_MOST_ROWS_PER_CHUNK, _WIDEST)[0].chunks[0]
+        columns = self.columns(n_rows, _WIDEST)
+        return [self, Concatenation(self.source, PENDING.pieces, {"0": n_rows}, columns)]
 
     def conduct(self, stages: Stages) -> None:
         """Find the rows, then join them."""
