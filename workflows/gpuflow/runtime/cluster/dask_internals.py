@@ -53,7 +53,7 @@ def has_nanny(worker: Worker) -> bool:
 
 def is_closing(worker: Worker) -> bool:
     """A plugin's ``teardown`` is not told whether the plugin or the whole worker is going."""
-    return worker.status == Status.closing
+    return worker.status is Status.closing
 
 
 def cancellation_check(worker: Worker) -> Callable[[], bool]:
@@ -173,7 +173,7 @@ def turn_off_a_failing_monitor() -> None:
         DEFAULT_STARTUP_INFORMATION.pop("gpu", None)
 
 
-def without_cpu_affinity(worker_plugins: Iterable[object]) -> tuple[object, ...]:
+def without_cpu_affinity(worker_plugins: Iterable[Any]) -> tuple[Any, ...]:
     """Drop dask-cuda's plugin that takes the GPU's socket, whichever cores the job was given."""
     from dask_cuda.plugins import CPUAffinity
 
