@@ -356,6 +356,8 @@ class Dying(SumJob):
 
 def test_a_worker_killed_outside_a_task_costs_no_reading(store, tmp_path):
     job = Dying(store, log=tmp_path / "log")
-    assert_total(run(job, tmp_path / "out", workers=1, checkpoint_every=0), FRAMES)
+    # As on a busy machine, a restart takes longer than Dask's cluster would wait for it.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"}):
+        assert_total(run(job, tmp_path / "out", workers=1, checkpoint_every=0), FRAMES)
     assert {flag.name for flag in tmp_path.glob("died *")} == {"died on arrival", "died in a merge"}
     assert sorted(step for step, _ in added(job.log)) == list(range(len(FRAMES)))

@@ -26,6 +26,8 @@ _KEEP_FREED_BUFFERS = {
 }
 # A pause waits for other tasks to free memory. Our workers run one, so it would last for ever.
 _NEVER_PAUSE = {"distributed.worker.memory.pause": False}
+# Dask would close a nanny for good if its worker is still restarting 15 s after any death.
+_WAIT_FOR_RESTARTS = {"distributed.deploy.lost-worker-timeout": "52w"}
 # Dask's own rates suit tasks of milliseconds, and take several percent of a core in each process.
 _WATCH_LESS_OFTEN = {
     "distributed.admin.tick.interval": "250ms",
@@ -103,7 +105,8 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
         "silence_logs": logging.CRITICAL,
     }
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set(_KEEP_FREED_BUFFERS | _NEVER_PAUSE | _WATCH_LESS_OFTEN))
+        for tuning in (_KEEP_FREED_BUFFERS, _NEVER_PAUSE, _WAIT_FOR_RESTARTS, _WATCH_LESS_OFTEN):
+            stack.enter_context(dask.config.set(tuning))
         stack.enter_context(_environment_restored())
         start: Callable[..., Any] = partial(LocalCluster, processes=True, worker_class=_CpuNanny)
         if resources.backend == "gpu":
