@@ -97,7 +97,9 @@ def test_every_distance_length_and_alignment_of_a_match(device, size, left_to_ho
 
 
 def test_chunks_that_hdf5_wrote(device, tmp_path, left_to_host):
-    h5py, hdf5plugin = pytest.importorskip("h5py"), pytest.importorskip("hdf5plugin")
+    import h5py
+    import hdf5plugin
+
     frames = np.random.default_rng(4).poisson(0.3, (3, 61, 79)).astype("u4")
     with h5py.File(tmp_path / "a.h5", "w") as file:
         data = file.create_dataset("a", data=frames, chunks=(1, 61, 79), **hdf5plugin.Bitshuffle())
