@@ -13,9 +13,10 @@ from pathlib import Path
 from gpu_emulator import machine, nvrtc, shared_memory
 
 _HERE = Path(__file__).parent
+_COMPILER = ["g++", "-std=c++17", "-fPIC", "-w"]
 _CHECKS = "alignment,bounds,float-cast-overflow,integer-divide-by-zero,shift-exponent"
 _KERNEL_FLAGS = [
-    *("-O1", "-g", "-fno-strict-aliasing", "-fno-tree-sra", "-fno-threadsafe-statics"),
+    *("-O1", "-g1", "-fno-strict-aliasing", "-fno-tree-sra", "-fno-threadsafe-statics"),
     "-fno-semantic-interposition",  # or g++ may not inline a plain __device__ function
     f"-fsanitize=thread,signed-integer-overflow,{_CHECKS}",
     *("--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"),
@@ -60,11 +61,11 @@ def build_kernel(source, options, expression):
         target.write_text(json.dumps(usage[expression]))
 
     report = _cached((source, options, expression, nvrtc.version()), ".json", measure)
-    text = shared_memory.rewrite(source)
-    text = (_HERE / "cuda_shim.h").read_text() + text + _ENTRY.format(expression)
+    text = shared_memory.rewrite(source) + _ENTRY.format(expression)
     defines = [option for option in options if option.startswith("-D")]
     scheduler()
-    library = _library(text, [*_KERNEL_FLAGS, *defines, *_fusing_flags(options)])
+    flags = [*_KERNEL_FLAGS, *_fusing_flags(options)]
+    library = _library(text, [*flags, *defines, "-include", _precompiled_shim(flags)])
     return library, nvrtc.Usage(*json.loads(report.read_text()))
 
 
@@ -83,11 +84,20 @@ def _fusing_flags(options):
     return ["-ffp-contract=fast", "-fexpensive-optimizations", *(["-mfma"] if has_fma else [])]
 
 
+def _precompiled_shim(flags):
+    """Parsing the shim and the C++ headers would be half of every build."""
+    text = (_HERE / "cuda_shim.h").read_text()
+    header = _cached((text, flags), ".h", lambda target: target.write_text(text))
+    command = [*_COMPILER, *flags, "-xc++-header", header, "-o"]
+    _cached((text, flags), ".h.gch", lambda target: _run([*command, target]))
+    return str(header)
+
+
 def _library(text, flags):
     def compile_and_link(target):
         unit = target.with_suffix(".s")
         # Two steps, or g++ would link the sanitizers' own runtimes.
-        _run(["g++", "-std=c++17", "-fPIC", "-w", *flags, "-S", "-xc++", "-", "-o", unit], text)
+        _run([*_COMPILER, *flags, "-S", "-xc++", "-", "-o", unit], text)
         if os.uname().machine == "x86_64":
             unit.write_text(_FLOAT64_STEP.sub(_UNFLUSHED, unit.read_text()) + _FLOAT_MODES)
         _run(["g++", "-shared", "-Wl,-Bsymbolic,-z,now", unit, "-o", target])

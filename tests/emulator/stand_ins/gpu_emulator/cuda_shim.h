@@ -8,7 +8,8 @@
 
 // g++ does not check a struct that is passed to a call, so all calls are inlined. That also lets
 // a fault inside an intrinsic be traced to its line in the kernel.
-#define __global__ __attribute__((flatten))
+// Inline, so that g++ builds only the kernel that a library is made for.
+#define __global__ inline __attribute__((flatten))
 #define __device__
 #define __host__
 #define __constant__
