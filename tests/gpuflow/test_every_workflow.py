@@ -12,29 +12,9 @@ from gpuflow.cli import main
 from gpuflow.jobs import families
 from gpuflow.runtime import runner
 from tests.gpuflow.cases import all_cases, assert_same_bits, with_output
-from tests.gpuflow.helpers import python
+from tests.gpuflow.killing import killed_midway
 
 CASES = all_cases()
-
-# The command, in batches of one step, killed just before its second checkpoint or stored part.
-KILLED_MIDWAY = """
-import os, signal, sys
-from gpuflow.cli import main
-from gpuflow.runtime.resume.ledger import Ledger
-
-def die_at_the_second(method, calls=[]):
-    def counted(*arguments):
-        calls.append(method)
-        if len(calls) == 2:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return method(*arguments)
-    return counted
-
-Ledger.save, Ledger.mark_stored = map(die_at_the_second, (Ledger.save, Ledger.mark_stored))
-from gpuflow.runtime.planning.plan import _Fitter
-_Fitter.setting = lambda self, parts, n_steps: self._setting(1)
-main(sys.argv[1:])
-"""
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -52,8 +32,8 @@ def test_every_workflow_has_a_case():
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_killed_run_resumes_on_other_workers_with_the_same_bits(case, tmp_path, threaded_cluster):
     arguments = with_output(case.arguments, tmp_path / "out")
-    killed = python("-c", KILLED_MIDWAY, *arguments, "--workers", 0, "--checkpoint-every", 0)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    status = killed_midway([*arguments, "--workers", "0", "--checkpoint-every", "0"])
+    assert status == -signal.SIGKILL
     with pytest.raises(gpuflow.InputError, match="unfinished"):
         gpuflow.open_result(tmp_path / "out")
 
