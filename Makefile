@@ -16,10 +16,11 @@ demo: install
 	$(BIN)/gpuflow demo
 
 test: install
-	$(PYTEST) --ignore tests/deploy $(PYTEST_ARGS)
+	$(PYTEST) --ignore tests/deploy -m "not deploy" $(PYTEST_ARGS)
 
 test-deploy: install
 	$(PYTEST) tests/deploy $(PYTEST_ARGS)
+	$(PYTEST) --dist load tests/gpukernels/test_cuda_compiles.py -m deploy $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

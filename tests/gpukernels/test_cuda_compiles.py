@@ -70,7 +70,10 @@ def test_every_kernel_is_declared(module):
 
 @pytest.mark.cuda
 @each_module
-@pytest.mark.parametrize("architecture", [75, 80, 90, "newest"])
+@pytest.mark.parametrize(
+    "architecture",
+    [90, *(pytest.param(other, marks=pytest.mark.deploy) for other in (75, 80, "newest"))],
+)
 def test_compiles_cleanly(nvrtc, module, architecture):
     if architecture == "newest":
         architecture = nvrtc.newest_architecture()
