@@ -99,7 +99,10 @@ def test_a_worker_pins_once_and_no_more_than_planned(
         assert JOBS[job](source, tmp_path / "out", **how).tasks >= 8
         wait_for(lambda: not memory.pinned, seconds=20)
 
-    planned = sum(size for purpose, size in plan.host_memory.items() if "(pinned)" in purpose)
+    planned = max(
+        sum(size for purpose, size in bundle.memory.host.items() if "(pinned)" in purpose)
+        for bundle in plan.bundles
+    )
     assert 0 < traffic["pinned"] <= planned
     assert pinned_pool.bytes_held() == 0
 

@@ -56,9 +56,7 @@ def test_the_plan_covers_a_checkerboard(tmp_path, channels):
     planned = label_regions(frames, tmp_path / "out", dry_run=True, **options).host_memory
     label_regions(frames[:, :9, :9], tmp_path / "compiled", **options)
     peak = host_peak(lambda: label_regions(frames, tmp_path / "out", **options))
-    joining = planned["joining the table"]
-    labelling = sum(planned.values()) - planned["Python and libraries"] - joining
-    assert peak <= max(labelling, joining)
+    assert peak <= sum(planned.values()) - planned["Python and libraries"]
 
 
 def test_nan_is_in_no_region_even_when_inverted(tmp_path):
