@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from gpukernels._checks import optional_whole_number, whole_number
 from gpukernels._closing import Closing
+from gpukernels._needs import Needs
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array
 from gpukernels.device.threads import thread_count
@@ -36,7 +37,6 @@ from gpukernels.histogram.counts import (
 )
 from gpukernels.histogram.cuda import CudaCounter
 from gpukernels.histogram.frames import accept_dtype, as_stack, invalid_sample, require_stage_bits
-from gpukernels.histogram.needs import Needs
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu import CpuCounter

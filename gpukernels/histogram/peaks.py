@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpukernels._checks import as_array, require_choice, whole_number
+from gpukernels._needs import Needs
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array
 from gpukernels.device.threads import thread_count
@@ -14,7 +15,6 @@ from gpukernels.histogram import cuda_peaks
 from gpukernels.histogram.axis import Axis
 from gpukernels.histogram.counts import COUNT_DTYPES, one_of
 from gpukernels.histogram.model import FREE_PARAMETERS, N_OUTPUTS
-from gpukernels.histogram.needs import Needs
 
 Model = Literal["charge-sharing", "gaussian"]
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gpukernels._checks import optional_whole_number, whole_number
 from gpukernels._closing import Closing
+from gpukernels._needs import Needs
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array
 from gpukernels.device.threads import thread_count
@@ -29,7 +30,6 @@ from gpukernels.histogram.frames import (
     invalid_sample,
     require_stage_bits,
 )
-from gpukernels.histogram.needs import Needs
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu_pedestal import CpuSummer

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukernels._needs import Needs
 from gpukernels.device import Backend, Device
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.pose.cameras import Camera, view_of
@@ -123,7 +124,7 @@ class Ranker:
         top_k: int,
         backend: Backend,
         threads: int,
-    ) -> tuple[dict[str, int], dict[str, int]]:
+    ) -> Needs:
         """The most bytes on the host and on a GPU, to add `batch`es of (lists, poses)."""
         n_lists, n_poses = batch
         column = _column_bytes(n_lists, n_frames, rig.pose_length)
@@ -134,7 +135,7 @@ class Ranker:
         }
         rankings = _RANKINGS_WHILE_MERGING * n_frames * ranking_bytes(top_k, rig.pose_length)
         host = scoring | {"the best poses": rankings}
-        return (host, scoring | engine) if backend == "gpu" else (host | engine, {})
+        return Needs(host, scoring | engine) if backend == "gpu" else Needs(host | engine, {})
 
     def add(self, poses: HostArray, first: int, table: HostArray | None = None) -> None:
         """Take in (1 or frames, n, P) poses numbered from `first`. `table` gets their costs."""

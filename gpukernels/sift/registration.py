@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from gpukernels._checks import as_array, positive_number, require_choice, whole_number
 from gpukernels._closing import Closing
+from gpukernels._needs import Needs
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, to_host
 from gpukernels.sift import checks
@@ -245,7 +246,7 @@ class Aligner(Closing):
         return min(patterns, key=_standard_error, default=fit)
 
 
-def aligner_memory(settings: Settings) -> tuple[dict[str, int], dict[str, int]]:
+def aligner_memory(settings: Settings) -> Needs:
     """What an `Aligner` needs besides its plan, by purpose: on the host, and on any GPU.
 
     That is to register a batch of views to one reference, dropping each once it has served.
@@ -253,7 +254,7 @@ def aligner_memory(settings: Settings) -> tuple[dict[str, int], dict[str, int]]:
     pixels = settings.shape[0] * settings.shape[1]
     keypoints = (settings.batch_size + _FURTHER_KEYPOINT_SETS) * keypoint_bytes(settings)
     host = {"matching": keypoints + _FITTING_BYTES, "polishing": _HOST_BYTES_PER_PIXEL * pixels}
-    return host, {"matching": keypoints, "polishing": _GPU_BYTES_PER_PIXEL * pixels}
+    return Needs(host, {"matching": keypoints, "polishing": _GPU_BYTES_PER_PIXEL * pixels})
 
 
 def _standard_error(fit: Fit) -> float:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels._checks import positive_number, whole_number
 from gpukernels._closing import Closing
+from gpukernels._needs import Needs
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, is_device_array, to_host
 from gpukernels.device.threads import thread_count
@@ -48,13 +49,6 @@ Progress: TypeAlias = Callable[[int], object]
 _SMALLEST_TILE = 2
 
 
-class TracerMemory(NamedTuple):
-    """The bytes that a tracer holds at its peak, by purpose."""
-
-    host: dict[str, int]
-    gpu: dict[str, int]
-
-
 def memory_needed(
     shape: tuple[int, int],
     n_seeds: int,
@@ -63,7 +57,7 @@ def memory_needed(
     tile_size: int | None,
     backend: Backend,
     threads: int,
-) -> TracerMemory:
+) -> Needs:
     """What a `Tracer` on a `LazyField` needs for batches of `n_seeds`, without touching a GPU.
 
     In tiles, that is if the sums go to a function.
@@ -77,7 +71,7 @@ def memory_needed(
         host["sums"] = one_sums * threads if backend == "cpu" else one_sums
     host["lines"] = 2 * lines if tile_size else lines  # A tile works on a copy of its lines.
     gpu = {field: cells * FIELD_BYTES_PER_CELL + one_sums, "lines": lines}
-    return TracerMemory(host, gpu if backend == "gpu" else {})
+    return Needs(host, gpu if backend == "gpu" else {})
 
 
 def sums_bytes(shape: tuple[int, int], tile_size: int | None = None) -> int:

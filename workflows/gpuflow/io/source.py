@@ -144,6 +144,11 @@ class Source(ABC):
         """The decoded size."""
         return prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def frame_nbytes(self) -> int:
+        """The decoded size of one frame."""
+        return prod(self.shape[1:]) * self.dtype.itemsize
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.location}: {self.shape} {self.dtype}>"
 

@@ -4,7 +4,6 @@ import hashlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -96,7 +95,7 @@ class ArraySource(StoredSource):
     def _batches(self) -> Iterator[memoryview]:
         """The bytes of whole frames in order. Each batch overwrites the one before."""
         count, *frame = self.shape
-        frame_bytes = prod(frame) * self.dtype.itemsize
+        frame_bytes = self.frame_nbytes
         length = self.chunks[0] * max(1, CHUNK_BYTES // (self.chunks[0] * frame_bytes))
         length = max(1, min(length, count, _MAX_BATCH_BYTES // frame_bytes))
         buffer = np.empty((length, *frame), self.dtype)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
-from math import prod
 from operator import itemgetter
 from typing import Any
 
@@ -54,7 +53,7 @@ class Method:
     def memory(self, source: Source, setting: Setting, reading: dict[str, int]) -> Memory:
         """What an aligner needs, on top of `reading`."""
         host, gpu = aligner_memory(self.detection.settings(setting))
-        reference = {"the reference": _COPIES_OF_THE_REFERENCE * _frame_bytes(source)}
+        reference = {"the reference": _COPIES_OF_THE_REFERENCE * source.frame_nbytes}
         return self.detection.memory(setting, reading | reference | host, gpu)
 
 
@@ -191,8 +190,4 @@ def _table(length: int, chunk: int) -> Output:
 
 def _decoding_bytes(source: Source) -> int:
     """The chunks under one frame."""
-    return COPIES_IN_CODECS * source.chunks[0] * _frame_bytes(source)
-
-
-def _frame_bytes(source: Source) -> int:
-    return prod(source.shape[1:]) * source.dtype.itemsize
+    return COPIES_IN_CODECS * source.chunks[0] * source.frame_nbytes

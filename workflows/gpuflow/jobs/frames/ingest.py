@@ -69,7 +69,7 @@ class IngestJob(FrameMap):
     def __init__(self, source: Source, chunks: int | Sequence[int] | None) -> None:
         self._chunks = _chunk_shape(source, chunks)
         frames, rows = self._chunks[:2]
-        chunk_bytes = frames * _frame_bytes(source)
+        chunk_bytes = frames * source.frame_nbytes
         longest = frames * max(1, _MAX_STEP_BYTES // chunk_bytes)
         step_frames = min(step_length(source, multiple_of=frames), longest)
         super().__init__(source, step_frames=step_frames, band_rows=rows)
@@ -99,13 +99,9 @@ class IngestJob(FrameMap):
         return lambda steps, batch: context.result.write("frames", self.region(parts, steps), batch)
 
 
-def _frame_bytes(source: Source) -> int:
-    return prod(source.shape[1:]) * source.dtype.itemsize
-
-
 def _chunk_shape(source: Source, chunks: int | Sequence[int] | None) -> tuple[int, ...]:
     if chunks is None:
-        chunks = max(1, CHUNK_BYTES // _frame_bytes(source))
+        chunks = max(1, CHUNK_BYTES // source.frame_nbytes)
     sizes = list(chunks) if isinstance(chunks, Sequence) else [chunks]
     if len(sizes) not in (1, 3) or not all(isinstance(n, Integral) and n >= 1 for n in sizes):
         raise InputError(

@@ -51,4 +51,4 @@ def converted_bytes(source: Source, n_frames: int) -> int:
 
 def most_frames_per_read(source: Source) -> int:
     """A chunk that has more is read in several runs."""
-    return max(1, _MOST_BYTES_PER_READ // (prod(source.shape[1:]) * source.dtype.itemsize))
+    return max(1, _MOST_BYTES_PER_READ // source.frame_nbytes)

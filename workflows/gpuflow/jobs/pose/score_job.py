@@ -117,7 +117,7 @@ class ScoreJob(Job):
         lists = 1 if self.tiling.is_shared else len(frames)
         nbytes = lists * len(poses) * self.tiling.pose_bytes
         if 0 in poses:
-            nbytes += len(frames) * (self.source.nbytes // self.source.shape[0])
+            nbytes += len(frames) * self.source.frame_nbytes
         return Load(len(frames) * len(poses), nbytes)
 
     def batch_steps(self, parts: range, backend: Backend) -> int:

@@ -25,7 +25,7 @@ from gpuflow.runtime import (
     flag_attributes,
     step_length,
 )
-from gpuflow.runtime.api.feed import Feed
+from gpuflow.runtime.api.feed import Feed, cut
 from gpuflow.runtime.api.job import Demand
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
@@ -59,9 +59,7 @@ class _Stage(MapJob):
 
     def runs(self, frames: range) -> list[slice]:
         """`frames`, cut into runs that are read at once."""
-        length = self.run_frames
-        starts = range(frames.start - frames.start % length, frames.stop, length)
-        return [slice(max(at, frames.start), min(at + length, frames.stop)) for at in starts]
+        return cut(frames.start, frames.stop, self.run_frames) if frames else []
 
     def heights(self, frames: range) -> Iterator[HostArray]:
         """Converted frames, one at a time."""
@@ -73,7 +71,7 @@ class _Stage(MapJob):
         return n_poses * len(self.rig.faces) * SECONDS_PER_FACE
 
     def _memory(self, setting: Setting, n_readers: int, n_clips: int, **others: int) -> Memory:
-        run = self.run_frames * (self.source.nbytes // self.source.shape[0])
+        run = self.run_frames * self.source.frame_nbytes
         finding = converted_bytes(self.source, 1) + self.finder.finding_bytes()
         reading = n_readers * ((1 + COPIES_IN_CODECS) * run + finding)
         searching = searching_bytes(self.finder, n_clips, setting.backend, setting.threads)
@@ -168,14 +166,14 @@ class SegmentsJob(_Stage):
         pool = ThreadPoolExecutor(context.threads if self.source.parallel else 1, "gpuflow-find")
         context.resources.enter_context(pool)
 
-        def cut(run: slice) -> Clip:
+        def clip_of(run: slice) -> Clip:
             frames = feed.fetch((run,))
             return self.finder.cut(map(self.conversion, frames), len(frames))
 
         def read(steps: range) -> list[Clip]:
             spans = [self.segments.frames(step) for step in steps]
             first = spans[0].start
-            whole = concatenate(list(pool.map(cut, self.runs(range(first, spans[-1].stop)))))
+            whole = concatenate(list(pool.map(clip_of, self.runs(range(first, spans[-1].stop)))))
             return [whole.take(slice(span.start - first, span.stop - first)) for span in spans]
 
         return read

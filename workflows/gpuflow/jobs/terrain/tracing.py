@@ -23,6 +23,7 @@ from gpuflow.runtime import (
     flag_attributes,
 )
 from gpukernels._arithmetic import ceil_div
+from gpukernels._needs import Needs
 from gpukernels.device import Backend
 from gpukernels.streamlines import Direction, LineStatus, Tracer, TraceSettings
 from gpukernels.streamlines.lines import RASTERS_BYTES_PER_CELL, rasters_from_sums
@@ -90,9 +91,7 @@ class Tracing:
         )
         return context.resources.enter_context(tracer)
 
-    def memory(
-        self, n_seeds: int, setting: Setting, sums: bool
-    ) -> tuple[dict[str, int], dict[str, int]]:
+    def memory(self, n_seeds: int, setting: Setting, sums: bool) -> Needs:
         """What a tracer and a batch of its seeds take, on the host and on the GPU."""
         host, gpu = memory_needed(
             self.terrain.grid.shape,
@@ -103,7 +102,7 @@ class Tracing:
             threads=setting.threads,
         )
         host["lines"] += n_seeds * _BYTES_PER_SEED_HELD * (2 if self.tile_size else 1)
-        return host, gpu
+        return Needs(host, gpu)
 
     def raster_outputs(self) -> list[Output]:
         """``sca`` and ``mean_length``."""

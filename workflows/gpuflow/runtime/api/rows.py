@@ -43,7 +43,7 @@ class RowMap(FrameMap):
 
     def columns(self, n_rows: int, found: Mapping[str, Layout]) -> Sequence[Output]:
         """The joined arrays, given those of one piece. By default they lie along ``item``."""
-        row_bytes = sum(prod(shape[1:]) * dtype.itemsize for shape, dtype in found.values())
+        row_bytes = _row_bytes(found.values())
         chunk = max(1, min(n_rows, _MOST_ROWS_PER_CHUNK, CHUNK_BYTES // max(1, row_bytes)))
         outputs = []
         for name, (shape, dtype) in found.items():
@@ -108,6 +108,10 @@ class RowMap(FrameMap):
         return n_rows
 
 
+def _row_bytes(columns: Iterable[Layout | Output]) -> int:
+    return sum(prod(column.shape[1:]) * np.dtype(column.dtype).itemsize for column in columns)
+
+
 def _described(layout: Mapping[str, Layout]) -> str:
     columns = sorted(layout.items())
     return ", ".join(f"{name} {dtype}{list(shape[1:])}" for name, (shape, dtype) in columns)
@@ -159,7 +163,7 @@ class Concatenation(MapJob):
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """The longest piece, and a chunk with its copies while it is encoded."""
-        row = sum(prod(c.shape[1:]) * np.dtype(c.dtype).itemsize for c in self._columns)
+        row = _row_bytes(self._columns)
         longest = int(np.diff(self._starts).max(initial=0))
         return Memory({"a piece": 2 * longest * row, "writing": 4 * self._chunk * row})
 

@@ -1,4 +1,4 @@
-"""The form in which the kernels of this package state their memory."""
+"""The form in which kernels state their memory on both sides of the link."""
 
 from typing import NamedTuple
 
