@@ -18,6 +18,8 @@ _PROLOGUE = [
     'export DASK_TEMPORARY_DIRECTORY="$scratch"',
     'export CUPY_CACHE_DIR="${CUPY_CACHE_DIR:-$scratch/cupy}"',
     'export NUMBA_CACHE_DIR="${NUMBA_CACHE_DIR:-$scratch/numba}"',
+    # Other users of a node could read the worker's own pages.
+    "export DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'",
     # Otherwise every decoded chunk is paged in afresh.
     "export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_MMAP_THRESHOLD_=33554432",
     "export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_=134217728",
@@ -40,6 +42,7 @@ def gpu_cluster(
     """A cluster, over TLS, in which each Slurm job is one worker with one GPU.
 
     It has no workers until ``scale(jobs=N)`` is called. The scheduler runs in this process.
+    Its dashboard opens only from ``gpuflow.runtime.dashboard_link(client)``, which jobs print.
 
     Parameters
     ----------
@@ -77,7 +80,11 @@ def gpu_cluster(
         "interface": interface,
         "security": True,
         "shared_temp_directory": keys,
-        "scheduler_options": {**listen, "dashboard_address": "127.0.0.1:0"},
+        "scheduler_options": {
+            **listen,
+            "dashboard_address": "127.0.0.1:0",
+            "preload": ["gpuflow.runtime.cluster.gate"],
+        },
     }
     turn_off_a_failing_monitor()
     return SLURMCluster(**settings | options)

@@ -89,13 +89,15 @@ if [[ ${GPUFLOW_TLS:-on} != off ]]; then
 fi
 
 export DASK_LOGGING__DISTRIBUTED=${DASK_LOGGING__DISTRIBUTED:-warning}
+# Other users of a node could read the workers' own pages.
+export DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'
 # Otherwise every decoded chunk is paged in afresh.
 export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_MMAP_THRESHOLD_=33554432
 export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_=134217728
 # Dask and dask-cuda would ask NVML what it refuses under MIG. GpuWorker does their part.
 export DASK_DISTRIBUTED__DIAGNOSTICS__NVML=False DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC=1
 
-dask scheduler --port 0 "${scheduler_options[@]}" &
+dask scheduler --port 0 --preload gpuflow.runtime.cluster.gate "${scheduler_options[@]}" &
 scheduler=$!
 # The job carries on if the workers of one node fail.
 srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \

@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from gpuflow.errors import InputError
+from gpuflow.errors import GpuflowError, InputError
 from gpuflow.io.exporters.datasets import export_arrays
 from gpuflow.io.exporters.target import Target
+from gpuflow.io.origins import Origins
 from gpuflow.io.paths import PathLike
+from gpuflow.io.readers import open_frames
 from gpuflow.io.result import as_dataset, naming_damage
 from gpuflow.jobs import families
 from gpuflow.jobs._family import Family
@@ -20,7 +23,13 @@ if TYPE_CHECKING:
 _DOTS_PER_INCH = 150
 
 
-def plot(result: "xr.Dataset | PathLike", path: PathLike | None = None, **options: Any) -> "Figure":
+def plot(
+    result: "xr.Dataset | PathLike",
+    path: PathLike | None = None,
+    *,
+    overwrite: bool = False,
+    **options: Any,
+) -> "Figure":
     """Draw the picture that suits a result. It is made without pyplot, so it needs no display.
 
     Parameters
@@ -29,6 +38,8 @@ def plot(result: "xr.Dataset | PathLike", path: PathLike | None = None, **option
         What a job returned, or the path of its store.
     path
         Where to save the picture. Its suffix chooses the format, such as .png, .pdf or .svg.
+    overwrite
+        Replace the file if it exists, unless the result was made from it.
     options
         Where the workflow has them: ``pixels``, the ``(row, col)`` whose spectra are drawn;
         ``frames``, the frames to show; ``source``, the job's input, if it has moved or was an
@@ -45,15 +56,18 @@ def plot(result: "xr.Dataset | PathLike", path: PathLike | None = None, **option
     workflow, family = _origin("plot", dataset)
     plotter = (family.plots() if family else {}).get(workflow, plot_overview)
     options = _checked(f"plot a {workflow} result", plotter, options)
-    target = None if path is None else _picture_path(path)  # before the long pass over the result
-    with naming_damage(dataset):
+    if path is None:
+        with naming_damage(dataset):
+            return cast("Figure", plotter(dataset, **options))
+    origins = _origins(dataset, options.get("source"))
+    with naming_damage(dataset), Target(_picture_path(path), overwrite, origins) as target:
+        draft = target.file()  # before the long pass over the result
         figure: Figure = plotter(dataset, **options)
-    if target is not None:
         try:
-            figure.savefig(target, dpi=_DOTS_PER_INCH)
+            figure.savefig(draft, dpi=_DOTS_PER_INCH)
         except OSError as error:
             cause = error.strerror or error
-            raise InputError(f"Cannot write {target} ({cause}); choose another path.") from error
+            raise InputError(f"Cannot write {path} ({cause}); choose another path.") from error
     return figure
 
 
@@ -70,7 +84,8 @@ def export(
         A file, whose suffix chooses the format, or a folder for all that the workflow exports.
         Each workflow's page lists its formats.
     overwrite
-        Replace files that exist. Otherwise they are refused, and nothing is written.
+        Replace files that exist, other than the result's inputs. If one is refused, nothing is
+        written.
     options
         ``arrays`` (names) and ``format`` (for the files of a folder), where the workflow has them.
     """
@@ -78,7 +93,7 @@ def export(
     workflow, family = _origin("export", dataset)
     exporter = (family.exports() if family else {}).get(workflow, export_arrays)
     options = _checked(f"export a {workflow} result", exporter, options)
-    with naming_damage(dataset), Target(dest, overwrite) as target:
+    with naming_damage(dataset), Target(dest, overwrite, _origins(dataset)) as target:
         exporter(dataset, target, **options)
     return target.files
 
@@ -94,6 +109,14 @@ def _origin(verb: str, result: "xr.Dataset") -> tuple[str, Family | None]:
     if result.attrs.get("complete") is False:
         raise InputError(f"Cannot {verb} an unfinished result; run its command again to resume it.")
     return workflow, next((each for each in families() if workflow in each.workflows), None)
+
+
+def _origins(result: "xr.Dataset", moved_input: Any = None) -> Origins:
+    others: list[str] = []
+    if moved_input is not None:
+        with suppress(GpuflowError):  # The plot says what is wrong with it.
+            others = open_frames(moved_input).local_paths()
+    return Origins(result.attrs, result.encoding.get("source"), others)
 
 
 def _checked(aim: str, function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,6 +138,8 @@ def _picture_path(path: PathLike) -> Path:
     if target.suffix[1:].lower() not in formats:
         suffixes = ", ".join(f".{name}" for name in sorted(formats))
         raise InputError(f"{target} names no picture format; end it with one of {suffixes}.")
+    if target.is_dir():
+        raise InputError(f"Cannot write {target} (it is a folder); choose another path.")
     if not target.parent.is_dir():
         raise InputError(f"The folder {target.parent} does not exist; create it or choose another.")
     return target

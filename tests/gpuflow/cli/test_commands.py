@@ -97,7 +97,7 @@ def test_a_damaged_chunk_on_a_real_cluster_is_one_line(command, tmp_path):
     assert "unfinished" in command("plot", "out.zarr")[2]
 
 
-def test_harm_to_a_result_is_found(command, tmp_path):
+def test_harm_to_a_result_is_found_and_repaired(command, tmp_path):
     command(*HISTOGRAM)
     chunk = tmp_path / "out.zarr/counts/c/0/0/0"
     flip_a_bit(chunk)
@@ -105,7 +105,8 @@ def test_harm_to_a_result_is_found(command, tmp_path):
     assert "is damaged" in command("plot", "out.zarr")[2]
     chunk.unlink()
     assert "has lost chunk counts/c/0/0/0" in command("info", "out.zarr")[2]
-    assert "has lost chunk" in command(*HISTOGRAM)[2]
+    assert "Repaired 1 chunk" in command(*HISTOGRAM)[2]
+    assert "all checksums good" in command("info", "out.zarr", "--verify")[1]
 
 
 def test_devices_without_a_gpu(command):

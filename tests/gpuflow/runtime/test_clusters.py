@@ -4,16 +4,13 @@ import html
 import os
 import re
 import time
-import warnings
 from unittest.mock import Mock
 
-import dask
 import pytest
-from distributed.core import Status
 
 import gpuflow
 from gpuflow.runtime import run
-from gpuflow.runtime.cluster import executors, reporting
+from gpuflow.runtime.cluster import reporting
 from gpuflow.runtime.execution.progress import Progress
 from gpuflow.runtime.planning.resources import local_resources
 from gpukernels._stopwatch import Stopwatch, timed
@@ -194,20 +191,3 @@ def test_a_job_that_waits_for_a_first_worker_can_be_cancelled(store, tmp_path, t
         assert job.cancel()
     with pytest.raises(gpuflow.ClusterError, match="client is closed"):
         run(SumJob(store), tmp_path / "out", client=client)
-
-
-def test_a_worker_that_stays_paused_is_named(store, tmp_path, threaded_cluster, monkeypatch):
-    monkeypatch.setattr(executors, "_SECONDS_BETWEEN_LOOKS_FOR_PAUSES", 0)
-    job = SumJob(store, log=tmp_path / "log", seconds_per_step=0.3)
-    with (
-        dask.config.set({"distributed.worker.memory.pause": False}),  # Dask would resume it.
-        threaded_cluster(1) as client,
-        warnings.catch_warnings(record=True, action="always") as warned,
-    ):
-        running = gpuflow.submit(run, job, tmp_path / "out.zarr", client=client)
-        wait_for(lambda: added(tmp_path / "log"))
-        (address,) = client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
-        hurry(job.log)
-        wait_for(lambda: any(f"{address} stays paused" in str(w.message) for w in warned), 30)
-        client.run(lambda dask_worker: setattr(dask_worker, "status", Status.running))
-        assert_total(running.result(), FRAMES)

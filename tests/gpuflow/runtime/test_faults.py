@@ -21,7 +21,7 @@ from distributed import Client, Security, get_worker
 
 import gpuflow
 from gpuflow.runtime import run
-from gpuflow.runtime.cluster import dask_internals, executors, fitness
+from gpuflow.runtime.cluster import crew, dask_internals, fitness
 from gpuflow.runtime.cluster.clients import local_client
 from gpuflow.runtime.conductor import Conductor, Workers
 from gpuflow.runtime.planning.resources import Resources, local_resources
@@ -133,15 +133,16 @@ def test_a_worker_that_closes_itself_is_replaced_even_after_a_long_sleep(
         return time.monotonic() + 3600
 
     clock = SimpleNamespace(monotonic=clock_of_a_suspended_client, sleep=time.sleep)
-    monkeypatch.setattr(executors, "time", clock)
+    monkeypatch.setattr(crew, "time", clock)
     job = Quitting(store, log=log)
-    assert_total(run(job, tmp_path / "out", device="cpu", workers=1), FRAMES)
+    with pytest.warns(gpuflow.GpuflowWarning, match="was lost: it closed itself.*Reason: "):
+        assert_total(run(job, tmp_path / "out", device="cpu", workers=1), FRAMES)
     assert len({process for _, process in added(log)}) == 2
 
 
 def test_workers_that_keep_closing_end_the_job_and_it_resumes(store, tmp_path, monkeypatch):
     monkeypatch.setattr(dask_internals, "_REPLACEMENTS", 0)
-    monkeypatch.setattr(executors, "_SECONDS_TO_RESTART", 0)
+    monkeypatch.setattr(crew, "_SECONDS_TO_RESTART", 0)
     job = Quitting(store, log=tmp_path / "log")
     with pytest.raises(gpuflow.ClusterError, match=r"have ended.*resume.*--workers 0"):
         run(job, tmp_path / "out", device="cpu", workers=1, checkpoint_every=0)
@@ -201,13 +202,6 @@ def test_another_version_or_no_access_is_reported_before_work(store, tmp_path, m
             source, workers = gpuflow.open_frames(private), Workers(None, client)
             conductor = Conductor(Destination(job, out, False), workers, 60, None, None)
             assert conductor.audit(source) == stamps.of_source(source)
-
-        (tmp_path / "only_here.py").write_text("def total(block): return block.sum()")
-        monkeypatch.syspath_prepend(tmp_path)
-        with pytest.raises(gpuflow.ClusterError, match=r"cannot load the job .*only_here"):
-            gpuflow.reduce_frames(
-                store, tmp_path / "own", __import__("only_here").total, client=client
-            )
 
         # A paused worker would never go on, as no other task frees its memory.
         pauses_at = client.run(lambda dask_worker: dask_worker.memory_manager.memory_pause_fraction)
@@ -357,7 +351,10 @@ class Dying(SumJob):
 def test_a_worker_killed_outside_a_task_costs_no_reading(store, tmp_path):
     job = Dying(store, log=tmp_path / "log")
     # As on a busy machine, a restart takes longer than Dask's cluster would wait for it.
-    with dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"}):
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"}),
+        pytest.warns(gpuflow.GpuflowWarning, match="SIGKILL"),
+    ):
         assert_total(run(job, tmp_path / "out", workers=1, checkpoint_every=0), FRAMES)
     assert {flag.name for flag in tmp_path.glob("died *")} == {"died on arrival", "died in a merge"}
     assert sorted(step for step, _ in added(job.log)) == list(range(len(FRAMES)))

@@ -112,7 +112,8 @@ def test_a_worker_pins_once_and_no_more_than_planned(
 @pytest.mark.parametrize(
     ("job", "name"), [("map", "result"), ("warp", "aligned"), ("label", "labels")]
 )
-def test_a_maps_output_comes_down_into_pinned_memory(tmp_path, traffic, job, name):
+def test_a_maps_output_comes_down_into_pinned_memory(tmp_path, monkeypatch, traffic, job, name):
+    monkeypatch.setattr("gpuflow.jobs.frames.mapping._SMALL_CHUNK_BYTES", 1)  # as for large frames
     source = write_zarr(tmp_path / "in.zarr", FRAMES, (2, 12, 20))
     result = JOBS[job](source, tmp_path / "out", device="gpu", workers=0)
     assert traffic["to pinned host"] == result[name].nbytes

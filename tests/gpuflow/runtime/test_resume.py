@@ -295,15 +295,11 @@ def test_an_opened_result_never_reads_a_lost_chunk_as_zeros(store, tmp_path):
     assert successor.frames.data.name != opened.frames.data.name
 
 
-def test_a_successor_that_has_lost_a_chunk_replaces_nothing(store, out, tmp_path):
+def test_a_successor_that_has_lost_a_chunk_is_repaired_before_it_replaces(store, out, tmp_path):
     gpuflow.pixel_histogram(store, out, **BINS)
-    before = files_under(out)
     fail(SumJob(store, fail_at=(1, 0), tile=(3, 10)), out, overwrite=True)
     (tmp_path / "out.zarr.replacement/total/c/0/0").unlink()
-
-    with pytest.raises(gpuflow.DamagedDataError, match="lost chunk total/c/0/0"):
-        run(SumJob(store, tile=(3, 10)), out)
-    assert files_under(out) == before
+    assert_total(run(SumJob(store, tile=(3, 10)), out), FRAMES)
 
 
 def test_a_whole_reduction_that_was_not_stored_is_kept(store, out, threaded_cluster):

@@ -115,12 +115,12 @@ def test_an_array_laid_out_by_another_stage_meanwhile_is_filled_again(store, tmp
 
 @pytest.mark.parametrize("harm", [flip_a_bit, lambda path: path.unlink()], ids=["flip", "lose"])
 @pytest.mark.parametrize("file", ["pieces/3.npz", "store/found/c/3"])
-def test_harm_to_an_earlier_stage_is_an_error(store, tmp_path, harm, file):
+def test_harm_to_an_earlier_stage_costs_one_step(store, tmp_path, harm, file):
     interrupted(store, tmp_path / "out.zarr")
     harm(*tmp_path.glob(f"out.zarr/_progress/*/{file}"))
-    with pytest.raises(gpuflow.DamagedDataError, match="--overwrite"):
-        run(Bright(store), tmp_path / "out.zarr", quiet=True)
-    assert_right(run(Bright(store), tmp_path / "out.zarr", overwrite=True, quiet=True))
+    result = run(Bright(store), tmp_path / "out.zarr", quiet=True)
+    assert_right(result)
+    assert result.attrs["units_reused"] == 17
 
 
 @pytest.mark.parametrize("changed", ["frames.zarr", "other.zarr"])

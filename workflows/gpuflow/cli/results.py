@@ -129,10 +129,15 @@ def _plot(arguments: argparse.Namespace) -> None:
     location = absolute(arguments.result)
     beside = Path(location if is_local(location) else location.rpartition("/")[2])
     picture = Path(arguments.output or f"{str(beside).removesuffix('.zarr')}.png")
-    if picture.exists() and not arguments.overwrite:
-        raise gpuflow.InputError(f"{picture} exists; use --overwrite, or name another with -o.")
     pixels = arguments.pixel and [tuple(pixel) for pixel in arguments.pixel]
-    gpuflow.plot(result, picture, pixels=pixels, frames=arguments.frame, source=arguments.source)
+    gpuflow.plot(
+        result,
+        picture,
+        overwrite=arguments.overwrite,
+        pixels=pixels,
+        frames=arguments.frame,
+        source=arguments.source,
+    )
     print(f"Wrote {picture}")
 
 

@@ -19,6 +19,20 @@ T = TypeVar("T")
 _COUNT = "_count"
 
 
+class LostPieceError(DamagedDataError):
+    """A piece is missing or damaged. The runtime makes it again."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        super().__init__(folder, name)
+        self.folder, self.name = folder, name
+
+    def __str__(self) -> str:
+        return (
+            f"The saved work in {self.folder}/{self.name}.npz is missing or damaged; "
+            "run the command again to repair it."
+        )
+
+
 class Layout(NamedTuple):
     """An array without its values."""
 
@@ -79,10 +93,7 @@ class Pieces:
         except MemoryError:
             raise
         except Exception as error:  # Damage shows as any of a dozen errors, by where it lies.
-            raise DamagedDataError(
-                f"The saved work in {self.folder}/{name}.npz is missing or damaged; "
-                "run the command again with --overwrite."
-            ) from error
+            raise LostPieceError(self.folder, name) from error
 
 
 def _read_layout(archive: zipfile.ZipFile, member: str) -> Layout:

@@ -2,8 +2,7 @@
 
 import json
 import os
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -14,13 +13,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import zarr
 from numpy.typing import DTypeLike, NDArray
-from zarr.storage import WrapperStore
 
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError, ResultConflictError
 from gpuflow.io.chunk_files import CODECS, cells, write_chunk
-from gpuflow.io.paths import PathLike, absolute, filesystem, is_local, version_of
+from gpuflow.io.damage import Damage, find_damage
+from gpuflow.io.paths import PathLike, absolute, filesystem, is_local
 from gpuflow.io.pieces import Pieces
+from gpuflow.io.root_metadata import arrays_in, listed_in, write_root
 from gpuflow.io.source import CHUNK_BYTES, Region
+from gpuflow.io.strict_store import StrictStore, run_of
 from gpuflow.io.zarr_internals import chunk_key
 from gpukernels._arithmetic import ceil_div
 from gpukernels._stopwatch import timed
@@ -37,7 +38,7 @@ _UNFINISHED: dict[str, Any] = {
     "format_version": FORMAT_VERSION,
     "complete": False,
 }
-_REMEDY = "restore it, or run the command again with --overwrite"
+_REMEDY = "run the command that made it again, to repair it"
 # Chunks of zeros are stored too, so that a missing chunk is always a fault.
 _KEEP_EMPTY_CHUNKS: Any = {"write_empty_chunks": True}
 
@@ -163,33 +164,58 @@ class ResultStore:
             raise InputError(f"{self.location} {problem}; give the OUT path of a gpuflow command.")
         return attributes
 
+    def own_arrays(self) -> list[str]:
+        """The names of the arrays that gpuflow laid out here. A user may have added others."""
+        attributes = self.attributes() or {}
+        if "arrays" in attributes:
+            return list(attributes["arrays"])
+        # Version 0.1 marked each array instead.
+        found = {**listed_in(self.location), **arrays_in(self.location)}
+        return [name for name in found if _is_marked(found[name])]
+
     def create(self, attributes: Mapping[str, Any]) -> None:
-        """Begin an unfinished result. The caller has made sure that nothing is lost."""
-        zarr.create_group(
-            self.location, zarr_format=3, overwrite=True, attributes={**_UNFINISHED, **attributes}
-        )
+        """Begin an unfinished result. The caller has removed any earlier one."""
+        write_root(self.location, {**_UNFINISHED, "arrays": [], **attributes})
 
     def add(self, outputs: Sequence[Output]) -> None:
-        """Lay out arrays, replacing any of the same names."""
-        group = zarr.open_group(self.location, mode="r+", zarr_format=3, use_consolidated=False)
+        """Lay out arrays, replacing any of ours that have the same names."""
+        if not outputs:
+            return
+        names = [output.name for output in outputs]
+        self.require_free(names)
+        attributes = self.require_attributes()
+        own = attributes["arrays"] = sorted({*self.own_arrays(), *names})
+        if extra := {o.name for o in outputs if o.is_coordinate and o.dims != (o.name,)}:
+            extra.update(attributes.get("coordinates", "").split())
+            attributes["coordinates"] = " ".join(sorted(extra))
+        if not attributes["complete"]:  # Whatever an interruption leaves is then known as ours.
+            write_root(self.location, attributes)
         for output in outputs:
-            array = group.create_array(
-                output.name,
+            array = zarr.create_array(
+                f"{self.location}/{output.name}",
                 shape=tuple(map(int, output.shape)),
                 dtype=np.dtype(output.dtype),
                 chunks=tuple(max(1, int(size)) for size in output.chunks),
                 compressors=CODECS,
                 dimension_names=output.dims,
                 attributes={"creator": CREATOR, **as_json(output.attrs)},
+                zarr_format=3,
                 overwrite=True,
             )
             if output.values is not None:
                 array.with_config(_KEEP_EMPTY_CHUNKS)[...] = output.values
-        if extra := {o.name for o in outputs if o.is_coordinate and o.dims != (o.name,)}:
-            extra.update(str(group.attrs.get("coordinates", "")).split())
-            group.update_attributes({"coordinates": " ".join(sorted(extra))})
-        with _consolidating():
-            zarr.consolidate_metadata(self.location)
+        if attributes["complete"]:  # A repair.
+            write_root(self.location, attributes, own)
+
+    def require_free(self, names: Iterable[str]) -> None:
+        """Refuse to store arrays in the place of something that a user has added."""
+        system, path = filesystem(self.location)
+        for name in sorted(set(names) - set(self.own_arrays())):
+            if system.exists(f"{path}/{name}"):
+                raise ResultConflictError(
+                    f"{self.location} holds a {name} of yours, where the result's would go; "
+                    "rename it, and run the command again without --overwrite."
+                )
 
     def write(self, name: str, region: Region, values: Array, *, copy: bool = True) -> None:
         """Write whole chunks of one array. Axes that `region` leaves out are taken whole.
@@ -217,7 +243,10 @@ class ResultStore:
 
     def read(self, name: str, region: Region = ()) -> NDArray[Any]:
         """Read from one array, or raise `DamagedDataError`. Zarr reads a lost chunk as zeros."""
-        array = self.array(name)
+        try:
+            array = self.array(name)
+        except (FileNotFoundError, ValueError) as error:
+            raise DamagedDataError(f"{self.location} has lost {name}; {_REMEDY}.") from error
         system, path = filesystem(self.location)
         region = (*region, *(slice(None),) * (array.ndim - len(region)))
         spans = (range(n)[cut] for n, cut in zip(array.shape, region, strict=True))
@@ -242,57 +271,24 @@ class ResultStore:
 
     def finish(self, attributes: Mapping[str, Any]) -> None:
         """Mark the result complete, in one atomic write."""
-        with _consolidating():
-            group = zarr.open_group(self.location, mode="r+", zarr_format=3)
-            group.update_attributes({**attributes, "complete": True})
+        own = self.own_arrays()
+        complete = {**self.require_attributes(), "arrays": own, **attributes, "complete": True}
+        write_root(self.location, complete, own)
 
-    def disown(self) -> None:
-        """Strip the result of what it was made from, so that no run trusts what it holds."""
-        group = zarr.open_group(self.location, mode="r+", zarr_format=3, use_consolidated=False)
-        group.attrs.put(_UNFINISHED)
+    def damage(self, *, read: bool) -> Iterator[Damage]:
+        """The chunks that are lost and, with `read`, those that fail their checksums."""
+        return find_damage(self.location, self.own_arrays(), read=read)
 
     def verify(self, *, decode: bool) -> None:
         """Check that every chunk is there and, with `decode`, that it passes its checksum."""
-        system, path = filesystem(self.location)
-        for name, array in sorted(zarr.open_group(self.location, mode="r").arrays()):
-            stored = set(system.find(f"{path}/{name}"))
-            for index in product(*map(range, array.cdata_shape)):
-                chunk = f"{name}/{chunk_key(array, index)}"
-                if f"{path}/{chunk}" not in stored:
-                    raise DamagedDataError(f"{self.location} has lost chunk {chunk}; {_REMEDY}.")
-                try:
-                    if decode:
-                        array.get_block_selection(index)
-                except (ValueError, RuntimeError) as error:
-                    raise DamagedDataError(
-                        f"Chunk {chunk} of {self.location} is damaged; {_REMEDY}."
-                    ) from error
+        for damage in self.damage(read=decode):
+            if damage.is_lost:
+                raise DamagedDataError(f"{self.location} has lost chunk {damage.file}; {_REMEDY}.")
+            raise DamagedDataError(f"Chunk {damage.file} of {self.location} is damaged; {_REMEDY}.")
 
 
-@contextmanager
-def _consolidating() -> Iterator[None]:
-    """xarray warns without consolidated metadata, and Zarr warns about writing it."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Consolidated metadata is currently not part")
-        warnings.filterwarnings("ignore", message="Object at .* is not recognized")
-        yield
-
-
-class _StrictStore(WrapperStore[Any]):
-    """A lazy dataset outlives the check of its chunks, and Zarr reads a lost one as zeros."""
-
-    location: str
-    #: Dask names chunks by a token of the store, and must not take a successor's for these.
-    version: str | None
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        content = await super().get(key, prototype, byte_range)
-        if content is None and key.split("/")[1:2] == ["c"]:
-            raise DamagedDataError(
-                f"{self.location} no longer has chunk {key}; if the result was moved or "
-                "replaced, open it again."
-            )
-        return content
+def _is_marked(description: Mapping[str, Any]) -> bool:
+    return bool(description.get("attributes", {}).get("creator") == CREATOR)
 
 
 def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
@@ -315,12 +311,13 @@ def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
     import xarray as xr
 
     store = ResultStore(path)
-    if not store.require_attributes()["complete"]:
+    attributes = store.require_attributes()
+    if not attributes["complete"]:
         raise InputError(f"{store.location} is unfinished; run its command again to resume it.")
     store.verify(decode=verify)
-    system, root = filesystem(store.location)
-    strict = _StrictStore(zarr.open_group(store.location, mode="r").store)
-    strict.location, strict.version = store.location, version_of(system, f"{root}/zarr.json")
+    strict = StrictStore(zarr.open_group(store.location, mode="r").store)
+    strict.location, strict.run = store.location, run_of(attributes)
+    strict.arrays = tuple(store.own_arrays())
     dataset: xr.Dataset = xr.open_zarr(strict)
     for each in (dataset, *dataset.data_vars.values()):
         each.encoding["source"] = store.location  # so that no job replaces it while reading it

@@ -91,10 +91,23 @@ def read_table(path: PathLike, columns: Sequence[str] | None = None) -> pd.DataF
     return pd.DataFrame(values, columns=list(wanted))
 
 
-def column_names(path: PathLike) -> list[str] | None:
-    """The names in a table's header, in lower case, or None if it has no header."""
-    names = _find_layout(absolute(path), _table_text(path), ()).names
+def column_names(path: PathLike, expected: Sequence[str] = ()) -> list[str] | None:
+    """The names in a table's header, in lower case, or None if it has no header.
+
+    `expected` names help to tell the header from a title.
+    """
+    names = _find_layout(absolute(path), _table_text(path), expected).names
     return None if names is None else [name for name in names if name]
+
+
+def text_columns(path: PathLike) -> set[str]:
+    """The names of the columns in which fewer than half of the cells are numbers."""
+    name, text = absolute(path), _table_text(path)
+    layout = _find_layout(name, text, ())
+    rows = _rows(name, text, layout.delimiter, layout.lines_before_data)
+    data = list(islice((row for row in rows if not row.comment), _SAMPLE_LINES))
+    numbers = Counter(index for row in data for index in row.numeric())
+    return {label for i, label in enumerate(layout.names or ()) if 2 * numbers[i] < len(data)}
 
 
 def _table_text(path: PathLike) -> str:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from inspect import signature
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -97,6 +97,12 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         help="start the local cluster without TLS: faster merges, but open to this machine's users",
     )
     add(
+        "--no-dashboard",
+        dest="dashboard",
+        action="store_false",
+        help="start the local cluster without Dask's dashboard",
+    )
+    add(
         "--checkpoint-every",
         type=float,
         metavar="SECONDS",
@@ -109,12 +115,19 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run_job(
-    job: Callable[..., object], source: object, arguments: argparse.Namespace, **converted: Any
+    job: Callable[..., object],
+    source: object,
+    arguments: argparse.Namespace,
+    also_read: Sequence[str | None] = (),
+    /,
+    **converted: Any,
 ) -> None:
     """Call a workflow's function with the arguments that are named like its keywords.
 
-    Those that were not given keep the function's defaults. `converted` ones take precedence.
+    Those that were not given keep the function's defaults. `converted` ones take precedence, and
+    `also_read` names the files that they came from.
     """
+    from gpuflow.io.lazy_files import files_behind
     from gpuflow.runtime.submission import CURRENT, Controls
 
     own = [p.name for p in signature(job).parameters.values() if p.kind is p.KEYWORD_ONLY]
@@ -123,7 +136,7 @@ def run_job(
         k: value for k, value in vars(arguments).items() if k in keywords and value is not None
     }
     context = copy_context()
-    context.run(CURRENT.set, Controls(opens_result=False))
+    context.run(CURRENT.set, Controls(opens_result=False, other_files=files_behind(*also_read)))
     outcome = context.run(job, source, arguments.out, **given | converted)
     if arguments.dry_run:
         print(outcome)

@@ -25,6 +25,7 @@ from gpuflow.runtime.api.options import RunOptions
 from gpuflow.runtime.api.rows import Concatenation, RowMap
 from gpuflow.runtime.cluster import dask_internals
 from gpuflow.runtime.cluster.dask_internals import turn_off_a_failing_monitor
+from gpuflow.runtime.cluster.gate import dashboard_link
 from gpuflow.runtime.cluster.hosts import GpuWorker
 from gpuflow.runtime.planning.plan import Plan
 from gpuflow.runtime.runner import run
@@ -53,6 +54,7 @@ __all__ = [
     "Stamp",
     "Units",
     "Workflow",
+    "dashboard_link",
     "flag_attributes",
     "run",
     "step_length",

@@ -2,30 +2,44 @@
 
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from distributed import Client
 
+from gpuflow.errors import DamagedDataError
+from gpuflow.io.damage import Damage, find_damage
+from gpuflow.io.pieces import LostPieceError
 from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import Source
 from gpuflow.runtime.api.equipment import Choice, Statement
-from gpuflow.runtime.api.job import Job, with_sources
+from gpuflow.runtime.api.errand import Errand
+from gpuflow.runtime.api.job import Job, Setting, Workflow, with_sources
 from gpuflow.runtime.api.options import Options
+from gpuflow.runtime.cluster.crew import Crew
 from gpuflow.runtime.cluster.executors import Executor, InProcess, OnCluster
-from gpuflow.runtime.cluster.fitness import is_visible
+from gpuflow.runtime.cluster.fitness import Requirements, is_visible
 from gpuflow.runtime.execution.interruption import Interruption
 from gpuflow.runtime.execution.progress import Progress
 from gpuflow.runtime.execution.tasks import Assignment, Stored, progress_key
-from gpuflow.runtime.planning.plan import Plan, fits, make_plan
+from gpuflow.runtime.planning.plan import Bundle, Plan, fits, make_plan
 from gpuflow.runtime.planning.resources import Resources
 from gpuflow.runtime.resume import stamps
 from gpuflow.runtime.resume.destination import Destination
-from gpuflow.runtime.resume.ledger import Record
+from gpuflow.runtime.resume.ledger import Ledger, Record
+from gpuflow.runtime.resume.repairs import Repair
 from gpuflow.runtime.resume.stage import Stage
 
+T = TypeVar("T")
+
 _STEPS_PER_AUDIT = 10_000
+_REPAIR_TASKS_PER_WORKER = 8
+
+
+class _RepairedError(BaseException):
+    """Ends a repair. It is no fault, so no ``except Exception`` of a workflow's may take it."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,7 @@ class Account:
     decoders: list[dict[str, Any]] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    lost_workers: list[str] = field(default_factory=list)
 
 
 class Conductor:
@@ -70,7 +85,42 @@ class Conductor:
         self._interruption = interruption
         self._last: Stage | None = None
         self._shared: dict[Source, Source] = {}
+        self._passed: list[Stage] = []
+        self._repairs: dict[str, Repair] = {}
+        self._is_reusing = destination.resumes
+        self._unrepaired: list[Damage] | None = None  # of a finished result
         self.account = Account()
+
+    def conduct(self, workflow: Workflow) -> None:
+        """Run the stages. If stored work proves damaged, repair it and go through them again."""
+        while True:
+            self._last, self._passed = None, []
+            try:
+                workflow.conduct(self)
+                # Chunks that an earlier run left have had time to go bad.
+                self._destination.store.verify(decode=self._is_reusing)
+            except _RepairedError:
+                return
+            except DamagedDataError as error:
+                if not self._order_repairs(error):
+                    raise
+            else:
+                return
+
+    def repair(self, workflow: Workflow, damage: Sequence[Damage]) -> None:
+        """Make these chunks of a finished result again, where they are."""
+        self._unrepaired = list(damage)
+        self.conduct(workflow)
+
+    def on_a_worker(self, function: Callable[[Setting], T], reads: Source | None) -> T:
+        """Call a function where the tasks run. Nothing is written."""
+        resources, nowhere = self._workers.resources, ResultStore("memory://errand")
+        ledger = Ledger(nowhere.progress)
+        assignment = Assignment(Errand(function, reads), nowhere, ledger, 0, self._options.device)
+        executor = self._executor(assignment, writes=False)
+        with self._interruption.diverted_to(executor.request_stop), executor:
+            handle = executor.submit("errand", Setting(resources.backend, resources.threads, 1))
+            return cast(T, executor.gather([handle])[0])
 
     def compute(self, job: Job) -> ResultStore:
         """Run a job into the result."""
@@ -86,7 +136,11 @@ class Conductor:
 
     def store(self, *outputs: Output) -> None:
         """Write arrays from the client."""
-        self._destination.store.add(outputs)
+        if self._unrepaired is None:
+            self._destination.store.add(outputs)
+        elif damaged := {output.name for output in outputs} & {d.array for d in self._unrepaired}:
+            self._destination.store.add([output for output in outputs if output.name in damaged])
+            self._strike_off(damaged)
 
     def summarise(self, **facts: Any) -> None:
         """Keep facts for the result's attributes."""
@@ -110,6 +164,26 @@ class Conductor:
 
     def _run(self, job: Job, *, scratch: bool) -> ResultStore:
         stage = self._last = Stage(job, self._destination.store, self._last, scratch=scratch)
+        names = {output.name for output in stage.outputs}
+        if stage.key not in self._repairs:
+            is_kept = self._unrepaired is not None and stage.fits_the_result()
+            repair = Repair(job, has_pieces=not is_kept)
+            if not is_kept:
+                self._compute(job, stage)
+            else:
+                stage.ledger.open()
+                if damage := [each for each in self._unrepaired or () if each.array in names]:
+                    repair.order(damage)
+            self._repairs[stage.key] = repair
+        self._passed.append(stage)
+        self._carry_out(self._repairs[stage.key], job, stage)
+        for message in job.finish(stage.store):
+            self.warn(message)
+        if self._unrepaired is not None and not scratch:
+            self._strike_off(names)
+        return stage.store
+
+    def _compute(self, job: Job, stage: Stage) -> None:
         records = stage.records()
         plan = make_plan(job, self._workers.resources, records)
         if plan.n_units_done:
@@ -117,7 +191,7 @@ class Conductor:
             self._progress.say(f"Resuming {job.name}: {done}.")
         stage.begin()
         marks = [record for record in records if record.stored]
-        executor = self._executor(job, stage)
+        executor = self._executor(self._assignment(job, stage, stage.ledger))
         with self._interruption.diverted_to(executor.request_stop), executor:
             _require_current(job, marks, executor)
             stored = self._execute(job, plan, marks, executor) if plan.bundles else []
@@ -129,9 +203,57 @@ class Conductor:
         account.units_reused += sum(part.units_reused for part in stored)
         account.tasks += plan.n_tasks
         account.merge_levels = max([account.merge_levels, *(s.merge_levels for s in stored)])
-        for message in job.finish(stage.store):
-            self.warn(message)
-        return stage.store
+
+    def _order_repairs(self, error: DamagedDataError) -> bool:
+        """False if no stage can mend what is wrong, as when it is the input."""
+        ordered = False
+        for stage in self._passed:
+            names = [output.name for output in stage.outputs]
+            damage = list(find_damage(stage.store.location, names, read=True))
+            piece = None
+            if isinstance(error, LostPieceError) and error.folder == stage.store.pieces.folder:
+                piece = error.name
+            if damage or piece is not None:
+                ordered |= self._repairs[stage.key].order(damage, piece)
+        return ordered
+
+    def _carry_out(self, repair: Repair, job: Job, stage: Stage) -> None:
+        stage.store.add(repair.outputs)
+        if repair.shares:
+            resources = self._workers.resources
+            plan = make_plan(job, resources, list(repair.records()))
+            n_due = plan.n_units - plan.n_units_done
+            self._progress.say(f"Repairing {job.name}: {n_due:,} of {plan.n_units:,} work units.")
+            # The stage's own records say that this work is done.
+            ledger = Ledger(f"{stage.ledger.folder}/repair-{uuid.uuid4().hex}")
+            ledger.open()
+            executor = self._executor(self._assignment(job, stage, ledger))
+            with self._interruption.diverted_to(executor.request_stop), executor:
+                n_tasks = _REPAIR_TASKS_PER_WORKER * len(resources.devices)
+                handles = []
+                for bundle in plan.bundles:
+                    if not bundle.saved:
+                        handles.append(_reduce_and_store(executor, bundle))
+                        continue
+                    task = partial(executor.submit, "reduce", bundle.group, bundle.parts)
+                    handles += [
+                        task(bundle.setting, s) for s in repair.tasks(bundle.parts, n_tasks)
+                    ]
+                executor.gather(handles)
+            self.account.units_reused = max(0, self.account.units_reused - n_due)
+            self._is_reusing = True  # so that the repair is checked
+        repair.outputs, repair.shares = [], []
+
+    def _strike_off(self, arrays: Collection[str]) -> None:
+        """Once a finished result is whole again, the remaining stages have nothing to do."""
+        assert self._unrepaired is not None
+        touched = {each.array for each in self._unrepaired}.intersection(arrays)
+        for damage in find_damage(self._destination.store.location, touched, read=True):
+            raise DamagedDataError(f"{damage.file} could not be repaired; use --overwrite.")
+        self._unrepaired = [each for each in self._unrepaired if each.array not in arrays]
+        if not self._unrepaired:
+            self._destination.store.verify(decode=False)
+            raise _RepairedError
 
     def _book(self, job: Job, statements: Sequence[Statement]) -> None:
         alike: defaultdict[Choice, list[float | None]] = defaultdict(list)
@@ -156,16 +278,19 @@ class Conductor:
             if choice.is_fault:
                 self.warn(f"Frames were decoded on the host, because {choice.reason}.")
 
-    def _executor(self, job: Job, stage: Stage) -> Executor:
-        client = self._workers.client
-        if client is not None:
+    def _assignment(self, job: Job, stage: Stage, ledger: Ledger) -> Assignment:
+        if self._workers.client is not None:
             job = with_sources(job, self._share)
         every, device = self._options.checkpoint_every, self._options.device
-        assignment = Assignment(job, stage.store, stage.ledger, every, device)
+        return Assignment(job, stage.store, ledger, every, device)
+
+    def _executor(self, assignment: Assignment, *, writes: bool = True) -> Executor:
+        client = self._workers.client
         if client is None:
             return InProcess(assignment, self._progress.update)
-        backend = self._workers.resources.backend
-        return OnCluster(assignment, self._progress.update, client, backend, self._workers.is_ours)
+        requirements = Requirements.of(assignment, self._workers.resources.backend, writes=writes)
+        crew = Crew(client, self._workers.is_ours, self._progress, self.account.lost_workers)
+        return OnCluster(assignment, requirements, crew)
 
     def _share(self, source: Source) -> Source:
         if source not in self._shared:
@@ -183,14 +308,14 @@ class Conductor:
         self._progress.begin(job.name, job.item, total, reused)
         stored = None
         try:
-            handles = [
-                executor.submit("store", executor.reduce(bundle), bundle.setting.writers)
-                for bundle in plan.bundles
-            ]
-            stored = executor.gather(handles)
+            stored = executor.gather([_reduce_and_store(executor, each) for each in plan.bundles])
         finally:
             self._progress.end(complete=stored is not None)
         return stored
+
+
+def _reduce_and_store(executor: Executor, bundle: Bundle) -> Any:
+    return executor.submit("store", executor.reduce(bundle), bundle.setting.writers)
 
 
 def _audit_if_visible(source: Source, first_frame: int) -> stamps.Audit | None:

@@ -2,7 +2,7 @@
 
 import atexit
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
@@ -23,11 +23,14 @@ class Controls:
     ----------
     opens_result
         A command has no use for the dataset, and importing xarray is a third of a small job.
+    other_files
+        Inputs that a command has read itself.
     """
 
     interruption: Interruption = field(default_factory=Interruption)
     progress: Progress | None = None
     opens_result: bool = True
+    other_files: Sequence[str] = ()
 
 
 CURRENT: ContextVar[Controls | None] = ContextVar("gpuflow_controls", default=None)

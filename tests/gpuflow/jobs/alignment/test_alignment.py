@@ -206,7 +206,7 @@ def test_transforms_that_do_not_suit_are_refused(drift, aligned, tmp_path):
     for stack, out, words in [
         (drift[0][1:], tmp_path / "out", "8 transforms for the 7 frames"),
         (drift[0][:, 1:], tmp_path / "out", "the same size"),
-        (drift[0], aligned.encoding["source"], "holds the transforms"),
+        (drift[0], aligned.encoding["source"], "holds the input"),
     ]:
         with pytest.raises(gpuflow.InputError, match=words):
             warp_stack(stack, out, transforms=aligned, overwrite=True, **HERE)

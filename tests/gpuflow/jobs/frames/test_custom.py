@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuflow
-from gpuflow.jobs.frames.digest import code_digest
+from gpuflow.runtime.api.user_code import code_digest
 from gpukernels.device.arrays import is_device_array, to_host
 from tests.gpuflow.helpers import flip_a_bit, random_frames, write_zarr
 
@@ -141,7 +141,7 @@ def test_the_digest_follows_what_a_function_refers_to(edit):
 
 
 def test_the_digest_is_the_same_on_other_lines_and_in_another_process():
-    printing = "from gpuflow.jobs.frames.digest import code_digest; print(code_digest(function))"
+    printing = "from gpuflow.runtime.api.user_code import code_digest; print(code_digest(function))"
     other = subprocess.check_output([sys.executable, "-c", f"\n\n{SCRIPT}{printing}"], text=True)
     assert other.strip() == digest_of(SCRIPT)
 

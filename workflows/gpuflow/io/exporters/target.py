@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 from gpuflow.errors import InputError
+from gpuflow.io.origins import Origins
 from gpuflow.io.paths import PathLike, is_local
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Target:
         Its suffix in lower case, or ``""`` for a folder.
     """
 
-    def __init__(self, dest: PathLike, overwrite: bool) -> None:
+    def __init__(self, dest: PathLike, overwrite: bool, origins: Origins | None = None) -> None:
         text = os.fspath(dest)
         if not text or not is_local(text):
             raise InputError(f"Cannot export to {text!r}; give a local file or folder.")
@@ -35,7 +36,7 @@ class Target:
         self.suffix = "" if text.endswith("/") or self.path.is_dir() else self.path.suffix.lower()
         self._drafted: dict[Path, Path] = {}
         self._folder = self.path.parent if self.suffix else self.path
-        self._overwrite = overwrite
+        self._overwrite, self._origins = overwrite, origins
 
     def __enter__(self) -> Self:
         # Beside the destination, so that moving a draft into place copies nothing.
@@ -57,6 +58,8 @@ class Target:
             raise InputError(f"{name!r} cannot name a file of this export; rename its input.")
         if final.is_dir() or any(folder.is_file() for folder in final.parents):
             raise InputError(f"Cannot write the file {final}; choose another destination.")
+        if self._origins:
+            self._origins.spare(final)
         if final.exists() and not self._overwrite:
             raise InputError(f"{final} exists; use --overwrite, or choose another destination.")
         draft = self._drafted[final] = self._drafts / final.relative_to(self._folder)
@@ -90,6 +93,8 @@ class Target:
             if kind is None:
                 for final, draft in self._drafted.items():
                     final.parent.mkdir(parents=True, exist_ok=True)
+                    if final.exists():  # A private file stays private.
+                        shutil.copymode(final, draft)
                     draft.replace(final)
         finally:
             shutil.rmtree(self._drafts, ignore_errors=True)

@@ -1,9 +1,9 @@
 """Arrays that Python hands over: NumPy, Dask, xarray and whatever else slices like them."""
 
 import hashlib
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.lazy_files import files_behind, is_instance
 from gpuflow.io.paths import absolute, filesystem, is_local
 from gpuflow.io.readers.binary import BinarySource, Block
 from gpuflow.io.readers.layout import (
@@ -47,7 +48,7 @@ class ArraySource(StoredSource):
 
     def _read_stored(self, selection: Region, out: NDArray[Any]) -> None:
         part = self._array[selection]
-        if _is_instance(part, "dask.array", "Array"):
+        if is_instance(part, "dask.array", "Array"):
             part = part.compute()
         _check_plain(part)
         out[...] = np.asarray(part)
@@ -66,8 +67,12 @@ class ArraySource(StoredSource):
         return super().fingerprint() | {"sha256": self._digest}
 
     def local_paths(self) -> list[str]:
-        """The file behind a memory map or a lazily opened xarray object."""
-        return list(self._files)
+        """The files behind a memory map or a lazy array."""
+        return list(dict.fromkeys([*self._files, *self._files_behind]))
+
+    @cached_property
+    def _files_behind(self) -> list[str]:
+        return files_behind(self._array)
 
     def shared_through(self, folder: str) -> Source:
         """Write the frames to an npy file in `folder`, and return a source that reads them."""
@@ -122,13 +127,8 @@ class _SharedCopy(BinarySource):
         return dict(self._fingerprint)
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """Like isinstance, without the import: no object can be of a class that is not loaded."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def _check_plain(array: Any) -> None:
-    if _is_instance(array, "dask.array", "Array"):
+    if is_instance(array, "dask.array", "Array"):
         from dask.array.utils import meta_from_array
 
         array = meta_from_array(array)  # An empty sample of its chunks.
@@ -148,7 +148,7 @@ def _check_plain(array: Any) -> None:
 
 def open_array(array: Any) -> ArraySource:
     """The frames of a NumPy, Dask or xarray object."""
-    if _is_instance(array, "xarray", "Dataset"):
+    if is_instance(array, "xarray", "Dataset"):
         check_finished("The dataset", array.attrs)
         if "frames" not in array:
             raise InputError(
@@ -156,7 +156,7 @@ def open_array(array: Any) -> ArraySource:
                 f"({some([str(name) for name in array.data_vars])}), as in dataset[name]."
             )
         return _open_labelled(array["frames"], array.encoding.get("source"))
-    if _is_instance(array, "xarray", "DataArray"):
+    if is_instance(array, "xarray", "DataArray"):
         return _open_labelled(array, None)
     _check_plain(array)
     if not (
@@ -173,8 +173,7 @@ def open_array(array: Any) -> ArraySource:
             f"The Dask array has the unknown shape {array.shape}; call compute_chunk_sizes() on it."
         )
     if isinstance(array, np.ndarray):
-        file = getattr(array, "filename", None)
-        return ArraySource(np.asarray(array), files=[file] if file else [])
+        return ArraySource(np.asarray(array))
     return ArraySource(array)
 
 

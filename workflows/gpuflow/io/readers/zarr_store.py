@@ -16,6 +16,7 @@ from zarr.storage import FsspecStore, LocalStore
 
 from gpuflow.errors import DamagedDataError, InputError
 from gpuflow.io import zarr_internals
+from gpuflow.io.lazy_files import ZARR_METADATA
 from gpuflow.io.paths import absolute, filesystem, is_local, version_of
 from gpuflow.io.readers.files import damaged, reading
 from gpuflow.io.readers.layout import (
@@ -34,7 +35,6 @@ from gpuflow.io.result import CREATOR, FORMAT_VERSION
 from gpuflow.io.source import PackedChunk, Region, Stamp
 from gpukernels.codecs.cpu import BLOSC_HEADER
 
-METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 _MAX_CHUNK_BYTES = 64 << 30
 _MAX_CHUNKS = 10**11
 
@@ -200,7 +200,7 @@ def _open_node(location: str) -> Any:
 def is_zarr(location: str) -> bool:
     """Whether there is a Zarr array or group at `location`."""
     system, path = filesystem(location)
-    return any(system.isfile(f"{path}/{name}") for name in METADATA_FILES)
+    return any(system.isfile(f"{path}/{name}") for name in ZARR_METADATA)
 
 
 def _is_ours(attributes: Mapping[str, Any]) -> bool:
@@ -247,7 +247,7 @@ def choose_array(location: str, group: Any) -> tuple[str, bool | None]:
 
 def _arrays(group: Any) -> Iterator[tuple[str, Any]]:
     for name in zarr_internals.names_in(group):
-        node = None if name.startswith(".") or name in METADATA_FILES else group.get(name)
+        node = None if name.startswith(".") or name in ZARR_METADATA else group.get(name)
         if isinstance(node, zarr.Array):
             yield name, node
         elif node is not None:

@@ -32,5 +32,5 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     corners = np.transpose([(x, y, 1) for x in (0, _SIDE - 1) for y in (0, _SIDE - 1)])
     error = np.linalg.norm((np.asarray(result["matrix"]) - truth)[good] @ corners, axis=1).max()
     confirm(error < _TOLERANCE_PIXELS, f"Every corner is within {error:.4f} pixels of the truth.")
-    gpuflow.plot(out, folder / "aligned.png")
+    gpuflow.plot(out, folder / "aligned.png", overwrite=True)
     return out, folder / "aligned.png"

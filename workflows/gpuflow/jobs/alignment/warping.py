@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpuflow.errors import InputError, as_input_errors
+from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import as_dataset, as_json, naming_damage, values_of
@@ -69,7 +70,7 @@ def warp_stack(
         the `Plan`.
     """
     stack = open_stack(source)
-    matrices, stored_margin = _read_transforms(transforms, stack, out)
+    matrices, stored_margin = _read_transforms(transforms, stack)
     if matrices.ndim == 3 and len(matrices) != stack.shape[0]:
         raise InputError(
             f"There are {len(matrices):,} transforms for the {stack.shape[0]:,} frames of "
@@ -78,6 +79,7 @@ def warp_stack(
     with as_input_errors():
         matrices = checked_matrices(matrices, stack.shape[0])
     job = WarpJob(stack, matrices, fill, stored_margin if margin is None else margin)
+    job.other_files = files_behind(transforms)
     return run(job, out, **options)
 
 
@@ -173,20 +175,34 @@ def _attributes(source: Source) -> dict[str, Any]:
     return kept
 
 
-def _read_transforms(transforms: Any, stack: Source, out: PathLike) -> tuple[NDArray[Any], int]:
+def _matrices_in_table(path: PathLike) -> NDArray[Any]:
+    """In the order of their ``frame`` column, if there is one."""
+    from gpuflow.io.tables import column_names, read_table
+
+    if "frame" not in (column_names(path, MATRIX_COLUMNS) or ()):
+        return np.asarray(read_table(path, MATRIX_COLUMNS).to_numpy().reshape(-1, 3, 3))
+    table = read_table(path, ["frame", *MATRIX_COLUMNS]).sort_values("frame")
+    numbers = table.pop("frame").to_numpy()
+    # Counting from 1 is as plain, since there must be a row for every frame.
+    expected = np.arange(len(numbers)) + (numbers[:1] == 1)
+    if (wrong := np.flatnonzero(numbers != expected)).size:
+        raise InputError(
+            f"The frame column of {absolute(path)} has {numbers[wrong[0]]:g} where "
+            f"{expected[wrong[0]]} is due; give each frame one row, in any order."
+        )
+    return np.asarray(table.to_numpy().reshape(-1, 3, 3))
+
+
+def _read_transforms(transforms: Any, stack: Source) -> tuple[NDArray[Any], int]:
     """The matrices, and the margin that goes with them."""
     if is_table(transforms):
-        from gpuflow.io.tables import read_table
-
-        return read_table(transforms, MATRIX_COLUMNS).to_numpy().reshape(-1, 3, 3), 0
+        return _matrices_in_table(transforms), 0
     if not isinstance(transforms, str | os.PathLike) and not hasattr(transforms, "data_vars"):
         with as_input_errors():
             return np.asarray(transforms, float), 0
     result = as_dataset(transforms)
     if "matrix" not in result:
         raise InputError("The transforms are in a result with no matrix; give that of align.")
-    if result.encoding.get("source") == absolute(out):
-        raise InputError(f"{out} holds the transforms; choose another output.")
     sides = tuple(result.attrs.get("input", {}).get("shape", stack.shape)[1:3])
     if sides != stack.shape[1:3]:
         raise InputError(

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuflow.errors import as_input_errors
+from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
@@ -144,7 +145,9 @@ def pixel_histogram(
         n_sigma=n_sigma,
         n_darks=n_darks,
     )
-    return run(HistogramJob(selection, axis, storage, calibration), out, **options)
+    job = HistogramJob(selection, axis, storage, calibration)
+    job.other_files = files_behind(pedestal, gain, mask, noise)
+    return run(job, out, **options)
 
 
 class HistogramJob(SelectionJob):

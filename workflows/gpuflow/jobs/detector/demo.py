@@ -52,7 +52,7 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
         np.array_equal(bad & detector.faults, detector.faults) and not bad[healthy].any(),
         f"The planted bad pixels ({planted}) were all found, and no others.",
     )
-    gpuflow.plot(fit, folder / "fit.png")
+    gpuflow.plot(fit, folder / "fit.png", overwrite=True)
     return fit, folder / "fit.png"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, as_input_errors
+from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import open_frames
 from gpuflow.io.result import ResultStore, as_dataset, naming_damage, open_result
@@ -117,9 +118,9 @@ def fit_peaks(
         job = FitJob(_counts_of(histogram), axis, window, model, unit, maps)
     pixels = {dim: histogram[dim].to_numpy() for dim in PIXELS}
     energies = None if energy is None else (float(energy), float(pair_energy))
-    return run(
-        FitPeaksWorkflow(job, pixels, maps, sources, energies, limits, doubts), out, **options
-    )
+    workflow = FitPeaksWorkflow(job, pixels, maps, sources, energies, limits, doubts)
+    workflow.other_files = files_behind(histogram, pedestal, noise)
+    return run(workflow, out, **options)
 
 
 class FitPeaksWorkflow(Workflow):

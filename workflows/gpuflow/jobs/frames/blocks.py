@@ -1,6 +1,6 @@
 """The jobs that call a user's function on blocks of frames."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import prod
 from typing import Any
 
@@ -8,12 +8,18 @@ import numpy as np
 
 from gpuflow.io.source import Source, Stamp
 from gpuflow.jobs.frames.code import RESERVED_NAMES, Code, Entry
-from gpuflow.runtime import Arrays, Context, FrameJob, FrameMap, MapJob, Memory, Output, Setting
+from gpuflow.jobs.frames.spot_check import Recorder
+from gpuflow.runtime import Arrays, Context, FrameJob, MapJob, Memory, Setting
+from gpukernels.device import Backend
 from gpukernels.device.arrays import Array
 
 # What a function allocates cannot be known. This covers a few float64 copies of its input.
 _WORKING_BYTES_PER_SAMPLE = 32
 COPIES_WHILE_WRITING = 4
+#: In the trial's piece. Without it, a run of version 0.1 goes on with a chunk for each block.
+GATHERS = "_gathers"
+# Small blocks are read many at a time, since handing each between threads costs more than it.
+_BATCH_BYTES, _MOST_BLOCKS_PER_BATCH, _FEWEST_BATCHES = 4 << 20, 64, 48
 
 
 def _with_working_memory(host: Mapping[str, int], samples: int, setting: Setting) -> Memory:
@@ -27,6 +33,7 @@ class TrialJob(MapJob):
     name = "trial"
     item = "blocks"
     n_steps = 1
+    worth_keeping = False
 
     def __init__(self, source: Source, code: Code) -> None:
         self.source, self._code = source, code
@@ -54,7 +61,7 @@ class TrialJob(MapJob):
         def try_out(steps: range, nothing: None) -> None:
             entries = self._code.entries(self._code.apply(self.source.fetch(self._region), context))
             empties = {name: np.empty((0, *e.shape), e.dtype) for name, e in entries.items()}
-            context.result.pieces.save("entries", empties)
+            context.result.pieces.save("entries", {**empties, GATHERS: np.array(True)})
 
         return try_out
 
@@ -63,18 +70,31 @@ class BlocksJob(FrameJob):
     """Each step is a block."""
 
     takes_gpu_frames = True
+    paced = True
 
     def __init__(self, source: Source, code: Code, entries: Mapping[str, Entry]) -> None:
         super().__init__(source, step_frames=code.block_frames)
         self.name, self._code, self._entries = code.label, code, entries
+        self._recorder = Recorder(code, self.units().n_steps)
         self._entry_bytes = sum(entry.nbytes for entry in entries.values())
 
     def parameters(self) -> dict[str, Any]:
         """What the trial found."""
         return {name: entry.dtype.name for name, entry in self._entries.items()}
 
-    def _apply(self, block: Array, setting: Setting) -> Arrays:
-        return self._code.require(self._code.apply(block, setting), self._entries)
+    def batch_steps(self, parts: range, backend: Backend) -> int:
+        most = min(_MOST_BLOCKS_PER_BATCH, self.units().n_steps // _FEWEST_BATCHES)
+        return max(1, min(self.steps_within(parts, _BATCH_BYTES), most))
+
+    def outcomes(
+        self, steps: range, batch: Array, context: Context
+    ) -> Iterator[tuple[int, Arrays]]:
+        """What the function gives for each block of a batch."""
+        for step, first in zip(steps, range(0, len(batch), self.step_frames), strict=True):
+            block = batch[first : first + self.step_frames]
+            outcome = self._code.require(self._code.apply(block, context), self._entries)
+            self._recorder.see(step, outcome, context)
+            yield step, outcome
 
     def _axes(self, name: str) -> dict[str, int]:
         """An entry's lengths by name. Those that begin like a frame are named like a frame's."""
@@ -86,30 +106,6 @@ class BlocksJob(FrameJob):
         return dict(zip(names, shape, strict=True))
 
     def _memory(self, parts: range, setting: Setting, outputs: int) -> Memory:
-        samples = self.batch_frames(setting) * prod(self.frame_shape(parts))
+        samples = self.step_frames * prod(self.frame_shape(parts))
         host = {**self.reading_memory(parts, setting), "the function's output": outputs}
         return _with_working_memory(host, samples, setting)
-
-
-class MapFramesJob(BlocksJob, FrameMap):
-    """Stores what the function gives for each frame."""
-
-    def outputs(self) -> Sequence[Output]:
-        n_frames = self.source.shape[0]
-        return [
-            Output.per_frame(name, entry.dtype, n_frames, self.step_frames, self._axes(name))
-            for name, entry in self._entries.items()
-        ]
-
-    def memory(self, parts: range, setting: Setting) -> Memory:
-        """A block's output, with its copies while it is written."""
-        outputs = COPIES_WHILE_WRITING * self.step_frames * self._entry_bytes
-        return self._memory(parts, setting, outputs)
-
-    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-
-        def write(steps: range, block: Array) -> None:
-            for name, array in self._apply(block, context).items():
-                context.result.write(name, self.region(parts, steps)[:1], array)
-
-        return write

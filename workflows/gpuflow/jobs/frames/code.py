@@ -1,5 +1,6 @@
 """A user's function, and the checks on what it returns."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
@@ -48,6 +49,10 @@ class Code:
             given = to_device(block) if setting.backend == "gpu" else block
         outcome = self.function(given)
         named = outcome if isinstance(outcome, Mapping) else {"result": outcome}
+        if self.combine is None:
+            if any(isinstance(each, tuple) for each in named.values()):
+                raise self._tuple_error("tuple")
+            self._require_lists_of_frames(named, given)
         if not named:
             raise InputError(f"{self.label} gave an empty dict; return at least one array.")
         if any(isinstance(array, np.ma.MaskedArray) for array in named.values()):
@@ -59,6 +64,8 @@ class Code:
             arrays = {n: a if is_device_array(a) else np.asarray(a) for n, a in named.items()}
         else:  # Copied, since a view of the block would be overwritten by the next.
             arrays = {name: np.array(to_host(array)) for name, array in named.items()}
+            for name in filter(self.adds, arrays):
+                arrays[name] = arrays[name].astype(wide(arrays[name].dtype), copy=False)
         for name, array in arrays.items():
             is_word = isinstance(name, str) and name.isidentifier() and name[0] != "_"
             if not is_word or name in RESERVED_NAMES:
@@ -73,6 +80,45 @@ class Code:
                     "entry for each frame, or use reduce_frames."
                 )
         return arrays
+
+    def _require_lists_of_frames(self, named: Mapping[str, Any], block: Array) -> None:
+        """As many arrays as frames, each as long as that, may be measures and not frames."""
+        n_frames = len(block)
+        if n_frames > 1 and any(_is_a_square_list(each, n_frames) for each in named.values()):
+            alone = self.function(block[:1])
+            outcomes = alone.values() if isinstance(alone, Mapping) else [alone]
+            if any(len(each) != 1 for each in outcomes):
+                raise self._tuple_error("list of measures")
+
+    def combiner(self, name: str) -> Combine | None:
+        """What combines the entry of this name."""
+        return self.combine.get(name) if isinstance(self.combine, Mapping) else self.combine
+
+    def adds(self, name: str) -> bool:
+        """Whether the adding of this entry is left to us."""
+        return self.combiner(name) in (np.add, operator.add)
+
+    def combined(self, name: str, earlier: NDArray[Any], later: NDArray[Any]) -> NDArray[Any]:
+        """One array from two."""
+        combine = self.combiner(name)
+        assert combine is not None
+        if self.adds(name):
+            total = np.asarray(np.add(earlier, later))
+        else:  # A change in place would be counted again by a retry.
+            total = np.asarray(combine(*(np.broadcast_to(a, a.shape) for a in (earlier, later))))
+        may_add = self.adds(name) or not isinstance(combine, np.ufunc)
+        if may_add and _has_wrapped(earlier, later, total):
+            raise InputError(
+                f"The sum of {name} overflows {total.dtype}; have {self.label} return a wider "
+                "dtype, such as int64 or float64."
+            )
+        return total
+
+    def _tuple_error(self, kind: str) -> InputError:
+        return InputError(
+            f"{self.label} gave a {kind}, which could be taken for frames; return a dict of "
+            "arrays by name, or one array."
+        )
 
     def entries(self, arrays: Arrays) -> dict[str, Entry]:
         """What these arrays show of the result."""
@@ -91,3 +137,25 @@ class Code:
                 "dtypes the same for every block."
             )
         return arrays
+
+
+def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype that outcomes are added in: `numpy.sum`'s, and float64 for float16."""
+    if dtype.kind in "biu":
+        return np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
+    return np.dtype(np.float64) if dtype == np.float16 else dtype
+
+
+def _is_a_square_list(outcome: object, length: int) -> bool:
+    if not isinstance(outcome, list) or len(outcome) != length:
+        return False
+    return all(getattr(each, "shape", ())[:1] == (length,) for each in outcome)
+
+
+def _has_wrapped(earlier: NDArray[Any], later: NDArray[Any], total: NDArray[Any]) -> bool:
+    if total.dtype.kind not in "iu" or (total.dtype, total.shape) != (earlier.dtype, earlier.shape):
+        return False
+    # A sum that has not wrapped is below its first term just where the second is negative.
+    return bool(np.any((total < earlier) != (later < 0))) and np.array_equal(
+        total, np.add(earlier, later)
+    )

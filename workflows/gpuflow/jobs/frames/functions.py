@@ -10,11 +10,13 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
-from gpuflow.jobs.frames.blocks import MapFramesJob, TrialJob
-from gpuflow.jobs.frames.code import Code, Combine, Entry, Function
-from gpuflow.jobs.frames.digest import code_digest
+from gpuflow.jobs.frames.blocks import GATHERS, TrialJob
+from gpuflow.jobs.frames.code import Code, Combine, Entry, Function, wide
+from gpuflow.jobs.frames.mapping import MapFramesJob
 from gpuflow.jobs.frames.reduction import ReduceFramesJob
+from gpuflow.jobs.frames.spot_check import FunctionCheck
 from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run, step_length
+from gpuflow.runtime.api.user_code import code_digest, files_used_by
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -41,7 +43,8 @@ def map_frames(
 
     Notes
     -----
-    A result is refused as stale if the function's code, or a value that it refers to, changes.
+    A result is refused as stale if the function's code, or a value that it refers to, changes,
+    or if it now gives other values for two blocks that are tried again.
     """
     return run(CustomWorkflow(open_frames(source), function, None, block_frames), out, **options)
 
@@ -64,7 +67,8 @@ def reduce_frames(
     combine
         Makes one NumPy array of two, the earlier first, without changing them; or a dict of such
         functions by name. It must be associative. Floats meet in a fixed tree, so their rounding
-        depends on `block_frames` but not on the workers.
+        depends on `block_frames` but not on the workers. By default outcomes are added, integers
+        and booleans in 64 bits.
 
     Examples
     --------
@@ -111,6 +115,8 @@ class CustomWorkflow(Workflow):
         block_frames = min(int(block_frames or step_length(source)), max(1, source.shape[0]))
         self._code = Code(label, function, combine, block_frames)
         self._digest = code_digest((function, combine))
+        self.other_files = files_used_by((function, combine))
+        self.spot_check = FunctionCheck(source, self._code)
 
     def parameters(self) -> dict[str, Any]:
         code = self._code
@@ -124,14 +130,18 @@ class CustomWorkflow(Workflow):
     def conduct(self, stages: Stages) -> None:
         """Try the function, then run it on all blocks."""
         found = stages.scratch(TrialJob(self.source, self._code)).pieces.load("entries")
+        gathers = found.pop(GATHERS, None) is not None
         entries = {name: Entry(empty.shape[1:], empty.dtype) for name, empty in found.items()}
+        for name in filter(self._code.adds, entries):  # The trial may be one of version 0.1.
+            entries[name] = Entry(entries[name].shape, wide(entries[name].dtype))
         if isinstance(combine := self._code.combine, Mapping) and set(combine) != set(entries):
             raise InputError(
                 f"combine has {sorted(combine)} and the function gives {sorted(entries)}; "
                 "give one function for each name."
             )
-        stages.compute(self._main(entries))
+        stages.compute(self._main(entries, gathers))
 
-    def _main(self, entries: Mapping[str, Entry]) -> Job:
-        kind = MapFramesJob if self._code.combine is None else ReduceFramesJob
-        return kind(self.source, self._code, entries)
+    def _main(self, entries: Mapping[str, Entry], gathers: bool = True) -> Job:
+        if self._code.combine is None:
+            return MapFramesJob(self.source, self._code, entries, gathers)
+        return ReduceFramesJob(self.source, self._code, entries)

@@ -1,17 +1,18 @@
 """Combining the outcomes of blocks in a tree that the workers cannot change."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.io.source import CHUNK_BYTES
 from gpuflow.jobs.frames.blocks import COPIES_WHILE_WRITING, BlocksJob
 from gpuflow.runtime import Arrays, Context, Memory, Output, ResultStore, Setting
 from gpukernels.device.arrays import Array
+
+_Tree: TypeAlias = tuple[range, Arrays]
 
 
 class ReduceFramesJob(BlocksJob):
@@ -38,19 +39,23 @@ class ReduceFramesJob(BlocksJob):
     def start(self, parts: range, context: Context) -> "_Reduction":
         return _Reduction(self, context)
 
-    def leaf(self, steps: range, block: Array, setting: Setting) -> Arrays:
-        """The partial of one block."""
-        return _flat([(steps, self._apply(block, setting))])
+    def take_in(self, trees: list[_Tree], steps: range, batch: Array, context: Context) -> None:
+        """Add the blocks of a batch to a list of subtrees."""
+        for step, outcome in self.outcomes(steps, batch, context):
+            self._graft(trees, range(step, step + 1), outcome)
 
     def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
         """Join the subtrees that are siblings."""
         trees = _subtrees(earlier)
         for steps, arrays in _subtrees(later):
-            while trees and self._are_siblings(trees[-1][0], steps):
-                before, others = trees.pop()
-                steps, arrays = range(before.start, steps.stop), self._combine(others, arrays)
-            trees.append((steps, arrays))
+            self._graft(trees, steps, arrays)
         return _flat(trees)
+
+    def _graft(self, trees: list[_Tree], steps: range, arrays: Arrays) -> None:
+        while trees and self._are_siblings(trees[-1][0], steps):
+            before, others = trees.pop()
+            steps, arrays = range(before.start, steps.stop), self._combine(others, arrays)
+        trees.append((steps, arrays))
 
     def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
         """Join what subtrees are left, in order."""
@@ -64,29 +69,23 @@ class ReduceFramesJob(BlocksJob):
         return not self._rounds() or (len(left) == len(right) and left.start % (2 * len(left)) == 0)
 
     def _combine(self, earlier: Arrays, later: Arrays) -> Arrays:
-        combined = {}
-        for name in earlier:
-            given: Any = self._code.combine
-            function = given[name] if isinstance(given, Mapping) else given
-            # A change in place would be counted again by a retry.
-            pair = (np.broadcast_to(side[name], side[name].shape) for side in (earlier, later))
-            combined[name] = np.asarray(function(*pair))
+        combined = {n: self._code.combined(n, earlier[n], later[n]) for n in earlier}
         return self._code.require(combined, self._entries)
 
 
 class _Reduction:
-    def __init__(self, job: ReduceFramesJob, setting: Setting) -> None:
-        self._job, self._setting = job, setting
-        self._so_far: Arrays = {}
+    def __init__(self, job: ReduceFramesJob, context: Context) -> None:
+        self._job, self._context = job, context
+        self._trees: list[_Tree] = []
 
     def add(self, steps: range, batch: Array) -> None:
-        self._so_far = self._job.merge(self._so_far, self._job.leaf(steps, batch, self._setting))
+        self._job.take_in(self._trees, steps, batch, self._context)
 
     def snapshot(self) -> list[Arrays]:
-        return [self._so_far]
+        return [_flat(self._trees)]
 
 
-def _flat(trees: Iterable[tuple[range, Arrays]]) -> Arrays:
+def _flat(trees: Iterable[_Tree]) -> Arrays:
     return {
         f"{steps.start}-{steps.stop}/{name}": array
         for steps, arrays in trees
@@ -94,7 +93,7 @@ def _flat(trees: Iterable[tuple[range, Arrays]]) -> Arrays:
     }
 
 
-def _subtrees(flat: Arrays) -> list[tuple[range, Arrays]]:
+def _subtrees(flat: Arrays) -> list[_Tree]:
     trees: dict[range, dict[str, NDArray[Any]]] = {}
     for key, array in flat.items():
         steps, _, name = key.partition("/")

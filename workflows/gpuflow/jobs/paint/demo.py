@@ -24,5 +24,5 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
         f"{found.segments:.0%} of the regions, and {found.foreground:.1%} of the figure's area, "
         "have their true colour.",
     )
-    gpuflow.plot(out, folder / "paint.png")
+    gpuflow.plot(out, folder / "paint.png", overwrite=True)
     return out, folder / "paint.png"

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.lazy_files import ZARR_METADATA
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.formats import format_by_name
@@ -26,7 +27,6 @@ from gpuflow.io.readers.listing import (
     name_of,
     not_found,
 )
-from gpuflow.io.readers.zarr_store import METADATA_FILES
 from gpuflow.io.source import Region, Source, Stamp
 
 KeysLike: TypeAlias = PathLike | Sequence[PathLike] | Mapping[int, Any]
@@ -208,7 +208,7 @@ def _pictures_in(folder: str) -> list[tuple[str, str]]:
     found = entries(folder)
     if pictures := [("", file) for file in found if _is_picture(file)]:
         return pictures
-    if set(METADATA_FILES) & set(map(name_of, found)) or kind_of(f"{folder}/.zarray"):
+    if set(ZARR_METADATA) & set(map(name_of, found)) or kind_of(f"{folder}/.zarray"):
         return []
     cuts = [entry for entry in found if kind_of(entry) == "directory"]
     return [(name_of(cut), file) for cut in cuts for file in entries(cut) if _is_picture(file)]

@@ -7,7 +7,7 @@ from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.memory import ArraySource
 from gpuflow.io.source import Source
-from gpuflow.io.tables import column_names, read_table
+from gpuflow.io.tables import column_names, read_table, text_columns
 from gpuflow.io.text import is_table
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Rig
@@ -45,7 +45,9 @@ def _read_table(path: PathLike, rig: Rig, n_frames: int) -> HostArray:
     for joint, name in enumerate(rig.joint_names):
         for axis in "xyz":
             entries.setdefault(f"{name}.{axis}".casefold(), entries[f"j{joint}.{axis}"])
-    if unknown := [name for name in names if name not in entries.keys() | _OTHER_COLUMNS]:
+    # Numbers under an unknown name may be a misspelt parameter. Text cannot be.
+    known = entries.keys() | _OTHER_COLUMNS | text_columns(path)
+    if unknown := [name for name in names if name not in known]:
         raise InputError(
             f"{absolute(path)} has the column {unknown[0]!r}, which is no parameter of this rig; "
             f"use frame, tx to sz, and j0.x to {rig.parameter_names[-1]}."

@@ -26,7 +26,7 @@ def _score_poses(arguments: argparse.Namespace) -> None:
 
     source = frames_of(arguments)
     camera = arguments.camera and read_camera(arguments.camera, (source.shape[1], source.shape[2]))
-    run_job(gpuflow.score_poses, source, arguments, camera=camera)
+    run_job(gpuflow.score_poses, source, arguments, [arguments.camera], camera=camera)
 
 
 def _track_pose(arguments: argparse.Namespace) -> None:

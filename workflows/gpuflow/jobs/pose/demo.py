@@ -34,5 +34,5 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
         error.mean() < _TOLERANCE_MM,
         f"The fitted vertices are on average {error.mean():.2f} mm from the true ones.",
     )
-    gpuflow.plot(out, folder / "pose.png")
+    gpuflow.plot(out, folder / "pose.png", overwrite=True)
     return out, folder / "pose.png"

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpuflow.errors import InputError, as_input_errors
+from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
@@ -53,6 +54,7 @@ class Scene:
             )
         if not isinstance(rig, Rig | str | os.PathLike):
             raise InputError(f"rig must be a Rig or the path of one, not {type(rig).__name__}.")
+        self.rig_files = [] if isinstance(rig, Rig) else files_behind(rig)
         self.rig = rig if isinstance(rig, Rig) else load_rig(rig)
         with as_input_errors():
             self.camera = self._camera(pixel_size, camera)

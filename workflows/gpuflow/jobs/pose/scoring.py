@@ -97,6 +97,7 @@ class ScoreWorkflow(Workflow):
 
     def __init__(self, scene: Scene, candidates: Source, scoring: Scoring) -> None:
         self.source, self._scene = scene.source, scene
+        self.other_files = scene.rig_files
         self._candidates, self._scoring = candidates, scoring
 
     def parameters(self) -> dict[str, Any]:

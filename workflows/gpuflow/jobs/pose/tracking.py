@@ -109,6 +109,7 @@ class TrackWorkflow(Workflow):
     def __init__(self, scene: Scene, freedom: Freedom, scale: Any, stretch: bool) -> None:
         assert isinstance(scene.camera, HeightCamera)
         self.source, self._scene, self._camera = scene.source, scene, scene.camera
+        self.other_files = scene.rig_files
         self._freedom, self._scale, self._stretch = freedom, scale, bool(stretch)
         if scale is None:
             scale = _USUAL_LENGTH / silhouette(scene.rig, freedom.base)[0]

@@ -32,5 +32,5 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
         np.allclose(result["sca"].astype(float).sum(("y", "x")), result["length"].sum("seed")),
         "The catchment areas add up to the length of the lines.",
     )
-    gpuflow.plot(result, picture)
+    gpuflow.plot(result, picture, overwrite=True)
     return out, picture

@@ -12,7 +12,7 @@ import numpy as np
 from gpuflow.io.result import Output
 from gpuflow.io.source import COPIES_IN_CODECS, Region, Source, Stamp
 from gpuflow.runtime.api.feed import Feed, cut, frames_per_read
-from gpuflow.runtime.api.job import Context, Demand, Job, Load, Setting, Units
+from gpuflow.runtime.api.job import Context, Demand, Job, Load, Setting, Share, Units
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import Array
 
@@ -158,6 +158,24 @@ class FrameJob(Job):
         share = prod(self.frame_shape(parts)) / prod(self.source.shape[1:])
         return Load(n_frames * share, n_frames * self.frame_bytes(self.units().group_of(parts)))
 
+    def units_behind(self, output: Output, chunk: Region) -> Share:
+        """The bands over the chunk's pixels."""
+        sizes = dict(zip(output.dims, output.shape, strict=True))
+        cuts = dict(zip(output.dims, chunk, strict=True))
+        steps = range(self.units().n_steps)
+        if (sizes.get("row"), sizes.get("col")) != self.source.shape[1:3]:
+            return Share(range(len(self._bands)), steps)
+        parts = [
+            part
+            for part, (rows, cols) in enumerate(self._bands)
+            if _overlap(rows, cuts["row"]) and _overlap(cols, cuts["col"])
+        ]
+        return Share(parts, steps)
+
+    def steps_over(self, frames: slice) -> range:
+        """The steps that hold these frames."""
+        return range(frames.start // self.step_frames, ceil_div(frames.stop, self.step_frames))
+
     def reader(self, parts: range, context: Context) -> Callable[[range], Any]:
         """Decode chunks side by side, into buffers that are used in turn."""
         demand = self.frame_demand(parts, context)
@@ -178,6 +196,10 @@ class FrameJob(Job):
         decoded = prod(ceil_div(n, chunk) * chunk for n, chunk in extent)
         reads = min(setting.threads, setting.readers * self._reads_per_batch(parts, setting))
         return reads * COPIES_IN_CODECS * decoded * self.source.dtype.itemsize
+
+
+def _overlap(one: slice, other: slice) -> bool:
+    return bool(one.start < other.stop and other.start < one.stop)
 
 
 class BatchReader:

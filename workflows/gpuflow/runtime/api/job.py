@@ -6,18 +6,21 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
 from gpuflow.io.result import Output, ResultStore
-from gpuflow.io.source import Source, Stamp
+from gpuflow.io.source import Region, Source, Stamp
 from gpuflow.runtime.api.equipment import Equipment
 from gpuflow.runtime.api.foresight import foresee
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend, Device
 
 #: The partial result of one part: named host arrays, which can be saved without pickling.
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+
+T = TypeVar("T")
 
 _BYTES_PER_CPU_SECOND = 400e6
 
@@ -45,6 +48,13 @@ class Units:
     def group_of(self, parts: range) -> range:
         """The group that holds `parts`."""
         return self.groups[bisect_right(self.groups, parts.start, key=lambda g: g.start) - 1]
+
+
+class Share(NamedTuple):
+    """Some work units. Unless the job is a map, `steps` must be all of them."""
+
+    parts: Sequence[int]
+    steps: range
 
 
 class Load(NamedTuple):
@@ -178,6 +188,23 @@ class Stages(Protocol):
         """Record a warning in the result, and give it to the user."""
 
 
+class SpotCheck(Protocol):
+    """Repeats a little of an earlier run's work before the rest of it is reused."""
+
+    def evidence(self, result: ResultStore) -> Any:
+        """JSON data that the finished result keeps as its attribute ``spot_check``."""
+
+    def confirm(self, result: ResultStore, on_a_worker: "OnAWorker") -> str:
+        """Say what was found, or raise `ResultConflictError`."""
+
+
+class OnAWorker(Protocol):
+    """Calls a function where the tasks run, and returns its small result."""
+
+    def __call__(self, function: Callable[[Setting], T], reads: Source | None) -> T:
+        """Only a worker that can read `reads` is chosen."""
+
+
 class Workflow(ABC):
     """What `run` takes. A `Job` is a workflow of one stage.
 
@@ -189,11 +216,17 @@ class Workflow(ABC):
         False if it has no kernel, and so runs on the CPU whatever `device` says.
     source
         The main input.
+    other_files
+        Local inputs that are no `Source`. They are protected; `parameters` covers their content.
+    spot_check
+        For work that depends on more than `parameters` can say.
     """
 
     name: str
     uses_gpu = True
     source: Source
+    other_files: Sequence[str] = ()
+    spot_check: SpotCheck | None = None
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]:
@@ -238,10 +271,17 @@ class Job(Workflow):
     sequential
         True if each step needs the state that the one before left. A part's steps then run in
         order in one task, nothing is merged, and `start` continues from `Context.saved`.
+    worth_keeping
+        False if it is so short that a run which has got no further has nothing to lose.
+    paced
+        True if a step may take any time. Batches then start at one step, and grow towards
+        `batch_steps` only while they stay brief, so that progress shows and a stop is prompt.
     """
 
     item = "frames"
     sequential = False
+    worth_keeping = True
+    paced = False
 
     @property
     def stage_name(self) -> str:
@@ -311,6 +351,24 @@ class Job(Workflow):
     def finish(self, result: ResultStore) -> Sequence[str]:
         """Run in the client once all parts are stored. Returns warnings for the user."""
         return ()
+
+    def units_behind(self, output: Output, chunk: Region) -> Share:
+        """The units that write one chunk, to repair it. If they do not, all are run."""
+        units = self.units()
+        parts = range(units.groups[-1].stop)
+        return Share(matching_chunk(output, chunk, parts), range(units.n_steps))
+
+    def steps_behind(self, piece: str) -> range:
+        """The same for the steps that save a piece."""
+        return range(self.units().n_steps)
+
+
+def matching_chunk(output: Output, chunk: Region, numbers: range) -> range:
+    """The chunk's place along an axis with a chunk for each of `numbers`, or else all of them."""
+    for length, size, cut in zip(output.shape, output.chunks, chunk, strict=True):
+        if ceil_div(length, max(1, size)) == len(numbers):
+            return numbers[cut.start // max(1, size) :][:1]
+    return numbers
 
 
 def sources_of(job: Job) -> Iterator[Source]:

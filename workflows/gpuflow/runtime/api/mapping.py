@@ -5,9 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpuflow.io.result import ResultStore
+from gpuflow.io.result import Output, ResultStore
+from gpuflow.io.source import Region
 from gpuflow.runtime.api.frames import FrameJob
-from gpuflow.runtime.api.job import Accumulator, Arrays, Context, Job, Load, Units
+from gpuflow.runtime.api.job import (
+    Accumulator,
+    Arrays,
+    Context,
+    Job,
+    Load,
+    Share,
+    Units,
+    matching_chunk,
+)
 
 
 class MapJob(Job):
@@ -51,9 +61,26 @@ class MapJob(Job):
     def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
         """There is nothing left to write."""
 
+    def units_behind(self, output: Output, chunk: Region) -> Share:
+        """The step with the chunk's number."""
+        steps = range(self.units().n_steps)
+        parts = range(self.units().groups[-1].stop)
+        return Share(parts, matching_chunk(output, chunk, steps))
+
+    def steps_behind(self, piece: str) -> range:
+        """The step whose number ends the piece's name."""
+        steps, number = range(self.units().n_steps), piece.rpartition("-")[2]
+        return (number.isdecimal() and steps[int(number) :][:1]) or steps
+
 
 class FrameMap(FrameJob, MapJob):
     """A `MapJob` over runs of frames. Chunk its outputs by `step_frames`, or by a divisor."""
+
+    def units_behind(self, output: Output, chunk: Region) -> Share:
+        """The bands over the chunk's pixels, for the steps over its frames."""
+        parts, steps = super().units_behind(output, chunk)
+        is_per_frame = output.shape[:1] == self.source.shape[:1]
+        return Share(parts, self.steps_over(chunk[0]) if is_per_frame else steps)
 
 
 @dataclass

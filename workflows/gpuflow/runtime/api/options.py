@@ -31,6 +31,9 @@ class RunOptions(TypedDict, total=False):
         Host memory per worker, in bytes or as text such as ``"8GB"``.
     tls
         Encrypt and authenticate a local cluster, with throw-away credentials. On by default.
+    dashboard
+        Give a local cluster Dask's dashboard, behind a link that only this run prints. On by
+        default, unless `quiet` is.
     checkpoint_every
         Seconds between saves of a task's partial result. The default is 60.
     dry_run
@@ -50,6 +53,7 @@ class RunOptions(TypedDict, total=False):
     scheduler_file: PathLike | None
     memory_limit: int | str | None
     tls: bool
+    dashboard: bool
     checkpoint_every: float
     dry_run: bool
     overwrite: bool
@@ -68,6 +72,7 @@ class Options:
     scheduler_file: PathLike | None = None
     memory_limit: int | str | None = None
     tls: bool = True
+    dashboard: bool = True
     checkpoint_every: float = 60.0
     dry_run: bool = False
     overwrite: bool = False

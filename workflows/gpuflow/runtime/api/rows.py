@@ -55,6 +55,13 @@ class RowMap(FrameMap):
         """The numbers that pieces are saved under, in order. By default, those of the steps."""
         return range(self.units().n_steps)
 
+    def steps_behind(self, piece: str) -> range:
+        """Each step saves equally many of the `pieces`."""
+        names, steps = list(map(str, self.pieces())), range(self.units().n_steps)
+        if piece not in names:
+            return super().steps_behind(piece)
+        return steps[names.index(piece) // ceil_div(len(names), len(steps)) :][:1]
+
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         """Save each step's rows."""
         find = self.rows(parts, context)

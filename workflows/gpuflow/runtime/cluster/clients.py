@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from distributed import Client, LocalCluster, Security
 
 from gpuflow.errors import ClusterError, InputError, MissingExtraError
 from gpuflow.runtime.api.options import Options
-from gpuflow.runtime.cluster import dask_internals
-from gpuflow.runtime.cluster.hosts import MONITOR_SETTING, CpuWorker, GpuWorker
+from gpuflow.runtime.cluster import dask_internals, gate, nannies
+from gpuflow.runtime.cluster.hosts import MONITOR_SETTING
+from gpuflow.runtime.cluster.logs import log_folder
 from gpuflow.runtime.execution.interruption import Interruption
+from gpuflow.runtime.execution.progress import Progress
 from gpuflow.runtime.planning.resources import Resources
 from gpukernels.device import Gpu, cuda_install_command, find_gpus
 
@@ -33,14 +35,7 @@ _WATCH_LESS_OFTEN = {
     "distributed.admin.tick.interval": "250ms",
     "distributed.worker.profile.interval": "50ms",
 }
-
-
-class _CpuNanny(dask_internals.OwnNanny):
-    worker_class = CpuWorker
-
-
-class _GpuNanny(dask_internals.OwnNanny):
-    worker_class = GpuWorker
+_SECONDS_TO_CLOSE = 20
 
 
 @contextmanager
@@ -56,8 +51,11 @@ def existing_client(options: Options) -> Iterator[Client | None]:
             raise ClusterError("The client is closed; connect a new one and run again.")
         yield options.client
     elif options.scheduler is not None or options.scheduler_file is not None:
-        with _connect(options) as client:
+        client = _connect(options)
+        try:
             yield client
+        finally:
+            _disconnect(client)
     else:
         yield _current_client() if options.workers is None else None
 
@@ -84,7 +82,14 @@ def _connect(options: Options) -> Client:
 
 
 @contextmanager
-def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
+def local_client(
+    resources: Resources,
+    *,
+    tls: bool = True,
+    dashboard: bool = True,
+    logs: Path | None = None,
+    progress: Progress | None = None,
+) -> Iterator[Client]:
     """Start a worker per GPU, or CPU workers, listening on loopback only.
 
     A scheduler runs code for whoever connects, and other users share the loopback interface. With
@@ -101,14 +106,20 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
         # The dashboard ignores `host`, and would listen on every interface.
         "dashboard_address": "127.0.0.1:0",
         "worker_dashboard_address": "127.0.0.1:0",
-        # Failures reach the client, which reports them once.
+        "scheduler_kwargs": {"preload": [gate.__name__], "dashboard": dashboard},
+        # Failures reach the client, which reports them once. Workers have logs of their own.
         "silence_logs": logging.CRITICAL,
     }
     with ExitStack() as stack:
         for tuning in (_KEEP_FREED_BUFFERS, _NEVER_PAUSE, _WAIT_FOR_RESTARTS, _WATCH_LESS_OFTEN):
             stack.enter_context(dask.config.set(tuning))
+        stack.enter_context(dask.config.set({gate.SERVES_PAGES: dashboard}))
         stack.enter_context(_environment_restored())
-        start: Callable[..., Any] = partial(LocalCluster, processes=True, worker_class=_CpuNanny)
+        settings["log_folder"] = logs or stack.enter_context(log_folder(None))
+        progress = progress or Progress(quiet=True)
+        start: Callable[..., Any] = partial(
+            LocalCluster, processes=True, worker_class=nannies.CpuNanny
+        )
         if resources.backend == "gpu":
             # The indices are NVML's. CUDA's own default order puts the fastest card first.
             order = {"distributed.nanny.environ.CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -118,9 +129,30 @@ def local_client(resources: Resources, *, tls: bool = True) -> Iterator[Client]:
         dask_internals.turn_off_a_failing_monitor()
         with Interruption() as signals:
             signals.hold()  # A cluster that has half started cannot be closed.
-            cluster = stack.enter_context(start(**settings))
-            client = stack.enter_context(Client(cluster, set_as_default=False))
+            with progress.waiting_for("the workers to start"):
+                cluster = start(**settings)
+                stack.callback(_close, cluster, progress)
+                client = Client(cluster, set_as_default=False)
+                stack.callback(_disconnect, client)
         yield client
+
+
+def _disconnect(client: Client) -> None:
+    with suppress(TimeoutError):
+        client.close(timeout=_SECONDS_TO_CLOSE)
+
+
+def _close(cluster: LocalCluster, progress: Progress) -> None:
+    """Whatever state the cluster is in, this ends, and so do its processes."""
+    own = nannies.of(cluster)
+    try:
+        with progress.waiting_for("the workers to end"):
+            cluster.close(timeout=_SECONDS_TO_CLOSE)
+    except TimeoutError:
+        dask_internals.stop_loop(cluster)
+    finally:
+        for nanny in own:
+            nanny.end_process()
 
 
 def _gpu_cluster(gpus: Sequence[Gpu]) -> Callable[..., Any]:
@@ -135,7 +167,7 @@ def _gpu_cluster(gpus: Sequence[Gpu]) -> Callable[..., Any]:
     return partial(
         LocalCUDACluster,
         CUDA_VISIBLE_DEVICES=[gpu.uuid if by_uuid else gpu.selector for gpu in gpus],
-        worker_class=_GpuNanny,
+        worker_class=nannies.GpuNanny,
         monitor=dask.config.get(MONITOR_SETTING),
         # Otherwise it asks for the whole card's memory, which NVML refuses under MIG.
         # GpuWorker chooses its own store.

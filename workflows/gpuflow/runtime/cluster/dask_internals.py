@@ -8,24 +8,31 @@ import asyncio
 import gc
 import sys
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import dask.config
+import psutil
 import pynvml
-from distributed import Client, Nanny, Worker, performance_report
+from distributed import Client, Nanny, Scheduler, Worker, performance_report
 from distributed.core import Status
 from distributed.diagnostics import nvml
 from distributed.worker import DEFAULT_METRICS, DEFAULT_STARTUP_INFORMATION
+from tornado.ioloop import PeriodicCallback
 
+from gpuflow.runtime.cluster.logs import log_to
 from gpuflow.runtime.cluster.spawning import sheltered_spawn
 
 Metrics: TypeAlias = Mapping[str, Callable[[Worker], float]]
 
 # Dask does not count an orderly close against a task, so without a limit one could loop for ever.
 _REPLACEMENTS = 3
+_MS_BETWEEN_LOOKS = 250
+_SECONDS_FOR_A_REPORT = 300
 
 
 # A worker
@@ -104,7 +111,37 @@ def remove_metrics(worker: Worker, metrics: Metrics) -> None:
     }
 
 
+# A scheduler
+
+
+def http_server(scheduler: Scheduler) -> Any:
+    """The Tornado server of its dashboard and of all its other routes."""
+    return scheduler.http_server
+
+
+def take_from_paused_workers(dask_scheduler: Scheduler, run: str) -> None:
+    """For `Client.run_on_scheduler`: place the run's tasks anew that wait on a paused worker.
+
+    Dask leaves them there, and steals only from workers that look overloaded.
+    """
+    for worker in list(dask_scheduler.workers.values()):
+        if worker.status is Status.paused:
+            for task in worker.processing - worker.executing.keys():
+                if run in str(task.key):
+                    stimulus = f"gpuflow-paused-{time.time()}"
+                    dask_scheduler._reschedule(task.key, worker.address, stimulus_id=stimulus)
+
+
 # A client
+
+
+def call_within(client: Client, call: Callable[[], Any], seconds: float) -> Any:
+    """Most methods take no time limit, but on the client's own loop they give an awaitable."""
+
+    async def bounded() -> Any:
+        return await asyncio.wait_for(call(), seconds)
+
+    return client.sync(bounded)
 
 
 def is_connected(client: Client) -> bool:
@@ -123,10 +160,22 @@ def performance_report_with(client: Client, path: str, heading_html: str) -> Ite
             yield
         finally:
             with suppress(TimeoutError, ConnectionError):  # The cluster may be what failed.
-                client.sync(report.__aexit__, None, None, None, code=heading_html)
+                save = partial(report.__aexit__, None, None, None, code=heading_html)
+                call_within(client, save, _SECONDS_FOR_A_REPORT)
 
 
 # Starting workers
+
+
+class Exit(NamedTuple):
+    """The end of a worker's process. `memory` is what it last used, in bytes."""
+
+    address: str | None
+    process: int | None
+    code: int
+    memory: int
+    limit: int | None
+    was_over_limit: bool
 
 
 class OwnNanny(Nanny):
@@ -139,6 +188,27 @@ class OwnNanny(Nanny):
         settings |= {"dashboard": False, "worker_class": self.worker_class}
         super().__init__(*arguments, **settings)
         self._replacements_left = _REPLACEMENTS
+        self._starting = asyncio.Lock()
+        self._last_process: int | None = None
+        self._last_memory = 0
+        self.periodic_callbacks["gpuflow"] = PeriodicCallback(self._look, _MS_BETWEEN_LOOKS)
+
+    def on_death(self, exit: Exit) -> None:
+        """Called if the worker's process ends while the cluster still wants it."""
+
+    def _look(self) -> None:
+        with suppress(psutil.Error):
+            if self.pid:
+                self._last_process = self.pid
+                self._last_memory = psutil.Process(self.pid).memory_info().rss
+
+    def _on_worker_exit_sync(self, exitcode: int) -> None:
+        if self.status not in (Status.closing, Status.closed):
+            memory, process = self.memory_manager, self._last_process
+            was_over = memory._last_terminated_pid == process
+            address, used = self.worker_address, self._last_memory
+            self.on_death(Exit(address, process, exitcode, used, memory.memory_limit, was_over))
+        super()._on_worker_exit_sync(exitcode)  # type: ignore[no-untyped-call]
 
     def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
         """A worker asks not to be restarted after any broken stream or failed heartbeat.
@@ -151,9 +221,42 @@ class OwnNanny(Nanny):
             super().close_gracefully(reason)
 
     async def instantiate(self) -> Status:
-        """Start the worker's process, at first and after each death."""
-        with sheltered_spawn():
-            return await super().instantiate()
+        """Start the worker's process, at first and after each death.
+
+        A worker can die before the nanny has read that it is up. If the next start began while
+        that one still waits, it would take the new worker's word, which comes only once. The
+        nanny would then wait for ever, and so would whoever closes it.
+        """
+        async with self._starting:
+            if self.status in (Status.closing, Status.closed):
+                return Status.closed
+            with sheltered_spawn():
+                status = await super().instantiate()
+            self._look()
+            return status
+
+
+class Unseen(Worker):
+    """With `log`, a worker that serves no pages. No option keeps Dask from serving some."""
+
+    def __init__(self, *arguments: Any, log: str | None = None, **settings: Any) -> None:
+        self._is_unseen = log is not None
+        super().__init__(*arguments, **settings)
+        if log is not None:  # Only now, since Dask has just silenced its loggers.
+            log_to(log)
+
+    def start_http_server(self, *arguments: Any, **settings: Any) -> None:
+        """Dask relies on the server's existence, but not on its listening."""
+        super().start_http_server(*arguments, **settings)  # type: ignore[no-untyped-call]
+        if self._is_unseen:
+            self.http_server.stop()
+
+
+def stop_loop(cluster: Any) -> None:
+    """Give up on a cluster that does not close, so that Dask does not try again at exit."""
+    cluster.status = Status.closed
+    with suppress(TimeoutError, RuntimeError):
+        cluster._loop_runner.stop(timeout=1)
 
 
 def turn_off_a_failing_monitor() -> None:

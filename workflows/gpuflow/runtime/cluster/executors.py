@@ -1,38 +1,29 @@
 """Run tasks in this process or on a Dask cluster, behind one interface."""
 
-import asyncio
 import time
 import uuid
-import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial, reduce
 from typing import Any, Protocol, Self
 
-from distributed import Client, Future, KilledWorker, span
+from distributed import Future, KilledWorker, span
 
-from gpuflow.errors import ClusterError, GpuflowWarning
+from gpuflow.errors import ClusterError
 from gpuflow.runtime.api.equipment import Statement
 from gpuflow.runtime.cluster import dask_internals, worker
+from gpuflow.runtime.cluster.crew import DROPPED, Crew
 from gpuflow.runtime.cluster.fitness import Requirements
 from gpuflow.runtime.execution.tasks import Assignment, StoppedError, Tasks
 from gpuflow.runtime.planning.plan import Bundle
 from gpuflow.runtime.resume.partials import reduce_as_tree
-from gpukernels.device import Backend
 
 Report = Callable[[str, float], None]
 
 _POLL_SECONDS = 0.02
 _SECONDS_TO_SAVE = 30
-_SECONDS_TO_RESTART = 120
-_SECONDS_BETWEEN_LOOKS_FOR_PAUSES = 30
+_SECONDS_OF_SILENCE = 5
 _ATTEMPTS_TO_REGISTER = 5
-_DROPPED = "The cluster dropped the job; run the same command again to resume."
-_ALL_ENDED = (
-    "all have ended, and none has restarted; run the same command again to resume, with "
-    "--workers 0 if this recurs"
-)
 # One running and one waiting. More would be tied to today's workers and pile up partials.
 _TASKS_PER_WORKER = 2
 
@@ -101,26 +92,14 @@ class InProcess:
 class OnCluster:
     """Feeds a cluster a few tasks per worker at a time, so that late workers find work."""
 
-    def __init__(
-        self,
-        assignment: Assignment,
-        report: Report,
-        client: Client,
-        backend: Backend,
-        is_ours: bool,
-    ) -> None:
-        self._client = client
-        self._report = report
-        self._is_ours = is_ours
-        self._job_name = assignment.job.name
+    def __init__(self, assignment: Assignment, requirements: Requirements, crew: Crew) -> None:
+        self._crew, self._client = crew, crew.client
+        self._job_name, self._backend = assignment.job.name, requirements.backend
         self._id = uuid.uuid4().hex[:12]
-        requirements = Requirements.of(assignment, backend)
-        self._plugin = worker.RunPlugin(f"gpuflow-{self._id}", assignment, requirements, is_ours)
-        self._unfit: dict[str, str] = {}
-        self._news: list[str] = []
-        self._without_workers_since: float | None = None
-        self._looked_for_pauses = time.monotonic()
-        self._looks_paused: Counter[str] = Counter()
+        name = f"gpuflow-{self._id}"
+        self._plugin = worker.RunPlugin(name, assignment, requirements, crew.is_ours)
+        self._heard_at = time.monotonic()
+        self._is_crowded_out = False
         # Holding a task's arguments until it succeeds keeps their partials there to be saved if
         # it fails. Dropping them then lets Dask free the memory.
         self._running: dict[Future[Any], tuple[Any, ...]] = {}
@@ -133,9 +112,10 @@ class OnCluster:
         self._client.subscribe_topic(self._plugin.name, lambda event: self._hear(*event[1]))
         try:
             self._register()
-            for address, problem in self._ask(worker.problem).items():
+            for address, (process, problem) in self._ask(worker.introduction).items():
+                self._crew.hear("joined", address, process)
                 if problem:
-                    self._hear("unfit", address, problem)
+                    self._crew.hear("unfit", address, problem)
             self._room()
         except BaseException:
             self.__exit__(None)
@@ -145,24 +125,30 @@ class OnCluster:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._exits.close()
-        if not dask_internals.is_connected(self._client):
-            return
-        # If the cluster is going there is nothing to tidy, and an earlier error says more.
-        # The plugin is unknown wherever it could not be registered.
-        with suppress(OSError, RuntimeError, KeyError, ValueError):
-            if kind is not None:
-                self._client.sync(self._wind_down)
-                self._client.cancel(list(self._running))
-            self._client.unsubscribe_topic(self._plugin.name)
-            self._client.unregister_worker_plugin(self._plugin.name)
+        crew, client, name = self._crew, self._client, self._plugin.name
+        steps: list[Callable[[], object]] = []
+        if kind is not None:
+            save = partial(client.run, worker.wind_down, run=name, on_error="ignore")
+            steps.append(partial(crew.within_bounds, save, _SECONDS_TO_SAVE))
+            steps.append(partial(crew.within_bounds, partial(client.cancel, list(self._running))))
+        steps.append(crew.take_stock)
+        steps.append(partial(client.unsubscribe_topic, name))
+        steps.append(partial(crew.within_bounds, partial(client.unregister_worker_plugin, name)))
+        with crew.progress.waiting_for("the workers to save their work and let go of the job"):
+            for step in steps:
+                # If the cluster is going there is nothing to tidy, and an earlier error says more.
+                # The plugin is unknown wherever it could not be registered.
+                with suppress(OSError, RuntimeError, KeyError, ValueError):
+                    if dask_internals.is_connected(client):
+                        step()
 
     def submit(self, method: str, *arguments: Any) -> "Future[Any]":
         """Submit a task once the workers have room for it."""
-        reads = method in ("reduce", "audit")
+        reads = method in ("reduce", "audit", "errand")
         if reads:
             self._wait_until(lambda: len(self._running) < self._room())
         self._submitted += 1
-        label = self._job_name if method == "reduce" else f"{method}-{self._job_name}"
+        label = self._job_name if method in ("reduce", "errand") else f"{method}-{self._job_name}"
         future: Future[Any] = self._client.submit(
             worker.run_task,
             self._plugin.name,
@@ -196,13 +182,14 @@ class OnCluster:
     def _register(self) -> None:
         for attempts_left in reversed(range(_ATTEMPTS_TO_REGISTER)):
             try:
-                self._client.register_plugin(self._plugin, name=self._plugin.name)
+                with self._crew.progress.waiting_for("the workers to take the job"):
+                    self._client.register_plugin(self._plugin, name=self._plugin.name)
                 return
             except OSError as error:  # A worker has died, and the scheduler has yet to notice.
                 if self._stopping:
                     raise StoppedError from None
                 if not (attempts_left and dask_internals.is_connected(self._client)):
-                    raise ClusterError(_DROPPED) from error
+                    raise ClusterError(DROPPED) from error
                 time.sleep(0.5)
             except Exception as error:  # Dask passes on whatever pickling or unpickling raised.
                 raise ClusterError(
@@ -210,98 +197,67 @@ class OnCluster:
                     "uses on every worker, or define its functions in your script."
                 ) from error
 
-    async def _wind_down(self) -> None:
-        asking = self._client.run(worker.wind_down, run=self._plugin.name, on_error="ignore")
-        await asyncio.wait_for(asking, _SECONDS_TO_SAVE)
-
     def _room(self) -> int:
         if time.monotonic() - self._window_set_at > 1:
-            self._window = _TASKS_PER_WORKER * max(1, self._count_usable_workers())
+            usable = self._crew.count_usable(self._id, has_begun=bool(self._submitted))
+            self._window = _TASKS_PER_WORKER * max(1, usable)
             self._window_set_at = time.monotonic()
-        while self._news:
-            warnings.warn(self._news.pop(0), GpuflowWarning, stacklevel=2)
         return self._window
-
-    def _count_usable_workers(self) -> int:
-        """Raises if the job would otherwise wait for ever."""
-        if not dask_internals.is_connected(self._client):
-            raise ClusterError(_DROPPED)
-        try:
-            present = set(self._client.nthreads())
-            self._look_for_pauses()
-        except (OSError, RuntimeError) as error:
-            raise ClusterError(_DROPPED) from error
-        usable = present - set(self._unfit)
-        if usable:
-            self._without_workers_since = None
-        elif self._has_waited_for_restarts() or (present and not self._submitted):
-            reasons = " and ".join(sorted({self._unfit[address] for address in present}))
-            raise ClusterError(f"No worker can run the job: {reasons or _ALL_ENDED}.")
-        return len(usable)
-
-    def _has_waited_for_restarts(self) -> bool:
-        """Counts from the first look that found no worker: this process may have been suspended."""
-        now = time.monotonic()
-        if self._without_workers_since is None:
-            self._without_workers_since = now
-        # A cluster that is not ours may be waiting in a queue for more.
-        return self._is_ours and now - self._without_workers_since > _SECONDS_TO_RESTART
-
-    def _look_for_pauses(self) -> None:
-        """Dask pauses a worker that is short of memory, and may never resume it."""
-        now = time.monotonic()
-        if self._is_ours or now - self._looked_for_pauses < _SECONDS_BETWEEN_LOOKS_FOR_PAUSES:
-            return
-        self._looked_for_pauses = now
-        workers = self._client.scheduler_info(n_workers=-1)["workers"]
-        paused = [address for address in workers if workers[address]["status"] == "paused"]
-        self._looks_paused = Counter({a: self._looks_paused[a] + 1 for a in paused})
-        self._news += [
-            f"Worker {address} stays paused for lack of memory, which may hold the job up; "
-            "restart that worker, and the job will go on."
-            for address in paused
-            if self._looks_paused[address] == 2
-        ]
 
     def _hear(self, kind: str, *details: Any) -> None:
         """Take in a worker's event. This runs in the client's own thread."""
         if kind == "progress":
-            self._report(*details)
-        elif kind == "restart":
-            self._news.append("Worker {} is restarting: {}.".format(*details))
-        elif details[0] not in self._unfit:
-            self._unfit[details[0]] = details[1]
-            self._news.append("Worker {} gets no work: {}.".format(*details))
+            self._heard_at, self._is_crowded_out = time.monotonic(), False
+            self._crew.progress.update(*details)
+        else:
+            self._crew.hear(kind, *details)
 
     def _ask(self, question: Callable[..., Any]) -> dict[str, Any]:
-        return dict(self._client.run(question, run=self._plugin.name, on_error="ignore"))
+        """A worker that has died or frozen costs the answers of all, which a job can do without."""
+        ask = partial(self._client.run, question, run=self._plugin.name, on_error="ignore")
+        with suppress(OSError), self._crew.progress.waiting_for("the workers to answer"):
+            return dict(self._crew.within_bounds(ask))
+        return {}
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         while True:
             if self._stopping:
                 raise StoppedError
-            self._running = {f: held for f, held in self._running.items() if not _has_finished(f)}
+            self._running = {f: held for f, held in self._running.items() if not self._is_done(f)}
             self._room()
             if condition():
+                self._crew.progress.waits_for(None)
                 return
+            self._crew.progress.waits_for(self._crew.shortage or self._other_work())
             time.sleep(_POLL_SECONDS)
+
+    def _other_work(self) -> str | None:
+        """What the job waits for if none of its tasks is running."""
+        if not self._crew.is_ours and time.monotonic() - self._heard_at > _SECONDS_OF_SILENCE:
+            ask = partial(
+                self._client.run, worker.is_busy, run=self._plugin.name, on_error="ignore"
+            )
+            with suppress(OSError):
+                self._is_crowded_out = not any(self._crew.within_bounds(ask, 1).values())
+            self._heard_at = time.monotonic()
+        return "a worker that is not busy with other work" if self._is_crowded_out else None
+
+    def _is_done(self, future: "Future[Any]") -> bool:
+        status = future.status
+        if status == "cancelled":
+            raise ClusterError(DROPPED)
+        if status == "error":
+            try:
+                future.result()
+            except KilledWorker as error:
+                on_cpu = ", or --device cpu if it is the GPU" if self._backend == "gpu" else ""
+                raise ClusterError(
+                    f"Workers died repeatedly on one task of {self._job_name}; remove the cause "
+                    f"and run again, with a --memory-limit that the machines can really give if "
+                    f"it is memory{on_cpu}. {self._crew.last_loss()}".rstrip()
+                ) from error
+        return bool(status == "finished")
 
 
 def _leaf_maker(executor: Executor, bundle: Bundle) -> Callable[[range], Any]:
     return partial(executor.submit, "reduce", bundle.group, bundle.parts, bundle.setting)
-
-
-def _has_finished(future: "Future[Any]") -> bool:
-    status = future.status
-    if status == "cancelled":
-        raise ClusterError(_DROPPED)
-    if status == "error":
-        try:
-            future.result()
-        except KilledWorker as error:
-            raise ClusterError(
-                "Workers died repeatedly on one task, most likely for lack of memory or from a "
-                "GPU fault; resume with a --memory-limit that the machines can really give, or "
-                "with --device cpu."
-            ) from error
-    return bool(status == "finished")

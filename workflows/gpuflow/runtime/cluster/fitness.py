@@ -25,13 +25,13 @@ class Requirements:
     version: str
     backend: Backend
     sources: tuple[Source, ...]
-    result: ResultStore
+    result: ResultStore | None
 
     @classmethod
-    def of(cls, assignment: Assignment, backend: Backend) -> Self:
+    def of(cls, assignment: Assignment, backend: Backend, *, writes: bool = True) -> Self:
         """As the client sees things."""
         visible = tuple(filter(is_visible, dict.fromkeys(sources_of(assignment.job))))
-        return cls(gpukernels.__version__, backend, visible, assignment.result)
+        return cls(gpukernels.__version__, backend, visible, assignment.result if writes else None)
 
     def problem(self) -> str | None:
         """Why this process cannot take part, or None."""
@@ -53,6 +53,8 @@ class Requirements:
         for source in self.sources:
             if not is_visible(source):
                 return f"it cannot read {source.location}"
+        if self.result is None:
+            return None
         location = self.result.location
         try:
             if self.result.attributes() and (

@@ -5,16 +5,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import dask.config
-from distributed import Worker
 
 from gpuflow.runtime.cluster.cores import own_cores, place
-from gpuflow.runtime.cluster.dask_internals import turn_off_a_failing_monitor, without_cpu_affinity
+from gpuflow.runtime.cluster.dask_internals import (
+    Unseen,
+    turn_off_a_failing_monitor,
+    without_cpu_affinity,
+)
 from gpukernels.device.discovery import cores_near, find_gpus
 
 MONITOR_SETTING = "distributed.diagnostics.nvml"
 
 
-class CpuWorker(Worker):
+class CpuWorker(Unseen):
     """A worker that the host's GPUs cannot stop."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
@@ -22,7 +25,7 @@ class CpuWorker(Worker):
         super().__init__(*arguments, **settings)
 
 
-class GpuWorker(Worker):
+class GpuWorker(Unseen):
     """A worker for dask-cuda to start, with ``--worker-class gpuflow.runtime.GpuWorker``.
 
     dask-cuda lists the GPUs of all its workers in ``CUDA_VISIBLE_DEVICES``, this one's first.

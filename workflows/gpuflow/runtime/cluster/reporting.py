@@ -13,6 +13,7 @@ from distributed import Client
 
 from gpuflow.io.paths import PathLike
 from gpuflow.runtime.cluster import dask_internals
+from gpuflow.runtime.cluster.gate import dashboard_link
 from gpuflow.runtime.execution.tasks import ACTIVITIES
 from gpuflow.runtime.planning.resources import Resources
 
@@ -32,9 +33,9 @@ def announcement(resources: Resources, client: Client | None) -> Iterator[str]:
         logger.log(level, "Using the CPU: %s.", resources.fallback)
     unremarkable = resources.fallback and not resources.gpu_passed_over
     yield f"Running on {resources}{f', as {resources.fallback}' if unremarkable else ''}."
-    if client is not None and client.dashboard_link:
-        yield f"Dashboard: {client.dashboard_link}"
-        if tunnel := tunnel_command(client.dashboard_link):
+    if client is not None and (link := dashboard_link(client)):
+        yield f"Dashboard: {link}"
+        if tunnel := tunnel_command(link):
             yield f"To see it from your own computer: {tunnel}"
 
 

@@ -9,6 +9,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from uuid import uuid4
 
 from distributed import Client, Worker
 from distributed.system import MEMORY_LIMIT
@@ -16,6 +17,7 @@ from distributed.system import MEMORY_LIMIT
 from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.runtime.cluster import dask_internals
 from gpuflow.runtime.cluster.cores import Cores, even_share, own_cores
+from gpuflow.runtime.execution.progress import Progress
 from gpuflow.runtime.planning.resources import Resources, refuse_or_fall_back
 from gpukernels import __version__
 from gpukernels.device import Device, GpuUnavailableError, WorkingGpu, find_gpus, probe_gpu
@@ -54,20 +56,23 @@ def survey(
     client: Client,
     device: Device,
     memory_limit: int | None,
+    progress: Progress | None = None,
     while_waiting: Callable[[], None] = lambda: None,
 ) -> Resources:
     """The resources of the workers that can do the job.
 
     Waits for a first worker, unless `while_waiting` raises.
     """
-    deadline = time.monotonic() + _SECONDS_FOR_FIRST_WORKER
-    while not client.nthreads():
-        if time.monotonic() > deadline:
-            raise ClusterError("The cluster has no workers; start some and run again.")
-        while_waiting()
-        time.sleep(0.2)
-    _require_our_version(client)
-    answers: dict[str, _Answer] = client.run(_examine, device=device, on_error="ignore")
+    progress = progress or Progress(quiet=True)
+    # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
+    call = client.submit(abs, 0, key=f"gpuflow-wake-{uuid4().hex}")
+    try:
+        _wait_for_a_worker(client, progress, while_waiting)
+        with progress.waiting_for("the workers to answer"):
+            _require_our_version(client)
+            answers: dict[str, _Answer] = client.run(_examine, device=device, on_error="ignore")
+    finally:
+        call.release()
     if not answers:
         raise ClusterError("The cluster's workers do not answer; restart them and run again.")
     gpus = {address: answer.gpu for address, answer in answers.items() if answer.gpu}
@@ -89,6 +94,18 @@ def survey(
         fallback=fallback,
         gpu_passed_over=bool(fallback) and any(answer.gpu_uuid for answer in usable),
     )
+
+
+def _wait_for_a_worker(client: Client, progress: Progress, check: Callable[[], None]) -> None:
+    deadline = time.monotonic() + _SECONDS_FOR_FIRST_WORKER
+    while not client.nthreads():
+        # Workers that have been asked for may spend hours in a queue.
+        if time.monotonic() > deadline and not getattr(client.cluster, "plan", None):
+            raise ClusterError("The cluster has no workers; start some and run again.")
+        progress.waits_for("the cluster's first worker")
+        check()
+        time.sleep(0.2)
+    progress.waits_for(None)
 
 
 def _threads_each(answers: Sequence[_Answer]) -> int:

@@ -17,6 +17,7 @@ from gpuflow.errors import GpuflowError
 from gpuflow.runtime.api.equipment import Statement
 from gpuflow.runtime.cluster import dashboard, dask_internals
 from gpuflow.runtime.cluster.fitness import Requirements
+from gpuflow.runtime.cluster.shipping import Shipment, UndeliverableError, imports_giving
 from gpuflow.runtime.cluster.termination import Termination
 from gpuflow.runtime.execution.tasks import Assignment, StoppedError, Tasks
 from gpukernels.device import GpuUnavailableError
@@ -30,8 +31,8 @@ _SLOT = "gpuflow"
 class RunPlugin(WorkerPlugin):
     """Brings a run to every worker, including those that join or restart later.
 
-    It sends the client events: ``("progress", task, items)``, ``("unfit", address, reason)`` and
-    ``("restart", address, reason)``.
+    It sends the client events: ``("progress", task, items)``, ``("joined", address, process)``,
+    ``("unfit", address, reason)`` and ``("restart", address, reason)``.
 
     Attributes
     ----------
@@ -45,8 +46,7 @@ class RunPlugin(WorkerPlugin):
         self, name: str, assignment: Assignment, requirements: Requirements, is_ours: bool
     ) -> None:
         self.name = name
-        self._assignment = assignment
-        self._requirements = requirements
+        self._shipment = Shipment((assignment, requirements))
         self._is_ours = is_ours
         result = assignment.result.location.partition("/_progress/")[0]
         self._pass = f"gpuflow-{hashlib.sha256(result.encode()).hexdigest()[:8]}"
@@ -55,8 +55,14 @@ class RunPlugin(WorkerPlugin):
     async def setup(self, worker: Worker) -> None:
         """Check this worker, then offer it for tasks."""
         self._worker = worker
-        self.tasks = Tasks(self._assignment, self._report, lambda: self._is_cancelled())
         self._busy = threading.Lock()
+        worker.log_event(self.name, ("joined", worker.address, os.getpid()))
+        try:
+            (assignment, self._requirements), self._modules = self._shipment.unpack()
+        except UndeliverableError as error:
+            await self._offer(str(error))
+            return
+        self.tasks = Tasks(assignment, self._report, lambda: self._is_cancelled())
         self._termination = Termination(self.wind_down)
         if threading.current_thread() is threading.main_thread():
             self._termination.watch()
@@ -64,13 +70,15 @@ class RunPlugin(WorkerPlugin):
                 # Ctrl-C reaches the whole process group; the client winds the run down.
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
                 atexit.register(gc.freeze)  # A last collection would take most of a second.
-        item, backend = self._assignment.job.item, self._requirements.backend
+        item, backend = assignment.job.item, self._requirements.backend
         self._columns = dashboard.columns(self.tasks, item, backend)
         dask_internals.add_metrics(worker, self._columns)
         await self._offer(await asyncio.to_thread(self._requirements.problem))
 
     async def teardown(self, worker: Worker) -> None:
         """End any task still running, and hand SIGTERM back."""
+        if not hasattr(self, "tasks"):
+            return
         self.tasks.stop.set()
         if dask_internals.is_closing(worker):  # Its nanny or its scheduler was told to end.
             await asyncio.to_thread(self.wind_down)
@@ -82,7 +90,7 @@ class RunPlugin(WorkerPlugin):
     def call(self, method: str, *arguments: Any) -> Any:
         """Run one task."""
         try:
-            with self._busy:
+            with self._busy, imports_giving(self._modules):
                 self._is_cancelled = dask_internals.cancellation_check(self._worker)
                 return getattr(self.tasks, method)(*arguments)
         except StoppedError:
@@ -96,6 +104,10 @@ class RunPlugin(WorkerPlugin):
         # Only this worker is going. The job is not at fault, and continues elsewhere.
         time.sleep(_SECONDS_TO_DIE)
         raise Reschedule
+
+    def is_busy(self) -> bool:
+        """Whether a task of this run is running."""
+        return self._busy.locked()
 
     def wind_down(self) -> None:
         """Stop at the next batch, and return once all that this worker has done is saved."""
@@ -141,9 +153,14 @@ async def wind_down(dask_worker: Worker, run: str) -> None:
     await asyncio.to_thread(_plugin(dask_worker, run).wind_down)
 
 
-def problem(dask_worker: Worker, run: str) -> str | None:
-    """For `Client.run`: why this worker gets no work."""
-    return _plugin(dask_worker, run).problem
+def introduction(dask_worker: Worker, run: str) -> tuple[int, str | None]:
+    """For `Client.run`: this worker's process, and why it gets no work."""
+    return os.getpid(), _plugin(dask_worker, run).problem
+
+
+def is_busy(dask_worker: Worker, run: str) -> bool:
+    """For `Client.run`."""
+    return _plugin(dask_worker, run).is_busy()
 
 
 def statement(dask_worker: Worker, run: str) -> Statement:

@@ -3,7 +3,10 @@
 import io
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Never
 
 from tqdm import tqdm
@@ -12,6 +15,7 @@ from gpuflow.runtime.execution import _notebook
 
 # A log file gets a line now and then instead of an animation.
 _SECONDS_BETWEEN_LOG_LINES = 30
+_SECONDS_BEFORE_A_WORD, _SECONDS_BEFORE_A_WARNING = 2.0, 60.0
 
 
 class Progress:
@@ -25,6 +29,8 @@ class Progress:
         self._done_by_task: dict[str, float] = {}
         self._done = 0.0
         self._total = 0
+        self._awaited: str | None = None
+        self._wait_began = self._next_word = 0.0
 
     @property
     def share_done(self) -> float:
@@ -33,12 +39,45 @@ class Progress:
 
     def say(self, message: str) -> None:
         """Print a line."""
-        if self._quiet:
-            return
+        if not self._quiet:
+            self._show(message)
+
+    def _show(self, message: str) -> None:
         if self._in_notebook:
             _notebook.say(message)
         else:
             tqdm.write(message, file=sys.stderr)
+
+    def waits_for(self, what: str | None) -> None:
+        """Call now and then during a wait, and with None after it. A brief one goes unmentioned."""
+        now = time.monotonic()
+        if what != self._awaited:
+            self._awaited, self._wait_began, self._next_word = what, now, _SECONDS_BEFORE_A_WORD
+        if what is not None and (waited := now - self._wait_began) >= self._next_word:
+            self._next_word = max(2 * waited, _SECONDS_BEFORE_A_WARNING)
+            if waited < _SECONDS_BEFORE_A_WARNING:
+                self.say(f"Waiting for {what}.")
+            else:  # Even a quiet job must not seem to hang.
+                self._show(f"Still waiting for {what}, after {waited:.0f} s.")
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """The same around a call that blocks."""
+        has_ended = threading.Event()
+
+        def watch() -> None:
+            self.waits_for(what)
+            while not has_ended.wait(0.2):
+                self.waits_for(what)
+
+        watcher = threading.Thread(target=copy_context().run, args=[watch], daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            watcher.join()
+            self.waits_for(None)
 
     def begin(self, name: str, item: str, total: int, reused: Mapping[str, float]) -> None:
         """Show the bar. `reused` has the items that earlier runs did, by task."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gpuflow.io.result import ResultStore
 from gpuflow.runtime.api.equipment import Equipment, Statement
+from gpuflow.runtime.api.errand import Errand
 from gpuflow.runtime.api.frames import BatchReader
 from gpuflow.runtime.api.job import Context, Job, Setting
 from gpuflow.runtime.execution.writers import WriteBehind, largest_chunk
@@ -26,6 +27,7 @@ from gpukernels.device import Device, GpuMemoryError
 #: What a task's time is booked to. Reading that overlaps with computing costs no time.
 ACTIVITIES = ("reading", "copying", "computing", "writing")
 _SMALLEST_GPU_SHARE = 1 / 64
+_SECONDS_PER_PACED_BATCH = 0.05
 
 
 class StoppedError(Exception):
@@ -122,6 +124,11 @@ class Tasks:
     def audit(self, group: range, steps: range) -> int:
         """The present stamp of some units."""
         return stamps.of_units(self._job, group, steps)
+
+    def errand(self, setting: Setting) -> Any:
+        """Call the function of an `Errand`."""
+        assert isinstance(self._job, Errand)
+        return self._job.function(setting)
 
     def save_waiting(self, idle: AbstractContextManager[object] | None = None) -> None:
         """Checkpoint the finished partials that wait here to be merged, once `idle` is entered."""
@@ -233,14 +240,20 @@ class Tasks:
             return batch, self.audit(group, batch), read(batch)
 
         coming: deque[Future[tuple[range, int, Any]]] = deque()
-        for start in steps[:: context.batch_steps]:
+        length, batch = 1 if self._job.paced else context.batch_steps, steps[:0]
+        while batch.stop < steps.stop:
+            began = time.monotonic()
             ready = coming.popleft().result() if len(coming) == context.readers else None
-            batch = range(start, min(start + context.batch_steps, steps.stop))
+            batch = range(batch.stop, min(batch.stop + length, steps.stop))
             if isinstance(read, BatchReader):
                 read.claim(batch)
             coming.append(threads.submit(fetch, batch))
             if ready is not None:
                 yield ready
+                if self._job.paced:
+                    each = max(time.monotonic() - began, 1e-9) / len(ready[0])
+                    brief = int(min(self._interval, _SECONDS_PER_PACED_BATCH) / each)
+                    length = max(1, min(2 * length, brief, context.batch_steps))
         while coming:
             yield coming.popleft().result()
 

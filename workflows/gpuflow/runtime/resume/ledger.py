@@ -16,6 +16,7 @@ from gpuflow.io.pieces import Pieces
 from gpuflow.runtime.resume.partials import Partial
 
 _NAME = re.compile(r"parts(\d+)-(\d+)_steps(\d+)-(\d+)_([0-9a-f]{32})\.(npz|stored)")
+_TRIFLING = b"trifling"
 
 
 class Record(NamedTuple):
@@ -53,11 +54,11 @@ class Ledger:
         system, path = filesystem(self.folder)
         return bool(system.exists(f"{path}/opened"))
 
-    def open(self) -> None:
+    def open(self, *, worth_keeping: bool = True) -> None:
         """Note that the result's arrays are laid out and work can begin."""
         system, path = filesystem(self.folder)
         system.makedirs(path, exist_ok=True)
-        system.pipe_file(f"{path}/opened", b"")
+        system.pipe_file(f"{path}/opened", b"" if worth_keeping else _TRIFLING)
 
     def records(self) -> list[Record]:
         """All records, by first step and then the longest first."""
@@ -122,6 +123,16 @@ class Ledger:
         for record in records:
             with suppress(FileNotFoundError):
                 system.rm_file(f"{folder}/{record.name}")
+
+
+def holds_saved_work(progress: str) -> bool:
+    """Whether any stage in a result's `progress` folder has saved work that is worth keeping."""
+    system, path = filesystem(progress)
+    for entry in system.ls(path, detail=False) if system.exists(path) else ():
+        ledger = Ledger(f"{progress}/{entry.rpartition('/')[2]}")
+        if ledger.exists() and system.cat_file(f"{entry}/opened") != _TRIFLING and ledger.records():
+            return True
+    return False
 
 
 def _part_of(key: str) -> int:

@@ -5,6 +5,7 @@ import json
 
 from gpuflow.io.paths import filesystem
 from gpuflow.io.result import ResultStore, as_json
+from gpuflow.io.root_metadata import arrays_in, listed_in
 from gpuflow.runtime.api.job import Job
 from gpuflow.runtime.resume.ledger import Ledger, Record
 
@@ -19,13 +20,13 @@ class Stage:
     def __init__(
         self, job: Job, result: ResultStore, earlier: "Stage | None", *, scratch: bool = False
     ) -> None:
-        self._outputs = job.outputs()
-        self._result = result
+        self.outputs = job.outputs()
+        self._result, self._worth_keeping = result, job.worth_keeping
         self._scratch = scratch
         units = job.units()
         first = [job.load(group[:1], range(min(1, units.n_steps))) for group in units.groups[:1]]
         layout = (list(units.groups), units.n_steps, first)
-        arrays = [(output.name, output.shape, output.chunks) for output in self._outputs]
+        arrays = [(output.name, output.shape, output.chunks) for output in self.outputs]
         parameters = json.dumps(as_json(job.parameters()), sort_keys=True)
         text = repr((earlier and earlier.key, job.stage_name, parameters, layout, arrays))
         self.key: str = hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -48,8 +49,19 @@ class Stage:
             system.pipe_file(path, self.key.encode())
         if self._scratch:
             self.store.create({})
-        self.store.add(self._outputs)
-        self.ledger.open()
+        self.store.add(self.outputs)
+        self.ledger.open(worth_keeping=self._worth_keeping)
+
+    def fits_the_result(self) -> bool:
+        """Whether the arrays of a finished result are laid out as this stage would have them."""
+        found = {**listed_in(self._result.location), **arrays_in(self._result.location)}
+        return not self._scratch and all(
+            output.name in found
+            and tuple(found[output.name]["shape"]) == tuple(output.shape)
+            and found[output.name]["chunk_grid"]["configuration"]["chunk_shape"]
+            == [max(1, size) for size in output.chunks]
+            for output in self.outputs
+        )
 
     def _claims(self) -> list[str]:
         """Files that say which stage last laid out an array of the result.
@@ -57,7 +69,7 @@ class Stage:
         A run with less memory may fill the same array by another stage. Records of the first
         then describe chunks that are gone.
         """
-        names = [] if self._scratch else [o.name for o in self._outputs if o.values is None]
+        names = [] if self._scratch else [o.name for o in self.outputs if o.values is None]
         return [f"{self._result.progress}/claims/{name}" for name in names]
 
     def _resumes(self) -> bool:

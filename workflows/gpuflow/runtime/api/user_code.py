@@ -1,10 +1,11 @@
-"""A digest of a user's function that changes when what it computes may have."""
+"""What a user's function is made of: a digest that changes with it, and the files it names."""
 
 import dis
 import hashlib
+import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ import numpy as np
 from dask.tokenize import TokenizationError, tokenize
 
 from gpuflow.errors import InputError
+from gpuflow.io.lazy_files import files_behind, is_instance, names_used_by
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
@@ -43,25 +45,62 @@ def _describe(value: Any, seen: list[object]) -> Iterator[str]:
         yield repr(sorted(list(_describe(member, seen)) for member in value))
     elif isinstance(value, np.ma.MaskedArray):
         yield from _describe([value.data, value.mask, value.fill_value], seen)
-    elif isinstance(value, np.ndarray) and value.dtype.kind != "O":
-        content = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        yield f"{value.dtype}{value.shape}{content.hexdigest()}"
-    elif (parts := _parts(value)) is not None:
+    elif (parts := parts_of(value, _referred_to)) is not None:
         yield f"{type(value).__name__} of {len(parts)}"
         for part in parts:
             yield from _describe(part, [*seen, value])
     else:
-        try:
-            yield tokenize(value, ensure_deterministic=True)
-        except TokenizationError:
-            raise InputError(
-                f"The function uses a {type(value).__name__}, which cannot be checked for changes "
-                "or sent to workers; create it inside the function."
-            ) from None
+        yield describe_leaf(value)
 
 
-def _parts(value: Any) -> list[Any] | None:
-    """What `value` is made of, or None if Dask's token of it will do."""
+def describe_leaf(value: Any) -> str:
+    """A token of a value that has no `parts_of`."""
+    if _is_plain_array(value) and not isinstance(value, np.ma.MaskedArray):
+        content = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        return f"{value.dtype}{value.shape}{content.hexdigest()}"
+    try:
+        return tokenize(value, ensure_deterministic=True)
+    except TokenizationError:
+        raise InputError(
+            f"The function uses a {type(value).__name__}, which cannot be checked for changes "
+            "or sent to workers; create it inside the function."
+        ) from None
+
+
+def _is_plain_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind != "O"
+
+
+def files_used_by(value: object) -> list[str]:
+    """The files behind the lazy arrays of the user's code, and those that it names itself."""
+    waiting, seen, inputs = [value], set(), list[object]()
+    for each in waiting:  # It grows by the parts of each.
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, FunctionType) and is_users(each.__module__):
+            inputs += filter(_is_path, names_used_by(each))
+        elif isinstance(each, partial):
+            inputs += filter(_is_path, (*each.args, *each.keywords.values()))
+        elif is_instance(each, "xarray", "Dataset") or _is_array(each):
+            inputs.append(each)
+            continue
+        waiting += parts_of(each, _referred_to) or ()
+    return files_behind(*inputs)
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+
+
+def parts_of(value: Any, referred_to: Callable[[FunctionType], Iterable[Any]]) -> list[Any] | None:
+    """What `value` is made of, or None if `describe_leaf` will do."""
+    if _is_plain_array(value):
+        return None
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, Mapping):
@@ -78,19 +117,19 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.pyfunc, value.otypes, value.signature]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_exceptiontable, value.co_names, value.co_consts]
-    if isinstance(value, FunctionType) and _is_users(value.__module__):
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_referred_to(value)]
+    if isinstance(value, FunctionType) and is_users(value.__module__):
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *referred_to(value)]
     if isinstance(value, type):
-        if not _is_users(value.__module__):
+        if not is_users(value.__module__):
             return None
         return [value.__name__, value.__bases__, *filter(_is_declared, vars(value).items())]
-    if _is_users(type(value).__module__) and (
+    if is_users(type(value).__module__) and (
         hasattr(value, "__dict__") or getattr(value, "__slots__", None)
     ):
         return [type(value), object.__getstate__(value)]
     # Such as a static method or a cached function, which a pickle would only name.
     wrapped = getattr(value, "__wrapped__", None)
-    return [wrapped] if wrapped is not None and _is_users(wrapped.__module__) else None
+    return [wrapped] if wrapped is not None and is_users(wrapped.__module__) else None
 
 
 def _is_declared(member: tuple[str, Any]) -> bool:
@@ -118,7 +157,7 @@ def _referred_to(function: FunctionType) -> Iterator[Any]:
     opened = set()
     for value in values:  # It grows by what the function may take from the user's modules.
         yield value
-        if isinstance(value, ModuleType) and value not in opened and _is_users(value.__name__):
+        if isinstance(value, ModuleType) and value not in opened and is_users(value.__name__):
             opened.add(value)
             values.extend(vars(value)[name] for name in names if name in vars(value))
 
@@ -130,7 +169,13 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(inner)
 
 
-def _is_users(module: str | None) -> bool:
+def is_library(module: str) -> bool:
+    """Whether a module that is not the user's is an installed one, and not Python's or ours."""
+    return module.partition(".")[0] not in {*sys.stdlib_module_names, "gpuflow", "gpukernels"}
+
+
+def is_users(module: str | None) -> bool:
+    """Whether a module lies outside Python, gpuflow and the folders of installed packages."""
     if module == "__main__" or module not in sys.modules:
         return True
     folders = getattr(sys.modules[module], "__path__", ())
@@ -138,10 +183,10 @@ def _is_users(module: str | None) -> bool:
 
 
 def _is_users_package(module: str) -> bool:
-    """Like `_is_users` for a module that may not be loaded, and without loading a library."""
+    """Like `is_users` for a module that may not be loaded, and without loading a library."""
     package = module.partition(".")[0]
     if package in sys.modules:
-        return _is_users(package)
+        return is_users(package)
     spec = find_spec(package)
     return spec is not None and _lies_with_user(
         package, spec.origin if spec.has_location else None, *spec.submodule_search_locations or ()
