@@ -5,6 +5,7 @@ import json
 import codecs_gpu
 import histogram_job_gpu
 import pytest
+import small_frames
 import writing
 
 
@@ -30,3 +31,8 @@ def test_both_writers_store_what_they_are_given(tmp_path):
 def test_the_gpu_benchmarks_pass_their_checks(tmp_path):
     assert tables_of(codecs_gpu, tmp_path, "--check") == {"frames agree": 4}
     assert tables_of(histogram_job_gpu, tmp_path, "--check") == {"counts agree": 3}
+
+
+def test_small_frames(tmp_path):
+    sizes = ["--frames", "6", "--rows", "4", "--cols", "4", "--repeats", "1"]
+    assert tables_of(small_frames, tmp_path, *sizes) == {"CPU time": 4}

@@ -1,8 +1,11 @@
 """The runtime's promises, held against each workflow."""
 
+import shutil
 import signal
 import sys
 import tracemalloc
+from itertools import cycle
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +15,7 @@ from gpuflow.cli import main
 from gpuflow.jobs import families
 from gpuflow.runtime import runner
 from tests.gpuflow.cases import all_cases, assert_same_bits, with_output
+from tests.gpuflow.helpers import flip_a_bit
 from tests.gpuflow.killing import killed_midway
 
 CASES = all_cases()
@@ -42,6 +46,25 @@ def test_a_killed_run_resumes_on_other_workers_with_the_same_bits(case, tmp_path
 
     assert_same_bits(tmp_path / "out", case.undisturbed)
     assert gpuflow.open_result(tmp_path / "out").attrs["units_reused"] > 0
+
+
+def test_any_array_of_a_result_is_repaired_by_its_command(case, tmp_path, command):
+    out = Path(shutil.copytree(case.undisturbed, tmp_path / "out"))
+    arguments = [word for word in with_output(case.arguments, out) if word != "--quiet"]
+    attributes = gpuflow.open_result(out).attrs
+    for harm, array in zip(cycle([flip_a_bit, Path.unlink]), attributes["arrays"]):
+        if chunks := sorted(
+            f for f in (out / array).rglob("*") if f.name.isdigit() and f.is_file()
+        ):
+            harm(chunks[len(chunks) // 2])
+    shutil.rmtree(out / attributes["arrays"][-1])
+
+    status, _, said = command(*arguments, "--workers", 0)
+
+    assert (status, "Repaired" in said) == (0, True), said
+    assert_same_bits(out, case.undisturbed)
+    assert gpuflow.open_result(out).attrs == attributes
+    assert not (out / "_progress").exists()
 
 
 def test_the_plan_covers_what_a_run_allocates(case, tmp_path, monkeypatch):

@@ -61,3 +61,19 @@ def test_other_unfinished_work_is_still_protected(out, monkeypatch, errors, seco
         fail(Picky("same", error), out)
     with pytest.raises(gpuflow.ResultConflictError, match="option same, not other"):
         run(Picky("other"), out)
+
+
+@pytest.mark.parametrize("error", [AttributeError, OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("good_calls", [0, 1])
+def test_a_run_that_saved_nothing_needs_no_overwrite(out, error, good_calls):
+    def faulty(block):
+        calls = out.with_name("calls")
+        with calls.open("a") as log:
+            if log.tell() >= good_calls:
+                raise error
+            log.write(".")
+        return block
+
+    with pytest.raises(error):
+        gpuflow.map_frames(FRAMES, out, faulty, device="cpu")
+    assert_total(run(SumJob(FRAMES), out), FRAMES)

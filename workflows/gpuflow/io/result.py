@@ -213,7 +213,7 @@ class ResultStore:
         for name in sorted(set(names) - set(self.own_arrays())):
             if system.exists(f"{path}/{name}"):
                 raise ResultConflictError(
-                    f"{self.location} holds a {name} of yours, where the result's would go; "
+                    f"{self.location} holds your own {name}, where the result's would go; "
                     "rename it, and run the command again without --overwrite."
                 )
 

@@ -12,6 +12,7 @@ from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
 from gpuflow.runtime import Memory, Setting, step_length
+from gpuflow.runtime.api.frames import frames_worth_a_file
 from gpukernels.sift.plan import checked_settings, keypoint_bytes, memory_needed
 from gpukernels.sift.scale_space import Settings
 
@@ -92,7 +93,8 @@ def _usable_pixels(mask: Source) -> NDArray[np.bool_]:
 def detection_step(source: Source) -> int:
     """Frames per step: few enough that detecting in them keeps a core for only some seconds."""
     most = min(_PIXELS_PER_STEP // prod(source.shape[1:3]), _MOST_FRAMES_PER_STEP)
-    return step_length(source, most)
+    whole_chunks = min(frames_worth_a_file(source), most) // source.chunks[0] * source.chunks[0]
+    return whole_chunks or step_length(source, most)
 
 
 def open_stack(source: SourceLike) -> Source:

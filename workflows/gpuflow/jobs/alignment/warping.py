@@ -20,6 +20,7 @@ from gpuflow.jobs._digest import digest
 from gpuflow.jobs.alignment.detection import detection_step, open_stack
 from gpuflow.jobs.alignment.exports import MATRIX_COLUMNS
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
+from gpuflow.runtime.api.frames import frames_worth_a_file
 from gpukernels._checks import whole_number
 from gpukernels.device.arrays import Array
 from gpukernels.device.transfers import to_device
@@ -100,7 +101,10 @@ class WarpJob(FrameMap):
         self._out_bytes = prod(self._shape) * source.dtype.itemsize
         if self._out_bytes > MAX_CHUNK_BYTES:
             raise InputError(f"A frame of {self._shape} exceeds 2 GiB; use a smaller margin.")
-        frames = min(detection_step(source), max(1, 2 * CHUNK_BYTES // self._out_bytes))
+        frames = detection_step(source)
+        if frames_worth_a_file(source) > source.chunks[0]:
+            frames = frames_worth_a_file(source)
+        frames = min(frames, max(1, 2 * CHUNK_BYTES // self._out_bytes))
         super().__init__(source, step_frames=frames)
         self.takes_gpu_frames = source.invalid_value is None  # Lost pixels are marked on the host.
 

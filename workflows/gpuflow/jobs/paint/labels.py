@@ -27,6 +27,7 @@ from gpuflow.runtime import (
     run,
     step_length,
 )
+from gpuflow.runtime.api.frames import frames_worth_a_file
 from gpukernels.regions import StackIndex
 from gpukernels.regions.labelling import memory_needed
 
@@ -96,7 +97,7 @@ class LabelJob(RowMap):
         self._threshold = None if threshold is None else float(threshold)
         self._invert = bool(invert)
         most = min(max(1, _PIXELS_PER_CHUNK // self._pixels), _MOST_FRAMES_PER_CHUNK)
-        self._chunk_frames = min(source.chunks[0], most)
+        self._chunk_frames = min(frames_worth_a_file(source), most)
         super().__init__(source, step_frames=step_length(source, multiple_of=self._chunk_frames))
 
     def parameters(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from gpukernels.device.arrays import Array
 GPU_DECODING_BYTES = 256 << 20
 # While some batches are read, one crosses the link and one is decoded.
 _BATCHES_ON_THE_GPU = 2
+_SMALL_CHUNK_BYTES, _FEWEST_GATHERED_STEPS = 1 << 20, 16
 
 
 def step_length(source: Source, most: int | None = None, *, multiple_of: int = 1) -> int:
@@ -31,6 +32,17 @@ def step_length(source: Source, most: int | None = None, *, multiple_of: int = 1
     chunk = source.chunks[0]
     n_steps = 1 if most is None else ceil_div(chunk, max(1, most))
     return ceil_div(ceil_div(chunk, n_steps), multiple_of) * multiple_of
+
+
+def frames_worth_a_file(source: Source) -> int:
+    """The frames of a chunk of the source, or of several if those are small and many.
+
+    Detectors store a frame to a chunk. Output that followed them would cost more in files than in
+    arithmetic.
+    """
+    frames = source.chunks[0]
+    by_size = _SMALL_CHUNK_BYTES // max(1, frames * source.frame_nbytes)
+    return frames * max(1, min(by_size, source.shape[0] // frames // _FEWEST_GATHERED_STEPS))
 
 
 class FrameJob(Job):

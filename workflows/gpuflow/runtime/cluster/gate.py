@@ -19,6 +19,8 @@ from gpuflow.runtime.cluster import dask_internals
 #: Dask's setting for whether the scheduler is to serve any page at all.
 SERVES_PAGES = "gpuflow.dashboard"
 _SECRET = "gpuflow-dashboard-secret"
+# Some of Dask's relative links climb one folder too many, and would lose the secret.
+_SPARE_FOLDER = "/dask"
 
 
 def dask_setup(scheduler: Scheduler) -> None:
@@ -40,7 +42,7 @@ def dashboard_link(client: Client) -> str | None:
     url = urlsplit(link)
     # What comes before the page may be the path of a proxy, such as JupyterHub's.
     proxy, _, page = url.path.rpartition("/")
-    return url._replace(path=f"{proxy}/{secret}/{page}").geturl() if secret else None
+    return url._replace(path=f"{proxy}/{secret}{_SPARE_FOLDER}/{page}").geturl() if secret else None
 
 
 class _Refusal(web.RequestHandler):
@@ -60,5 +62,7 @@ class _Gate(routing.Router):
         length, uri = len(self._prefix), request.uri or ""
         if not hmac.compare_digest(uri[:length].encode(), self._prefix.encode()):
             return self._refusal.find_handler(request, **options)
-        request.uri, request.path = uri[length - 1 :], request.path[length - 1 :]
+        request.uri, request.path = (
+            whole[length - 1 :].removeprefix(_SPARE_FOLDER) for whole in (uri, request.path)
+        )
         return self._application.find_handler(request, **options)

@@ -5,24 +5,34 @@ Runs of one shape have one size, and an archive or a copy can give them one time
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuflow.io.paths import filesystem, is_local
 from gpuflow.io.source import Source, Stamp
 
+
+class _Budget(NamedTuple):
+    """Objects that fit `whole_bytes` together are read whole, and others in `reads` places."""
+
+    objects: int
+    reads: int
+    whole_bytes: int
+
+
 # A request to a server costs far more than a seek, and an object there mostly has an ETag.
-_LOCAL_OBJECTS, _REMOTE_OBJECTS = 32, 3
-_LOCAL_READS, _REMOTE_READS = 256, 6
-_BYTES_PER_READ = 32 << 10
+_LOCAL = _Budget(objects=32, reads=64, whole_bytes=8 << 20)
+_REMOTE = _Budget(objects=3, reads=6, whole_bytes=1 << 20)
+_BYTES_PER_READ = 16 << 10
 
 
 def of_source(source: Source) -> dict[str, str]:
     """A checksum for some of the stored objects, each under a hash of its name and its stamp."""
-    local = is_local(source.location)
-    most, reads = (_LOCAL_OBJECTS, _LOCAL_READS) if local else (_REMOTE_OBJECTS, _REMOTE_READS)
+    budget = _LOCAL if is_local(source.location) else _REMOTE
+    most = budget.objects
     frames = _spread(source.shape[0], most)
     stamps = list(dict.fromkeys(s for at in frames for s in source.frame_stamps(at) if s.version))
     chosen = [stamps[index] for index in _spread(len(stamps), most)]
@@ -30,7 +40,7 @@ def of_source(source: Source) -> dict[str, str]:
     for stamp in chosen:
         # Reading it will say what is wrong. The stamp of a user's source may name no file at all.
         with suppress(OSError, ValueError):
-            found[_key(stamp)] = f"{_checksum(stamp.name, reads // len(chosen)):08x}"
+            found[_key(stamp)] = f"{_checksum(stamp.name, budget, len(chosen)):08x}"
     return found
 
 
@@ -47,13 +57,12 @@ def _key(stamp: Stamp) -> str:
     return hashlib.sha256(repr((stamp.name, stamp.version)).encode()).hexdigest()[:12]
 
 
-def _checksum(location: str, n_reads: int) -> int:
+def _checksum(location: str, budget: _Budget, n_objects: int) -> int:
     system, path = filesystem(location)
     size, checksum = system.size(path), 0
-    starts: Iterable[int] = range(0, size, _BYTES_PER_READ)
-    if size > n_reads * _BYTES_PER_READ:
-        starts = _spread(size - _BYTES_PER_READ + 1, n_reads)
-    for start in starts:
-        end = min(size, start + _BYTES_PER_READ)
-        checksum = zlib.crc32(system.cat_file(path, start=start, end=end), checksum)
+    if size <= budget.whole_bytes // n_objects:
+        return zlib.crc32(system.cat_file(path))
+    for start in _spread(size - _BYTES_PER_READ + 1, 1 + budget.reads // n_objects):
+        content = system.cat_file(path, start=start, end=start + _BYTES_PER_READ)
+        checksum = zlib.crc32(content, checksum)
     return checksum

@@ -1,0 +1,117 @@
+"""A lost worker is explained, and a job ends whatever state its workers are in."""
+
+import logging
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, LocalCluster
+from distributed.nanny import WorkerProcess
+
+import gpuflow
+from gpuflow.runtime.cluster import clients, dask_internals, losses
+from gpuflow.runtime.planning.resources import local_resources
+from tests.gpuflow.helpers import is_gone, wait_for
+
+FRAMES = np.ones((8, 2, 2))
+RUN = {"device": "cpu", "quiet": True}
+
+
+def each_once(folder, *mishaps):
+    """A sum that meets each mishap once, on blocks of their own."""
+
+    def total(block):
+        for number, mishap in enumerate(mishaps):
+            flag = Path(folder, f"mishap {number}")
+            if not flag.exists():
+                flag.touch()
+                mishap()
+        return block.sum(axis=0)
+
+    return total
+
+
+def abort():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.write(2, b"libdetector: checksum mismatch\n")
+    os.abort()
+
+
+def leak():
+    held = [np.ones(1 << 24) for _ in range(8)]
+    time.sleep(20)
+    return held
+
+
+def test_each_loss_is_recorded_with_its_cause_and_its_log_is_kept(tmp_path):
+    total, out = each_once(tmp_path, abort, leak, lambda: os._exit(7)), tmp_path / "out"
+    with pytest.warns(gpuflow.GpuflowWarning, match="was lost"):
+        result = gpuflow.reduce_frames(FRAMES, out, total, workers=1, memory_limit="900MB", **RUN)
+    np.testing.assert_array_equal(result.result, FRAMES.sum(axis=0))
+    aborted, leaked, exited = result.attrs["warnings"]
+    assert all(words in aborted for words in ("SIGABRT", "checksum mismatch", "in abort"))
+    assert "exceeding its memory limit" in leaked
+    assert "exited with status 7" in exited
+    logs = sorted((tmp_path / "out.logs").iterdir())
+    assert [sum(str(log) in each for each in result.warnings) for log in logs] == [1, 1, 1]
+    assert {path.stat().st_mode & 0o077 for path in (tmp_path / "out.logs", *logs)} == {0}
+
+
+@pytest.mark.filterwarnings("ignore:Worker .* was lost")
+def test_a_loss_on_a_cluster_of_the_users_is_recorded_and_a_retirement_is_not(tmp_path):
+    places = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    total = each_once(tmp_path, lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: time.sleep(2))
+    with (
+        LocalCluster(
+            n_workers=1, threads_per_worker=1, silence_logs=logging.CRITICAL, **places
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        job = gpuflow.submit(
+            gpuflow.reduce_frames, FRAMES, tmp_path / "out", total, client=client, **RUN
+        )
+        wait_for((tmp_path / "mishap 1").exists)
+        (second,) = client.nthreads()
+        cluster.scale(2)
+        client.wait_for_workers(2)
+        client.retire_workers([second])
+        (loss,) = job.result().attrs["warnings"]
+    assert "SIGKILL" in loss
+
+
+def test_a_worker_that_dies_before_its_nanny_hears_of_it_blocks_nothing(tmp_path, monkeypatch):
+    """The nanny looks for a new worker's word so seldom that a second death always comes first."""
+    monkeypatch.setattr(clients, "_SECONDS_TO_CLOSE", 3600)
+    with clients.local_client(local_resources("cpu", 1, None), dashboard=False) as client:
+        (nanny,) = client.cluster.workers.values()
+        monkeypatch.setattr(WorkerProcess, "_init_msg_interval", 2)
+        for _ in range(2):
+            (process,) = client.run(os.getpid).values()
+            (address,) = client.nthreads()
+            os.kill(process, signal.SIGKILL)
+            wait_for(lambda gone=address: set(client.nthreads()) - {gone})
+        wait_for(lambda: nanny.worker_address in client.nthreads(), seconds=30)
+    assert len(nanny.deaths) == 2
+
+
+def test_a_cluster_that_does_not_close_is_ended(monkeypatch):
+    async def never(*arguments, **options):
+        import asyncio
+
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(clients, "_SECONDS_TO_CLOSE", 0.5)
+    monkeypatch.setattr(dask_internals.OwnNanny, "close", never)
+    with clients.local_client(local_resources("cpu", 1, None), dashboard=False) as client:
+        process = psutil.Process(*client.run(os.getpid).values())
+        process.suspend()
+    wait_for(lambda: is_gone(process), seconds=10)
+
+
+def test_many_losses_do_not_flood_a_result():
+    assert losses.summed_up(["lost"] * 1020)[-2:] == ["lost", "1,000 more workers were lost."]
