@@ -107,7 +107,9 @@ def text_columns(path: PathLike) -> set[str]:
     rows = _rows(name, text, layout.delimiter, layout.lines_before_data)
     data = list(islice((row for row in rows if not row.comment), _SAMPLE_LINES))
     numbers = Counter(index for row in data for index in row.numeric())
-    return {label for i, label in enumerate(layout.names or ()) if 2 * numbers[i] < len(data)}
+    return {
+        label for i, label in enumerate(layout.names or ()) if 2 * numbers[i] < max(1, len(data))
+    }
 
 
 def _table_text(path: PathLike) -> str:

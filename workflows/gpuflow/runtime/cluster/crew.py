@@ -65,7 +65,8 @@ class Crew:
         if not dask_internals.is_connected(self.client):
             raise ClusterError(DROPPED)
         try:
-            workers = self.client.scheduler_info(n_workers=-1)["workers"]
+            # Ours never pause.
+            workers = {} if self.is_ours else self.client.scheduler_info(n_workers=-1)["workers"]
             present = set(self.client.nthreads())
             paused = {a for a in present if workers.get(a, {}).get("status") == "paused"}
             if paused:
