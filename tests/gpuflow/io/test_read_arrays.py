@@ -152,7 +152,6 @@ class OnDevice:
     ("source", "message"),
     [
         (np.zeros(5), r"shape \(5,\), which is not a stack"),
-        (np.zeros((2, 3, 5, 6)), r"shape \(2, 3, 5, 6\), which is not a stack"),
         (np.zeros((2, 0, 6)), r"shape \(2, 0, 6\), so its frames have no pixels"),
         (np.zeros((2, 2), "U1"), r"shape \(2, 2\)\), not real numbers"),
         (np.zeros((2, 2), complex), "not real numbers"),

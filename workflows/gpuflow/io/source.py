@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuflow.io.description import Description
 from gpukernels._arithmetic import ceil_div
 from gpukernels.codecs import Codec
 
@@ -69,6 +70,8 @@ class Source(ABC):
         ``(frame, row, col)``, or ``(frame, row, col, channel)`` for colour images.
     dtype
         In native byte order.
+    description
+        What the samples mean.
     chunks
         The block that is decoded as a whole. Reading along its borders does no work twice.
     """
@@ -80,7 +83,8 @@ class Source(ABC):
 
     #: False if `read` should get long regions, in order, from one thread.
     parallel = True
-    #: The sample value that marks lost data, if the format has one.
+    description = Description()
+    #: The one value that stands for every sample that is not data, if any can be. So does NaN.
     invalid_value: float | None = None
     #: Sentences about the input that a job's user should see.
     warnings: Sequence[str] = ()
@@ -88,6 +92,8 @@ class Source(ABC):
     attrs: Mapping[str, Any] = {}
     #: Set if `packed_chunks` can give the chunks as they are stored.
     packing: Packing | None = None
+    #: JSON data, by subject, of what is read otherwise than version 0.1 read it.
+    meaning: Mapping[str, Any] = {}
 
     @abstractmethod
     def read(self, region: Region, out: NDArray[Any]) -> None:
@@ -109,7 +115,12 @@ class Source(ABC):
 
         Results store it. Give a new key only where the input is read otherwise than before it.
         """
-        return {"location": self.location, "shape": list(self.shape), "dtype": self.dtype.name}
+        plain = {"location": self.location, "shape": list(self.shape), "dtype": self.dtype.name}
+        return plain | ({"meaning": dict(self.meaning)} if self.meaning else {})
+
+    def with_stored_marks(self) -> "Source":
+        """The same frames, in which what is not data keeps the value that the file has there."""
+        return self
 
     def local_paths(self) -> list[str]:
         """The local files and folders that hold the data, so that no output replaces them."""

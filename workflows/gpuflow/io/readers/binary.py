@@ -25,10 +25,13 @@ class Block:
     dtype: np.dtype[Any]
     offset: int
     fortran: bool = False
+    #: Bytes between one item of the first axis and the next, such as a header.
+    between: int = 0
 
     def check_fits(self, name: str, size: int) -> None:
         """Refuse a stream of `size` bytes that ends before the array does."""
-        needed = self.offset + prod(self.shape) * self.dtype.itemsize
+        headers = self.between * max(0, self.shape[0] - 1) if self.between else 0
+        needed = self.offset + prod(self.shape) * self.dtype.itemsize + headers
         if size < needed:
             raise damaged(
                 name, f"it is cut short: shape {self.shape} needs {needed} bytes and it has {size}"
@@ -37,6 +40,11 @@ class Block:
     def read(self, file: BinaryIO, selection: Region, out: NDArray[Any], gap: int) -> None:
         """Fill `out`, moving only forwards in `file` and seeking over gaps longer than `gap`."""
         shape = self.shape
+        if self.between:
+            step = prod(shape[1:]) * self.dtype.itemsize + self.between
+            for index, part in enumerate(out, selection[0].start):
+                self._read(file, self.offset + index * step, shape[1:], selection[1:], part, gap)
+            return
         if self.fortran:
             shape, selection, out = shape[::-1], selection[::-1], out.T
         self._read(file, self.offset, shape, selection, out, gap)
@@ -103,11 +111,16 @@ class BinarySource(FileSource):
     def fingerprint(self) -> dict[str, Any]:
         """Adds how the bytes are interpreted."""
         stored = {"stored_dtype": self.block.dtype.str, "offset": self.block.offset}
-        return super().fingerprint() | stored
+        between = {"frame_header": self.block.between} if self.block.between else {}
+        return super().fingerprint() | stored | between
 
 
 def open_binary(
-    location: str, frame_shape: Sequence[int] | None, dtype: DTypeLike | None, offset: int
+    location: str,
+    frame_shape: Sequence[int] | None,
+    dtype: DTypeLike | None,
+    offset: int,
+    frame_header: int = 0,
 ) -> BinarySource:
     """Frames that follow one another from `offset` to the end of a file."""
     if frame_shape is None or dtype is None:
@@ -124,7 +137,9 @@ def open_binary(
             f"The offset {offset!r} is not within {location}; give a whole number of bytes "
             f"from 0 to {size}."
         )
-    frame_bytes = prod(lengths) * stored.itemsize
+    if not isinstance(frame_header, int | np.integer) or frame_header < 0:
+        raise InputError(f"A frame's header is a whole number of bytes, not {frame_header!r}.")
+    frame_bytes = prod(lengths) * stored.itemsize + int(frame_header)
     count, rest = divmod(size - int(offset), frame_bytes)
     if rest:
         raise InputError(
@@ -132,7 +147,7 @@ def open_binary(
             f"of {frame_bytes} bytes and {rest} bytes over); check --shape, --dtype and --offset, "
             "and whether the file was cut short."
         )
-    block = Block((count, *lengths), stored, int(offset))
+    block = Block((count, *lengths), stored, int(offset + frame_header), between=int(frame_header))
     layout = stack_layout(location, block.shape, stored, colour=len(lengths) == 3)
     return BinarySource(location, layout, block)
 

@@ -1,10 +1,12 @@
 """A region of interest as a source of its own."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
 
+from gpuflow.io.description import Description
 from gpuflow.io.source import PackedChunk, Region, Source, Stamp
 from gpukernels._arithmetic import ceil_div
 
@@ -17,6 +19,7 @@ class Cropped(Source):
         self.location, self.dtype, self.parallel = source.location, source.dtype, source.parallel
         self.invalid_value, self.warnings = source.invalid_value, source.warnings
         self.attrs, self.packing = source.attrs, source.packing
+        self.description = _cropped(source.description, rows, cols)
         self.shape = (source.shape[0], len(rows), len(cols))
         # Off the chunks' grid, any cut would decode a chunk twice. They then count as one.
         self.chunks = (
@@ -57,3 +60,14 @@ class Cropped(Source):
         frames, rows, cols = region
         cuts = self._rows[rows], self._cols[cols]
         return (frames, *(slice(cut.start, cut.stop) for cut in cuts))
+
+
+def _cropped(whole: Description, rows: range, cols: range) -> Description:
+    place, mask = whole.place, whole.mask
+    if place and place.transform:
+        a, b, left, d, e, top = place.transform
+        left, top = left + a * cols.start + b * rows.start, top + d * cols.start + e * rows.start
+        place = replace(place, transform=(a, b, left, d, e, top))
+    if mask is not None:
+        mask = mask[rows.start : rows.stop, cols.start : cols.stop]
+    return replace(whole, place=place, mask=mask)

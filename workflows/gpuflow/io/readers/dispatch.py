@@ -16,6 +16,7 @@ from gpuflow.io.readers import listing, zarr_store
 from gpuflow.io.readers.binary import open_binary
 from gpuflow.io.readers.formats import format_by_content, format_by_name, is_master, refuse_archive
 from gpuflow.io.readers.hdf5 import open_hdf5
+from gpuflow.io.readers.interpreting import interpreted, one_channel
 from gpuflow.io.readers.layout import some
 from gpuflow.io.readers.memory import ArraySource, open_array
 from gpuflow.io.readers.npy import open_npy
@@ -24,6 +25,7 @@ from gpuflow.io.readers.pictures import open_picture
 from gpuflow.io.readers.sequence import SequenceSource
 from gpuflow.io.readers.sls import open_raw_set
 from gpuflow.io.readers.tiff import open_tiff
+from gpuflow.io.readers.zarr_labels import Labels
 from gpuflow.io.source import Source
 
 if TYPE_CHECKING:
@@ -55,10 +57,15 @@ class _BinaryOptions:
     frame_shape: Sequence[int] | None
     dtype: DTypeLike | None
     offset: int
+    frame_header: int = 0
 
     @property
     def given(self) -> bool:
-        return self.frame_shape is not None or self.dtype is not None or bool(self.offset)
+        return (
+            self.frame_shape is not None
+            or self.dtype is not None
+            or bool(self.offset or self.frame_header)
+        )
 
     def refuse_for(self, what: str) -> None:
         if self.given:
@@ -74,6 +81,8 @@ def open_frames(
     frame_shape: Sequence[int] | None = None,
     dtype: DTypeLike | None = None,
     offset: int = 0,
+    frame_header: int = 0,
+    channel: int | str | None = None,
 ) -> Source:
     """Open a stack of frames without reading its pixels.
 
@@ -84,14 +93,18 @@ def open_frames(
         binary file, or the master file of an slsDetector raw set; a folder, glob or list of such
         files; or a NumPy, Dask, xarray or Zarr object. ``path::name`` picks an array of a Zarr
         group or of an HDF5 or npz file. A `Source` is returned as it is.
-    frame_shape, dtype, offset
+    frame_shape, dtype, offset, frame_header
         For headerless binary only: ``(rows, cols)``, the pixel type with its byte order, and the
-        number of bytes before the first frame.
+        number of bytes to skip at the start of the file and before each frame.
+    channel
+        Take only the channel of this name, or of this number from 0.
 
     Returns
     -------
     Source
-        Of shape ``(frame, row, col)``, or ``(frame, row, col, channel)`` for colour.
+        Of shape ``(frame, row, col)``, or ``(frame, row, col, channel)``. Its ``description`` says
+        what the samples mean. They are unpacked, and those that are not data read as its
+        ``invalid_value``, or as NaN.
 
     Examples
     --------
@@ -99,7 +112,19 @@ def open_frames(
     >>> open_frames(np.zeros((480, 640), ">u2"))
     <ArraySource array in memory: (1, 480, 640) uint16>
     """
-    binary = _BinaryOptions(frame_shape, dtype, offset)
+    binary = _BinaryOptions(frame_shape, dtype, offset, frame_header)
+    opened = _open(source, binary)
+    if not isinstance(source, Source):
+        opened = interpreted(opened)
+    return opened if channel is None else one_channel(opened, channel)
+
+
+def open_stored(source: SourceLike) -> Source:
+    """Like `open_frames`, but one file's samples stay as its description says they are stored."""
+    return _open(source, _BinaryOptions(None, None, 0))
+
+
+def _open(source: SourceLike, binary: _BinaryOptions) -> Source:
     if isinstance(source, str | os.PathLike):
         return _open_path(os.fspath(source), binary)
     if isinstance(source, list | tuple):
@@ -115,11 +140,20 @@ def open_frames(
 def _open_zarr_object(node: Any) -> Source:
     if location := zarr_store.location_of(node):
         return _open_path(location, _BinaryOptions(None, None, 0))
-    colour = None
+    group, name = None, ""
     if isinstance(node, zarr.Group):
-        name, colour = zarr_store.choose_array("The Zarr group", node)
-        node = node[name]
-    return ArraySource(node, zarr_store.colour_of(node) if colour is None else colour)
+        path = zarr_store.choose_array("The Zarr group", node)
+        parent, _, name = path.rpartition("/")
+        group, node = node[parent] if parent else node, node[path]
+    labels = Labels(node, group, name)
+    source = ArraySource(node, labels.names)
+    source.description = labels.description("The Zarr array", source.layout)
+    return source
+
+
+def _open_part(file: str, binary: _BinaryOptions, name: str | None = None) -> Source:
+    """Each file of a sequence has its own packing and marks."""
+    return interpreted(_open_file(file, binary, name))
 
 
 def _split_name(text: str) -> tuple[str, str | None]:
@@ -204,7 +238,9 @@ def _open_file(
     if form == "slsDetector":
         return open_raw_set(location)
     if form is None:
-        return open_binary(location, binary.frame_shape, binary.dtype, binary.offset)
+        return open_binary(
+            location, binary.frame_shape, binary.dtype, binary.offset, binary.frame_header
+        )
     return _READERS[form](location)
 
 
@@ -230,7 +266,7 @@ def _open_found(location: str, found: list[str], binary: _BinaryOptions) -> Sour
             f"{location} mixes formats ({', '.join(f'{n} {form}' for form, n in counts.items())}); "
             f"choose one with a pattern in quotes, such as '{folder}/*.{example.split('.')[-1]}'."
         )
-    return SequenceSource(location, files, partial(_open_file, binary=binary))
+    return SequenceSource(location, files, partial(_open_part, binary=binary))
 
 
 def _open_list(paths: Sequence[Any], binary: _BinaryOptions) -> Source:
@@ -258,4 +294,4 @@ def _open_sequence(
                 f"{file} cannot be one of several inputs; give it alone, or give only image, TIFF, "
                 "npy, HDF5, master or binary files."
             )
-    return SequenceSource(location, files, partial(_open_file, binary=binary, name=name))
+    return SequenceSource(location, files, partial(_open_part, binary=binary, name=name))

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,34 +14,38 @@ from gpuflow.errors import InputError
 from gpuflow.io.lazy_files import files_behind, is_instance
 from gpuflow.io.paths import absolute, filesystem, is_local
 from gpuflow.io.readers.binary import BinarySource, Block
+from gpuflow.io.readers.labels import Coordinate, labelled
 from gpuflow.io.readers.layout import (
+    Layout,
     StoredSource,
-    colour_from_names,
     invalid_value_of,
     some,
     stack_layout,
 )
 from gpuflow.io.readers.zarr_store import check_finished
+from gpuflow.io.result import values_of
 from gpuflow.io.source import CHUNK_BYTES, Region, Source, Stamp
 
 _LOCATION = "The array in memory"
 _MAX_BATCH_BYTES = 256 << 20
-_FRAME_NAMES = ("frame", "time")
 
 
 class ArraySource(StoredSource):
     """An array that only this process can read. It must not change while the source is in use."""
 
-    def __init__(self, array: Any, colour: bool | None = None, files: Sequence[str] = ()) -> None:
+    def __init__(
+        self, array: Any, names: Sequence[object] | None = None, files: Sequence[str] = ()
+    ) -> None:
         dtype = np.dtype(array.dtype)
-        super().__init__(
-            "array in memory", stack_layout(_LOCATION, array.shape, dtype, colour), dtype
-        )
+        layout = stack_layout(_LOCATION, array.shape, dtype, names=names)
+        super().__init__("array in memory", layout, dtype)
+        self.meaning = {}  # The hash is of the frames as they are read.
         self._array = array
         self._files = [file for file in map(absolute, files) if is_local(file)]
         self._digest: str | None = None
         self.attrs = dict(getattr(array, "attrs", {}))
         self.invalid_value = invalid_value_of(self.attrs)
+        self.description = labelled(_LOCATION, layout, self.attrs)
         if chunks := getattr(array, "chunks", None):
             # Dask lists every chunk's length and Zarr gives one.
             self.chunks = self.layout.pick([max(1, int(np.max(axis))) for axis in chunks])
@@ -114,10 +118,10 @@ class _SharedCopy(BinarySource):
     """Stands for an array in memory, so that a rerun knows its input wherever the copy is."""
 
     def __init__(self, file: str, block: Block, original: Source) -> None:
-        layout = stack_layout(file, block.shape, block.dtype, colour=len(block.shape) == 4)
+        layout = Layout(block.shape, tuple(range(len(block.shape))))
         super().__init__(file, layout, block)
         self.chunks, self.invalid_value = original.chunks, original.invalid_value
-        self.attrs = original.attrs
+        self.attrs, self.description = original.attrs, original.description
         self._fingerprint = original.fingerprint()
 
     def stamps(self, region: Region) -> Iterator[Stamp]:
@@ -155,7 +159,10 @@ def open_array(array: Any) -> ArraySource:
                 "The dataset has no variable called 'frames'; pass one of its variables "
                 f"({some([str(name) for name in array.data_vars])}), as in dataset[name]."
             )
-        return _open_labelled(array["frames"], array.encoding.get("source"))
+        frames = array["frames"]
+        if (mapping := frames.attrs.get("grid_mapping")) in array.data_vars:
+            frames = frames.assign_coords({mapping: array[mapping]})
+        return _open_labelled(frames, array.encoding.get("source"))
     if is_instance(array, "xarray", "DataArray"):
         return _open_labelled(array, None)
     _check_plain(array)
@@ -182,8 +189,13 @@ def _open_labelled(array: Any, file: str | None) -> ArraySource:
     # `data` would load all of a lazily opened variable, so look at a corner of it.
     corner = variable[(slice(0, 1),) * variable.ndim].data
     _check_plain(corner)
-    first = next((name for name in _FRAME_NAMES if name in variable.dims), None)
-    if first is not None and variable.ndim > 2:
-        variable = variable.transpose(first, ...)
     file = array.encoding.get("source", file)
-    return ArraySource(variable, colour_from_names(variable.dims), [file] if file else [])
+    source = ArraySource(variable, variable.dims, [file] if file else [])
+    coordinates = {
+        str(name): Coordinate(tuple(map(str, each.dims)), each.attrs, partial(values_of, each))
+        for name, each in array.coords.items()
+    }
+    # xarray moves this attribute as it decodes.
+    moved = {key: array.encoding[key] for key in array.encoding.keys() & {"grid_mapping"}}
+    source.description = labelled(_LOCATION, source.layout, {**moved, **source.attrs}, coordinates)
+    return source

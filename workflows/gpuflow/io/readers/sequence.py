@@ -5,13 +5,17 @@ import json
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.description import Description
 from gpuflow.io.paths import filesystem, is_local, version_of
 from gpuflow.io.readers.layout import brief, shifted
 from gpuflow.io.source import CHUNK_BYTES, PackedChunk, Region, Source, Stamp, whole_frame_chunks
@@ -55,8 +59,10 @@ class SequenceSource(Source):
             self.chunks = (first.chunks[0], *self.shape[1:])
         parts = self._parts or [first]
         self.warnings = brief([warning for part in parts for warning in part.warnings])
-        self.invalid_value = next((p.invalid_value for p in parts if p.invalid_value), None)
-        self.packing = first.packing
+        self.invalid_value, self.packing = first.invalid_value, first.packing
+        self.description = _joined([part.description for part in parts], is_all=bool(self._parts))
+        self.meaning = {k: v for part in reversed(parts) for k, v in part.meaning.items()}
+        self._agrees_in_marks = len({_marks_of(part.with_stored_marks()) for part in parts}) == 1
 
     def _file(self, index: int) -> str:
         return self._prefix + self._names[index]
@@ -68,7 +74,24 @@ class SequenceSource(Source):
                 f"{self._file(index)} has {part.shape[1:]} {part.dtype} frames but {self._file(0)} "
                 f"has {self.shape[1:]} {self.dtype}; convert it or leave it out."
             )
+        ours, theirs = self._first.description, part.description
+        for subject, first, other in (
+            ("marks", self._first.invalid_value, part.invalid_value),
+            ("channels", ours.channels, theirs.channels),
+        ):
+            if first != other:
+                raise InputError(
+                    f"{self._file(index)} has other {subject} ({other}) than {self._file(0)} "
+                    f"({first}); convert it or leave it out."
+                )
         return part
+
+    def with_stored_marks(self) -> Source:
+        """Those of the files, if one description covers them all."""
+        if self._first.with_stored_marks() is self._first or not self._agrees_in_marks:
+            return self
+        files = list(map(self._file, range(len(self._names))))
+        return SequenceSource(self.location, files, partial(_with_stored_marks, self._open_one))
 
     def _single_frame(self, index: int) -> Source:
         part = self._open(index)
@@ -136,3 +159,32 @@ class SequenceSource(Source):
         if self._parts:
             return [path for part in self._parts for path in part.local_paths()]
         return list(filter(is_local, map(self._file, range(len(self._names)))))
+
+
+def _with_stored_marks(open_one: Callable[[str], Source], file: str) -> Source:
+    return open_one(file).with_stored_marks()
+
+
+def _marks_of(source: Source) -> str:
+    summary = source.description.summary()
+    return repr([summary.get(key) for key in ("invalid", "mask")])
+
+
+def _joined(parts: Sequence[Description], *, is_all: bool) -> Description:
+    """What holds for every file. Unless `parts` is all of them, nothing is known of each frame."""
+    first, summaries = parts[0], [part.summary() for part in parts]
+    differing = {
+        key: getattr(Description(), key)
+        for key in ("mask", "saturation", "pixel_size", "place", "exposure")
+        if any(each.get(key) != summaries[0].get(key) for each in summaries)
+    }
+    names = [name for name in first.per_frame if is_all and all(name in p.per_frame for p in parts)]
+    per_frame = {name: np.concatenate([part.per_frame[name] for part in parts]) for name in names}
+    # Files that each count their times from their own start say nothing of the whole.
+    if "time" in per_frame and (np.diff(per_frame["time"]) <= 0).any():
+        del per_frame["time"]
+    facts = {k: v for k, v in first.facts.items() if all(p.facts.get(k) == v for p in parts)}
+    scan: dict[str, int] = {}
+    if first.scan and all(part.scan == first.scan for part in parts):
+        scan = {"file": len(parts), **first.scan}
+    return replace(first, scan=scan, per_frame=per_frame, facts=facts, **differing)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.description import Description, marks
 from gpuflow.io.paths import filesystem, is_local, version_of
 from gpuflow.io.readers import listing
 from gpuflow.io.readers.binary import Block
@@ -64,7 +65,7 @@ class RawSetSource(Source):
         self._ports = ports
         rows, cols = master.port_shape
         self.shape = (n_frames, master.ports[0] * rows, master.ports[1] * cols)
-        self.dtype = np.dtype(np.uint16)
+        self.dtype, self.description = np.dtype(np.uint16), Description(invalid=marks(_LOST))
         self.chunks = whole_frame_chunks(self.shape, self.dtype)
 
     def _ports_under(self, region: Region) -> Iterator[tuple[_Port, Region, Region]]:

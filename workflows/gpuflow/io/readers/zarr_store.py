@@ -1,7 +1,7 @@
 """Zarr arrays and groups, version 2 or 3."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from math import prod
@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 from zarr.buffer.cpu import NDBuffer, buffer_prototype
 from zarr.storage import FsspecStore, LocalStore
 
-from gpuflow.errors import DamagedDataError, InputError
+from gpuflow.errors import DamagedDataError, GpuflowError, InputError
 from gpuflow.io import zarr_internals
 from gpuflow.io.lazy_files import ZARR_METADATA
 from gpuflow.io.paths import absolute, filesystem, is_local, version_of
+from gpuflow.io.readers import zarr_labels
 from gpuflow.io.readers.files import damaged, reading
 from gpuflow.io.readers.layout import (
     StoredSource,
     choose_stack,
     chunk_overlaps,
     chunks_under,
-    colour_from_names,
     invalid_value_of,
     shifted,
     some,
@@ -42,10 +42,9 @@ _MAX_CHUNKS = 10**11
 class ZarrSource(StoredSource):
     """One Zarr array. Each process opens it once."""
 
-    def __init__(self, location: str, array: Any, colour: bool | None) -> None:
-        super().__init__(
-            location, stack_layout(location, array.shape, array.dtype, colour), array.dtype
-        )
+    def __init__(self, location: str, array: Any, names: Sequence[object] | None) -> None:
+        layout = stack_layout(location, array.shape, array.dtype, names=names)
+        super().__init__(location, layout, array.dtype)
         try:
             self._inner_shape = tuple(max(1, length) for length in array.chunks)
             self._object_shape = tuple(array.shards or self._inner_shape)
@@ -230,23 +229,34 @@ def _check_parents(location: str) -> None:
             check_finished(location, _open_node(location).attrs)
 
 
-def choose_array(location: str, group: Any) -> tuple[str, bool | None]:
-    """The path of a group's frames, and whether they are known to have a channel axis."""
+def choose_array(location: str, group: Any) -> str:
+    """The path of a group's frames."""
     check_finished(location, group.attrs)
     if isinstance(group.get("frames"), zarr.Array):
-        return "frames", None
-    if multiscales := group.attrs.get("ome", group.attrs).get("multiscales"):
-        return multiscales[0]["datasets"][0]["path"], False
+        return "frames"
+    if image := zarr_labels.multiscale_of(group):
+        return str(image["datasets"][0]["path"])
     # bioformats2raw keeps each image of a file in a numbered group.
     if isinstance(group.get("0"), zarr.Group) and "1" not in group:
-        path, colour = choose_array(f"{location}/0", group["0"])
-        return f"0/{path}", colour
-    arrays = {name: (array.shape, array.dtype) for name, array in _arrays(group)}
-    return choose_stack(location, arrays), None
+        return f"0/{choose_array(f'{location}/0', group['0'])}"
+    arrays = dict(_arrays(group)) or _consolidated_arrays(group)
+    return choose_stack(location, {name: (a.shape, a.dtype) for name, a in arrays.items()})
+
+
+def _consolidated_arrays(group: Any) -> dict[str, Any]:
+    """For a server that lists no folders."""
+    with suppress(ValueError, FileNotFoundError):
+        listed = zarr.open_consolidated(group.store, path=group.path, mode="r")
+        members = listed.members(max_depth=None)
+        return {name: node for name, node in members if isinstance(node, zarr.Array)}
+    return {}
 
 
 def _arrays(group: Any) -> Iterator[tuple[str, Any]]:
-    for name in zarr_internals.names_in(group):
+    names: Sequence[str] = ()
+    with suppress(FileNotFoundError):  # A server may list no folders.
+        names = zarr_internals.names_in(group)
+    for name in names:
         node = None if name.startswith(".") or name in ZARR_METADATA else group.get(name)
         if isinstance(node, zarr.Array):
             yield name, node
@@ -254,15 +264,11 @@ def _arrays(group: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}/{path}", array) for path, array in _arrays(node))
 
 
-def colour_of(array: Any) -> bool | None:
-    """Whether the names of an array's axes say that the last one holds channels."""
-    names = zarr_internals.dimension_names(array)
-    return colour_from_names(names or array.attrs.get("_ARRAY_DIMENSIONS"))
+def open_zarr(location: str, name: str | None = None, *, as_stored: bool = False) -> ZarrSource:
+    """The array at `location`, or the one called `name` or else meant in the group there.
 
-
-def open_zarr(location: str, name: str | None = None) -> ZarrSource:
-    """The array at `location`, or the one called `name` or else meant in the group there."""
-    colour = None
+    With `as_stored`, the names of its axes and its description are ignored.
+    """
     with reading(f"the Zarr metadata of {location}"):
         node = _open_node(location)
         if name is not None:
@@ -273,12 +279,25 @@ def open_zarr(location: str, name: str | None = None) -> ZarrSource:
                 raise InputError(f"{location} has no array called {name!r}; choose from: {names}.")
             location, node = f"{location}/{name}", node[name]
         if isinstance(node, zarr.Group):
-            name, colour = choose_array(location, node)
-            location = f"{location}/{name}"
+            location = f"{location}/{choose_array(location, node)}"
             node = _open_node(location)
         if _is_ours(node.attrs):
             _check_parents(location)
-        return ZarrSource(location, node, colour_of(node) if colour is None else colour)
+        if as_stored:
+            return ZarrSource(location, node, None)
+        labels = zarr_labels.Labels(node, _parent_of(location), location.rpartition("/")[2])
+        source = ZarrSource(location, node, labels.names)
+        source.description = labels.description(location, source.layout)
+        return source
+
+
+def _parent_of(location: str) -> Any:
+    """The group that holds an array, if any."""
+    parent = location.rpartition("/")[0]
+    with suppress(OSError, ValueError, GpuflowError):  # One may not be allowed to look there.
+        if parent.rpartition("://")[2].strip("/") and is_zarr(parent):
+            return _open_node(parent)
+    return None
 
 
 def location_of(node: Any) -> str | None:

@@ -12,6 +12,7 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import open_frames
+from gpuflow.io.readers.zarr_store import open_zarr
 from gpuflow.io.result import ResultStore, as_dataset, naming_damage, open_result
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
@@ -264,8 +265,8 @@ def _counts_of(histogram: "xr.Dataset") -> Source:
     if location and hasattr(counts, "dask") and ResultStore(location).attributes():
         stored = open_result(location)
         if "counts" in stored and counts.name == stored["counts"].data.name:
-            return open_frames(f"{location}::counts")
-    return open_frames(histogram["counts"].rename(row="frame", col="row", bin="col"))
+            return open_zarr(location, "counts", as_stored=True)
+    return open_frames(histogram["counts"].rename(row="frame", col="row", bin="col").drop_attrs())
 
 
 def _read_maps(
