@@ -136,7 +136,7 @@ def test_an_export_to_the_input_folder_spares_it_and_replaces_itself():
     before = files_under("run [1]")
     for _ in range(2):
         gpuflow.export(result, "run [1]", overwrite=True)
-        gpuflow.plot(result, "run [1]/overview.png", overwrite=True)
+        gpuflow.plot(result, "run [1]/figure.png", overwrite=True)
     assert len(files) < len(files_under("run [1]"))
     assert files_under("run [1]").items() >= before.items()
 
@@ -189,3 +189,20 @@ def test_what_only_mentions_the_output_does_not_block_it():
     loaded = gpuflow.open_result("out.zarr").result.values
     result = gpuflow.ingest(loaded, "out.zarr", overwrite=True, **RUN)
     np.testing.assert_array_equal(result.frames, FRAMES * 2)
+
+
+def test_a_path_that_is_made_as_the_code_runs_is_spared_too():
+    stem, dark = saved("dark.npy", FRAMES[0])[:4], "dark"
+    gpuflow.map_frames(FRAMES, "mapped", lambda f: f - np.load(f"{stem}.npy"), **RUN)
+    assert_spared("mapped", "dark.npy")
+    lazy = dask.array.from_delayed(dask.delayed(lambda s: np.load(s + ".npy"))(stem), (6, 8), "u1")
+    gpuflow.measure_pedestal(lazy, "out", **RUN)
+    assert_spared("out", "dark.npy")
+
+    gpuflow.measure_pedestal(FRAMES, dark, **RUN)
+    before = files_under(dark)
+    with pytest.raises(gpuflow.InputError, match="holds the input"):
+        gpuflow.map_frames(
+            FRAMES, dark, lambda f: f - zarr.open(f"{dark}/pedestal")[:], overwrite=True, **RUN
+        )
+    assert files_under(dark) == before

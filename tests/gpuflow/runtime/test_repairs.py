@@ -82,3 +82,11 @@ def test_a_result_is_not_repaired_from_a_changed_input(store, tmp_path):
     (store / "c/3/0/0").write_bytes((store / "c/2/0/0").read_bytes())
     with pytest.raises(gpuflow.ResultConflictError, match="has changed"):
         gpuflow.ingest(store, tmp_path / "out", chunks=4)
+
+
+@pytest.mark.parametrize("harm", HARMS[1:], ids=["lost", "empty"])
+def test_an_unfinished_array_that_lost_its_description_is_laid_out_again(store, tmp_path, harm):
+    with pytest.raises(OSError, match="hiccupped"):
+        run(SumJob(store, tile=(2, 10), fail_at=(2, 0)), tmp_path / "out")
+    harm(tmp_path / "out/total/zarr.json")
+    assert_total(run(SumJob(store, tile=(2, 10)), tmp_path / "out"), FRAMES)

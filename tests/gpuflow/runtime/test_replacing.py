@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import stat
 from contextlib import suppress
 from itertools import count
@@ -168,3 +169,20 @@ def test_a_replacement_may_be_interrupted_at_every_step(monkeypatch, out):
         np.testing.assert_allclose(result.pedestal, FRAMES.mean(axis=0), rtol=1e-6)
         assert "frames" not in result
     assert n_steps > 8
+
+
+def test_a_group_that_could_write_the_arrays_still_can():
+    pedestal()
+    Path("out").chmod(0o770)
+    pedestal(overwrite=True)
+    assert all(path.stat().st_mode & 0o060 == 0o060 for path in Path("out/pedestal").rglob("*"))
+
+
+def test_copies_that_the_user_made_in_a_released_result_stay():
+    mine = pedestal().pedestal.compute().drop_encoding().to_dataset(name="mine")
+    root = json.loads(Path("out/zarr.json").read_text())
+    del root["attributes"]["arrays"]
+    Path("out/zarr.json").write_text(json.dumps(root))
+    mine.assign_attrs(root["attributes"]).drop_vars(["row", "col"]).to_zarr("out", mode="a")
+    shutil.copytree("out/pedestal", "out/monday")
+    assert {"mine", "monday"} <= set(pedestal(FRAMES + 1, overwrite=True))

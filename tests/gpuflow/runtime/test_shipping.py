@@ -165,3 +165,40 @@ def test_a_setting_in_an_installed_package_is_refused_by_name(write, gain_of, fo
     for function in (module.correct, lambda f: f * module.GAIN):
         with pytest.raises(gpuflow.ClusterError, match=f"{module.__name__} has GAIN = 2"):
             gain_of(function)
+
+
+def test_the_clients_folder_environment_and_files_count_and_not_the_workers_caches(
+    write, gain_of, tmp_path, monkeypatch
+):
+    module = write(
+        """
+        import functools, os, pathlib
+        @functools.cache
+        def stored(): return int(pathlib.Path("gain").read_text())
+        def correct(f): return f * stored() * int(os.environ.get("SHIPPED_GAIN", 1))
+        """
+    )
+    monkeypatch.chdir(tmp_path)
+    for gain in (2, 3):
+        (tmp_path / "gain").write_text(str(gain))
+        assert gain_of(module.correct) == gain
+    monkeypatch.setenv("SHIPPED_GAIN", "5")
+    assert gain_of(module.correct) == 15
+    monkeypatch.delenv("SHIPPED_GAIN")
+    assert gain_of(module.correct) == 3
+
+
+def test_an_array_too_large_to_send_need_only_be_the_same(write, gain_of, monkeypatch):
+    monkeypatch.setattr("gpuflow.runtime.cluster.shipping._LARGEST_COPY", 9 << 20)
+    module = write(
+        """
+        import time, numpy
+        STARTED, GAIN, FLAT = time.time(), 2, numpy.ones(2_000_000)
+        def correct(f): return f * GAIN * FLAT[0]
+        """
+    )
+    module.GAIN = 3
+    assert gain_of(module.correct) == 3
+    module.FLAT[0] = 2
+    with pytest.raises(gpuflow.ClusterError, match=f"{module.__name__} .*FLAT is too large"):
+        gain_of(module.correct)

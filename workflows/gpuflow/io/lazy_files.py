@@ -44,7 +44,7 @@ def files_behind(*given: object) -> list[str]:
     return sorted(filter(None, found))
 
 
-def names_used_by(function: FunctionType) -> Iterator[Any]:
+def _names_used_by(function: FunctionType) -> Iterator[Any]:
     """The constants, defaults and variables that a function refers to itself."""
     codes = [function.__code__]
     for code in codes:  # It grows by the functions within.
@@ -52,6 +52,7 @@ def names_used_by(function: FunctionType) -> Iterator[Any]:
         yield from (each for each in code.co_consts if isinstance(each, str))
         yield from (function.__globals__[n] for n in code.co_names if n in function.__globals__)
     yield from function.__defaults__ or ()
+    yield from (function.__kwdefaults__ or {}).values()
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # an empty cell
             yield cell.cell_contents
@@ -93,7 +94,7 @@ def _held_by(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         # A function that can be imported belongs to a library, and gets its paths as arguments.
         is_local_one = value.__module__ == "__main__" or "<" in value.__qualname__
-        return names_used_by(value) if is_local_one else ()
+        return _names_used_by(value) if is_local_one else ()
     try:
         recipe = value.__reduce_ex__(4)
     except Exception:  # Such as a lock or an open file, each with an error of its own.

@@ -66,7 +66,9 @@ def _shortened(paths: list[str], kind: Callable[[str], object]) -> list[str]:
 
 def _covering(files: list[str]) -> str:
     prefix = os.path.commonprefix(files)  # noqa: RUF071
-    return f"{glob.escape(prefix)}*{glob.escape(Path(files[0]).suffix)}"
+    # A number, where all have one, tells run_001.tif from an export run_pedestal.tif.
+    digit = "[0-9]" if all(file[len(prefix) :][:1].isdecimal() for file in files) else ""
+    return f"{glob.escape(prefix)}{digit}*{glob.escape(Path(files[0]).suffix)}"
 
 
 def _patterns(attributes: Mapping[str, Any], location: str | None) -> Iterator[str]:

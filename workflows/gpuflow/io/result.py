@@ -169,8 +169,8 @@ class ResultStore:
         attributes = self.attributes() or {}
         if "arrays" in attributes:
             return list(attributes["arrays"])
-        # Version 0.1 marked each array instead.
-        found = {**listed_in(self.location), **arrays_in(self.location)}
+        # Version 0.1 marked each array instead. A finished root also lists any that are lost.
+        found = listed_in(self.location) if attributes.get("complete") else arrays_in(self.location)
         return [name for name in found if _is_marked(found[name])]
 
     def create(self, attributes: Mapping[str, Any]) -> None:
@@ -288,7 +288,9 @@ class ResultStore:
 
 
 def _is_marked(description: Mapping[str, Any]) -> bool:
-    return bool(description.get("attributes", {}).get("creator") == CREATOR)
+    """xarray copies attributes to what a user derives, but chooses its own codecs."""
+    codecs = [codec.get("name") for codec in description.get("codecs", ())]
+    return description.get("attributes", {}).get("creator") == CREATOR and codecs[-1:] == ["crc32c"]
 
 
 def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":

@@ -166,9 +166,9 @@ class Conductor:
         stage = self._last = Stage(job, self._destination.store, self._last, scratch=scratch)
         names = {output.name for output in stage.outputs}
         if stage.key not in self._repairs:
-            is_kept = self._unrepaired is not None and stage.fits_the_result()
-            repair = Repair(job, has_pieces=not is_kept)
-            if not is_kept:
+            kept = None if self._unrepaired is None else stage.chunks_in_result()
+            repair = Repair(job, kept)
+            if kept is None:
                 self._compute(job, stage)
             else:
                 stage.ledger.open()

@@ -35,6 +35,7 @@ def test_sums_are_those_of_exact_arithmetic(tmp_path, dtype, factor, combine):
         (np.int64(-(1 << 62)), np.add),
         (np.uint64(1 << 63), np.add),
         (np.uint8(100), lambda a, b: a + b),
+        (np.uint8(100), lambda a, b: np.stack([a[0] + b[0], max(a[1], b[1])])),
     ],
 )
 def test_a_sum_that_cannot_fit_is_refused(tmp_path, value, combine):
@@ -42,16 +43,26 @@ def test_a_sum_that_cannot_fit_is_refused(tmp_path, value, combine):
         gpuflow.reduce_frames(FRAMES, tmp_path, lambda _: np.full(2, value), combine, **RUN)
 
 
-def test_other_ways_to_combine_keep_their_dtype(tmp_path):
+@pytest.mark.parametrize("combine", [np.bitwise_xor, lambda a, b: a ^ b])
+def test_other_ways_to_combine_keep_their_dtype(tmp_path, combine):
     result = gpuflow.reduce_frames(
-        FRAMES, tmp_path, lambda f: f[0].astype("u1") | 128, np.bitwise_xor, block_frames=1, **RUN
+        FRAMES, tmp_path, lambda f: f[0].astype("u1") | 128, combine, block_frames=1, **RUN
     )
     expected = np.bitwise_xor.reduce(FRAMES.astype("u1") | 128)
     np.testing.assert_array_equal(result.result.values, expected, strict=True)
 
 
 @pytest.mark.parametrize("block_frames", [1, 2, 3])
-@pytest.mark.parametrize("wrap", [tuple, Extremes._make, list, lambda pair: {"both": tuple(pair)}])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        tuple,
+        Extremes._make,
+        list,
+        lambda pair: [a.tolist() for a in pair],
+        lambda pair: {"both": tuple(pair)},
+    ],
+)
 def test_two_measures_are_never_taken_for_two_frames(tmp_path, wrap, block_frames):
     def extremes(block):
         return wrap([block.min(axis=(1, 2)), block.max(axis=(1, 2))])
@@ -107,3 +118,8 @@ def test_other_jobs_gather_small_chunks_too(tmp_path, job, options):
     )
     assert ours.equals(of_an_array)
     assert sum(path.is_file() for path in (tmp_path / "a").rglob("*")) < 60
+
+
+def test_parts_of_different_shapes_get_a_sentence(tmp_path):
+    with pytest.raises(gpuflow.InputError, match="different shapes"):
+        gpuflow.reduce_frames(FRAMES, tmp_path, lambda f: (f.sum(axis=0), len(f)), **RUN)

@@ -181,7 +181,7 @@ def test_unchanged_work_is_reused_for_two_calls_and_says_so(job, capsys):
     job(logged, "in.zarr")
     assert Path("calls").read_text() == ".."
     said = capsys.readouterr().err
-    assert "Tried again on frames 16 to 17 and frames 30 to 31" in said
+    assert "Tried again on frames 4 to 5 and frames 30 to 31" in said
     assert "was reused" in said
 
 
@@ -218,6 +218,40 @@ def test_another_machine_may_round_otherwise_but_no_more(monkeypatch):
     os.environ["GAIN"] = "2.001"
     with pytest.raises(gpuflow.ResultConflictError):
         mapped(scaled)
+
+
+def test_one_masked_pixel_of_a_large_frame_shows_on_another_machine(monkeypatch):
+    frames, mask = random_frames((2, 1024, 1024)) + 1000, np.ones((1024, 1024), "f4")
+    np.save("mask.npy", mask)
+    masked = partial(mapped, lambda f: f * np.load("mask.npy"), frames)
+    masked()
+    monkeypatch.setattr(sketches, "socket", SimpleNamespace(gethostname=lambda: "elsewhere"))
+    mask[500, 77] = 0
+    np.save("mask.npy", mask)
+    with pytest.raises(gpuflow.ResultConflictError):
+        masked()
+
+
+def test_a_change_shows_where_only_one_block_holds_anything():
+    function, change = environment()
+    frames = np.zeros_like(FRAMES)
+    frames[11] = 1
+    mapped(function, frames)
+    change()
+    with pytest.raises(gpuflow.ResultConflictError, match="frames 10 to 11"):
+        mapped(function, frames)
+
+
+def test_a_released_map_is_repaired_without_losing_a_good_chunk(monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr("gpuflow.jobs.frames.mapping._SMALL_CHUNK_BYTES", 0)
+        opened = mapped(np.sqrt)
+    monkeypatch.setattr("gpuflow.jobs.frames.mapping._SMALL_CHUNK_BYTES", 1000)
+    before = files_under("out/result")
+    Path("out/result/c/7/0/0").unlink()
+    mapped(np.sqrt)
+    assert len(files_under("out/result").items() - before.items()) == 2
+    np.testing.assert_array_equal(opened.result, np.sqrt(FRAMES))
 
 
 def test_the_check_runs_on_the_workers_and_writes_nothing(threaded_cluster):
@@ -260,10 +294,11 @@ def test_a_released_reduction_is_reused_with_a_warning_unless_it_may_have_wrappe
     with pytest.warns(gpuflow.GpuflowWarning, match="keeps no record"):
         summed(np.sqrt)
 
-    narrow = partial(gpuflow.reduce_frames, FRAMES, "out", lambda f: f[0], **RUN)
+    narrow = partial(gpuflow.reduce_frames, FRAMES, "out", lambda f: f[0] * 999, **RUN)
     with monkeypatch.context() as released:
         for module in ("code", "functions"):
             released.setattr(f"gpuflow.jobs.frames.{module}.wide", lambda dtype: dtype)
+        released.setattr("gpuflow.jobs.frames.code._has_wrapped", lambda *_: False)
         narrow(overwrite=True)
     as_version_one_left_it()
     with pytest.raises(gpuflow.ResultConflictError, match="added up in uint16"):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.lazy_files import files_behind, is_instance
+from gpuflow.io.opened_files import files_read
 from gpuflow.io.paths import absolute, filesystem, is_local
 from gpuflow.io.readers.binary import BinarySource, Block
 from gpuflow.io.readers.labels import Coordinate, labelled
@@ -65,8 +66,11 @@ class ArraySource(StoredSource):
         """Adds a hash of the values, whatever their order in memory or their chunks."""
         if self._digest is None:
             digest = hashlib.sha256()
-            for batch in self._batches():
-                digest.update(batch)
+            watching: AbstractContextManager[list[str]] = nullcontext([])
+            with watching if isinstance(self._array, np.ndarray) else files_read() as files:
+                for batch in self._batches():
+                    digest.update(batch)
+            self._files += files
             self._digest = digest.hexdigest()
         return super().fingerprint() | {"sha256": self._digest}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow.io.opened_files import files_read
 from gpuflow.io.source import Source, Stamp
 from gpuflow.jobs.frames.code import RESERVED_NAMES, Code, Entry
 from gpuflow.jobs.frames.spot_check import Recorder
@@ -16,8 +17,8 @@ from gpukernels.device.arrays import Array
 # What a function allocates cannot be known. This covers a few float64 copies of its input.
 _WORKING_BYTES_PER_SAMPLE = 32
 COPIES_WHILE_WRITING = 4
-#: In the trial's piece. Without it, a run of version 0.1 goes on with a chunk for each block.
-GATHERS = "_gathers"
+#: In the trial's piece: those that the function read.
+FILES = "_files"
 # Small blocks are read many at a time, since handing each between threads costs more than it.
 _BATCH_BYTES, _MOST_BLOCKS_PER_BATCH, _FEWEST_BATCHES = 4 << 20, 64, 48
 
@@ -59,9 +60,11 @@ class TrialJob(MapJob):
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
 
         def try_out(steps: range, nothing: None) -> None:
-            entries = self._code.entries(self._code.apply(self.source.fetch(self._region), context))
+            block = self.source.fetch(self._region)
+            with files_read() as files:
+                entries = self._code.entries(self._code.apply(block, context))
             empties = {name: np.empty((0, *e.shape), e.dtype) for name, e in entries.items()}
-            context.result.pieces.save("entries", {**empties, GATHERS: np.array(True)})
+            context.result.pieces.save("entries", {**empties, FILES: np.array(files, str)})
 
         return try_out
 

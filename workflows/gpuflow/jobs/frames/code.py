@@ -61,9 +61,12 @@ class Code:
                 "array.filled(value)."
             )
         if self.combine is None:
-            arrays = {n: a if is_device_array(a) else np.asarray(a) for n, a in named.items()}
+            arrays = {
+                n: a if is_device_array(a) else _as_array(self.label, n, a)
+                for n, a in named.items()
+            }
         else:  # Copied, since a view of the block would be overwritten by the next.
-            arrays = {name: np.array(to_host(array)) for name, array in named.items()}
+            arrays = {n: np.array(_as_array(self.label, n, a)) for n, a in named.items()}
             for name in filter(self.adds, arrays):
                 arrays[name] = arrays[name].astype(wide(arrays[name].dtype), copy=False)
         for name, array in arrays.items():
@@ -106,8 +109,7 @@ class Code:
             total = np.asarray(np.add(earlier, later))
         else:  # A change in place would be counted again by a retry.
             total = np.asarray(combine(*(np.broadcast_to(a, a.shape) for a in (earlier, later))))
-        may_add = self.adds(name) or not isinstance(combine, np.ufunc)
-        if may_add and _has_wrapped(earlier, later, total):
+        if _has_wrapped(earlier, later, total, None if self.adds(name) else combine):
             raise InputError(
                 f"The sum of {name} overflows {total.dtype}; have {self.label} return a wider "
                 "dtype, such as int64 or float64."
@@ -149,13 +151,32 @@ def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def _is_a_square_list(outcome: object, length: int) -> bool:
     if not isinstance(outcome, list) or len(outcome) != length:
         return False
-    return all(getattr(each, "shape", ())[:1] == (length,) for each in outcome)
+    shapes = ((len(e),) if isinstance(e, list) else getattr(e, "shape", ()) for e in outcome)
+    return all(shape[:1] == (length,) for shape in shapes)
 
 
-def _has_wrapped(earlier: NDArray[Any], later: NDArray[Any], total: NDArray[Any]) -> bool:
+def _has_wrapped(
+    earlier: NDArray[Any], later: NDArray[Any], total: NDArray[Any], combine: Combine | None
+) -> bool:
+    """With a `combine` of the user's own: whether it would give the true sum of wider numbers."""
     if total.dtype.kind not in "iu" or (total.dtype, total.shape) != (earlier.dtype, earlier.shape):
         return False
     # A sum that has not wrapped is below its first term just where the second is negative.
-    return bool(np.any((total < earlier) != (later < 0))) and np.array_equal(
-        total, np.add(earlier, later)
-    )
+    suspect = (total < earlier) != (later < 0)
+    if combine is None or not suspect.any():
+        return bool(suspect.any())
+    suspect = suspect & (total == np.add(earlier, later))
+    if not suspect.any() or wide(total.dtype) == total.dtype:
+        return False
+    pair = [side.astype(wide(total.dtype)) for side in (earlier, later)]
+    return bool(np.any(suspect & (np.add(*pair) == combine(*pair))))
+
+
+def _as_array(label: str, name: str, outcome: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(to_host(outcome))
+    except ValueError as error:
+        raise InputError(
+            f"{label} gave parts of different shapes for {name}; return one array, or a dict of "
+            "arrays by name."
+        ) from error

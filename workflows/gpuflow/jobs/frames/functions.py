@@ -10,7 +10,7 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import Source
-from gpuflow.jobs.frames.blocks import GATHERS, TrialJob
+from gpuflow.jobs.frames.blocks import FILES, TrialJob
 from gpuflow.jobs.frames.code import Code, Combine, Entry, Function, wide
 from gpuflow.jobs.frames.mapping import MapFramesJob
 from gpuflow.jobs.frames.reduction import ReduceFramesJob
@@ -44,7 +44,7 @@ def map_frames(
     Notes
     -----
     A result is refused as stale if the function's code, or a value that it refers to, changes,
-    or if it now gives other values for two blocks that are tried again.
+    or if it now gives other values for a few blocks that are tried again.
     """
     return run(CustomWorkflow(open_frames(source), function, None, block_frames), out, **options)
 
@@ -130,7 +130,8 @@ class CustomWorkflow(Workflow):
     def conduct(self, stages: Stages) -> None:
         """Try the function, then run it on all blocks."""
         found = stages.scratch(TrialJob(self.source, self._code)).pieces.load("entries")
-        gathers = found.pop(GATHERS, None) is not None
+        gathers = FILES in found  # A run of version 0.1 goes on with a chunk for each block.
+        self.other_files = [*self.other_files, *map(str, found.pop(FILES, ()))]
         entries = {name: Entry(empty.shape[1:], empty.dtype) for name, empty in found.items()}
         for name in filter(self._code.adds, entries):  # The trial may be one of version 0.1.
             entries[name] = Entry(entries[name].shape, wide(entries[name].dtype))

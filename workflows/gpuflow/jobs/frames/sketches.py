@@ -17,9 +17,9 @@ from gpukernels.device.arrays import Array, to_host
 Sketch: TypeAlias = dict[str, dict[str, Any]]
 
 _SEGMENTS = 16
-# Of a segment's sum of magnitudes: what another processor or thread count can do to float32.
+# Of a segment's norm: what another processor or thread count can do to float32.
 _ROUNDING = 1e-5
-_TIMES_THE_SCATTER = 20
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -53,10 +53,15 @@ def are_equal(recorded: Sketch, now: Sketch, *, but_for_rounding: bool) -> bool:
         or (
             but_for_rounding
             and entry["kind"].startswith(("float", "complex"))
-            and _are_within(recorded[name], entry, 0)
+            and _are_close(recorded[name], entry)
         )
         for name, entry in now.items()
     )
+
+
+def is_blank(found: Sketch) -> bool:
+    """Whether all its values are zero or NaN, so that a changed factor would not show."""
+    return not any(np.array(entry["figures"], float)[0].any() for entry in found.values())
 
 
 def is_within_scatter(recorded: Sketch, repeats: Sequence[Sketch]) -> bool:
@@ -64,27 +69,38 @@ def is_within_scatter(recorded: Sketch, repeats: Sequence[Sketch]) -> bool:
     if not all(_are_alike(recorded, each) for each in repeats):
         return False
     for name, entry in repeats[0].items():
-        checksums = {each[name]["checksum"] for each in repeats}
-        if len(checksums) == 1:
+        if len({each[name]["checksum"] for each in repeats}) == 1:
             if not are_equal({name: recorded[name]}, {name: entry}, but_for_rounding=True):
                 return False
             continue
-        figures = np.array([each[name]["figures"] for each in repeats], float)
-        scatter = np.ptp(figures, axis=0).max()
-        if not _are_within(recorded[name], entry, _TIMES_THE_SCATTER * scatter):
+        sums = np.array([each[name]["figures"] for each in repeats], float)[:, 1:3]
+        distance = np.array(recorded[name]["figures"], float)[1:3] - sums.mean(axis=0)
+        # Few figures, or a scatter that sits in few of them, need a wide margin.
+        variances = sums.var(axis=0, ddof=1)
+        n_figures = variances.sum() ** 2 / max((variances**2).sum(), np.finfo(float).tiny)
+        margin = 2 + 12 / max(1, n_figures) ** 0.5
+        if not (distance**2).sum() <= margin**2 * variances.sum():
             return False
     return True
 
 
 def _figures(flat: NDArray[Any]) -> NDArray[np.float64]:
-    """For each segment: its sum of magnitudes, its sum, its first value and its gaps."""
+    """For each segment: its norm, two sums with scrambled signs, and its gaps.
+
+    Rounding moves such a sum by a tiny part of the norm, so that one changed pixel still shows.
+    """
+    segments = np.array_split(flat, min(_SEGMENTS, flat.size)) if flat.size else []
+    hashed = np.arange(1, 1 + len(segments[0]) if segments else 0, dtype=np.uint64) * _GOLDEN
+    hashed = (hashed ^ (hashed >> np.uint64(29))) * _GOLDEN
+    signs = [1.0 - 2 * ((hashed >> np.uint64(bit)) & np.uint64(1)) for bit in (63, 47)]
     rows = []
     with np.errstate(all="ignore"):
-        for segment in np.array_split(flat, min(_SEGMENTS, flat.size)) if flat.size else ():
+        for segment in segments:
             values = segment.astype(np.float64)
             is_gap = ~np.isfinite(values)
             values[is_gap] = 0
-            rows.append([np.abs(values).sum(), values.sum(), values[0], is_gap.sum()])
+            sums = [np.einsum("i,i", values, each[: len(values)]) for each in (values, *signs)]
+            rows.append([np.sqrt(sums[0]), *sums[1:], is_gap.sum()])
     return np.array(rows, float).reshape(-1, 4).T
 
 
@@ -92,8 +108,8 @@ def _are_alike(one: Sketch, other: Sketch) -> bool:
     return {n: e["kind"] for n, e in one.items()} == {n: e["kind"] for n, e in other.items()}
 
 
-def _are_within(recorded: Mapping[str, Any], now: Mapping[str, Any], scatter: float) -> bool:
+def _are_close(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     then, figures = (np.array(each["figures"], float) for each in (recorded, now))
     with np.errstate(all="ignore"):
-        allowed = np.vstack([np.tile(_ROUNDING * then[0], (3, 1)), 0 * then[3]]) + scatter
+        allowed = np.vstack([np.tile(_ROUNDING * then[0], (3, 1)), 0 * then[3]])
         return bool(np.all((then == figures) | (np.abs(then - figures) <= allowed)))

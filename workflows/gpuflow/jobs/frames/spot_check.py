@@ -1,11 +1,12 @@
-"""Try a function again on two blocks before its earlier work is reused.
+"""Try a function again on two or three blocks before its earlier work is reused.
 
 Reading its code cannot find every change: it may open a file, or look at the environment.
 """
 
 import json
+import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,6 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import DamagedDataError, GpuflowWarning, ResultConflictError
 from gpuflow.io.paths import filesystem
-from gpuflow.io.readers.memory import ArraySource
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Source
 from gpuflow.jobs.frames import sketches
@@ -28,8 +28,11 @@ from gpukernels._arithmetic import ceil_div
 #: JSON data: the ``sketch`` of a block, and the ``place`` where it was made.
 Record: TypeAlias = dict[str, Any]
 Verdict: TypeAlias = Literal["same", "random", "other"]
+_Block: TypeAlias = Callable[[], NDArray[Any]]
 
-_REPEATS_OF_A_RANDOM_FUNCTION = 6
+# A function that disagrees may be random. A slow one gets the fewest further calls.
+_FEWEST_REPEATS, _MOST_REPEATS, _SECONDS_FOR_REPEATS = 4, 12, 5
+_MANY_BLOCKS = 24
 
 
 class Recorder:
@@ -40,10 +43,15 @@ class Recorder:
         # However far a run gets, one of these lies in the second half of what it has done.
         powers = (1 << power for power in range(n_steps.bit_length()))
         self._steps = {0, *powers, n_steps // 2, n_steps - 1}
+        self._has_seen_signal = False
 
     def see(self, step: int, outcome: Arrays, context: Context) -> None:
-        """Keep a record of the block, if it is one of those."""
-        if step in self._steps:
+        """Keep a record of the block, if it is one of those or the first that is not blank."""
+        is_first_signal = not self._has_seen_signal and any(
+            isinstance(values, np.ndarray) and values.any() for values in outcome.values()
+        )
+        self._has_seen_signal |= is_first_signal
+        if step in self._steps or is_first_signal:
             record = {
                 "place": sketches.place(context.backend),
                 "sketch": _sketch(self._code, outcome),
@@ -62,16 +70,20 @@ class FunctionCheck:
     code: Code
 
     def evidence(self, result: ResultStore) -> dict[str, Record]:
-        """The last block that has a record, and the one nearest to the middle of the work."""
+        """The first and the last block that is not blank and, in a long job, one between."""
         system, folder = filesystem(_folder(result))
         records = {}
         for file in system.ls(folder, detail=False) if system.exists(folder) else ():
             with suppress(ValueError):  # A run was killed while it wrote this.
                 step = int(file.rpartition("/")[2].removesuffix(".json"))
                 records[step] = json.loads(system.cat_file(file))
-        last = max(records, default=0)
-        middle = min(records, key=lambda step: abs(step - last / 2 - 0.25), default=0)
-        return {str(step): records[step] for step in sorted({middle, last} & records.keys())}
+        telling = [step for step in records if not sketches.is_blank(records[step]["sketch"])]
+        if not (steps := sorted(telling or records)):
+            return {}
+        chosen = {steps[0], steps[-1] if len(steps) > 1 else max(records)}
+        if steps[-1] >= _MANY_BLOCKS:
+            chosen.add(min(steps, key=lambda step: abs(2 * step - steps[0] - steps[-1])))
+        return {str(step): records[step] for step in sorted(chosen)}
 
     def confirm(self, result: ResultStore, on_a_worker: OnAWorker) -> str:
         """Compare what the function gives now with the evidence."""
@@ -80,7 +92,8 @@ class FunctionCheck:
         if not records:
             if not self.source.shape[0]:
                 return f"There is no frame to try {label} on."
-            self._require_wide_sums(result, attributes)
+            if attributes["complete"]:
+                self._require_no_overflow(result, on_a_worker)
             warnings.warn(
                 f"{result.location} keeps no record of what {label} gave, so a change in a file "
                 "that it reads cannot be noticed; use overwrite if there may be one.",
@@ -89,14 +102,8 @@ class FunctionCheck:
             )
             return f"{label} was not tried again."
         frames = [self._frames(int(step)) for step in records]
-        blocks: list[Callable[[], NDArray[Any]]] = [
-            partial(self.source.fetch, (cut,)) for cut in frames
-        ]
-        is_private = isinstance(self.source, ArraySource)
-        if is_private:
-            blocks = [partial(np.array, block()) for block in blocks]
-        trial = partial(_judge, self.code, list(zip(blocks, records.values(), strict=True)))
-        verdicts = on_a_worker(trial, None if is_private else self.source)
+        trials = list(zip(self._blocks(frames), records.values(), strict=True))
+        verdicts = on_a_worker(partial(_judge, self.code, trials), self._shared)
         names = [_named(cut) for cut in frames]
         if "other" in verdicts:
             raise ResultConflictError(
@@ -121,14 +128,32 @@ class FunctionCheck:
                     records[str(step)] = {"place": None, "sketch": sketches.sketch(outcome)}
         return records
 
-    def _require_wide_sums(self, result: ResultStore, attributes: Mapping[str, Any]) -> None:
-        """Version 0.1 added in the function's own dtype."""
-        for name in filter(self.code.adds, result.own_arrays() if attributes["complete"] else ()):
-            if wide(dtype := result.array(name).dtype) != dtype:
+    def _require_no_overflow(self, result: ResultStore, on_a_worker: OnAWorker) -> None:
+        """Version 0.1 added in the function's own dtype. Some blocks tell how large sums get."""
+        dtypes = {name: result.array(name).dtype for name in result.own_arrays()}
+        narrow = [
+            n for n, d in dtypes.items() if self.code.adds(n) and d.kind in "iu" and wide(d) != d
+        ]
+        if not narrow:
+            return
+        n_steps = ceil_div(self.source.shape[0], self.code.block_frames)
+        blocks = self._blocks([self._frames(step) for step in {0, n_steps // 2, n_steps - 1}])
+        largest = on_a_worker(partial(_largest, self.code, blocks), self._shared)
+        for name in narrow:
+            if 4 * n_steps * largest[name] > np.iinfo(dtypes[name]).max:
                 raise ResultConflictError(
-                    f"{name} in {result.location} was added up in {dtype}, which may have "
+                    f"{name} in {result.location} was added up in {dtypes[name]}, which may have "
                     "overflowed; use --overwrite to add it again."
                 )
+
+    @property
+    def _shared(self) -> Source | None:
+        """The source, if workers can read it themselves."""
+        return self.source if any(self.source.frame_stamps(0)) else None
+
+    def _blocks(self, frames: list[slice]) -> list[_Block]:
+        blocks: list[_Block] = [partial(self.source.fetch, (cut,)) for cut in frames]
+        return blocks if self._shared else [partial(np.array, block()) for block in blocks]
 
 
 def _folder(result: ResultStore) -> str:
@@ -152,23 +177,31 @@ def _sketch(code: Code, outcome: Arrays) -> sketches.Sketch:
     return sketches.sketch(arrays)
 
 
-def _judge(
-    code: Code, trials: list[tuple[Callable[[], NDArray[Any]], Record]], setting: Setting
-) -> list[Verdict]:
+def _judge(code: Code, trials: list[tuple[_Block, Record]], setting: Setting) -> list[Verdict]:
     verdicts: list[Verdict] = []
     for block, record in trials:
         recorded, is_elsewhere = (
             record["sketch"],
             record["place"] != sketches.place(setting.backend),
         )
-        repeats = [_sketch(code, code.apply(block(), setting))]
-        if sketches.are_equal(recorded, repeats[0], but_for_rounding=is_elsewhere):
-            verdicts.append("same")
-            continue
-        repeats.append(_sketch(code, code.apply(block(), setting)))
-        if sketches.are_equal(*repeats, but_for_rounding=False):
-            return [*verdicts, "other"]
-        while len(repeats) < _REPEATS_OF_A_RANDOM_FUNCTION:
+        repeats: list[sketches.Sketch] = []
+        deadline = time.monotonic() + _SECONDS_FOR_REPEATS
+        while len(repeats) < (_MOST_REPEATS if time.monotonic() < deadline else _FEWEST_REPEATS):
             repeats.append(_sketch(code, code.apply(block(), setting)))
-        verdicts.append("random" if sketches.is_within_scatter(recorded, repeats) else "other")
+            if sketches.are_equal(recorded, repeats[-1], but_for_rounding=is_elsewhere):
+                verdicts.append("same")
+                break
+        else:
+            is_random = any(each != repeats[0] for each in repeats)
+            if not (is_random and sketches.is_within_scatter(recorded, repeats)):
+                return [*verdicts, "other"]
+            verdicts.append("random")
     return verdicts
+
+
+def _largest(code: Code, blocks: list[_Block], setting: Setting) -> dict[str, float]:
+    outcomes = [code.apply(block(), setting) for block in blocks]
+    return {
+        name: max(float(np.abs(each[name].astype(float)).max(initial=0)) for each in outcomes)
+        for name in filter(code.adds, outcomes[0])
+    }

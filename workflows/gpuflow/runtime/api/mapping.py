@@ -79,8 +79,9 @@ class FrameMap(FrameJob, MapJob):
     def units_behind(self, output: Output, chunk: Region) -> Share:
         """The bands over the chunk's pixels, for the steps over its frames."""
         parts, steps = super().units_behind(output, chunk)
-        is_per_frame = output.shape[:1] == self.source.shape[:1]
-        return Share(parts, self.steps_over(chunk[0]) if is_per_frame else steps)
+        if output.shape[:1] == self.source.shape[:1]:
+            return Share(parts, self.steps_over(chunk[0]))
+        return Share(parts, matching_chunk(output, chunk, steps))
 
 
 @dataclass

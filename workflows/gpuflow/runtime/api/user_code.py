@@ -17,10 +17,11 @@ import numpy as np
 from dask.tokenize import TokenizationError, tokenize
 
 from gpuflow.errors import InputError
-from gpuflow.io.lazy_files import files_behind, is_instance, names_used_by
+from gpuflow.io.lazy_files import files_behind, is_instance
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_ARRAY_FILES = (".h5", ".hdf5", ".nc", ".npy", ".npz", ".nxs", ".tif", ".tiff")
 
 
 def code_digest(value: object) -> str:
@@ -72,25 +73,22 @@ def _is_plain_array(value: Any) -> bool:
 
 
 def files_used_by(value: object) -> list[str]:
-    """The files behind the lazy arrays of the user's code, and those that it names itself."""
+    """The files behind the lazy arrays of the user's code, and the files of arrays that it names.
+
+    Watching it run misses those that a C library opens, and those that it has cached.
+    """
     waiting, seen, inputs = [value], set(), list[object]()
     for each in waiting:  # It grows by the parts of each.
         if id(each) in seen:
             continue
         seen.add(id(each))
-        if isinstance(each, FunctionType) and is_users(each.__module__):
-            inputs += filter(_is_path, names_used_by(each))
-        elif isinstance(each, partial):
-            inputs += filter(_is_path, (*each.args, *each.keywords.values()))
+        if isinstance(each, str | os.PathLike):
+            inputs += [each] if str(each).lower().endswith(_ARRAY_FILES) else []
         elif is_instance(each, "xarray", "Dataset") or _is_array(each):
             inputs.append(each)
-            continue
-        waiting += parts_of(each, _referred_to) or ()
+        else:
+            waiting += parts_of(each, _referred_to) or ()
     return files_behind(*inputs)
-
-
-def _is_path(value: object) -> bool:
-    return isinstance(value, str | os.PathLike)
 
 
 def _is_array(value: object) -> bool:

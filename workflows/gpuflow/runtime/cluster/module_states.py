@@ -2,6 +2,8 @@
 
 import dis
 import hashlib
+import os
+import re
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -12,6 +14,15 @@ from gpuflow.errors import InputError
 from gpuflow.runtime.api.user_code import describe_leaf, is_library, is_users, parts_of
 
 _PLAIN = bool | int | float | complex | str | bytes | None
+#: What the import system keeps in a module.
+BOOKKEEPING = {
+    *("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__"),
+    *("__annotations__", "__doc__", "__warningregistry__"),
+}
+# These describe the machine or the process that has them.
+_OF_THE_HOST = re.compile(
+    r"(SLURM|PBS|CUDA|DASK|OMP|LD)_.*|.*(TMP|SCRATCH).*|HOME|HOSTNAME|PATH|PWD"
+)
 # These keep state for their own process, and are never copied, even from a developer's checkout.
 _MACHINERY = {"cupy", "cupyx", "dask", "distributed", "numba", "numpy", "pynvml", "xarray", "zarr"}
 
@@ -20,6 +31,11 @@ class ModuleStates:
     """Takes note of objects, and then covers every module of the user's that they lead to.
 
     A module is covered whole, since reading code cannot tell which of its values will be used.
+
+    Attributes
+    ----------
+    cached
+        The functions under `functools.cache` in those modules.
     """
 
     def __init__(self) -> None:
@@ -27,6 +43,8 @@ class ModuleStates:
         self._libraries: set[str] = set()
         self._names_in_code: set[str] = set()
         self._imports: set[str] = set()
+        self._words: set[str] = set()
+        self.cached: list[Any] = []
         self._digests: dict[str, str] = {}
 
     def note(self, value: Any) -> None:
@@ -34,6 +52,7 @@ class ModuleStates:
         if isinstance(value, CodeType):
             self._names_in_code.update(value.co_names)
             self._imports.update(_imports_in(value))
+            self._words.update(word for word in value.co_consts if isinstance(word, str))
             return
         name = None
         if isinstance(value, ModuleType):
@@ -57,7 +76,7 @@ class ModuleStates:
             for name in waiting:
                 digest = hashlib.sha256()
                 for key, value in sorted(vars(sys.modules[name]).items()):
-                    if not key.startswith("__"):
+                    if key not in BOOKKEEPING:
                         for text in (key, *self._describe(value, ())):
                             digest.update(f"{text}\0".encode(errors="backslashreplace"))
                 self._digests[name] = digest.hexdigest()
@@ -75,6 +94,17 @@ class ModuleStates:
         found |= {name.rsplit(".", up)[0] for name in found for up in range(name.count(".") + 1)}
         return set(filter(_has_users_source, found))
 
+    @property
+    def has_users_code(self) -> bool:
+        """Whether any was seen."""
+        return bool(self._users or self._names_in_code)
+
+    def environment(self) -> dict[str, str]:
+        """The variables of this process that the code names, if it looks at any."""
+        looks = self._names_in_code & {"environ", "getenv"}
+        named = self._words.intersection(os.environ) if looks else ()
+        return {name: os.environ[name] for name in named if not _OF_THE_HOST.fullmatch(name)}
+
     def library_settings(self) -> dict[tuple[str, str], str]:
         """The numbers and words of installed modules that the code refers to."""
         return {
@@ -88,12 +118,16 @@ class ModuleStates:
 
     def _describe(self, value: Any, within: tuple[object, ...]) -> Iterator[str]:
         if isinstance(value, _PLAIN):
+            if isinstance(value, str) and value.isidentifier():
+                self._words.add(value)
             yield repr(value)
             return
         value = getattr(value, "py_func", value) if callable(value) else value  # Numba's wrapper
         if any(value is other for other in within):
             return
         self.note(value)
+        if is_cached(value):
+            self.cached.append(value)
         within = (*within, value)
         if isinstance(value, ModuleType):
             yield value.__name__

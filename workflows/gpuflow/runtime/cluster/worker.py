@@ -17,7 +17,7 @@ from gpuflow.errors import GpuflowError
 from gpuflow.runtime.api.equipment import Statement
 from gpuflow.runtime.cluster import dashboard, dask_internals
 from gpuflow.runtime.cluster.fitness import Requirements
-from gpuflow.runtime.cluster.shipping import Shipment, UndeliverableError, imports_giving
+from gpuflow.runtime.cluster.shipping import Shipment, UndeliverableError
 from gpuflow.runtime.cluster.termination import Termination
 from gpuflow.runtime.execution.tasks import Assignment, StoppedError, Tasks
 from gpukernels.device import GpuUnavailableError
@@ -58,7 +58,7 @@ class RunPlugin(WorkerPlugin):
         self._busy = threading.Lock()
         worker.log_event(self.name, ("joined", worker.address, os.getpid()))
         try:
-            (assignment, self._requirements), self._modules = self._shipment.unpack()
+            assignment, self._requirements = self._shipment.unpack()
         except UndeliverableError as error:
             await self._offer(str(error))
             return
@@ -90,7 +90,7 @@ class RunPlugin(WorkerPlugin):
     def call(self, method: str, *arguments: Any) -> Any:
         """Run one task."""
         try:
-            with self._busy, imports_giving(self._modules):
+            with self._busy, self._shipment.surroundings():
                 self._is_cancelled = dask_internals.cancellation_check(self._worker)
                 return getattr(self.tasks, method)(*arguments)
         except StoppedError:

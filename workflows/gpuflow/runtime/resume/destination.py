@@ -40,10 +40,8 @@ class Destination:
         self.out = ResultStore(out)
         if is_local(self.out.location) and "::" in self.out.location:
             raise InputError(f"Zarr takes {self.out.location} for a URL; choose a path without ::.")
-        sources = _sources(workflow).values()
-        paths = [path for source in sources for path in source.local_paths()]
-        _spare([*(source.location for source in sources), *paths], self.out)
-        self._files = [*paths, *workflow.other_files, *other_files]
+        self._other_files = other_files
+        _spare([source.location for source in _sources(workflow).values()], self.out)
 
         present = replacing.ours_or_nothing(self.out)
         self._successor = replacing.place_for_successor(self.out, self._is_this_work)
@@ -56,9 +54,15 @@ class Destination:
         self.finished = earlier if earlier and earlier["complete"] else None
         self.resumes = earlier is not None and not earlier["complete"]
         if earlier is None or builds_beside:  # What these hold will go.
+            files = self._files()
             for store in (self.out, self._successor):
-                _spare(self._files, store)
+                _spare(files, store)
                 replacing.require_replaceable(store)
+
+    def _files(self) -> list[str]:
+        """The local inputs. Reading a lazy array or running a function can bring more to light."""
+        paths = [path for each in _sources(self._workflow).values() for path in each.local_paths()]
+        return [*paths, *self._workflow.other_files, *self._other_files]
 
     def _is_this_work(self, attributes: Mapping[str, Any]) -> bool:
         return "workflow" in attributes and self._difference(attributes) is None
@@ -122,10 +126,13 @@ class Destination:
                 f"{' or '.join(changed)} changed while it was read; "
                 "use --overwrite to start afresh."
             )
+        files = self._files()
+        if self.store is not self.out:
+            _spare(files, self.out)
         known = {
             "run": uuid.uuid4().hex,
             "input_samples": now["input_samples"],
-            "made_from": made_from(self.out.location, self._files),
+            "made_from": made_from(self.out.location, files),
             **({} if self.store is self.out else {replacing.REPLACES: True}),
         }
         self.store.finish(as_json({**provenance, **known}))

@@ -1,7 +1,7 @@
 """Work out which units to run again when what a stage has stored is lost or damaged."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from gpuflow.io.damage import Damage
@@ -16,6 +16,8 @@ _MOST_PARTIAL_REPAIRS = 3
 class Repair:
     """What is due for one stage. If a repair of some units does not help, all are run.
 
+    `kept` has the chunks of its arrays if they are a finished result's, whose pieces are gone.
+
     Attributes
     ----------
     shares
@@ -24,8 +26,8 @@ class Repair:
         The arrays to lay out again first.
     """
 
-    def __init__(self, job: Job, *, has_pieces: bool) -> None:
-        self._job, self._has_pieces = job, has_pieces
+    def __init__(self, job: Job, kept: Mapping[str, Sequence[int]] | None) -> None:
+        self._job, self._kept = job, kept
         units = job.units()
         self._everything = Share(range(units.groups[-1].stop), range(units.n_steps))
         self._seen: set[object] = set()
@@ -46,7 +48,7 @@ class Repair:
         self._is_exhausted = bool(
             found & self._seen
             or self._attempts > _MOST_PARTIAL_REPAIRS
-            or (lost_piece is not None and not self._has_pieces)
+            or (lost_piece is not None and self._kept is not None)
             or any(output.values is None for output in self.outputs)
         )
         self._seen |= found
@@ -54,7 +56,7 @@ class Repair:
             self.shares = [self._everything]
             return True
         shares = [
-            job.units_behind(outputs[each.array], _region(outputs[each.array], each.place))
+            job.units_behind(outputs[each.array], self._region(outputs[each.array], each.place))
             for each in damage
             if each.array not in whole and each.place is not None
         ]
@@ -93,10 +95,16 @@ class Repair:
                 tasks.append(run)
         return tasks
 
-
-def _region(output: Output, place: Sequence[int]) -> tuple[slice, ...]:
-    sides = zip(place, output.chunks, output.shape, strict=True)
-    return tuple(slice(at * size, min((at + 1) * size, length)) for at, size, length in sides)
+    def _region(self, output: Output, place: Sequence[int]) -> tuple[slice, ...]:
+        """The job's chunk that holds a stored one."""
+        stored = output.chunks if self._kept is None else self._kept[output.name]
+        region = []
+        for at, theirs, ours, length in zip(
+            place, stored, output.chunks, output.shape, strict=True
+        ):
+            start = at * theirs // ours * ours
+            region.append(slice(start, min(start + ours, length)))
+        return tuple(region)
 
 
 def _between(runs: Iterable[range], whole: range) -> Iterator[range]:

@@ -114,6 +114,7 @@ def succeed(out: ResultStore, successor: ResultStore) -> None:
         for name in sorted(_names_in(successor.location).intersection(new)):
             _delete(out, [name])
             if is_local(out.location):
+                _share_like(Path(source, name), Path(target))
                 shutil.move(f"{source}/{name}", f"{target}/{name}")
             else:  # An object store can only copy.
                 keys = system.find(f"{source}/{name}")
@@ -125,6 +126,17 @@ def succeed(out: ResultStore, successor: ResultStore) -> None:
 def remove_progress(store: ResultStore) -> None:
     """Delete the checkpoints and the stages in between."""
     _delete(store, ["_progress"])
+
+
+def _share_like(array: Path, folder: Path) -> None:
+    """A group that could read or write the old arrays, as it can the folder, keeps that."""
+    wanted, found = folder.stat(), array.stat()
+    rights = wanted.st_mode & stat.S_IRWXG
+    if rights and (rights & ~found.st_mode or wanted.st_gid != found.st_gid):
+        with suppress(OSError):
+            for path in (array, *array.rglob("*")):
+                os.chown(path, -1, wanted.st_gid)
+                path.chmod(path.stat().st_mode | rights & ~(stat.S_IXGRP if path.is_file() else 0))
 
 
 def _disown(store: ResultStore, arrays: Iterable[str]) -> None:

@@ -52,16 +52,24 @@ class Stage:
         self.store.add(self.outputs)
         self.ledger.open(worth_keeping=self._worth_keeping)
 
-    def fits_the_result(self) -> bool:
-        """Whether the arrays of a finished result are laid out as this stage would have them."""
+    def chunks_in_result(self) -> dict[str, tuple[int, ...]] | None:
+        """How a finished result has chunked this stage's arrays, if the stage can write to them.
+
+        An earlier release may have used smaller chunks.
+        """
         found = {**listed_in(self._result.location), **arrays_in(self._result.location)}
-        return not self._scratch and all(
-            output.name in found
-            and tuple(found[output.name]["shape"]) == tuple(output.shape)
-            and found[output.name]["chunk_grid"]["configuration"]["chunk_shape"]
-            == [max(1, size) for size in output.chunks]
-            for output in self.outputs
-        )
+        chunks = {}
+        for output in self.outputs:
+            if output.name not in found or tuple(found[output.name]["shape"]) != tuple(
+                output.shape
+            ):
+                return None
+            stored = tuple(found[output.name]["chunk_grid"]["configuration"]["chunk_shape"])
+            sides = zip(output.chunks, stored, output.shape, strict=True)
+            if any(ours % theirs and ours < length for ours, theirs, length in sides):
+                return None
+            chunks[output.name] = stored
+        return None if self._scratch else chunks
 
     def _claims(self) -> list[str]:
         """Files that say which stage last laid out an array of the result.
@@ -72,8 +80,17 @@ class Stage:
         names = [] if self._scratch else [o.name for o in self.outputs if o.values is None]
         return [f"{self._result.progress}/claims/{name}" for name in names]
 
+    def _is_laid_out(self) -> bool:
+        # A plan cannot tell which stages are scratch ones, so either place will do.
+        found = {**arrays_in(self.store.location), **arrays_in(self._result.location)}
+        return all(output.name in found for output in self.outputs)
+
     def _resumes(self) -> bool:
-        return self.ledger.exists() and all(
-            system.exists(path) and system.cat_file(path) == self.key.encode()
-            for system, path in map(filesystem, self._claims())
+        return (
+            self.ledger.exists()
+            and self._is_laid_out()
+            and all(
+                system.exists(path) and system.cat_file(path) == self.key.encode()
+                for system, path in map(filesystem, self._claims())
+            )
         )
