@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import gpuflow
+from gpuflow.cli.sources import description_rows
 from gpuflow.jobs._arguments import Commands, add_command
 
 _LONGEST_VALUE = 100
@@ -15,7 +16,7 @@ _LONGEST_VALUE = 100
 def add_commands(commands: Commands) -> None:
     """Add ``info``, ``plot`` and ``export``."""
     parser = add_command(commands, "info", _info)
-    parser.add_argument("result", metavar="RESULT")
+    parser.add_argument("result", metavar="PATH", help="a result, or frames in any format")
     parser.add_argument("--verify", action="store_true", help="read every chunk's checksum")
 
     parser = add_command(commands, "plot", _plot)
@@ -50,17 +51,20 @@ def add_commands(commands: Commands) -> None:
 
 
 def _info(arguments: argparse.Namespace) -> None:
-    """Describe a result: its arrays, and how it was made."""
+    """Describe a result and how it was made, or a source as the jobs will read it."""
     from gpuflow.io.result import ResultStore
 
     store = ResultStore(arguments.result)
-    attributes = store.require_attributes()
+    if (attributes := store.attributes()) is None:
+        _describe_source(arguments.result, verify=arguments.verify)
+        return
     if "workflow" not in attributes:
         raise gpuflow.InputError(f"{store.location} is half deleted; run its command again.")
     source = attributes["input"]
     rows = [
         ("Parameters", _pairs(attributes["parameters"])),
         ("Input", f"{source['location']} ({_by(source['shape'])} {source['dtype']})"),
+        *description_rows(attributes.get("description", {})),
     ]
     state = "unfinished; run its command again to resume it"
     if attributes["complete"]:
@@ -71,9 +75,33 @@ def _info(arguments: argparse.Namespace) -> None:
             rows.append(("" if index else "Arrays", f"{name} ({dims}) {array.dtype}"))
         rows += _summary(attributes["summary"])
         rows += _provenance(attributes)
-    print(f"{store.location}: {attributes['workflow']} result, {state}")
+    _print(f"{store.location}: {attributes['workflow']} result, {state}", rows)
+
+
+def _describe_source(path: str, *, verify: bool) -> None:
+    from gpuflow.io.readers.dispatch import open_stored
+    from gpuflow.io.readers.interpreting import channel_names, interpreted
+
+    stored = open_stored(path)
+    source = interpreted(stored)
+    for first in range(0, source.shape[0], source.chunks[0]) if verify else ():
+        source.fetch((slice(first, min(first + source.chunks[0], source.shape[0])),))
+    read_as = "" if source.dtype == stored.dtype else f", read as {source.dtype}"
+    n_frames, *frame = source.shape
+    rows = [("Frames", f"{n_frames:,} of {_by(frame)} {stored.dtype}{read_as}")]
+    if frame[2:] and not source.description.channels:
+        rows.append(("Colour", ", ".join(channel_names(source))))
+    rows.append(("Chunks", _by(list(source.chunks))))
+    rows += description_rows(stored.with_stored_marks().description.summary())
+    rows += [("Warning", warning) for warning in source.warnings]
+    _print(f"{source.location}: frames{', all of which can be read' if verify else ''}", rows)
+
+
+def _print(heading: str, rows: list[tuple[str, str]]) -> None:
+    print(heading)
     for label, text in rows:
-        print(f"  {label:<12}{text}")
+        # A file's own text must not steer the terminal.
+        print(f"  {label:<12}{''.join(c if c.isprintable() else repr(c)[1:-1] for c in text)}")
 
 
 def _summary(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

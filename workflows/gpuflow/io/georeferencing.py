@@ -14,12 +14,9 @@ import zarr
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
-from gpuflow.io.grids import GRID_MAPPING, Grid, load_rasterio
+from gpuflow.io.grids import Grid, load_rasterio
+from gpuflow.io.readers.labels import DEGREE_NAMES, GRID_MAPPING, SLACK
 from gpuflow.io.source import Source
-
-_DEGREE_NAMES = {"lon", "lat", "longitude", "latitude"}
-# Places that differ by less than this part of a pixel are the same.
-SLACK = 0.01
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ def labelled_header(array: xr.DataArray) -> Header:
     if x not in array.coords or y not in array.coords or min(array.shape[-2:]) < 2:
         return header
     in_degrees = any(
-        str(dim).lower() in _DEGREE_NAMES or str(array[dim].attrs.get("units")).startswith("degree")
+        str(dim).lower() in DEGREE_NAMES or str(array[dim].attrs.get("units")).startswith("degree")
         for dim in (x, y)
     )
     (left, dx), (top, dy) = _spacing(array[x]), _spacing(array[y])
@@ -169,4 +166,4 @@ def _utm_zone(longitude: float, latitude: float) -> str:
 def is_geotiff(given: object) -> bool:
     """Whether `given` is a path with a GeoTIFF's suffix."""
     is_path = isinstance(given, str | os.PathLike)
-    return is_path and str(given).lower().endswith((".tif", ".tiff", ".gtiff"))
+    return is_path and str(given).lower().endswith((".tif", ".tiff", ".gtiff", ".geotiff"))

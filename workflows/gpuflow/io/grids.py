@@ -8,13 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import import_extra
+from gpuflow.io.readers.labels import GRID_MAPPING
 from gpuflow.io.result import Output
 
 if TYPE_CHECKING:
     import xarray as xr
-
-#: The result's coordinate that holds the CRS and transform, as GDAL and rioxarray look for them.
-GRID_MAPPING = "spatial_ref"
 
 
 def load_rasterio(purpose: str) -> ModuleType:

@@ -53,20 +53,35 @@ def add_frames(parser: argparse.ArgumentParser, name: str) -> None:
     parser.add_argument(
         "source",
         metavar=name,
-        help="a Zarr store, a file (npy, TIFF, HDF5, raw, binary), or a folder or glob of images",
+        help="a Zarr store, a file (HDF5, TIFF, CBF, MRC, npy, ...), or a folder or glob of images",
     )
     parser.add_argument("out", metavar="OUT", help="the Zarr store to write")
     binary = parser.add_argument_group("headerless binary input")
     binary.add_argument("--shape", type=int, nargs=2, metavar=("ROWS", "COLS"), help="of a frame")
     binary.add_argument("--dtype", help="such as uint16, or '>u2' for big-endian")
     binary.add_argument("--offset", type=int, default=0, metavar="BYTES", help="to skip first")
+    binary.add_argument(
+        "--frame-header", type=int, default=0, metavar="BYTES", help="to skip before each frame"
+    )
+    add_channel(parser)
+
+
+def add_channel(parser: argparse.ArgumentParser) -> None:
+    """For a source that may have several."""
+    parser.add_argument(
+        "--channel", metavar="C", help="take this channel: a name, or a number from 0"
+    )
 
 
 def frames_of(arguments: argparse.Namespace) -> "Source":
     """The source that `add_frames` described."""
     shape = arguments.shape and tuple(arguments.shape)
     return gpuflow.open_frames(
-        arguments.source, frame_shape=shape, dtype=arguments.dtype, offset=arguments.offset
+        arguments.source,
+        frame_shape=shape,
+        dtype=arguments.dtype,
+        offset=arguments.offset,
+        frame_header=arguments.frame_header,
     )
 
 
@@ -131,7 +146,7 @@ def run_job(
     from gpuflow.runtime.submission import CURRENT, Controls
 
     own = [p.name for p in signature(job).parameters.values() if p.kind is p.KEYWORD_ONLY]
-    keywords = {*own, *gpuflow.RunOptions.__annotations__}
+    keywords = {*own, "channel", *gpuflow.RunOptions.__annotations__}
     given = {
         k: value for k, value in vars(arguments).items() if k in keywords and value is not None
     }

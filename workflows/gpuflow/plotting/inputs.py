@@ -7,6 +7,7 @@ import xarray as xr
 
 from gpuflow.errors import GpuflowError, InputError
 from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.readers.interpreting import one_channel
 from gpuflow.io.source import Source
 
 
@@ -15,6 +16,8 @@ def find_input(result: xr.Dataset, source: SourceLike | None) -> Source | None:
     recorded = result.attrs["input"]
     try:
         stack = open_frames(recorded["location"] if source is None else source)
+        if "channel" in recorded and len(stack.shape) == 4:
+            stack = one_channel(stack, recorded["channel"])
         if stack.shape != (shape := tuple(recorded["shape"])):
             raise InputError(f"{stack.location} has shape {stack.shape}; give the input, {shape}.")
     except GpuflowError:

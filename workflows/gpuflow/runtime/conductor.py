@@ -11,8 +11,10 @@ from distributed import Client
 
 from gpuflow.errors import DamagedDataError
 from gpuflow.io.damage import Damage, find_damage
+from gpuflow.io.passing_on import coordinates, described
 from gpuflow.io.pieces import LostPieceError
 from gpuflow.io.result import Output, ResultStore
+from gpuflow.io.root_metadata import arrays_in
 from gpuflow.io.source import Source
 from gpuflow.runtime.api.equipment import Choice, Statement
 from gpuflow.runtime.api.errand import Errand
@@ -86,6 +88,7 @@ class Conductor:
         self._last: Stage | None = None
         self._shared: dict[Source, Source] = {}
         self._passed: list[Stage] = []
+        self._named: set[str] = set()  # the result's arrays so far
         self._repairs: dict[str, Repair] = {}
         self._is_reusing = destination.resumes
         self._unrepaired: list[Damage] | None = None  # of a finished result
@@ -93,10 +96,12 @@ class Conductor:
 
     def conduct(self, workflow: Workflow) -> None:
         """Run the stages. If stored work proves damaged, repair it and go through them again."""
+        self._source = workflow.source
         while True:
-            self._last, self._passed = None, []
+            self._last, self._passed, self._named = None, [], set()
             try:
                 workflow.conduct(self)
+                self._pass_on(workflow.source)
                 # Chunks that an earlier run left have had time to go bad.
                 self._destination.store.verify(decode=self._is_reusing)
             except _RepairedError:
@@ -136,6 +141,8 @@ class Conductor:
 
     def store(self, *outputs: Output) -> None:
         """Write arrays from the client."""
+        self._named.update(output.name for output in outputs)
+        outputs = tuple(described(output, self._source) for output in outputs)
         if self._unrepaired is None:
             self._destination.store.add(outputs)
         elif damaged := {output.name for output in outputs} & {d.array for d in self._unrepaired}:
@@ -162,9 +169,21 @@ class Conductor:
         audits = client.gather(client.map(_audit_if_visible, shared, slabs, key=keys))
         return [a or stamps.of_slab(source, first) for a, first in zip(audits, slabs, strict=True)]
 
+    def _pass_on(self, source: Source) -> None:
+        """Add the coordinates that the source has for the result's axes, unless the job has."""
+        sizes: dict[str, int] = {}
+        arrays = arrays_in(self._destination.store.location)
+        for name in self._named.intersection(arrays):
+            dims = arrays[name].get("dimension_names") or ()
+            sizes.update(zip(dims, arrays[name]["shape"], strict=True))
+        users = arrays.keys() - set(self._destination.store.own_arrays())
+        found = coordinates(source, sizes)
+        self.store(*(output for output in found if output.name not in self._named | users))
+
     def _run(self, job: Job, *, scratch: bool) -> ResultStore:
         stage = self._last = Stage(job, self._destination.store, self._last, scratch=scratch)
         names = {output.name for output in stage.outputs}
+        self._named |= set() if scratch else names
         if stage.key not in self._repairs:
             kept = None if self._unrepaired is None else stage.chunks_in_result()
             repair = Repair(job, kept)

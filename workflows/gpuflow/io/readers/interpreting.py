@@ -33,6 +33,13 @@ def with_invalid(source: Source, *values: float) -> Source:
     return _Interpreted(source, keeps_marks=False, further=marks(*values))
 
 
+def with_nan(source: Source) -> Source:
+    """`source` as floats with NaN, if it has an `invalid_value`."""
+    if source.invalid_value is None:
+        return source
+    return _Interpreted(source, keeps_marks=False, further=marks(source.invalid_value), floats=True)
+
+
 def channel_names(source: Source) -> tuple[str, ...]:
     """Those of its channels, colours included. Empty if it has just one."""
     count = source.shape[3] if len(source.shape) == 4 else 0
@@ -114,9 +121,16 @@ class _Channel(_Over):
 
 
 class _Interpreted(_Over):
-    def __init__(self, inner: Source, *, keeps_marks: bool, further: tuple[Span, ...] = ()) -> None:
+    def __init__(
+        self,
+        inner: Source,
+        *,
+        keeps_marks: bool,
+        further: tuple[Span, ...] = (),
+        floats: bool = False,
+    ) -> None:
         super().__init__(inner)
-        self._keeps_marks, self._further = keeps_marks, further
+        self._keeps_marks, self._further, self._floats = keeps_marks, further, floats
         said = inner.description
         if not (isfinite(said.scale) and said.scale and isfinite(said.offset)):
             raise InputError(
@@ -126,6 +140,8 @@ class _Interpreted(_Over):
         self._spans = _within_dtype((*said.invalid, *further), inner.dtype)
         self._mask = None if said.mask_is_applied and self._spans else said.mask
         self.dtype = _unpacked_dtype(inner.dtype, said)
+        if floats:
+            self.dtype = np.result_type(self.dtype, np.float32)
         if self.dtype.itemsize == 1 and self._mask is not None and not self._spans:
             self.dtype = np.dtype(np.int16)  # Every value of a byte may be data.
         self._fill, self.invalid_value = self._choose_fill(said), None
@@ -135,8 +151,8 @@ class _Interpreted(_Over):
         if keeps_marks and not said.is_packed:
             self.dtype, self._fill = inner.dtype, None
             self.description = replace(said, invalid=self._spans)
-        elif self._mask is None and self._spans in ((), marks(self._fill or 0)):
-            self._fill = None if not said.is_packed else self._fill  # The one mark is in place.
+        elif self._mask is None and not said.is_packed and self._spans == self.description.invalid:
+            self._fill = None  # The one mark is in place already.
         if self._fill is None and not said.is_packed:
             self.packing = inner.packing
         summary = replace(said, invalid=self._spans).summary()
@@ -211,7 +227,9 @@ class _Interpreted(_Over):
 
     def shared_through(self, folder: str) -> Source:
         shared = self._inner.shared_through(folder)
-        return _Interpreted(shared, keeps_marks=self._keeps_marks, further=self._further)
+        return _Interpreted(
+            shared, keeps_marks=self._keeps_marks, further=self._further, floats=self._floats
+        )
 
 
 def _within_dtype(spans: tuple[Span, ...], dtype: np.dtype[Any]) -> tuple[Span, ...]:

@@ -23,7 +23,7 @@ GRID_MAPPING = "spatial_ref"
 MASK = "pixel_mask"
 # Places that differ by less than this part of a pixel are the same.
 SLACK = 0.01
-_DEGREE_NAMES = {"lon", "lat", "longitude", "latitude"}
+DEGREE_NAMES = {"lon", "lat", "longitude", "latitude"}
 
 
 class Coordinate(NamedTuple):
@@ -66,8 +66,7 @@ def as_attributes(description: Description) -> dict[str, Any]:
         found["invalid_value"] = spans[0][0]
         if spans != marks(spans[0][0]):
             found["invalid_ranges"] = [end for span in spans for end in span]
-    if description.scan:
-        found |= {"scan_axes": list(description.scan), "scan_shape": [*description.scan.values()]}
+    found |= scan_attributes(description)
     if description.mask_is_applied:
         found["pixel_mask_applied"] = 1
     if description.facts:
@@ -78,6 +77,12 @@ def as_attributes(description: Description) -> dict[str, Any]:
         "exposure_s": description.exposure,
     }
     return found | {k: v for k, v in known.items() if v is not None} | pixel_attributes(description)
+
+
+def scan_attributes(description: Description) -> dict[str, Any]:
+    """Those that hold for any array along the same frames."""
+    scan = description.scan
+    return {"scan_axes": list(scan), "scan_shape": list(scan.values())} if scan else {}
 
 
 def pixel_attributes(description: Description) -> dict[str, Any]:
@@ -261,7 +266,7 @@ def _place(
         layout.names[axis] if layout.names else "" for axis in layout.axes[1:3] if axis is not None
     ]
     in_degrees = said.get("transform_unit") == "degree" or bool(
-        _DEGREE_NAMES.intersection(names)
+        DEGREE_NAMES.intersection(names)
         or any(s and s[2].startswith("degree") for s in (rows, cols))
     )
     if crs is None and transform is None and not in_degrees:

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
+from gpuflow.io.readers.interpreting import with_nan
 from gpuflow.io.source import Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.alignment.detection import Detection, open_image, open_stack
 from gpuflow.jobs.alignment.registering import BridgeJob, Method, RegisterJob, read_registrations
 from gpuflow.jobs.alignment.warping import WarpJob, matrix_outputs
-from gpuflow.runtime import Job, Output, Plan, RunOptions, Stages, Workflow, flag_attributes, run
+from gpuflow.runtime import Job, Output, Plan, Stages, Workflow, flag_attributes, run
 from gpukernels.sift import AlignStatus, Registration, checks
 from gpukernels.sift.chaining import Pair, follow_chain
 from gpukernels.sift.fitting import Model
@@ -48,7 +50,7 @@ def align_stack(
     threshold: float = 3.0,
     min_inliers: int = 6,
     seed: int = 0,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Find how each frame has moved, at any rotation and to a fraction of a pixel, and undo it.
 
@@ -82,7 +84,7 @@ def align_stack(
     ratio, threshold, min_inliers, seed
         As in `gpukernels.sift.Aligner`.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
@@ -91,10 +93,11 @@ def align_stack(
         frame ``status``, ``matches``, ``inliers``, ``rms``, ``polished``, ``reference``,
         ``shift_x``, ``shift_y`` and ``rotation``. With ``dry_run=True``, the `Plan`.
     """
+    source, running = opened(source, options)
     stack = open_stack(source)
     is_small = prod(stack.shape[1:3]) < _PIXELS_WITHOUT_UPSAMPLING
     detection = Detection(
-        stack,
+        with_nan(stack),
         mask,
         upsample=is_small if upsample is None else upsample,
         root_sift=root_sift,
@@ -116,7 +119,7 @@ def align_stack(
     workflow = AlignWorkflow(stack, method, chosen, others, warping)
     if not options.get("dry_run"):
         workflow.reference_image()  # A blank one is refused before anything is written.
-    return run(workflow, out, **options)
+    return run(workflow, out, **running)
 
 
 class AlignWorkflow(Workflow):
@@ -142,9 +145,12 @@ class AlignWorkflow(Workflow):
     ) -> None:
         self.source, self._method, self._others = source, method, others
         self._reference, self._warping = reference, warping
+        self._seen = with_nan(source)  # The detector leaves out what is not finite.
 
     def parameters(self) -> dict[str, Any]:
         parameters = {"reference": self._reference, **self._method.parameters(), "warp": False}
+        if self._seen is not self.source:
+            parameters["invalid_samples"] = "left out"
         if self._warping:
             parameters |= {"warp": True, "fill": self._warping.fill, "margin": self._warping.margin}
         return parameters
@@ -155,7 +161,7 @@ class AlignWorkflow(Workflow):
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """No pixel is read for this. Bridges need no more memory than the first pass."""
         unread = None if self._reference == "previous" else np.empty(0)
-        register = RegisterJob(self.source, self._method, unread)
+        register = RegisterJob(self._seen, self._method, unread)
         return [register, self._warping] if self._warping else [register]
 
     def conduct(self, stages: Stages) -> None:
@@ -174,9 +180,9 @@ class AlignWorkflow(Workflow):
     def reference_image(self) -> NDArray[Any] | None:
         """Read what all frames are registered to, unless that is the previous frame."""
         if isinstance(self._reference, int):
-            name, image = f"Frame {self._reference}", self.source.frame(self._reference)
+            name, image = f"Frame {self._reference}", self._seen.frame(self._reference)
         elif "reference" in self._others:
-            name, image = "The reference image", self._others["reference"].frame()
+            name, image = "The reference image", with_nan(self._others["reference"]).frame()
         else:
             return None
         with as_input_errors():
@@ -193,9 +199,9 @@ class AlignWorkflow(Workflow):
         """Each frame's registration, and the frame that it was matched with."""
 
         def bridge(pairs: list[Pair]) -> list[Registration]:
-            return read_registrations(stages.scratch(BridgeJob(self.source, self._method, pairs)))
+            return read_registrations(stages.scratch(BridgeJob(self._seen, self._method, pairs)))
 
-        register = RegisterJob(self.source, self._method, self.reference_image())
+        register = RegisterJob(self._seen, self._method, self.reference_image())
         found = read_registrations(stages.scratch(register))
         if self._reference == "previous":
             return follow_chain(found, bridge)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.readers.interpreting import require_one_channel
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
 from gpuflow.runtime import Memory, Setting, step_length
@@ -36,6 +37,7 @@ class Detection:
     """
 
     def __init__(self, source: Source, mask: SourceLike | None, **options: Any) -> None:
+        require_one_channel(source, or_colour=True)
         with as_input_errors():
             self._settings = checked_settings(source.shape[1:], source.dtype, **options)
         self.options = {name: getattr(self._settings, name) for name in options}
@@ -84,7 +86,7 @@ class Detection:
 
 
 def _usable_pixels(mask: Source) -> NDArray[np.bool_]:
-    usable = np.asarray(np.atleast_3d(mask.frame())[..., :3].any(axis=2))
+    usable = np.asarray(np.atleast_3d(mask.with_stored_marks().frame())[..., :3].any(axis=2))
     if not usable.any():
         raise InputError("The mask is zero everywhere; make it non-zero for the pixels to use.")
     return usable

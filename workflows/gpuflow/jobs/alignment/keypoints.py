@@ -11,8 +11,10 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.pieces import Layout
 from gpuflow.io.readers import SourceLike
+from gpuflow.io.readers.interpreting import with_nan
 from gpuflow.io.result import as_dataset, naming_damage
 from gpuflow.io.source import Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.alignment.detection import Detection, detection_step, open_stack
 from gpuflow.runtime import (
     Arrays,
@@ -21,7 +23,6 @@ from gpuflow.runtime import (
     Output,
     Plan,
     RowMap,
-    RunOptions,
     Setting,
     Stages,
     run,
@@ -55,7 +56,7 @@ def find_keypoints(
     contrast_threshold: float = 0.04,
     edge_threshold: float = 10.0,
     mask: SourceLike | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Find the SIFT keypoints and descriptors of every frame.
 
@@ -70,7 +71,7 @@ def find_keypoints(
     mask
         An image, or its path, that is non-zero where keypoints may lie.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
@@ -79,7 +80,8 @@ def find_keypoints(
         frame i are ``offsets[i]:offsets[i + 1]``, strongest first; `frame_keypoints` fetches
         them. With ``dry_run=True``, the `Plan`.
     """
-    stack = open_stack(source)
+    source, running = opened(source, options)
+    stack = with_nan(open_stack(source))
     detection = Detection(
         stack,
         mask,
@@ -90,7 +92,7 @@ def find_keypoints(
         contrast_threshold=contrast_threshold,
         edge_threshold=edge_threshold,
     )
-    return run(KeypointsJob(stack, detection), out, **options)
+    return run(KeypointsJob(stack, detection), out, **running)
 
 
 def frame_keypoints(result: "xr.Dataset | PathLike", frame: int) -> NDArray[Any]:

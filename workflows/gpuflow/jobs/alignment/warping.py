@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -11,15 +10,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.lazy_files import files_behind
+from gpuflow.io.passing_on import frame_attributes
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike
-from gpuflow.io.result import as_dataset, as_json, naming_damage, values_of
+from gpuflow.io.readers.interpreting import require_one_channel
+from gpuflow.io.result import as_dataset, naming_damage, values_of
 from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
 from gpuflow.io.text import is_table
 from gpuflow.jobs._digest import digest
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.alignment.detection import detection_step, open_stack
 from gpuflow.jobs.alignment.exports import MATRIX_COLUMNS
-from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, RunOptions, Setting, run
+from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, Setting, run
 from gpuflow.runtime.api.frames import frames_worth_a_file
 from gpukernels._checks import whole_number
 from gpukernels.device.arrays import Array
@@ -35,7 +37,6 @@ _MATRIX_BYTES = np.eye(3).nbytes
 # One frame's lost pixels as float32, the same warped, and where that is above zero.
 _MARKING_BYTES_PER_SAMPLE = 4 + 4 + 1
 # With these, xarray would rescale or mask the stack, and so change its dtype.
-_STORAGE_ATTRIBUTES = {"creator", "coordinates", "scale_factor", "add_offset", "missing_value"}
 
 
 def warp_stack(
@@ -45,7 +46,7 @@ def warp_stack(
     transforms: "xr.Dataset | PathLike | ArrayLike",
     fill: float = 0,
     margin: int | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Apply stored transforms to a stack, such as the second channel of one that was aligned.
 
@@ -62,7 +63,7 @@ def warp_stack(
     margin
         Pixels to add on every side. By default that of the alignment, so that the two overlay.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
@@ -70,6 +71,7 @@ def warp_stack(
         ``aligned`` (frame, row, col) in the source's dtype, and ``matrix``. With ``dry_run=True``,
         the `Plan`.
     """
+    source, running = opened(source, options)
     stack = open_stack(source)
     matrices, stored_margin = _read_transforms(transforms, stack)
     if matrices.ndim == 3 and len(matrices) != stack.shape[0]:
@@ -81,7 +83,7 @@ def warp_stack(
         matrices = checked_matrices(matrices, stack.shape[0])
     job = WarpJob(stack, matrices, fill, stored_margin if margin is None else margin)
     job.other_files = files_behind(transforms)
-    return run(job, out, **options)
+    return run(job, out, **running)
 
 
 class WarpJob(FrameMap):
@@ -92,6 +94,8 @@ class WarpJob(FrameMap):
     def __init__(
         self, source: Source, matrices: NDArray[Any] | None, fill: float, margin: int
     ) -> None:
+        if source.shape[3:] not in ((), (3,), (4,)):
+            require_one_channel(source)
         with as_input_errors():
             rows, cols, *colours = checks.image_shape(source.shape[1:])
             self.fill = fill_value(fill, checks.real_dtype(source.dtype)).item()
@@ -171,12 +175,9 @@ def matrix_outputs(matrices: NDArray[Any]) -> list[Output]:
 
 
 def _attributes(source: Source) -> dict[str, Any]:
-    kept = {} if source.invalid_value is None else {"invalid_value": source.invalid_value}
-    for name, value in source.attrs.items():
-        if not str(name).startswith("_") and name not in _STORAGE_ATTRIBUTES:
-            with suppress(TypeError):  # Zarr holds only what JSON can.
-                kept[str(name)] = as_json(value)
-    return kept
+    """The pixels have moved, so a mask no longer holds. What it hid is marked in each frame."""
+    attrs = frame_attributes(source)
+    return {name: attrs[name] for name in attrs if name not in ("pixel_mask_applied", "transform")}
 
 
 def _matrices_in_table(path: PathLike) -> NDArray[Any]:

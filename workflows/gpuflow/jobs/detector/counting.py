@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -14,6 +15,7 @@ from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.detector.calibration import Calibration, read_calibration
 from gpuflow.jobs.detector.maps import PIXELS, MapLike
 from gpuflow.jobs.detector.selection import InvalidValue, Selection, SelectionJob, Span, select
@@ -24,13 +26,18 @@ from gpuflow.runtime import (
     Output,
     Plan,
     ResultStore,
-    RunOptions,
     Setting,
     run,
 )
 from gpukernels.device import Backend
 from gpukernels.device.arrays import Array, to_host
-from gpukernels.histogram import Axis, PixelHistogram, SaturationWarning, add_saturating
+from gpukernels.histogram import (
+    Axis,
+    Corrections,
+    PixelHistogram,
+    SaturationWarning,
+    add_saturating,
+)
 from gpukernels.histogram.counts import STORAGE_DTYPES, counter_dtype, counts_bytes, one_of
 from gpukernels.histogram.histogram import counting_memory, default_batch_size
 
@@ -47,6 +54,8 @@ _COUNTERS = ("counts", *_OUTSIDE)
 
 _MIN_BATCH_BYTES = 32 << 20
 _COPIES_WHILE_WRITING = 4
+
+_CLIPPED, _BYTES_PER_CLIPPED_PIXEL = "at_saturation", 64
 
 
 def pixel_histogram(
@@ -69,7 +78,7 @@ def pixel_histogram(
     invalid_value: InvalidValue = "auto",
     frames: Span | None = None,
     roi: Sequence[Span] | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Histogram ``(value - pedestal) / gain`` for each pixel of a frame stack.
 
@@ -106,19 +115,20 @@ def pixel_histogram(
         memory of `n_darks` frames (default: those of the dark run). See
         `gpukernels.histogram.Drift`.
     invalid_value
-        A raw value that is not data. ``"auto"`` takes the source's mark for lost data, and
-        ``"max"`` the dtype's maximum.
+        A raw value that is not data, besides what the source itself marks. ``"max"`` is the
+        dtype's maximum, and None counts even the source's marks as data.
     frames, roi
         ``(start, stop)``, and ``((start, stop), (start, stop))`` of rows and columns, or slices.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
     xarray.Dataset
         ``counts`` (row, col, bin), and ``underflow``, ``overflow``, ``invalid`` and
         ``saturated`` (row, col). For each pixel they add up to the number of frames. With
-        tracking, the final ``pedestal``. With ``dry_run=True``, the `Plan`.
+        tracking, the final ``pedestal``; and ``at_saturation``, if the source knows its limit. With
+        ``dry_run=True``, the `Plan`.
 
     Examples
     --------
@@ -129,6 +139,7 @@ def pixel_histogram(
     array([[[1, 2, 0, 0],
             [0, 0, 0, 2]]], dtype=uint32)
     """
+    source, running = opened(source, options)
     selection = select(source, frames, roi, invalid_value)
     with as_input_errors():
         axis = Axis(n_bins, xmin, xmax)
@@ -147,7 +158,7 @@ def pixel_histogram(
     )
     job = HistogramJob(selection, axis, storage, calibration)
     job.other_files = files_behind(pedestal, gain, mask, noise)
-    return run(job, out, **options)
+    return run(job, out, **running)
 
 
 class HistogramJob(SelectionJob):
@@ -167,6 +178,8 @@ class HistogramJob(SelectionJob):
         self.sequential = self.calibration.drift is not None
         self.counter_dtype = counter_dtype(storage_dtype)
         self._storage_dtype = storage_dtype
+        self.saturation = selection.source.description.saturation
+        self._counters = (*_COUNTERS, *(() if self.saturation is None else (_CLIPPED,)))
         super().__init__(selection, counts_bytes(1, axis.n_bins, storage_dtype))
 
     def parameters(self) -> dict[str, Any]:
@@ -192,6 +205,8 @@ class HistogramJob(SelectionJob):
             described.append(
                 ("pedestal", "float64", "tracked pedestal after the last frame", "ADU")
             )
+        if self.saturation is not None:
+            described.append((_CLIPPED, "uint64", "valid samples at the detector's limit", "count"))
         maps = [
             Output(name, PIXELS, frame, dtype, self.band, {"long_name": text, "units": units})
             for name, dtype, text, units in described
@@ -242,7 +257,15 @@ class HistogramJob(SelectionJob):
         }
         if maps := self.calibration.nbytes:
             host["correction maps"] = maps
-        return Memory(host, kernel.gpu, counts)
+        gpu = dict(kernel.gpu)
+        if self.saturation is not None:
+            # A histogram of one bin, with batches of its own on a GPU.
+            batches = 2 * self.batch_frames(setting) * self.frame_bytes(parts)
+            host["counting saturation"] = _BYTES_PER_CLIPPED_PIXEL * n_pixels
+            if setting.backend == "gpu":
+                gpu["counting saturation"] = host["counting saturation"] + batches
+                host["counting saturation"] += batches
+        return Memory(host, gpu, counts)
 
     def start(self, parts: range, context: Context) -> "_Counter":
         """Empty histograms for these bands, or those that tracking had reached."""
@@ -250,7 +273,10 @@ class HistogramJob(SelectionJob):
 
     def merge(self, earlier: Arrays, later: Arrays) -> Arrays:
         """Counts add. A tracked pedestal is the later one."""
-        return {**later, **{name: add_saturating(earlier[name], later[name]) for name in _COUNTERS}}
+        return {
+            **later,
+            **{name: add_saturating(earlier[name], later[name]) for name in self._counters},
+        }
 
     def write(self, part: int, arrays: Arrays, result: ResultStore) -> None:
         band, counts = self.pixels(range(part, part + 1)), arrays["counts"]
@@ -259,6 +285,8 @@ class HistogramJob(SelectionJob):
         if self._may_saturate():
             kept = counts.sum(axis=2, dtype=np.uint64) + sum(maps.values())
             saturated = np.uint64(len(self.frames)) - kept
+        if self.saturation is not None:
+            maps[_CLIPPED] = arrays[_CLIPPED]
         if drift := self.calibration.drift:
             maps["pedestal"] = arrays["total"] * (1 / drift.n_darks)
         stored = counts.astype(self._storage_dtype, copy=False)
@@ -291,22 +319,31 @@ class _Counter:
             total = np.concatenate([band["total"] for band in context.saved])
             corrections = replace(corrections, drift=replace(corrections.drift, total=total))
         rows, cols = job.frame_shape(parts)
-        histogram = PixelHistogram(
+        make = partial(
+            PixelHistogram,
             rows,
             cols,
-            **vars(job.axis),
             dtype=job.source.dtype,
-            corrections=corrections,
-            storage_dtype=job.counter_dtype,
             # Batches come ready made; the CPU need not gather them a second time.
             batch_size=job.batch_frames(context) if context.backend == "gpu" else 1,
             device=context.backend,
             threads=context.threads,
         )
-        self._histogram = context.resources.enter_context(histogram)
+        enter = context.resources.enter_context
+        storage = job.counter_dtype
+        self._histogram = enter(
+            make(**vars(job.axis), corrections=corrections, storage_dtype=storage)
+        )
+        self._clipped = None
+        if (limit := job.saturation) is not None:
+            raw = Corrections(invalid_value=job.invalid_value)
+            above = limit + max(1, abs(limit))
+            self._clipped = enter(make(1, limit, above, corrections=raw, storage_dtype="uint64"))
 
     def add(self, steps: range, batch: Array) -> None:
         self._histogram.fill_histogram(batch)
+        if self._clipped is not None:
+            self._clipped.fill_histogram(batch)
 
     def snapshot(self) -> list[Arrays]:
         histogram = self._histogram
@@ -316,6 +353,9 @@ class _Counter:
         with warnings.catch_warnings(action="ignore", category=SaturationWarning):
             whole = {"counts": histogram.values(out, copy=False)}  # `finish` warns, once
         whole |= {name: to_host(getattr(histogram, name)()) for name in _OUTSIDE}
+        if self._clipped is not None:
+            at_the_limit = to_host(self._clipped.values())[..., 0]
+            whole[_CLIPPED] = at_the_limit + to_host(self._clipped.overflow())
         if self._job.sequential:
             whole["total"] = histogram.drift().total
         bands: list[Arrays] = [

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike, absolute, filesystem
 from gpuflow.io.readers import open_frames
+from gpuflow.io.readers.interpreting import with_nan
 from gpuflow.io.result import ResultStore, naming_damage, open_result
 from gpuflow.io.source import Source
 from gpukernels.histogram.frames import N_STAGES
@@ -73,7 +74,9 @@ class MapReader:
         if isinstance(given, str | os.PathLike):
             source = self.sources[option] = self._open(os.fspath(given))
             self._check_shape(option, source.shape, source.location)
-            values = self._fetch(source)
+            values = self._fetch(
+                source.with_stored_marks() if option == "mask" else with_nan(source)
+            )
         else:
             try:
                 masked = np.ma.asarray(given).astype(float, casting="same_kind")

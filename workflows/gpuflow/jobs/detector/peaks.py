@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, as_input_errors
+from gpuflow.io.description import Description, PixelSize
 from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import open_frames
@@ -265,8 +266,18 @@ def _counts_of(histogram: "xr.Dataset") -> Source:
     if location and hasattr(counts, "dask") and ResultStore(location).attributes():
         stored = open_result(location)
         if "counts" in stored and counts.name == stored["counts"].data.name:
-            return open_zarr(location, "counts", as_stored=True)
-    return open_frames(histogram["counts"].rename(row="frame", col="row", bin="col").drop_attrs())
+            return _with_pixel_size(open_zarr(location, "counts", as_stored=True), histogram)
+    by_row = histogram["counts"].rename(row="frame", col="row", bin="col")
+    return _with_pixel_size(open_frames(by_row.drop_attrs().drop_vars(by_row.coords)), histogram)
+
+
+def _with_pixel_size(counts: Source, histogram: "xr.Dataset") -> Source:
+    """Its frames are rows of pixels, so nothing else of the description holds for it."""
+    attrs = histogram["counts"].attrs
+    if "pixel_size_unit" in attrs:
+        rows, cols = attrs["pixel_size"]
+        counts.description = Description(pixel_size=PixelSize(rows, cols, attrs["pixel_size_unit"]))
+    return counts
 
 
 def _read_maps(

@@ -9,6 +9,7 @@ import numpy as np
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.detector.maps import PIXELS
 from gpuflow.jobs.detector.selection import InvalidValue, Selection, SelectionJob, Span, select
 from gpuflow.runtime import (
@@ -18,7 +19,6 @@ from gpuflow.runtime import (
     Output,
     Plan,
     ResultStore,
-    RunOptions,
     Setting,
     Stages,
     run,
@@ -52,7 +52,7 @@ def measure_pedestal(
     invalid_value: InvalidValue = "auto",
     frames: Span | None = None,
     roi: Sequence[Span] | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Measure each pixel's mean and noise over a dark run.
 
@@ -81,6 +81,7 @@ def measure_pedestal(
     >>> dark.pedestal.values, dark.noise.values
     (array([[100.,   7.]]), array([[1., 0.]]))
     """
+    source, running = opened(source, options)
     selection = select(source, frames, roi, invalid_value)
     if not 1 <= len(selection.frames) <= MAX_FRAMES:
         raise InputError(
@@ -90,7 +91,7 @@ def measure_pedestal(
     if gain_stages:
         with as_input_errors():
             require_stage_bits(selection.source.dtype)
-    return run(PedestalJob(selection, bool(gain_stages)), out, **options)
+    return run(PedestalJob(selection, bool(gain_stages)), out, **running)
 
 
 class PedestalJob(SelectionJob):

@@ -10,6 +10,7 @@ import numpy as np
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.cropped import Cropped
+from gpuflow.io.readers.interpreting import require_one_channel, with_invalid
 from gpuflow.io.source import CHUNK_BYTES, Region, Source
 from gpuflow.runtime import FrameJob, Output, Units
 from gpuflow.runtime.api.frames import GPU_DECODING_BYTES
@@ -48,12 +49,7 @@ def select(
     invalid_value: InvalidValue = "auto",
 ) -> Selection:
     """Open a stack of detector frames, and check the choice of samples against it."""
-    stack = open_frames(source)
-    if len(stack.shape) != 3:
-        raise InputError(
-            f"{stack.location} has shape {stack.shape}, but this job needs (frame, row, col); "
-            "pick one colour channel."
-        )
+    stack = require_one_channel(open_frames(source))
     if roi is not None and not (isinstance(roi, Sequence) and len(roi) == 2):
         raise InputError(f"Give roi as ((first row, stop), (first column, stop)), not {roi!r}.")
     row_span, col_span = roi or (None, None)
@@ -63,6 +59,11 @@ def select(
     with as_input_errors():
         one_of(f"The dtype of {stack.location}", stack.dtype, FRAME_DTYPES)
         invalid = invalid_sample(_invalid_value(stack, invalid_value), stack.dtype)
+    if invalid_value is None:
+        stack = stack.with_stored_marks()
+    elif stack.invalid_value not in (None, invalid) and not np.isnan(invalid):
+        stack = with_invalid(stack, invalid)  # The kernels take one mark.
+        invalid = np.nan if stack.invalid_value is None else stack.invalid_value
     return Selection(stack, along, rows, cols, None if np.isnan(invalid) else invalid)
 
 

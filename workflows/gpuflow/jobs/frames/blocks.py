@@ -72,12 +72,12 @@ class TrialJob(MapJob):
 class BlocksJob(FrameJob):
     """Each step is a block."""
 
-    takes_gpu_frames = True
     paced = True
 
     def __init__(self, source: Source, code: Code, entries: Mapping[str, Entry]) -> None:
         super().__init__(source, step_frames=code.block_frames)
         self.name, self._code, self._entries = code.label, code, entries
+        self.takes_gpu_frames = code.refused is None  # Marks are looked for on the host.
         self._recorder = Recorder(code, self.units().n_steps)
         self._entry_bytes = sum(entry.nbytes for entry in entries.values())
 

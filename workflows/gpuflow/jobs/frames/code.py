@@ -42,9 +42,16 @@ class Code:
     function: Function
     combine: Combine | Mapping[str, Combine] | None
     block_frames: int
+    #: A mark of missing data, which the function would take for a number.
+    refused: float | None = None
 
     def apply(self, block: Array, setting: Setting) -> dict[str, Array]:
         """The function's arrays, checked. A map's may be on the GPU, or views of the block."""
+        if self.refused is not None and np.any(block == self.refused):
+            raise InputError(
+                f"The frames hold {self.refused}, which marks samples that are not data; give "
+                f"invalid='nan' to have NaN there, or invalid='keep' if {self.label} handles it."
+            )
         with timed("copying"):
             given = to_device(block) if setting.backend == "gpu" else block
         outcome = self.function(given)

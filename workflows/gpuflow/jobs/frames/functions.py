@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, get_args
 
 import numpy as np
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.readers.interpreting import with_nan
 from gpuflow.io.source import Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.frames.blocks import FILES, TrialJob
 from gpuflow.jobs.frames.code import Code, Combine, Entry, Function, wide
 from gpuflow.jobs.frames.mapping import MapFramesJob
 from gpuflow.jobs.frames.reduction import ReduceFramesJob
 from gpuflow.jobs.frames.spot_check import FunctionCheck
-from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run, step_length
+from gpuflow.runtime import Job, Plan, Stages, Workflow, run, step_length
 from gpuflow.runtime.api.user_code import code_digest, files_used_by
 
 if TYPE_CHECKING:
     import xarray as xr
+
+Invalid: TypeAlias = Literal["refuse", "nan", "keep"]
 
 
 def map_frames(
@@ -28,7 +32,8 @@ def map_frames(
     function: Function,
     *,
     block_frames: int | None = None,
-    **options: Unpack[RunOptions],
+    invalid: Invalid = "refuse",
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Apply a function to a stack, block by block, and store what it gives for each frame.
 
@@ -40,13 +45,20 @@ def map_frames(
         stored as ``result``, or a dict of such arrays. It may be called twice for a block.
     block_frames
         Frames per block. By default, those of one chunk of the source.
+    invalid
+        What the function gets for whole numbers that are not data, such as a detector's gaps:
+        ``"nan"`` makes the blocks floats, and ``"keep"`` leaves the source's ``invalid_value``.
+        By default the job stops at the first. Floats have NaN in any case.
 
     Notes
     -----
     A result is refused as stale if the function's code, or a value that it refers to, changes,
     or if it now gives other values for a few blocks that are tried again.
     """
-    return run(CustomWorkflow(open_frames(source), function, None, block_frames), out, **options)
+    source, running = opened(source, options)
+    return run(
+        CustomWorkflow(open_frames(source), function, None, block_frames, invalid), out, **running
+    )
 
 
 def reduce_frames(
@@ -56,13 +68,14 @@ def reduce_frames(
     combine: Combine | Mapping[str, Combine] = np.add,
     *,
     block_frames: int | None = None,
-    **options: Unpack[RunOptions],
+    invalid: Invalid = "refuse",
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Reduce each block of a stack with a function, and combine the outcomes as a tree.
 
     Parameters
     ----------
-    function, block_frames
+    function, block_frames, invalid
         As for `map_frames`, but what the function returns has the same shape for every block.
     combine
         Makes one NumPy array of two, the earlier first, without changing them; or a dict of such
@@ -80,12 +93,13 @@ def reduce_frames(
     array([[20, 21],
            [22, 23]])
     """
+    source, running = opened(source, options)
     if combine is None:
         raise InputError("combine must be callable, such as np.add.")
     frames = open_frames(source)
     if not frames.shape[0]:
         raise InputError(f"{frames.location} has no frames to reduce; give at least one.")
-    return run(CustomWorkflow(frames, function, combine, block_frames), out, **options)
+    return run(CustomWorkflow(frames, function, combine, block_frames, invalid), out, **running)
 
 
 class CustomWorkflow(Workflow):
@@ -97,7 +111,11 @@ class CustomWorkflow(Workflow):
         function: Function,
         combine: Combine | Mapping[str, Combine] | None,
         block_frames: int | None,
+        invalid: Invalid = "refuse",
     ) -> None:
+        if invalid not in get_args(Invalid):
+            raise InputError(f"invalid must be 'refuse', 'nan' or 'keep', not {invalid!r}.")
+        source = with_nan(source) if invalid == "nan" else source
         functions: list[object] = [function]
         if isinstance(combine, Mapping):
             functions += combine.values()
@@ -113,7 +131,13 @@ class CustomWorkflow(Workflow):
         self.source = source
         label = getattr(function, "__name__", "function").strip("<>")
         block_frames = min(int(block_frames or step_length(source)), max(1, source.shape[0]))
-        self._code = Code(label, function, combine, block_frames)
+        self._code = Code(
+            label,
+            function,
+            combine,
+            block_frames,
+            source.invalid_value if invalid == "refuse" else None,
+        )
         self._digest = code_digest((function, combine))
         self.other_files = files_used_by((function, combine))
         self.spot_check = FunctionCheck(source, self._code)

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, Unpack
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.passing_on import frame_attributes, mask_outputs
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.runtime import (
     Context,
     FrameMap,
     Memory,
     Output,
     Plan,
-    RunOptions,
     Setting,
     run,
     step_length,
@@ -36,7 +37,7 @@ def ingest(
     out: PathLike,
     *,
     chunks: int | Sequence[int] | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Copy a stack of frames, of any size, into a Zarr store that jobs read quickly.
 
@@ -49,15 +50,20 @@ def ingest(
     chunks
         Frames per chunk, or ``(frames, rows, cols)``. By default, whole frames of about 16 MB.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
     xarray.Dataset
-        ``frames`` (frame, row, col), with a last dimension ``channel`` for colour. Values and
-        dtype are the source's. With ``dry_run=True``, the `Plan`.
+        ``frames`` (frame, row, col), with a last dimension ``channel`` if there are several.
+        Values and dtype are the source's, once unpacked, and so is the description. With
+        ``dry_run=True``, the `Plan`.
     """
-    return run(IngestJob(open_frames(source), chunks), out, **options)
+    source, running = opened(source, options)
+    stack = open_frames(source)
+    # Whole numbers keep their own marks, which may tell a gap from a bad pixel.
+    stack = stack if stack.dtype.kind == "f" else stack.with_stored_marks()
+    return run(IngestJob(stack, chunks), out, **running)
 
 
 class IngestJob(FrameMap):
@@ -80,10 +86,9 @@ class IngestJob(FrameMap):
     def outputs(self) -> list[Output]:
         shape = self.source.shape
         dims = ("frame", "row", "col", "channel")[: len(shape)]
-        lost = self.source.invalid_value
-        attrs = {} if lost is None else {"invalid_value": lost}
+        attrs = frame_attributes(self.source)
         frames = Output("frames", dims, shape, self.source.dtype, self._chunks, attrs)
-        return [frames, *self.pixel_coordinates()]
+        return [frames, *self.pixel_coordinates(), *mask_outputs(self.source)]
 
     def batch_steps(self, parts: range, backend: Backend) -> int:
         """Enough chunks to keep the encoding threads busy."""

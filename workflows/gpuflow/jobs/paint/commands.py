@@ -3,7 +3,7 @@
 import argparse
 
 import gpuflow
-from gpuflow.jobs._arguments import Commands, add_frames, add_job, frames_of, run_job
+from gpuflow.jobs._arguments import Commands, add_channel, add_frames, add_job, frames_of, run_job
 
 
 def add_commands(commands: Commands) -> None:
@@ -34,6 +34,7 @@ def _add_label(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_paint(parser: argparse.ArgumentParser) -> None:
+    add_channel(parser)
     add = parser.add_argument
     add(
         "source",

@@ -14,10 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.description import Description
 from gpuflow.io.lazy_files import ZARR_METADATA
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.formats import format_by_name
+from gpuflow.io.readers.interpreting import require_one_channel
 from gpuflow.io.readers.listing import (
     entries,
     is_pattern,
@@ -90,6 +92,13 @@ class Drawings(Source):
         rows, cols = (max(item.shape[axis] for item in self.items) for axis in (0, 1))
         self.shape, self.dtype = (len(self.items), rows, cols, 4), np.dtype(np.uint8)
         self.chunks = (1, *self.shape[1:])
+        first = self.items[0].source
+        is_one_stack = len(self._sources()) == 1 and first.shape[0] == len(self.items)
+        self.description = (
+            first.description
+            if is_one_stack
+            else Description(pixel_size=first.description.pixel_size)
+        )
 
     def cuts(self) -> dict[str, range]:
         """The frames of each cut."""
@@ -130,13 +139,13 @@ class Drawings(Source):
         return list(dict.fromkeys(item.source for item in self.items))
 
 
-def open_drawings(lines: SourceLike) -> Drawings:
+def open_drawings(lines: SourceLike, channel: int | str | None = None) -> Drawings:
     """Numbered pictures; a folder with such a folder for each cut; or a stack, numbered from 1."""
     if isinstance(lines, Drawings):
         return lines
     if files := _picture_files(lines):
-        return Drawings(_location(lines), [_open_picture(cut, file) for cut, file in files])
-    stack = _checked(open_frames(lines))
+        return Drawings(_location(lines), [_open_picture(*each, channel) for each in files])
+    stack = _checked(open_frames(lines, channel=channel))
     if not stack.shape[0]:
         raise InputError(f"{stack.location} holds no drawings; give at least one.")
     items = [Drawing("", n + 1, f"{n + 1:04d}", stack, n) for n in range(stack.shape[0])]
@@ -218,11 +227,11 @@ def _is_picture(file: str) -> bool:
     return format_by_name(file) in _PICTURES
 
 
-def _open_picture(cut: str, file: str) -> Drawing:
+def _open_picture(cut: str, file: str, channel: int | str | None = None) -> Drawing:
     number = _LAST_NUMBER.search(name_of(file).rpartition(".")[0])
     if not number or len(number[1]) > _MOST_DIGITS:
         raise InputError(f"{file} has no number in its name; name it like A0001.png or move it.")
-    return Drawing(cut, int(number[1]), name_of(file), _one_picture(file))
+    return Drawing(cut, int(number[1]), name_of(file), _one_picture(file, channel))
 
 
 def _numbered_key(number: object, picture: Any) -> Drawing:
@@ -233,14 +242,20 @@ def _numbered_key(number: object, picture: Any) -> Drawing:
     return Drawing("", int(number), str(number), source)
 
 
-def _one_picture(picture: Any) -> Source:
-    source = _checked(open_frames(picture))
+def _one_picture(picture: Any, channel: int | str | None = None) -> Source:
+    source = _checked(open_frames(picture, channel=channel))
     if source.shape[0] != 1:
         raise InputError(f"{source.location} holds {source.shape[0]} pictures; give one a file.")
     return source
 
 
 def _checked(source: Source) -> Source:
+    require_one_channel(source, or_colour=True)
+    if source.invalid_value is not None:
+        raise InputError(
+            f"{source.location} marks samples as missing ({source.invalid_value}), which a "
+            "drawing cannot have; save it without that mark."
+        )
     if source.dtype not in (np.uint8, np.uint16, np.bool_) or source.shape[3:] > (4,):
         raise InputError(
             f"{source.location} holds {source.dtype} frames of {source.shape[1:]}; convert it to "

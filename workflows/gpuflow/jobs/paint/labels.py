@@ -12,7 +12,9 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.pieces import Layout
 from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.readers.interpreting import require_one_channel
 from gpuflow.io.source import MAX_CHUNK_BYTES, Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.paint.results import BOX_SIDES
 from gpuflow.jobs.paint.routes import RoutedTask, report_routes
 from gpuflow.runtime import (
@@ -21,7 +23,6 @@ from gpuflow.runtime import (
     Output,
     Plan,
     RowMap,
-    RunOptions,
     Setting,
     Stages,
     run,
@@ -49,7 +50,7 @@ def label_regions(
     *,
     threshold: float | None = None,
     invert: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Number the 4-connected regions of each frame, and measure them.
 
@@ -65,7 +66,7 @@ def label_regions(
     invert
         Label the other pixels. NaN and lost pixels belong to no region either way.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
@@ -74,8 +75,9 @@ def label_regions(
         (frame); and a table along ``region``: ``region_frame``, ``region_label``, ``area`` and
         the half-open ``box``. With ``dry_run=True``, the `Plan`.
     """
-    job = LabelJob(open_frames(source), threshold, invert)
-    return run(job, out, **options)
+    source, running = opened(source, options)
+    job = LabelJob(require_one_channel(open_frames(source), or_colour=True), threshold, invert)
+    return run(job, out, **running)
 
 
 class LabelJob(RowMap):

@@ -10,11 +10,12 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.paint.inputs import Drawings, KeysLike, open_drawings, open_keys
 from gpuflow.jobs.paint.results import Doubts, doubt_outputs, drawing_outputs
 from gpuflow.jobs.paint.routes import report_routes
 from gpuflow.jobs.paint.stages import CelsJob, ColoursJob, MotionJob, Options, RegionsJob
-from gpuflow.runtime import PENDING, Job, Plan, RunOptions, Stages, Workflow, run
+from gpuflow.runtime import PENDING, Job, Plan, Stages, Workflow, run
 from gpukernels._checks import real_number, whole_number
 from gpukernels.paint import MOST_REGIONS, Key, Schedule, Verdict, schedule
 from gpukernels.paint import Doubt as Doubt
@@ -37,7 +38,7 @@ def paint_frames(
     gap: int = 2,
     threshold: float = 0.0,
     extend_lines: int = 0,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Fill line drawings in the colours of one or more painted keys.
 
@@ -62,7 +63,7 @@ def paint_frames(
     extend_lines
         Lines that stop within this many pixels of the border count as reaching it.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
@@ -71,6 +72,8 @@ def paint_frames(
         ``doubtful``, and a table along ``doubt`` of what needs a look. With ``dry_run=True``,
         the `Plan`.
     """
+    channel = options.pop("channel", None)  # Numbered pictures are opened one by one.
+    source, running = opened(source, options)
     with as_input_errors():
         chosen = Options(
             bool(strict),
@@ -80,11 +83,11 @@ def paint_frames(
             whole_number("extend_lines", extend_lines, 0, _MOST_PIXELS),
         )
     import_extra("cv2", "paint", "Painting")
-    drawings = open_drawings(source)
+    drawings = open_drawings(source, channel)
     if prod(drawings.shape[1:3]) > _MOST_PIXELS:
         raise InputError(f"A drawing may have {_MOST_PIXELS:,} pixels; scale these down.")
     workflow = PaintWorkflow(drawings, open_keys(keys, drawings), chosen)
-    return run(workflow, out, **options)
+    return run(workflow, out, **running)
 
 
 class PaintWorkflow(Workflow):

@@ -35,10 +35,13 @@ def _track_pose(arguments: argparse.Namespace) -> None:
     run_job(gpuflow.track_pose, frames_of(arguments), arguments, **by_name)
 
 
-def _add_scene(parser: argparse.ArgumentParser, view: Any, **pixel_size: bool) -> None:
+def _add_scene(parser: argparse.ArgumentParser, view: Any) -> None:
     add_frames(parser, "FRAMES")
     view.add_argument(
-        "--pixel-size", type=float, metavar="MM", help="of an overhead camera", **pixel_size
+        "--pixel-size",
+        type=float,
+        metavar="MM",
+        help="of an overhead camera (default: the source's)",
     )
     add = parser.add_argument
     add("--rig", required=True, metavar="FILE", help="the model: .npz, .glb or .gltf")
@@ -78,7 +81,7 @@ def _add_scoring(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_tracking(parser: argparse.ArgumentParser) -> None:
-    _add_scene(parser, parser, required=True)
+    _add_scene(parser, parser)
     add = parser.add_argument_group("tracking").add_argument
     add(
         "--scale",

@@ -11,6 +11,7 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.readers.interpreting import require_one_channel, with_nan
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.pose.depth import Conversion
@@ -45,7 +46,7 @@ class Scene:
         unit: float,
         mask: SourceLike | None,
     ) -> None:
-        self.source = open_frames(source)
+        self.source = require_one_channel(open_frames(source))
         self.files: dict[str, Source] = {}
         if len(self.source.shape) != 3 or not self.source.shape[0]:
             raise InputError(
@@ -111,6 +112,14 @@ class Scene:
 
     def _camera(self, pixel_size: float | None, camera: Camera | None) -> Camera:
         shape = self.source.shape[1], self.source.shape[2]
+        size = self.source.description.pixel_size
+        if (
+            camera is None
+            and pixel_size is None
+            and size
+            and (size.cols, size.unit) == (size.rows, "m")
+        ):
+            pixel_size = 1000 * size.rows
         if camera is None and pixel_size is not None:
             return HeightCamera(shape, pixel_size)
         if not isinstance(camera, Camera) or pixel_size is not None:
@@ -138,4 +147,4 @@ class Scene:
             )
         if source.local_paths():
             self.files[name] = source
-        return source.frame()
+        return (source.with_stored_marks() if name == "mask" else with_nan(source)).frame()

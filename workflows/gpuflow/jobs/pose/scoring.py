@@ -9,11 +9,12 @@ from gpuflow.errors import as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.pose.candidates import open_candidates
 from gpuflow.jobs.pose.depth import Conversion
 from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
 from gpuflow.jobs.pose.score_job import ScoreJob, Scoring
-from gpuflow.runtime import Job, Plan, RunOptions, Stages, Workflow, run
+from gpuflow.runtime import Job, Plan, Stages, Workflow, run
 from gpukernels._checks import positive_number, whole_number
 from gpukernels.pose import Camera
 from gpukernels.pose.cameras import magnitude
@@ -40,7 +41,7 @@ def score_poses(
     floor: FloorLike = "auto",
     unit: float = 1.0,
     mask: SourceLike | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Score candidate poses against depth frames, and keep the best of each frame.
 
@@ -69,7 +70,7 @@ def score_poses(
     mask
         An image that is 0 where pixels are to be ignored.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
@@ -77,6 +78,7 @@ def score_poses(
         ``best_index``, ``best_cost`` and ``best_pose`` by frame and rank; ``log_sum_exp``,
         ``n_valid`` and ``n_invalid`` by frame; and with `table`, ``cost`` (frame, candidate).
     """
+    source, running = opened(source, options)
     scene = Scene(source, rig, pixel_size, camera, floor, unit, mask)
     candidates = open_candidates(poses, scene.rig, scene.source.shape[0])
     with as_input_errors():
@@ -87,7 +89,7 @@ def score_poses(
             bool(table),
             bool(cull),
         )
-    return run(ScoreWorkflow(scene, candidates, scoring), out, **options)
+    return run(ScoreWorkflow(scene, candidates, scoring), out, **running)
 
 
 class ScoreWorkflow(Workflow):

@@ -11,9 +11,10 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
 from gpuflow.jobs.pose.track_jobs import JoinJob, ScaleJob, SegmentsJob
-from gpuflow.runtime import PENDING, Job, Output, Plan, RunOptions, Stages, Workflow, run
+from gpuflow.runtime import PENDING, Job, Output, Plan, Stages, Workflow, run
 from gpukernels.pose import HeightCamera, TrackSettings, TrackStatus
 from gpukernels.pose.foreground import Finder, silhouette
 from gpukernels.pose.rig import YAW
@@ -32,7 +33,7 @@ def track_pose(
     out: PathLike,
     *,
     rig: RigLike,
-    pixel_size: float,
+    pixel_size: float | None = None,
     scale: ArrayLike | None = None,
     stretch: bool = False,
     free: Sequence[str] | None = None,
@@ -51,7 +52,7 @@ def track_pose(
     floor: FloorLike = "auto",
     unit: float = 1.0,
     mask: SourceLike | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Fit a rig to every frame of an overhead depth video of one animal.
 
@@ -67,7 +68,7 @@ def track_pose(
 segment, overlap, seed
         As in `gpukernels.pose.TrackSettings`.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
@@ -75,6 +76,7 @@ segment, overlap, seed
         By frame: ``pose``, ``joints``, ``cost``, ``misfit``, ``status`` and ``evaluations``, as
         in `gpukernels.pose.Track`. Also the ``scale``.
     """
+    source, running = opened(source, options)
     scene = Scene(source, rig, pixel_size, None, floor, unit, mask)
     if stretch and scale is not None:
         raise InputError("stretch fits the scale; leave out either it or the scale.")
@@ -98,7 +100,7 @@ segment, overlap, seed
         workflow = TrackWorkflow(
             scene, freedom, None if scale is None else checked_scale(scale), stretch
         )
-    return run(workflow, out, **options)
+    return run(workflow, out, **running)
 
 
 class TrackWorkflow(Workflow):

@@ -3,7 +3,7 @@
 import argparse
 
 import gpuflow
-from gpuflow.jobs._arguments import Commands, add_job, run_job
+from gpuflow.jobs._arguments import Commands, add_channel, add_job, run_job
 
 
 def add_commands(commands: Commands) -> None:
@@ -57,6 +57,7 @@ def _add_hillslopes(parser: argparse.ArgumentParser) -> None:
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="DEM", help="a GeoTIFF, or a Zarr or npy array, in a projected CRS")
+    add_channel(parser)
     add("out", metavar="OUT", help="the Zarr store to write")
     add(
         "--fill",

@@ -10,6 +10,7 @@ import numpy as np
 from gpuflow.errors import as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.terrain.elevation import Preparation
 from gpuflow.jobs.terrain.inputs import open_dem, open_mask
 from gpuflow.jobs.terrain.seeds import SeedsJob
@@ -28,7 +29,6 @@ from gpuflow.runtime import (
     Output,
     Plan,
     ResultStore,
-    RunOptions,
     Stages,
     flag_attributes,
     run,
@@ -77,7 +77,7 @@ def measure_hillslopes(
     nodata: float | None = None,
     seed_chunk: int | None = None,
     tile_size: int | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Map channels, then measure the hillslope through every cell from divide to channel.
 
@@ -103,6 +103,7 @@ nodata, seed_chunk, tile_size, options
         ``distance_to_divide``, ``status`` and ``elevation`` (y, x), and ``sca`` (direction, y, x).
         With ``dry_run=True``, the `Plan`.
     """
+    source, running = opened(source, options)
     with as_input_errors():
         how = TraceSettings("down", max_length, step, jitter, rng_seed)
         division = Division.checked(density, seed_chunk, tile_size)
@@ -112,7 +113,7 @@ nodata, seed_chunk, tile_size, options
     dem = open_dem(source, transform=transform, pixel_size=pixel_size, crs=crs, nodata=nodata)
     basin = None if mask is None else open_mask(mask, dem, "mask")
     preparation = Preparation(dem, basin, None, fill)
-    return run(HillslopesWorkflow(preparation, how, division, thresholds), out, **options)
+    return run(HillslopesWorkflow(preparation, how, division, thresholds), out, **running)
 
 
 class HillslopesWorkflow(TracingWorkflow):

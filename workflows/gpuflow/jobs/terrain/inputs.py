@@ -1,5 +1,6 @@
 """DEMs and masks, with their place on the map: from GeoTIFF, Zarr, arrays and other files."""
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +13,8 @@ import zarr
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, as_input_errors
+from gpuflow.io.description import Description, Place, marks
 from gpuflow.io.georeferencing import (
-    SLACK,
     Header,
     as_number,
     centred,
@@ -25,8 +26,12 @@ from gpuflow.io.georeferencing import (
 )
 from gpuflow.io.grids import Grid, load_rasterio
 from gpuflow.io.paths import absolute, filesystem, is_local
-from gpuflow.io.readers import SourceLike, listing, open_frames
+from gpuflow.io.readers import SourceLike, listing
+from gpuflow.io.readers.dispatch import open_stored
 from gpuflow.io.readers.files import FileSource, reading
+from gpuflow.io.readers.formats import format_by_content
+from gpuflow.io.readers.interpreting import interpreted, require_one_channel, with_nan
+from gpuflow.io.readers.labels import SLACK
 from gpuflow.io.readers.layout import stack_layout
 from gpuflow.io.readers.zarr_store import ZarrSource
 from gpuflow.io.source import Region, Source, Stamp
@@ -163,12 +168,14 @@ def _open(source: Any, name: str) -> tuple[Source, Header]:
         grid, stored = source.grid, source._stored
         transform = None if grid.units == "pixel" else grid.transform
         return stored, replace(source._header, transform=transform, crs=grid.crs)
-    if is_geotiff(source):
-        geotiff = _GeoTiff(absolute(source))
+    if geotiff := _as_geotiff(source):
         return geotiff, geotiff.header
+    if isinstance(source, xr.Dataset) and "frames" in source:
+        mapping = source["frames"].attrs.get("grid_mapping")
+        source = source.set_coords([mapping] if mapping in source else [])["frames"]
     if isinstance(source, np.ma.MaskedArray):
         source = np.ma.filled(source.astype(np.result_type(source.dtype, np.float32)), np.nan)
-    stored, header = open_frames(source), Header()
+    stored, header = require_one_channel(open_stored(source)), Header()
     if len(stored.shape) != 3 or stored.shape[0] != 1:
         raise InputError(f"The {name} has shape {stored.shape}; give one band of rows and columns.")
     if isinstance(source, xr.DataArray):
@@ -177,9 +184,36 @@ def _open(source: Any, name: str) -> tuple[Source, Header]:
         header = zarr_header(stored.location)
     elif isinstance(source, zarr.Array):
         header = header_from(source.attrs, {})
+    else:
+        header = _header_of(stored.description)
     if header.nodata is None:
         header = replace(header, nodata=stored.invalid_value)
+    said = stored.description
+    known = marks() if header.nodata is None else marks(header.nodata)
+    if (said.mask is not None and not said.mask_is_applied) or set(said.invalid) - set(known):
+        stored = with_nan(interpreted(stored))
+        header = replace(header, nodata=None, scale=1.0, offset=0.0)
     return stored, header
+
+
+def _as_geotiff(source: Any) -> "_GeoTiff | None":
+    """A TIFF file by any name, also as the only one of a folder, a pattern or a list."""
+    if is_geotiff(source) and listing.kind_of(absolute(source)):
+        return _GeoTiff(absolute(source))
+    if isinstance(source, str | os.PathLike | list | tuple):
+        stored = open_stored(source)
+        files = {stamp.name for stamp in stored.frame_stamps(0, min(2, stored.shape[0]))}
+        if stored.shape[0] == len(files) == 1 and format_by_content(min(files), False) == "TIFF":
+            return _GeoTiff(min(files))
+    return None
+
+
+def _header_of(said: Description) -> Header:
+    place, size = said.place or Place(), said.pixel_size
+    transform = place.transform
+    if transform is None and size and size.unit == "m":
+        transform = centred(size.cols, size.rows)
+    return Header(transform, place.crs, None, said.scale, said.offset, place.in_degrees)
 
 
 class _GeoTiff(FileSource):
@@ -200,9 +234,7 @@ class _GeoTiff(FileSource):
                 offset=dataset.offsets[0],
             )
         if len(bands) != 1:
-            raise InputError(
-                f"{file} has {len(bands)} bands; extract one, as with 'rio stack --bidx 1'."
-            )
+            raise InputError(f"{file} has {len(bands)} bands; choose one with --channel, from 0.")
         layout = stack_layout(file, shape, stored)
         super().__init__(file, layout, np.result_type(stored, np.float32))
 

@@ -7,6 +7,7 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
+from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.terrain.elevation import Preparation
 from gpuflow.jobs.terrain.inputs import open_dem, open_mask
 from gpuflow.jobs.terrain.paths import MOST_PATHS, PathsJob
@@ -16,7 +17,7 @@ from gpuflow.jobs.terrain.terrain import SPREADING_BYTES_PER_CELL, BandJob, Terr
 from gpuflow.jobs.terrain.tiled import conduct_tracing, outline_tracing
 from gpuflow.jobs.terrain.tracing import Tracing
 from gpuflow.jobs.terrain.workflow import Division, TracingWorkflow
-from gpuflow.runtime import PENDING, Job, Output, Plan, ResultStore, RunOptions, Stages, run
+from gpuflow.runtime import PENDING, Job, Output, Plan, ResultStore, Stages, run
 from gpukernels._checks import whole_number
 from gpukernels.streamlines import Direction, TraceSettings
 
@@ -54,7 +55,7 @@ def trace_streamlines(
     nodata: float | None = None,
     seed_chunk: int | None = None,
     tile_size: int | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Trace flow lines down and up a DEM from every cell, or from seeds of your own.
 
@@ -96,7 +97,7 @@ def trace_streamlines(
         Seeds per work unit, and the longest side of the part of the DEM that a worker holds.
         Both are chosen for you, and change no bit of the result.
     options
-        See `RunOptions`.
+        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
@@ -106,6 +107,7 @@ def trace_streamlines(
         ``elevation``; and the kept lines, which `streamline_paths` decodes. `streamline_summary`
         gives the summary table. With ``dry_run=True``, the `Plan`.
     """
+    source, running = opened(source, options)
     if not isinstance(direction, str) or direction not in _DIRECTIONS:
         raise InputError(f"direction must be 'down', 'up' or 'both', not {direction!r}.")
     if seeds is not None and density != 1:
@@ -121,7 +123,7 @@ def trace_streamlines(
     given = None if seeds is None else open_seeds(seeds, dem.grid)
     preparation = Preparation(dem, basin, stops, fill)
     workflow = StreamlinesWorkflow(preparation, how, division, direction, given, n_seeds, kept)
-    return run(workflow, out, **options)
+    return run(workflow, out, **running)
 
 
 class StreamlinesWorkflow(TracingWorkflow):

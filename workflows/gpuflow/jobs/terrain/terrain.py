@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpuflow.io.grids import GRID_MAPPING, Grid
+from gpuflow.io.grids import Grid
+from gpuflow.io.readers.labels import GRID_MAPPING
 from gpuflow.io.source import Source, Stamp
 from gpuflow.runtime import Context, Job, MapJob, Memory, Output, ResultStore, Setting
 from gpukernels.streamlines import FlowField, LazyField, TraceSettings

@@ -147,6 +147,9 @@ class Destination:
     def _difference(self, attributes: Mapping[str, Any]) -> str | None:
         if attributes.get("workflow") != self._identity["workflow"]:
             return f"the {attributes.get('workflow')} workflow"
+        is_released, now = "description" not in attributes, self._identity["input"]
+        if is_released and "meaning" in now and attributes["input"]["location"] == now["location"]:
+            return f"an earlier release, which misread the input's {' and '.join(now['meaning'])}"
         for section, label in (
             ("parameters", "other parameters"),
             ("input", "another input"),
@@ -154,6 +157,9 @@ class Destination:
         ):
             if changes := "; ".join(_changes(attributes[section], self._identity[section])):
                 return f"{label} ({changes})"
+        then = attributes.get("description", self._identity["description"])
+        if changes := "; ".join(_changes(then, self._identity["description"])):
+            return f"an input that was described otherwise ({changes})"
         for location in self._resampled(attributes):
             return f"another input (the content of {location} has changed)"
         return None
@@ -196,6 +202,7 @@ def _identity(workflow: Workflow) -> dict[str, Any]:
         "workflow": workflow.name,
         "parameters": as_json(workflow.parameters()),
         "input": as_json(workflow.source.fingerprint()),
+        "description": as_json(workflow.source.description.summary()),
         "other_inputs": as_json(others),
         "input_samples": {name: samples.of_source(s) for name, s in _sources(workflow).items()},
     }

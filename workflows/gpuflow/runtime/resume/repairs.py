@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from gpuflow.io.damage import Damage
+from gpuflow.io.passing_on import described
 from gpuflow.io.result import Output
 from gpuflow.runtime.api.job import Job, Share
 from gpuflow.runtime.resume.ledger import Record
@@ -41,7 +42,7 @@ class Repair:
         if self._is_exhausted:
             return False
         job, found = self._job, {*damage, lost_piece} - {None}
-        outputs = {output.name: output for output in job.outputs()}
+        outputs = {output.name: described(output, job.source) for output in job.outputs()}
         whole = {d.array for d in damage if d.place is None or outputs[d.array].values is not None}
         self.outputs = [outputs[name] for name in sorted(whole)]
         self._attempts += 1

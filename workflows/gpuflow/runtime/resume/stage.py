@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+from gpuflow.io.passing_on import described
 from gpuflow.io.paths import filesystem
 from gpuflow.io.result import ResultStore, as_json
 from gpuflow.io.root_metadata import arrays_in, listed_in
@@ -20,7 +21,7 @@ class Stage:
     def __init__(
         self, job: Job, result: ResultStore, earlier: "Stage | None", *, scratch: bool = False
     ) -> None:
-        self.outputs = job.outputs()
+        self.outputs = [described(output, job.source) for output in job.outputs()]
         self._result, self._worth_keeping = result, job.worth_keeping
         self._scratch = scratch
         units = job.units()
