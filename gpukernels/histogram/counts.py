@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 
 from gpukernels.device.arrays import HostArray
 
-FRAME_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64")
+_INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+FRAME_DTYPES = (*_INTEGERS, "float32", "float64")
 STORAGE_DTYPES = ("uint8", "uint16", "uint32", "uint64", "float32", "float64")
 COUNT_DTYPES = (*STORAGE_DTYPES, "int32", "int64")
 

@@ -39,6 +39,9 @@ class CpuSummer:
             samples = piece.reshape(len(piece), -1)
 
             def sum_pixels(start: int, stop: int, samples: HostArray = samples) -> None:
+                if samples.dtype in (np.int64, np.uint64):
+                    summing.sum_wide_darks(samples, start, stop, self._invalid, self._terms)
+                    return
                 if samples.dtype.kind == "f":
                     summing.raise_levels(samples, start, stop, *settings)
                 summing.sum_darks(samples, start, stop, *settings)

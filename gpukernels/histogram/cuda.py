@@ -32,7 +32,7 @@ from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
 from gpukernels.histogram.corrections import Maps
 from gpukernels.histogram.counts import FRAME_DTYPES, MAX_FRAMES_PER_PASS, N_OUTSIDE, kernel_dtype
 
-_SAMPLES = ("u8", "u16", "u32", "i32", "float", "double")
+_SAMPLES = ("u8", "u16", "u32", "i32", "u64", "i64", "float", "double")
 _COUNTS = ("u8", "u16", "u32", "u64")
 
 MODULE = CudaModule(

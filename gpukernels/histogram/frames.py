@@ -1,7 +1,7 @@
 """What a stream's frames may be, and the marks in their samples."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -44,15 +44,26 @@ def accept_dtype(given: np.dtype[Any], fixed: np.dtype[Any] | None, taker: str) 
 
 
 def invalid_sample(value: float | None, dtype: np.dtype[Any]) -> float:
-    """`value` as frames of `dtype` hold it. None becomes NaN, which equals nothing."""
+    """`value` as frames of `dtype` hold it. None becomes NaN, which equals nothing.
+
+    The largest 64-bit integer is no float, so the power of two above it stands for it.
+    """
     if value is None:
         return math.nan
     if not isinstance(value, Real):
         raise TypeError(f"invalid_value must be a number, not {value!r}.")
+    number = int(value) if isinstance(value, Integral) else float(value)  # These compare exactly.
     if dtype.kind == "f":
         if not float(np.finfo(dtype).max) < abs(value) < math.inf:
             return float(dtype.type(value))
-    elif np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value):
+    elif number in (np.iinfo(dtype).max, float(np.iinfo(dtype).max)):
+        return float(value)
+    elif np.iinfo(dtype).min <= number <= np.iinfo(dtype).max and number == int(number):
+        if float(number) != number:
+            raise ValueError(
+                f"float64 cannot tell the invalid_value {value} from its neighbours; mark such "
+                f"samples with the largest {dtype}, or with a value within 2**53."
+            )
         return float(value)
     raise ValueError(f"{dtype} frames cannot hold the invalid_value {value}; give one they can.")
 

@@ -91,7 +91,8 @@ class PixelHistogram(Closing):
     A value is widened to float64 and falls in bin i if ``edges[i] <= value < edges[i + 1]``, so
     `xmax` itself is overflow. Infinities are underflow or overflow, and NaN is invalid. For each
     pixel, the bins, `underflow`, `overflow`, `invalid` and `saturated` add up to `n_frames`.
-    Results are the same on both back ends, however the frames are batched.
+    Results are the same on both back ends, however the frames are batched. 64-bit integers are
+    rounded down to float64, so each falls in its exact bin unless a pedestal or gain is applied.
 
     Results are CuPy arrays if the latest frames were, and NumPy arrays otherwise. Methods may
     be called from several threads, and release the GIL while they count.
@@ -103,7 +104,7 @@ class PixelHistogram(Closing):
     n_bins, xmin, xmax
         Equal bins on ``[xmin, xmax)``.
     dtype
-        The frames' dtype: an 8-, 16- or 32-bit integer, float32 or float64. By default, that of
+        The frames' dtype: an integer of 8 to 64 bits, float32 or float64. By default, that of
         the first frames. Frames of any other dtype are refused, never converted.
     corrections
         A pedestal, gain, mask or invalid value to apply while counting. See `Corrections`.

@@ -10,8 +10,6 @@ constexpr i32 DIGIT_BITS = 16;
 constexpr i32 BASE = 1 << DIGIT_BITS;
 
 template <typename Sample>
-constexpr bool IS_FLOAT = Sample(0.5) != Sample(0);
-template <typename Sample>
 constexpr i32 N_DIGITS = (sizeof(Sample) + 1) / 2 + IS_FLOAT<Sample>;
 
 // The term for the product of digits i <= j.
@@ -64,7 +62,7 @@ __global__ void __launch_bounds__(128, 4) sum_darks(
         }
     };
     const auto each_sample = [&](auto visit) {
-        if constexpr (IS_FLOAT<Sample>)
+        if constexpr (DIGITS > 2)
             for_each_sample_rolled<LOADS_IN_FLIGHT>(samples, n_pixels, 0, 1, n_frames, visit);
         else
             for_each_sample<LOADS_IN_FLIGHT>(samples, n_pixels, 0, 1, n_frames, visit);
@@ -92,7 +90,7 @@ __global__ void __launch_bounds__(128, 4) sum_darks(
         });
     } else {
         const bool has_invalid = invalid == invalid;
-        const Sample invalid_sample = Sample(has_invalid ? invalid : 0.0);
+        const Sample invalid_sample = as_sample<Sample>(has_invalid ? invalid : 0.0);
         each_sample([&](Sample sample) {
             const bool is_valid = !has_invalid || sample != invalid_sample;
             if constexpr (STAGES > 1) {
@@ -103,8 +101,11 @@ __global__ void __launch_bounds__(128, 4) sum_darks(
                 }
             } else if constexpr (DIGITS == 1) {
                 add(0, is_valid, {i32(sample)});
-            } else {
+            } else if constexpr (DIGITS == 2) {
                 add(0, is_valid, {i32(sample / BASE), i32(sample % BASE)});
+            } else {
+                const auto digit = [&](i32 place) { return i32(u16(sample >> DIGIT_BITS * place)); };
+                add(0, is_valid, {i32(sample >> DIGIT_BITS * 3), digit(2), digit(1), digit(0)});
             }
         });
     }

@@ -19,9 +19,27 @@ __device__ __forceinline__ double widen(float sample) {
 }
 
 template <typename Sample>
+constexpr bool IS_FLOAT = Sample(0.5) != Sample(0);
+template <typename Sample>
+constexpr Sample LARGEST = Sample(~u64(0) >> (64 - 8 * sizeof(Sample) + (Sample(-1) < Sample(0))));
+
+// The integer that `invalid`, which is not NaN, stands for. The largest of 64 bits is no double.
+template <typename Sample>
+__device__ __forceinline__ Sample as_sample(double invalid) {
+    return invalid >= double(LARGEST<Sample>) ? LARGEST<Sample> : Sample(invalid);
+}
+
+template <typename Sample>
 __device__ __forceinline__ double value_or_nan(Sample sample, double invalid) {
     const double value = widen(sample);
-    return value == invalid ? not_a_number() : value;
+    if constexpr (sizeof(Sample) == 8 && !IS_FLOAT<Sample>) {
+        if (value == invalid && sample == as_sample<Sample>(invalid)) return not_a_number();
+        // Rounding down keeps the sample on its own side of every edge.
+        const bool is_above = value >= double(LARGEST<Sample>) || Sample(value) > sample;
+        return is_above ? nextafter(value, -0x1p64) : value;
+    } else {
+        return value == invalid ? not_a_number() : value;
+    }
 }
 
 // Only 16-bit samples are ever `staged`.

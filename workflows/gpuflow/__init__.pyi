@@ -8,6 +8,7 @@ from .errors import InputError as InputError
 from .errors import MissingExtraError as MissingExtraError
 from .errors import PlanError as PlanError
 from .errors import ResultConflictError as ResultConflictError
+from .errors import StorageError as StorageError
 from .io.readers import open_frames as open_frames
 from .io.result import open_result as open_result
 from .jobs.alignment.alignment import align_stack as align_stack

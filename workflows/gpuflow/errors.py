@@ -32,6 +32,10 @@ class ClusterError(GpuflowError):
     """The cluster cannot be reached or has no worker that can run the job."""
 
 
+class StorageError(GpuflowError, OSError):
+    """An object store or a server cannot be reached, or refuses a request."""
+
+
 class MissingExtraError(GpuflowError, ImportError):
     """An optional package is not installed."""
 

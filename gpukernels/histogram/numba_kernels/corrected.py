@@ -18,6 +18,7 @@ from gpukernels.histogram.numba_kernels.counting import (
     prefetch_ahead,
     slots_of_row,
 )
+from gpukernels.histogram.numba_kernels.samples import value_or_nan
 
 
 @kernel
@@ -43,8 +44,7 @@ def count_corrected(
         for frame in range(uint64(len(frames))):
             prefetch_ahead(frames, frame, first)
             for column in range(width):
-                sample = np.float64(frames[frame, at + column])
-                raw[column] = np.nan if sample == invalid else sample
+                raw[column] = value_or_nan(frames[frame, at + column], invalid)
             if weight:
                 _track(raw, at, width, pedestal, gate, weight, untracked_from, values)
             else:

@@ -21,6 +21,7 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.axis import ShiftRule
 from gpukernels.histogram.counts import INVALID, MAX_FRAMES_PER_PASS, OVERFLOW, UNDERFLOW
 from gpukernels.histogram.numba_kernels import narrow
+from gpukernels.histogram.numba_kernels.samples import value_or_nan
 
 PANEL_PIXELS = 256
 # Independent counters in flight. Narrow data hits one bin again and again, and a single
@@ -136,8 +137,7 @@ def count_by_edges(
         for frame in range(uint64(len(frames))):
             prefetch_ahead(frames, frame, first)
             for column in range(uint64(width)):
-                sample = np.float64(frames[frame, uint64(first) + column])
-                values[column] = np.nan if sample == invalid else sample
+                values[column] = value_or_nan(frames[frame, uint64(first) + column], invalid)
             slots_of_row(values, uint64(width), edges, scale, panel, frame)
         count_panel(panel, first, width, counts, outside)
 

@@ -14,9 +14,11 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.dark_sums import DIGIT_BITS
 from gpukernels.histogram.frames import ADC_RANGE
 from gpukernels.histogram.numba_kernels.counting import PANEL_PIXELS, prefetch_ahead
+from gpukernels.histogram.numba_kernels.samples import value_or_nan
 
 MAX_FRAMES_PER_CALL = 1 << 20
 _BASE = float(1 << DIGIT_BITS)
+_DIGIT_MASK = (1 << DIGIT_BITS) - 1
 
 
 def scratch_bytes(n_stages: int, n_terms: int, n_digits: int) -> int:
@@ -91,6 +93,33 @@ def _add_digits(digits: HostArray, width: uint64, sums: HostArray, stage: uint64
             for column in range(width):
                 sums[stage, term, column] += digits[i, column] * digits[j, column]
             term += one
+
+
+@kernel
+def sum_wide_darks(
+    frames: HostArray, start: int, stop: int, invalid: float, terms: HostArray
+) -> None:
+    """Like `sum_darks`, for 64-bit integers, whose digits float64 would lose."""
+    for first in range(start, stop, PANEL_PIXELS):
+        for frame in range(len(frames)):
+            for pixel in range(first, min(first + PANEL_PIXELS, stop)):
+                sample = frames[frame, pixel]
+                if math.isnan(value_or_nan(sample, invalid)):
+                    continue
+                bits = np.int64(sample)
+                digits = (
+                    np.int64(sample >> np.uint8(3 * DIGIT_BITS)),
+                    (bits >> 2 * DIGIT_BITS) & _DIGIT_MASK,
+                    (bits >> DIGIT_BITS) & _DIGIT_MASK,
+                    bits & _DIGIT_MASK,
+                )
+                terms[0, 0, pixel] += 1
+                term = 1 + len(digits)
+                for j in range(len(digits)):
+                    terms[0, 1 + j, pixel] += digits[j]
+                    for i in range(j + 1):
+                        terms[0, term, pixel] += digits[i] * digits[j]
+                        term += 1
 
 
 @kernel

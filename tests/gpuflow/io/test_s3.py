@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,8 @@ import pytest
 import s3fs
 import tifffile
 import xarray as xr
+from aiobotocore.client import AioBaseClient
+from botocore.exceptions import EndpointConnectionError
 from PIL import Image
 from zarr.core.sync import sync
 
@@ -162,3 +165,46 @@ def test_mistakes_get_one_sentence(s3, store, bucket, command):
         assert (status, errors.count("\n")) == (2, 1), errors
         assert message in errors
     assert not s3.exists("no-such-bucket")
+
+
+@pytest.fixture
+def fail(monkeypatch):
+    """From then on, the requests whose method and key match a pattern get no connection."""
+    call = AioBaseClient._make_api_call
+    patterns = []
+
+    async def call_or_fail(self, method, options):
+        if any(re.match(each, f"{method} {options.get('Key')}") for each in patterns):
+            raise EndpointConnectionError(endpoint_url="the store")
+        return await call(self, method, options)
+
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", call_or_fail)
+    return patterns.append
+
+
+@pytest.mark.parametrize(
+    "request_", ["", "List", "GetObject in/c/1", "PutObject out/frames/c/", "PutObject out/zarr"]
+)
+def test_a_failed_request_of_a_job_is_one_sentence(store, bucket, command, fail, request_):
+    fail(request_)
+    status, _, errors = command("ingest", store, f"{bucket}/out", "--workers", 0, "--quiet")
+    assert status == 2
+    assert re.fullmatch(
+        rf"gpuflow: error: Cannot \w+ {bucket}/[^;\n]*connect[^;\n]*;[^;\n]*\n", errors
+    )
+
+
+def test_a_failed_request_from_a_worker_or_for_a_result(store, bucket, fail, threaded_cluster):
+    result = gpuflow.ingest(store, f"{bucket}/out", workers=0)
+    fail("GetObject out/frames/c/")
+    fail("PutObject other/frames/c/")
+    with pytest.raises(gpuflow.StorageError, match=f"Cannot read {bucket}/out"):
+        gpuflow.plot(f"{bucket}/out")
+    with threaded_cluster(1) as client:
+        with pytest.raises(gpuflow.StorageError, match=f"Cannot read {bucket}/out"):
+            result.frames.compute()
+        with pytest.raises(gpuflow.StorageError, match=f"Cannot write {bucket}/other"):
+            gpuflow.ingest(store, f"{bucket}/other", client=client)
+    fail(r"\w+ a.csv")
+    with pytest.raises(gpuflow.GpuflowError, match=f"Cannot write {bucket}/a.csv"):
+        write_table(f"{bucket}/a.csv", pd.DataFrame({"x": [1]}))

@@ -122,7 +122,7 @@ def test_copy_false_is_a_read_only_view_on_the_cpu_alone(device):
         ({"xmin": 4}, ValueError, "xmin must be below xmax"),
         ({"xmin": 5}, ValueError, "xmin must be below xmax"),
         ({"xmin": 1, "xmax": 1 + 2**-52}, ValueError, "cannot tell 4 bins apart"),
-        ({"dtype": "int64"}, TypeError, "dtype must be one of .* not int64"),
+        ({"dtype": "float16"}, TypeError, "dtype must be one of .* not float16"),
         ({"dtype": "pixels"}, TypeError, "not 'pixels'"),
         ({"storage_dtype": "int32"}, TypeError, "storage_dtype must be one of"),
         ({"storage_dtype": None}, TypeError, "storage_dtype must be one of .* not None"),
@@ -140,8 +140,8 @@ def test_bad_parameters(change, error, message):
 def test_refused_frames_change_nothing(device):
     frames = noise((4, 3, 5))
     histogram = PixelHistogram(3, 5, *AXIS, device=device)
-    with pytest.raises(TypeError, match=r"must be one of .* not int64"):
-        histogram.fill_histogram(frames.astype("int64"))
+    with pytest.raises(TypeError, match=r"must be one of .* not float16"):
+        histogram.fill_histogram(frames.astype("float16"))
     assert histogram.dtype is None
     histogram.fill_histogram(frames)
     for other in ("uint8", "int16", "float32", "bool"):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import google_crc32c
 import zarr
 
-from gpuflow.io.paths import filesystem
+from gpuflow.io.paths import filesystem, zarr_store_at
 from gpuflow.io.zarr_internals import chunk_key
 
 _READERS, _CHUNKS_AT_A_TIME = 8, 64
@@ -31,7 +31,8 @@ def find_damage(location: str, arrays: Iterable[str], *, read: bool) -> Iterator
     with ThreadPoolExecutor(_READERS, thread_name_prefix="gpuflow-verify") as pool:
         for name in sorted(arrays):
             try:
-                array = zarr.open_array(f"{location}/{name}", mode="r", zarr_format=3)
+                store = zarr_store_at(f"{location}/{name}", read_only=True)
+                array = zarr.open_array(store, mode="r", zarr_format=3)
             except (FileNotFoundError, ValueError, TypeError, KeyError):
                 yield Damage(name, None, f"{name}/zarr.json", is_lost=True)
                 continue

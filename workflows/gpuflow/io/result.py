@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError, ResultConflictError
 from gpuflow.io.chunk_files import CODECS, cells, write_chunk
 from gpuflow.io.damage import Damage, find_damage
-from gpuflow.io.paths import PathLike, absolute, filesystem, is_local
+from gpuflow.io.paths import PathLike, absolute, filesystem, is_local, zarr_store_at
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.root_metadata import arrays_in, listed_in, write_root
 from gpuflow.io.source import CHUNK_BYTES, Region
@@ -192,7 +192,7 @@ class ResultStore:
             write_root(self.location, attributes)
         for output in outputs:
             array = zarr.create_array(
-                f"{self.location}/{output.name}",
+                zarr_store_at(f"{self.location}/{output.name}"),
                 shape=tuple(map(int, output.shape)),
                 dtype=np.dtype(output.dtype),
                 chunks=tuple(max(1, int(size)) for size in output.chunks),
@@ -267,7 +267,8 @@ class ResultStore:
 
     def array(self, name: str, mode: str = "r") -> "zarr.Array[Any]":
         """One array of the result."""
-        return zarr.open_array(f"{self.location}/{name}", mode=mode, zarr_format=3)
+        store = zarr_store_at(f"{self.location}/{name}", read_only=mode == "r")
+        return zarr.open_array(store, mode=mode, zarr_format=3)
 
     def finish(self, attributes: Mapping[str, Any]) -> None:
         """Mark the result complete, in one atomic write."""
@@ -315,7 +316,9 @@ def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
     if not attributes["complete"]:
         raise InputError(f"{store.location} is unfinished; run its command again to resume it.")
     store.verify(decode=verify)
-    strict = StrictStore(zarr.open_group(store.location, mode="r").store)
+    strict = StrictStore(
+        zarr.open_group(zarr_store_at(store.location, read_only=True), mode="r").store
+    )
     strict.location, strict.run = store.location, run_of(attributes)
     strict.arrays = tuple(store.own_arrays())
     dataset: xr.Dataset = xr.open_zarr(strict)

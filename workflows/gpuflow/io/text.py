@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 import charset_normalizer
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, StorageError
 from gpuflow.io.paths import PathLike, absolute, filesystem
 
 # Latin-1 stands for Windows-1252, for which it would take short UTF-8 with a true minus sign.
@@ -34,6 +34,8 @@ def read_text(path: PathLike, *, limit: int) -> str:
                 "file; check that it is the right one."
             )
         content: bytes = system.cat_file(inner)
+    except StorageError:
+        raise
     except OSError as error:
         reason = error.strerror or type(error).__name__
         raise InputError(f"Cannot read {location} ({reason}); check the path.") from error

@@ -145,7 +145,7 @@ def test_no_frames_or_one(tmp_path, device, shape):
     ("frames", "options", "message"),
     [
         (np.zeros((2, 5, 5, 3), np.uint8), {}, r"shape \(2, 5, 5, 3\).*one colour channel"),
-        (np.zeros((2, 5, 5), np.int64), {}, "must be one of uint8, .*not int64"),
+        (np.zeros((2, 5, 5), np.float16), {}, "must be one of uint8, .*not float16"),
         (random_frames(), {"n_bins": 0}, "n_bins must be a whole number from 1 to"),
         (random_frames(), {"xmax": 2}, "xmin must be below xmax"),
         (random_frames(), {"storage_dtype": "int8"}, "storage_dtype must be one of"),

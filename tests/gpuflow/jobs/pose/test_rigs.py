@@ -255,3 +255,22 @@ def assert_draws_as_the_reference(rig, scale, device):
     expected = reference.image(reference.vertices(rig, pose), rig.faces, camera)
     assert np.count_nonzero(expected) > 100
     np.testing.assert_allclose(render(rig, pose, camera, device=device), expected, atol=0.05)
+
+
+def test_a_path_can_name_a_skin(tmp_path):
+    builder = arm()
+    builder.document["skins"].append({"joints": [2, 1]})
+    builder.document["nodes"].append({"mesh": 0, "skin": 1})
+    path = tmp_path / "rig.glb"
+    with pytest.raises(InputError, match=r"rig\.glb::1\.$"):
+        load(tmp_path, builder.glb())
+    assert "elbow" in load_rig(f"{path}::0").joint_names
+    assert "elbow" not in load_rig(f"{path}::1").joint_names
+    np.savez(tmp_path / "rig.npz", **RODENT.arrays())
+    for given_path, options, message in [
+        (f"{path}::2", {}, r"the skins \[0, 1\]"),
+        (f"{path}::1", {"skin": 0}, "only one of them"),
+        (f"{tmp_path}/rig.npz::1", {}, "leave out ::1"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            load_rig(given_path, **options)

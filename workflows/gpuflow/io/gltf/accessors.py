@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, StorageError
 from gpuflow.io.paths import filesystem
 from gpukernels.device.arrays import HostArray
 
@@ -80,6 +80,8 @@ def read_bytes(location: str) -> bytes:
         if (size := system.size(path)) > MAX_BYTES:
             raise InputError(f"{location} has {size:,} bytes, too many for a rig; simplify it.")
         return bytes(system.cat_file(path, start=0, end=size))
+    except StorageError:
+        raise
     except OSError as error:
         reason = error.strerror or type(error).__name__
         raise InputError(f"Cannot read {location} ({reason}); check the path.") from error

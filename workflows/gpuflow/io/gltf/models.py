@@ -78,7 +78,9 @@ def _choose_skin(location: str, document: Any, wanted: int | None) -> int:
         raise InputError(f"{location} has no skin; export the mesh with its armature and weights.")
     if wanted in used or (wanted is None and len(used) == 1):
         return int(used[0] if wanted is None else wanted)
-    raise InputError(f"{location} has the skins {used}; choose one with load_rig(path, skin=N).")
+    raise InputError(
+        f"{location} has the skins {used}; choose one by its number, as in {location}::{used[-1]}."
+    )
 
 
 def _rig_arrays(

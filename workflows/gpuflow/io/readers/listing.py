@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from gpuflow.errors import InputError
-from gpuflow.io.paths import PathLike, absolute, filesystem, is_local
+from gpuflow.errors import InputError, StorageError
+from gpuflow.io.paths import PathLike, absolute, filesystem, is_http, is_local
 
 _MAX_NAMES_TO_COMPARE = 20_000
+_NO_LISTING = "and if it is a folder that the server does not list, give its files' own URLs"
 
 
 def name_of(location: str) -> str:
@@ -26,7 +27,13 @@ def kind_of(location: str) -> str | None:
         return "directory" if system.info(path)["type"] == "directory" else "file"
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except Exception as error:  # Each file system has errors of its own.
+    except StorageError as error:
+        if is_http(location) and isinstance(error.__cause__, PermissionError):
+            raise StorageError(
+                f"Cannot read {location} ({error.strerror}); check your access, {_NO_LISTING}."
+            ) from error
+        raise
+    except (OSError, ValueError) as error:
         raise InputError(
             f"Cannot reach {location} ({error}); check the path and your access."
         ) from error
@@ -58,6 +65,8 @@ def entries(folder: str) -> list[str]:
     try:
         # fsspec would ask for the state of each local file.
         names = os.listdir(path) if is_local(folder) else system.ls(path, detail=False)  # noqa: PTH208
+    except StorageError:
+        raise
     except OSError as error:
         raise InputError(f"Cannot list {folder} ({error}); check your access to it.") from error
     return in_natural_order(f"{folder.rstrip('/')}/{name_of(name.rstrip('/'))}" for name in names)
@@ -91,16 +100,26 @@ def matches(pattern: str) -> list[str]:
         found = glob.glob(rest, root_dir=Path(folder or "/"), recursive=True)  # noqa: PTH207
         return in_natural_order(f"{folder}/{name}" for name in found)
     system, path = filesystem(pattern)
-    return in_natural_order(map(system.unstrip_protocol, system.glob(path)))
+    found = system.glob(path)
+    if not found and is_http(pattern):
+        folder = re.split(r"[*\[]", pattern)[0].rpartition("/")[0]
+        if not system.isdir(f"{folder}/"):
+            raise InputError(
+                f"The server lists no files in {folder}, so nothing matches a pattern there; give "
+                "the files' own URLs."
+            )
+    return in_natural_order(map(system.unstrip_protocol, found))
 
 
 def not_found(location: str) -> InputError:
     """The error for a path that does not exist, with the nearest name that does."""
+    if is_http(location):
+        return InputError(f"{location} was not found; check the URL, {_NO_LISTING}.")
     folder, rest = _split_at_missing(location)
     missing, slash, below = rest.partition("/")
     try:
         names = {name_of(entry).casefold(): entry for entry in entries(folder or "/")}
-    except InputError:
+    except (InputError, StorageError):
         names = {}
     if len(names) <= _MAX_NAMES_TO_COMPARE:
         for near in difflib.get_close_matches(missing.casefold(), names, n=1, cutoff=0.7):

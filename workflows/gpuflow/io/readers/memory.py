@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, StorageError
 from gpuflow.io.lazy_files import files_behind, is_instance
 from gpuflow.io.paths import absolute, filesystem, is_local
 from gpuflow.io.readers.binary import BinarySource, Block
@@ -95,6 +95,8 @@ class ArraySource(StoredSource):
         except OSError as error:
             with suppress(OSError):
                 system.rm_file(path)
+            if isinstance(error, StorageError):
+                raise
             raise InputError(
                 f"Cannot copy the array to {folder} for the workers ({error}); choose a "
                 f"writable place with {self.nbytes} bytes free."

@@ -17,7 +17,7 @@ from zarr.storage import FsspecStore, LocalStore
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError
 from gpuflow.io import zarr_internals
 from gpuflow.io.lazy_files import ZARR_METADATA
-from gpuflow.io.paths import absolute, filesystem, is_local, version_of
+from gpuflow.io.paths import absolute, filesystem, is_local, version_of, zarr_store_at
 from gpuflow.io.readers import zarr_labels
 from gpuflow.io.readers.files import damaged, reading
 from gpuflow.io.readers.layout import (
@@ -184,7 +184,7 @@ def _open_node(location: str) -> Any:
     store = (
         LocalStore(Path(location), read_only=True)
         if is_local(location)
-        else FsspecStore.from_url(location, read_only=True)
+        else zarr_store_at(location, read_only=True)
     )
     try:
         return zarr.open_array(store, mode="r")

@@ -63,6 +63,8 @@ class Drawing:
     def read(self) -> NDArray[np.uint8]:
         """(rows, cols, 4) RGBA."""
         pixels = np.atleast_3d(self.source.frame(self.frame))
+        if pixels.dtype not in (np.uint8, np.uint16, np.bool_):
+            pixels = self._narrowed(pixels)
         if pixels.dtype != np.uint8:
             pixels = np.rint(pixels * np.float32(255 if pixels.dtype == bool else 1 / 257))
         if pixels.shape[2] == 4:
@@ -71,6 +73,19 @@ class Drawing:
         rgba[..., :3] = pixels[..., : 3 if pixels.shape[2] == 3 else 1]
         rgba[..., 3] = pixels[..., 1] if pixels.shape[2] == 2 else 255
         return rgba
+
+    def _narrowed(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """Whole numbers as 8 bits if they fit, or else as 16."""
+        top = pixels.max()
+        with np.errstate(invalid="ignore"):
+            narrow = pixels.astype(np.uint8 if top < 1 << 8 else np.uint16)
+        may_be_fractions = pixels.dtype.kind == "f" and top == 1
+        if may_be_fractions or not np.array_equal(narrow, pixels):
+            raise InputError(
+                f"{self} holds {pixels.dtype} values from {pixels.min()} to {top}; convert it to "
+                "whole numbers of 8 or 16 bits, with white at 255 or 65535."
+            )
+        return narrow
 
 
 class Drawings(Source):
@@ -241,7 +256,7 @@ def _one_picture(picture: Any) -> Source:
 
 
 def _checked(source: Source) -> Source:
-    if source.dtype not in (np.uint8, np.uint16, np.bool_) or source.shape[3:] > (4,):
+    if source.shape[3:] > (4,):
         raise InputError(
             f"{source.location} holds {source.dtype} frames of {source.shape[1:]}; convert it to "
             "grey, RGB or RGBA of 8 or 16 bits."

@@ -41,7 +41,12 @@ def _add_scene(parser: argparse.ArgumentParser, view: Any, **pixel_size: bool) -
         "--pixel-size", type=float, metavar="MM", help="of an overhead camera", **pixel_size
     )
     add = parser.add_argument
-    add("--rig", required=True, metavar="FILE", help="the model: .npz, .glb or .gltf")
+    add(
+        "--rig",
+        required=True,
+        metavar="FILE",
+        help="the model: .npz, .glb or .gltf; FILE::N for skin N",
+    )
     add(
         "--floor",
         type=number_or_text,

@@ -1,6 +1,8 @@
 """Rigs from .npz and glTF files."""
 
 import io
+import os
+import re
 import zipfile
 from inspect import signature
 
@@ -27,7 +29,8 @@ def load_rig(path: PathLike, *, skin: int | None = None) -> Rig:
     Parameters
     ----------
     skin
-        Which skin of a glTF file to take, if it has several.
+        Which skin of a glTF file to take, if it has several. A path such as ``"mice.glb::1"``
+        says the same.
 
     Raises
     ------
@@ -36,11 +39,17 @@ def load_rig(path: PathLike, *, skin: int | None = None) -> Rig:
     DamagedDataError
         If the file cannot be decoded.
     """
+    if numbered := re.fullmatch(r"(.+)::([0-9]{1,9})", os.fspath(path)):
+        if skin not in (None, int(numbered[2])):
+            raise InputError(f"{path} names another skin than skin={skin}; give only one of them.")
+        path, skin = numbered[1], int(numbered[2])
     location = absolute(path)
     content = read_bytes(location)
     is_npz = content.startswith(b"PK")
     if not (is_npz or content.startswith(b"glTF") or location.lower().endswith(".gltf")):
         raise InputError(f"{location} is not a rig; give an .npz, .glb or .gltf file.")
+    if is_npz and numbered:
+        raise InputError(f"{location} holds one rig and no skins; leave out ::{skin}.")
     with reading(location):
         arrays = _read_npz(location, content) if is_npz else read_gltf(location, content, skin)
     try:

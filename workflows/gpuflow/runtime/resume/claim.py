@@ -1,10 +1,11 @@
 """Keep two runs off one output, without letting a dead run block the next."""
 
+import errno
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from gpuflow.io.paths import PathLike, absolute, filesystem, is_local
 
 _SECONDS_BETWEEN_RENEWALS = 3.0
 _RENEWALS_MISSED_BY_THE_DEAD = 10
+_NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 def claimed(out: PathLike, on_loss: Callable[[Exception], None]) -> AbstractContextManager[None]:
@@ -23,35 +25,53 @@ def claimed(out: PathLike, on_loss: Callable[[Exception], None]) -> AbstractCont
     `on_loss` is called, from another thread, if a second run takes this one for dead.
     """
     location = absolute(out)
-    return _locked(Path(location)) if is_local(location) else _leased(location, on_loss)
+    if is_local(location):
+        return _locked_or_leased(Path(location), on_loss)
+    return _leased(location, f"{location}.lock", on_loss)
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The system drops the lock if this process dies."""
+def _locked_or_leased(path: Path, on_loss: Callable[[Exception], None]) -> Iterator[None]:
     if not path.name:
         raise InputError(f"{path} cannot hold a result; give a new path, such as out.zarr.")
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
+    lease = path.with_name(f".{path.name}.lease")
+    with ExitStack() as stack:
+        try:
+            is_locked = stack.enter_context(_locked(path))
+            if not is_locked or lease.exists():  # Another host may have no locks here.
+                stack.enter_context(_leased(str(path), str(lease), on_loss))
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {path.parent} ({error.strerror}); choose another output."
+            ) from error
+        yield
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    """Whether the file system has locks. It drops this one if the process dies."""
+    # filelock's own fallback would outlast a run that died on another host.
+    file = path.with_name(f".{path.name}.lock")
+    lock = filelock.FileLock(file, blocking=False, fallback_to_soft=False)
     try:
         lock.acquire()
     except filelock.Timeout as error:
         raise _in_use(str(path)) from error
     except OSError as error:
-        raise InputError(
-            f"Cannot write in {path.parent} ({error.strerror}); choose another output."
-        ) from error
+        if error.errno not in _NO_LOCKS:
+            raise
     try:
-        yield
+        yield lock.is_locked
     finally:
         with suppress(OSError):
-            Path(lock.lock_file).unlink()
+            file.unlink()
         lock.release()
 
 
 @contextmanager
-def _leased(location: str, on_loss: Callable[[Exception], None]) -> Iterator[None]:
-    """Object stores have no locks, so the holder keeps rewriting an object to show it is alive."""
-    system, path = filesystem(f"{location}.lock")
+def _leased(location: str, lease: str, on_loss: Callable[[Exception], None]) -> Iterator[None]:
+    """Where there are no locks, the holder keeps rewriting `lease` to show that it is alive."""
+    system, path = filesystem(lease)
     name, done = uuid.uuid4().hex.encode(), threading.Event()
 
     def read() -> bytes | None:
@@ -66,7 +86,7 @@ def _leased(location: str, on_loss: Callable[[Exception], None]) -> Iterator[Non
         for renewal in count():
             if done.wait(_SECONDS_BETWEEN_RENEWALS):
                 return
-            with suppress(OSError):
+            with suppress(OSError):  # The next renewal may get through.
                 if not is_ours():
                     on_loss(_in_use(location))
                     return
@@ -79,14 +99,12 @@ def _leased(location: str, on_loss: Callable[[Exception], None]) -> Iterator[Non
                 raise _in_use(location)
         system.pipe_file(path, name)
         time.sleep(_SECONDS_BETWEEN_RENEWALS)  # Of two runs that both waited, the later wins.
+    elif is_local(lease):  # fsspec would look first and then write, which two runs can both do.
+        with suppress(FileExistsError), Path(lease).open("xb") as file:
+            file.write(name)
     else:
-        try:
-            with suppress(FileExistsError):
-                system.pipe_file(path, name, mode="create")
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {location} ({error}); choose another output."
-            ) from error
+        with suppress(FileExistsError):
+            system.pipe_file(path, name, mode="create")
     if not is_ours():
         raise _in_use(location)
     renewer = threading.Thread(target=renew, name="gpuflow-lease", daemon=True)
