@@ -42,6 +42,7 @@ def table(tmp_path):
         ",x,y\n0,1.5,-2\n1,1234.25,4\n",
         'name,x,y,note\n"a; b",1.5,-2,"two\nlines"\nwell 7,1234.25,4\n',
         "x\ty\n1,5\t-2\n1234,25\t4\n".encode("utf-16"),
+        "\x1b[1mx,y\x1b[0m\n1.5,-2\n1234.25,4\n\n",
         "x|y\n1.5|-2\n1234.25|4\n".encode("utf-16-be"),
         "x;y\n1.5;-2\n1\u2019234.25;4\n".encode("cp1252"),
         '"x"\t"y"\n"1.5"\t"\u22122"\n"1234.25"\t"4"\n'.encode("utf-16-le"),

@@ -22,6 +22,7 @@ _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 2**20
 _DELIMITERS = "\t;,| "  # On a tie the first wins.
 _NO_VALUE = {"na", "n/a", "#n/a", "null", "none", "-", "?"}
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "summe", "mean", "average"}
 
 
@@ -113,8 +114,9 @@ def text_columns(path: PathLike) -> set[str]:
 
 
 def _table_text(path: PathLike) -> str:
+    text = _TERMINAL_COLOUR.sub("", read_text(path, limit=_MAX_BYTES))
     # A true minus sign, and the apostrophe between thousands as Windows-1252 stores it.
-    return read_text(path, limit=_MAX_BYTES).replace("\u2212", "-").replace("\x92", "'")
+    return text.replace("\u2212", "-").replace("\x92", "'")
 
 
 def _is_number(cell: str) -> bool:

@@ -10,7 +10,9 @@ from gpuflow.errors import InputError, StorageError
 from gpuflow.io.paths import PathLike, absolute, filesystem
 
 # Latin-1 stands for Windows-1252, for which it would take short UTF-8 with a true minus sign.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_be", "utf_16_le", "utf_32", "latin_1"]
+_NARROW = ["utf_8", "latin_1"]
+# In these a digit or a newline has a zero byte. Almost any other bytes would pass for UTF-16.
+_WIDE = ["utf_16", "utf_16_be", "utf_16_le", "utf_32"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -41,8 +43,9 @@ def read_text(path: PathLike, *, limit: int) -> str:
         raise InputError(f"Cannot read {location} ({reason}); check the path.") from error
     if content.startswith(_WORKBOOKS):
         raise InputError(f"{location} is a workbook or an archive; save it as text, such as CSV.")
+    encodings = _NARROW + _WIDE if b"\0" in content else _NARROW
     # By default it takes a table that is full of signs and quotes for noise.
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=inf).best()
+    match = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=inf).best()
     if match is None or "\0" in (text := str(match)):
         raise InputError(f"{location} is not a text file; check that it is the right one.")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

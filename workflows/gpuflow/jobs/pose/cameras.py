@@ -32,6 +32,8 @@ def _entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _unquoted(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value
     return value
