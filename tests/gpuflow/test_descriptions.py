@@ -96,14 +96,10 @@ def test_channels(run, name):
 
 
 @each_job
-def test_packing(run, name):
+def test_packing(run):
     attrs = {"scale_factor": 0.5, "add_offset": -10.0}
     packed = xr.DataArray(2 * (FRAMES + 10), dims=DIMS, attrs=attrs)
-    if name == "paint":
-        with pytest.raises(gpuflow.InputError, match="float64"):
-            run(packed)
-    else:
-        assert_same_values(run(packed), run(FRAMES.astype("f8")))
+    assert_same_values(run(packed), run(FRAMES.astype("f8")))
 
 
 @each_job

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.grids import Grid, load_rasterio
+from gpuflow.io.paths import zarr_store_at
 from gpuflow.io.readers.labels import DEGREE_NAMES, GRID_MAPPING, SLACK
 from gpuflow.io.source import Source
 
@@ -35,13 +36,14 @@ def zarr_header(location: str) -> Header:
     """That of the array at `location`, with the help of its group."""
     parent, _, name = location.rpartition("/")
     # An array that stands alone, or whose group xarray cannot read, has only its attributes.
-    with suppress(OSError, ValueError, KeyError, TypeError), warnings.catch_warnings():
+    absent = (FileNotFoundError, PermissionError, ValueError, KeyError, TypeError)
+    with suppress(*absent), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        group = xr.open_zarr(parent, chunks=None, decode_cf=False, consolidated=False)
+        group = xr.open_zarr(zarr_store_at(parent, read_only=True), chunks=None, decode_cf=False, consolidated=False)
         mapping = group[name].attrs.get("grid_mapping", GRID_MAPPING)
         labelled = group.set_coords([mapping] if mapping in group else [])[name]
         return labelled_header(labelled)
-    return header_from(zarr.open_array(location, mode="r").attrs, {})
+    return header_from(zarr.open_array(zarr_store_at(location, read_only=True), mode="r").attrs, {})
 
 
 def labelled_header(array: xr.DataArray) -> Header:

@@ -140,7 +140,7 @@ def test_transforms_apply_to_a_second_channel_from_a_result_or_its_csv(aligned, 
 
 
 def test_attributes_are_kept_and_lost_pixels_stay_lost(tmp_path):
-    attrs = {"units": "counts", "energies": [7.1, 7.2], "invalid_value": 65535, "scale_factor": 2}
+    attrs = {"units": "counts", "energies": [7.1, 7.2], "invalid_value": 65535}
     frames = np.full((2, 4, 5), 10, np.uint16)
     frames[1, 2, 2] = 65535
     zarr.create_array(tmp_path / "in", data=frames, attributes=attrs)

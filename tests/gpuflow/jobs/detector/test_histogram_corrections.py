@@ -157,7 +157,7 @@ def test_lost_packets_are_not_data(tmp_path, command):
     for source in (master, "in.zarr"):
         assert_histogram(histogram(source), valid, **BINS)
     np.testing.assert_array_equal(pedestal(master).pedestal, np.nanmean(valid, axis=0))
-    for value, n_invalid in [("none", 0), ("max", 4096), ("0x3", np.sum(valid == 3))]:
+    for value, n_invalid in [("none", 0), ("max", 4096), ("0x3", 4096 + np.sum(valid == 3))]:
         options = ("--bins", 2, "--range", 0, 9, "--invalid-value", value, "--overwrite")
         assert command("histogram", "in.zarr", "out.zarr", *options)[0] == 0
         assert gpuflow.open_result("out.zarr").invalid.sum() == n_invalid

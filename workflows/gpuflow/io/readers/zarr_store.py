@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from zarr.buffer.cpu import NDBuffer, buffer_prototype
 from zarr.storage import FsspecStore, LocalStore
 
-from gpuflow.errors import DamagedDataError, GpuflowError, InputError
+from gpuflow.errors import DamagedDataError, InputError, StorageError
 from gpuflow.io import zarr_internals
 from gpuflow.io.lazy_files import ZARR_METADATA
-from gpuflow.io.paths import absolute, filesystem, is_local, version_of
+from gpuflow.io.paths import absolute, filesystem, is_local, version_of, zarr_store_at
 from gpuflow.io.readers import zarr_labels
 from gpuflow.io.readers.files import damaged, reading
 from gpuflow.io.readers.layout import (
@@ -184,7 +184,7 @@ def _open_node(location: str) -> Any:
     store = (
         LocalStore(Path(location), read_only=True)
         if is_local(location)
-        else FsspecStore.from_url(location, read_only=True)
+        else zarr_store_at(location, read_only=True)
     )
     try:
         return zarr.open_array(store, mode="r")
@@ -294,9 +294,14 @@ def open_zarr(location: str, name: str | None = None, *, as_stored: bool = False
 def _parent_of(location: str) -> Any:
     """The group that holds an array, if any."""
     parent = location.rpartition("/")[0]
-    with suppress(OSError, ValueError, GpuflowError):  # One may not be allowed to look there.
+    try:
         if parent.rpartition("://")[2].strip("/") and is_zarr(parent):
             return _open_node(parent)
+    except StorageError as error:
+        if not isinstance(error.__cause__, PermissionError):  # One may not be allowed to look.
+            raise
+    except (OSError, ValueError):
+        pass
     return None
 
 

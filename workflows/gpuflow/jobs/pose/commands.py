@@ -44,7 +44,12 @@ def _add_scene(parser: argparse.ArgumentParser, view: Any) -> None:
         help="of an overhead camera (default: the source's)",
     )
     add = parser.add_argument
-    add("--rig", required=True, metavar="FILE", help="the model: .npz, .glb or .gltf")
+    add(
+        "--rig",
+        required=True,
+        metavar="FILE",
+        help="the model: .npz, .glb or .gltf; FILE::N for skin N",
+    )
     add(
         "--floor",
         type=number_or_text,
