@@ -6,9 +6,9 @@ import numpy as np
 
 HEADER = np.dtype(
     {
-        "names": ["number", "packets", "row", "column", "mask"],
-        "formats": ["<u8", "<u4", "<u2", "<u2", "64u1"],
-        "offsets": [0, 12, 34, 36, 48],
+        "names": ["number", "packets", "row", "column", "mask", "timestamp", "daq_info"],
+        "formats": ["<u8", "<u4", "<u2", "<u2", "64u1", "<u8", "<u4"],
+        "offsets": [0, 12, 34, 36, 48, 24, 40],
         "itemsize": 112,
     }
 )
@@ -29,6 +29,8 @@ def write_raw_set(
     padding=b"\xff",
     name="run",
     entries=None,
+    timestamps=None,
+    daq_info=None,
 ):
     """Returns the master file. `dropped` has (port, frame) and `lost` (port, frame, packet)."""
     rows, cols = frames.shape[1] // ports[0], frames.shape[2] // ports[1]
@@ -47,7 +49,9 @@ def write_raw_set(
                 caught[k] = False
                 body[k * packet : (k + 1) * packet] = padding * packet
             header = np.zeros(1, HEADER)
-            header[0] = number, caught.sum(), row, column, np.packbits(caught, bitorder="little")
+            mask = np.packbits(caught, bitorder="little")
+            more = (0 if each is None else each[index] for each in (timestamps, daq_info))
+            header[0] = number, caught.sum(), row, column, mask, *more
             records.append(header.tobytes() + body)
         for k, first in enumerate(range(0, max(1, len(records)), per_file)):
             content = b"".join(records[first : first + per_file])

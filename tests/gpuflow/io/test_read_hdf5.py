@@ -42,7 +42,7 @@ def save(path, frames, name="/entry/data/data", **options):
 
 def dectris(folder, frames):
     with h5py.File(folder / "run_master.h5", "w") as master:
-        master["entry/instrument/detector/pixel_mask"] = frames[0]
+        master["entry/instrument/detector/pixel_mask"] = np.zeros_like(frames[0])
         for k, first in enumerate(range(0, len(frames), 3), 1):
             name = f"run_data_{k:06}.h5"
             part = frames[first : first + 3]
@@ -196,10 +196,11 @@ def test_virtual_datasets(tmp_path, kind):
 def test_gaps_in_a_moved_virtual_dataset(tmp_path, kind):
     source = open_frames(virtual(tmp_path, noise(), PLACES[kind][1:], f"{tmp_path}/old/"))
     expected = noise()
-    expected[PLACES[kind][0]] = 77
+    expected[PLACES[kind][0]] = 65535
+    expected = expected[:6] if kind == "interleaved" else expected
     assert_holds(source, expected)
-    share = expected[PLACES[kind][0]].size / expected.size
-    assert source.warnings == [f"{share:.1%} of {source.location} has no source and reads as 77."]
+    assert source.invalid_value == 65535
+    assert source.warnings[-1].startswith(f"{(expected == 65535).mean():.1%} of {source.location}")
 
 
 def test_a_growing_virtual_dataset_with_a_source_that_lags(tmp_path):
@@ -211,7 +212,7 @@ def test_a_growing_virtual_dataset_with_a_source_that_lags(tmp_path):
     with h5py.File(tmp_path / "all.h5", "w") as file:
         file.create_virtual_dataset("data", layout)
     source, expected = open_frames(tmp_path / "all.h5"), noise()
-    expected[5] = 0
+    expected[5] = 65535
     assert_holds(source, expected)
     assert source.warnings[0].startswith("14.3% of")
 
@@ -222,8 +223,9 @@ def test_chunks_that_were_never_written(tmp_path):
         file.create_dataset("some", (7, 9, 11), "u2", **options)[:4] = noise()[:4]
         file.create_dataset("none", (10**12, 9, 11), "u2", **options)
     source = open_frames(f"{tmp_path}/a.h5::some")
-    assert_holds(source, np.concatenate([noise()[:4], np.full((3, 9, 11), 5, "u2")]))
-    assert "Only 4 of the 7 chunks" in source.warnings[0]
+    assert_holds(source, noise()[:4])
+    assert source.invalid_value is None
+    assert "The last 3 of the 7 frames" in source.warnings[0]
     with pytest.raises(DamagedDataError, match="no data was written"):
         open_frames(f"{tmp_path}/a.h5::none")
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpuflow.errors import InputError
-from gpuflow.io.exporters.arrays import write_hdf5, write_npy, write_tiff
+from gpuflow.io.exporters.arrays import write_npy, write_tiff
+from gpuflow.io.exporters.hdf5 import write_hdf5
 from gpuflow.io.exporters.target import Target
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from gpuflow.io.paths import PathLike, absolute, is_local
 from gpuflow.io.readers import listing, zarr_store
 from gpuflow.io.readers.binary import open_binary
 from gpuflow.io.readers.formats import format_by_content, format_by_name, is_master, refuse_archive
-from gpuflow.io.readers.hdf5 import open_hdf5
+from gpuflow.io.readers.hdf5_stack import open_hdf5
 from gpuflow.io.readers.interpreting import interpreted, one_channel
 from gpuflow.io.readers.layout import some
 from gpuflow.io.readers.memory import ArraySource, open_array
@@ -180,7 +180,7 @@ def _open_path(text: str, binary: _BinaryOptions) -> Source:
         form = format_by_name(text)
         if form == "slsDetector" and format_by_name(location) != form:
             location = listing.listed_files([text])[0]
-        return _open_file(location, binary, name, form)
+        return _open_file(location, binary, name, form, text)
     if kind is None and not listing.is_pattern(text):
         raise listing.not_found(location)
     if kind is not None:
@@ -224,7 +224,11 @@ def _refuse_name(location: str, name: str | None) -> None:
 
 
 def _open_file(
-    location: str, binary: _BinaryOptions, name: str | None = None, form: str | None = None
+    location: str,
+    binary: _BinaryOptions,
+    name: str | None = None,
+    form: str | None = None,
+    given: str | None = None,
 ) -> Source:
     form = form or format_by_name(location) or format_by_content(location, binary.given)
     refuse_archive(location, form)
@@ -233,7 +237,7 @@ def _open_file(
     if form == "npz":
         return open_npz(location, name)
     if form == "HDF5":
-        return open_hdf5(location, name)
+        return open_hdf5(location, name, given)
     _refuse_name(location, name)
     if form == "slsDetector":
         return open_raw_set(location)

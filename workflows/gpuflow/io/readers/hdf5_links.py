@@ -1,12 +1,13 @@
-"""Finding the frames in an HDF5 or NeXus file.
+"""Opening HDF5 files, and following the links in and between them.
 
 Links are followed here rather than by HDF5, so that they work on object stores too, and so that
 one that leads nowhere names the file that it lacks.
 """
 
 import posixpath
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,12 +15,12 @@ import numpy as np
 from gpuflow.errors import DamagedDataError, InputError, import_extra
 from gpuflow.io.paths import is_local
 from gpuflow.io.readers import listing
-from gpuflow.io.readers.files import damaged, open_file, reading
-from gpuflow.io.readers.layout import choose_stack, some
+from gpuflow.io.readers.files import open_file, reading
 
 _MAX_LINKS = 16
 _MAX_OPEN = 32
-_DECTRIS_NAME = re.compile(r"data_\d{6}")
+_MAX_ATTRIBUTE_LENGTH = 1024
+_HDF4_SIGNATURE = b"\x0e\x03\x13\x01"
 
 
 def h5py() -> Any:
@@ -55,15 +56,88 @@ class Node(NamedTuple):
         """Its name as a source."""
         return f"{self.file}::{self.path}"
 
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """None unless it is an array."""
+        return getattr(self.handle, "shape", None)
+
+    @property
+    def parent(self) -> "Node":
+        """The group that it really is in."""
+        return self._replace(path=posixpath.dirname(self.path))
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Its `plain_attributes`. netCDF and others store a lone value as a list of one."""
+        return {
+            name: value[0] if isinstance(value, list) and len(value) == 1 else value
+            for name, value in plain_attributes(self.handle).items()
+        }
+
+    @property
+    def nx_class(self) -> str:
+        """What NeXus calls this kind of group."""
+        return str(self.attrs.get("NX_class", ""))
+
+    def get(self, path: str) -> "Node | None":
+        """What `path` leads to, if anything."""
+        with suppress(BrokenLinkError):
+            return self.files.find(self, path)
+        return None
+
+    def groups(self) -> Iterator[tuple[str, "Node"]]:
+        """Those directly in this one, with their names."""
+        for name in self.handle:
+            if isinstance(name, str) and (node := self.get(name)) and node.is_group:
+                yield name, node
+
+    def value(self, path: str) -> Any:
+        """The number, text or record at `path`, or None unless there is just one."""
+        node = self.get(path)
+        if node is None or node.shape is None or node.handle.size != 1:
+            return None
+        found = np.ravel(node.handle[()])[0]
+        if names := node.handle.dtype.names:
+            return dict(zip(names, found.tolist(), strict=True))
+        return _text(found.item() if isinstance(found, np.generic) else found)
+
+
+def _text(value: Any) -> Any:
+    if not isinstance(value, bytes):
+        return value
+    try:
+        return value.decode()
+    except UnicodeDecodeError:  # Older programs write the micro sign so.
+        return value.decode("latin-1")
+
+
+def plain_attributes(handle: Any) -> dict[str, Any]:
+    """The attributes that are text, numbers or short lists of these."""
+    found = {}
+    for name in handle.attrs:
+        with suppress(OSError, TypeError, ValueError):  # HDF5 has types that NumPy lacks.
+            value = np.asarray(handle.attrs[name])
+            if value.size > _MAX_ATTRIBUTE_LENGTH:
+                continue
+            if value.dtype.kind in "SO" and all(isinstance(v, str | bytes) for v in value.flat):
+                value = np.array([_text(item) for item in value.flat], str).reshape(value.shape)
+            if value.dtype.kind in "buifU":
+                found[name] = value.tolist()
+    return found
+
 
 class BrokenLinkError(DamagedDataError):
     """A link or a virtual dataset refers to something that is not there."""
 
 
 class Files:
-    """Keeps the last few HDF5 files open. A run may have more than a process can open at once."""
+    """Keeps the last few HDF5 files open. A run may have more than a process can open at once.
 
-    def __init__(self) -> None:
+    `link_folders` has, for a file that was given by a symbolic link, the folder of that link.
+    """
+
+    def __init__(self, link_folders: Mapping[str, str] = {}) -> None:
+        self._link_folders = link_folders
         self._open: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -77,9 +151,7 @@ class Files:
         """The h5py file."""
         if (handle := self._open.pop(file, None)) is None:
             with reading(file):
-                stream = file if is_local(file) else open_file(file)
-                # No chunk is read twice while a file is open, so a cache would only add a copy.
-                handle = h5py().File(stream, "r", rdcc_nbytes=0)
+                handle = _open(file)
         self._open[file] = handle
         if len(self._open) > _MAX_OPEN:
             del self._open[next(iter(self._open))]  # h5py closes it once nothing refers to it.
@@ -111,7 +183,7 @@ class Files:
     def follow(self, origin: Node, file: str, path: str, referrer: str, links: int = 0) -> Node:
         """The node that `referrer` gives as a file name, which may be ".", and a path."""
         if file != ".":
-            origin = self.root(_linked_file(origin.file, file, referrer))
+            origin = self.root(self.linked_file(origin.file, file, referrer))
         found = self.find(origin, path, links)
         if found is None:
             raise BrokenLinkError(
@@ -120,101 +192,52 @@ class Files:
             )
         return found
 
+    def folder_of(self, file: str) -> str:
+        """Where the user sees a file."""
+        return self._link_folders.get(file, file.rpartition("/")[0])
 
-def _linked_file(parent: str, name: str, referrer: str) -> str:
-    folder = parent.rpartition("/")[0]
+    def linked_file(self, parent: str, name: str, referrer: str) -> str:
+        """Where the file is that `parent` calls `name`."""
+        # Like HDF5, look beside a symbolic link before looking beside its target.
+        folders = dict.fromkeys([self.folder_of(parent), parent.rpartition("/")[0]])
+        found = [file for folder in folders if (file := _file_in(folder, name))]
+        if not found:
+            raise BrokenLinkError(
+                f"{referrer} refers to the file {name}, which is missing; put it in "
+                f"{self.folder_of(parent)}, or give the data files that you have as a pattern."
+            )
+        # Fingerprints have the name beside the target.
+        return found[-1] if len(found) == 1 or Path(found[0]).samefile(found[1]) else found[0]
+
+
+def _file_in(folder: str, name: str) -> str | None:
     # Data that was moved keeps the absolute paths of the machine that wrote it.
     candidates = [f"{folder}/{posixpath.basename(name)}"]
-    if is_local(name) and is_local(parent):
+    if is_local(name) and is_local(folder):
         candidates.insert(0, posixpath.join(folder or "/", name))
     elif is_local(name) and not name.startswith("/"):
         protocol, _, path = folder.rpartition("://")
         candidates.insert(0, f"{protocol}://{posixpath.normpath(f'{path}/{name}')}")
-    for file in candidates:
-        if listing.kind_of(file) == "file":
-            return file
-    raise BrokenLinkError(
-        f"{referrer} refers to the file {name}, which is missing; put it in {folder}, or give "
-        "the data files that you have as a pattern."
-    )
+    return next((file for file in candidates if listing.kind_of(file) == "file"), None)
 
 
-def find_frames(files: Files, location: str, name: str | None) -> tuple[Node, list[Node]]:
-    """The dataset or group that is meant, and the datasets whose frames it stands for."""
-    root = files.root(location)
-    node = files.find(root, name or "/")
-    if node is None:
-        names = some(sorted(_Survey(files, root).arrays))
-        raise InputError(f"{location} has nothing at /{name}; choose from: {names}.")
-    node = _default_of(files, node) or node
-    if node.is_group and not _series_of(node):
-        survey = _Survey(files, node)
-        if survey.broken and not any(len(shape) > 2 for shape, _ in survey.arrays.values()):
-            raise survey.broken[0]
-        node = survey.nodes[choose_stack(node.file, survey.arrays)]
-    if node.is_group:
-        return node, [_dataset(files.follow(node, ".", n, location)) for n in _series_of(node)]
-    return node, [_dataset(node)]
-
-
-def _dataset(node: Node) -> Node:
-    if getattr(node.handle, "shape", None) is None:
-        raise damaged(node.location, "it is not an array")
-    return node
-
-
-def _default_of(files: Files, node: Node) -> Node | None:
-    """The stack that NeXus attributes point to. A scan's default is often a mere curve."""
-    for _ in range(_MAX_LINKS):
-        if not node.is_group:
-            return node if len(getattr(node.handle, "shape", None) or ()) > 2 else None
-        names = np.ravel(node.handle.attrs.get("signal", node.handle.attrs.get("default", [])))
-        if len(names) != 1 or not isinstance(name := names[0], str | bytes):
-            break
-        if not (found := files.find(node, name if isinstance(name, str) else name.decode())):
-            break
-        node = found
-    return None
-
-
-def _series_of(group: Node) -> list[str]:
-    """The numbered links of a Dectris master file, unless a dataset beside them joins them."""
-    names = list(group.handle)
-    return [] if "data" in names else sorted(filter(_DECTRIS_NAME.fullmatch, map(str, names)))
-
-
-class _Survey:
-    """Every array below a group, once each however many links lead to it."""
-
-    def __init__(self, files: Files, top: Node) -> None:
-        self.arrays: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
-        self.nodes: dict[str, Node] = {}
-        self.broken: list[BrokenLinkError] = []
-        self._files = files
-        self._seen = {top.identity}
-        for name, node, shape, dtype in self._walk(top, top.path):
-            self.arrays[name], self.nodes[name] = (shape, dtype), node
-
-    def _walk(
-        self, group: Node, path: str
-    ) -> Iterator[tuple[str, Node, tuple[int, ...], np.dtype[Any]]]:
-        if series := _series_of(group):
-            parts = [_dataset(self._files.follow(group, ".", n, group.file)) for n in series]
-            length, first = sum(sum(part.handle.shape[:1]) for part in parts), parts[0].handle
-            yield path, group, (length, *first.shape[1:]), first.dtype
-        for name in group.handle:
-            if not isinstance(name, str) or _DECTRIS_NAME.fullmatch(name):
-                continue
-            try:
-                node = self._files.follow(group, ".", name, group.file)
-            except BrokenLinkError as error:
-                if name == "data":
-                    raise
-                self.broken.append(error)
-                continue
-            if node.identity not in self._seen:
-                self._seen.add(node.identity)
-                if node.is_group:
-                    yield from self._walk(node, posixpath.join(path, name))
-                elif getattr(node.handle, "shape", None) is not None:
-                    yield posixpath.join(path, name), node, node.handle.shape, node.handle.dtype
+def _open(file: str, *, swmr: bool = False) -> Any:
+    stream = file if is_local(file) else open_file(file)
+    try:
+        # No chunk is read twice while a file is open, so a cache would only add a copy.
+        return h5py().File(stream, "r", rdcc_nbytes=0, swmr=swmr)
+    except OSError as error:
+        # Not from the start: as a SWMR reader, HDF5 does not notice that a file was cut short.
+        if not swmr and ("open for write" in str(error) or "SWMR" in str(error)):
+            return _open(file, swmr=True)
+        if swmr or isinstance(error, BlockingIOError):
+            raise InputError(
+                f"{file} is open for writing, or its writer ended without closing it; wait for "
+                "the writer to finish, or run h5clear -s on the file."
+            ) from error
+        with open_file(file) as start:
+            if start.read(len(_HDF4_SIGNATURE)) == _HDF4_SIGNATURE:
+                raise InputError(
+                    f"{file} is HDF4, which gpuflow cannot read; convert it with h4toh5."
+                ) from error
+        raise

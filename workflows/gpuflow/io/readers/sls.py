@@ -6,25 +6,25 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
-from gpuflow.io.description import Description, marks
 from gpuflow.io.paths import filesystem, is_local, version_of
 from gpuflow.io.readers import listing
 from gpuflow.io.readers.binary import Block
 from gpuflow.io.readers.files import damaged, gap_bytes, open_file, reading, size_of
 from gpuflow.io.readers.layout import brief, overlap, some
+from gpuflow.io.readers.sls_frames import HEADER, LOST, describe_frames, lost_rows
 from gpuflow.io.readers.sls_master import Master, read_master, unreadable
 from gpuflow.io.source import Region, Source, Stamp, whole_frame_chunks
 
 MASTER_NAME = re.compile(r"(.*)_master_(\d+)\.(json|raw)", re.IGNORECASE)
 DATA_NAME = re.compile(r"(.*)_d(\d+)_f(\d+)_(\d+)\.raw", re.IGNORECASE)
 
-_LOST = 0xFFFF
 _STORED = np.dtype("<u2")
 _HEADER = struct.Struct("<q4xI18xHH10x64s")
 # Records that follow one another in a file and in frame number. `start` is a place in the stack.
@@ -57,7 +57,7 @@ class _Port:
 class RawSetSource(Source):
     """Whole frames, put together from the ports. What was lost reads as `invalid_value`."""
 
-    invalid_value = _LOST
+    invalid_value = LOST
 
     def __init__(self, location: str, master: Master, ports: list[_Port], n_frames: int) -> None:
         self.location = location
@@ -65,7 +65,9 @@ class RawSetSource(Source):
         self._ports = ports
         rows, cols = master.port_shape
         self.shape = (n_frames, master.ports[0] * rows, master.ports[1] * cols)
-        self.dtype, self.description = np.dtype(np.uint16), Description(invalid=marks(_LOST))
+        self.dtype = np.dtype(np.uint16)
+        headers = partial(_frame_headers, master, ports)
+        self.description = describe_frames(master.settings, n_frames, headers)
         self.chunks = whole_frame_chunks(self.shape, self.dtype)
 
     def _ports_under(self, region: Region) -> Iterator[tuple[_Port, Region, Region]]:
@@ -84,11 +86,11 @@ class RawSetSource(Source):
             for number, count, file, record, start in port.runs_over(frames):
                 skip = max(0, frames.start - start)
                 low, high = start + skip - frames.start, start + count - frames.start
-                target[done:low] = _LOST
+                target[done:low] = LOST
                 name = port.files[file]
                 self._read_records(name, record + skip, number + skip, pixels, target[low:high])
                 done = high
-            target[done:] = _LOST
+            target[done:] = LOST
 
     def _read_records(
         self, name: str, first: int, number: int, pixels: Region, out: NDArray[Any]
@@ -112,12 +114,12 @@ class RawSetSource(Source):
         master = self._master
         if not master.padded:
             raise unreadable(name, f"has lost packets in frame {header.number} and no padding")
-        caught = np.unpackbits(np.frombuffer(header.packet_mask, np.uint8), bitorder="little")
         rows_per_packet, rest = divmod(master.packet_bytes, 2 * master.port_shape[1])
         # The padding is the lost value already. The mask is a second witness, if it is filled in.
-        if 0 < header.packets == caught.sum() and not rest:
-            packets = np.arange(pixels[0].start, pixels[0].stop) // rows_per_packet
-            frame[caught.take(packets, mode="clip") == 0] = _LOST
+        if not rest:
+            lost = lost_rows(header.packet_mask, header.packets, pixels[0], rows_per_packet)
+            if lost is not None:
+                frame[lost] = LOST
 
     def stamps(self, region: Region) -> Iterator[Stamp]:
         """The state of each data file."""
@@ -149,6 +151,25 @@ def _header_at(file: BinaryIO, offset: int) -> _Header:
     if len(content) < _HEADER.size:
         raise EOFError("it is cut short")
     return _Header(*_HEADER.unpack(content))
+
+
+def _frame_headers(master: Master, ports: list[_Port], frames: slice) -> NDArray[np.void]:
+    """The `HEADER` of each of these frames. A later port is read only for what others lack."""
+    found = np.zeros(frames.stop - frames.start, HEADER)
+    record_bytes = _HEADER.size + master.image_bytes
+    for port in ports:
+        for _, count, index, record, start in port.runs_over(frames):
+            low, high = max(start, frames.start), min(start + count, frames.stop)
+            ours = found[low - frames.start : high - frames.start]
+            if not len(lacking := np.flatnonzero(ours["packets"] == 0)):
+                continue
+            name, content = port.files[index], bytearray()
+            with reading(name), open_file(name, ahead=_HEADER.size) as file:
+                for at in lacking.tolist():
+                    file.seek((record + low - start + at) * record_bytes)
+                    content += file.read(HEADER.itemsize)
+                ours[lacking] = np.frombuffer(content, HEADER, len(lacking))
+    return found
 
 
 def _find_runs(file: BinaryIO, count: int, record_bytes: int) -> list[tuple[int, int]]:
@@ -272,6 +293,6 @@ def _discrepancies(location: str, master: Master, ports: list[_Port], n_frames: 
     if gaps := [f"{count} in port {port}" for port, count in enumerate(lacking) if count]:
         warnings.append(
             f"{location} has frames that are missing from some ports ({some(gaps)}); their pixels "
-            f"read as the invalid value {_LOST}."
+            f"read as the invalid value {LOST}."
         )
     return warnings

@@ -2,17 +2,17 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuflow.errors import InputError
 from gpuflow.io.readers.files import damaged
+from gpuflow.io.readers.sls_frames import PACKET_BYTES, Settings
 from gpuflow.io.text import read_text
 
 _MAX_BYTES = 4 << 20
 _MAX_PORTS = 1024
 _MAX_PORT_LENGTH = 4096
-_PACKET_BYTES = {"jungfrau": 8192, "moench": 6400}
 _NO_CROP = {-1, 2**32 - 1}
 
 
@@ -25,6 +25,8 @@ class Master:
     packet_bytes: int
     padded: bool
     frames_written: int | None
+    # Fingerprints hash the repr.
+    settings: Settings = field(repr=False)
 
     @property
     def image_bytes(self) -> int:
@@ -81,7 +83,7 @@ def read_master(location: str) -> Master:
     if not isinstance(detector, str):
         raise damaged(location, '"Detector Type" is missing')
     kind = detector.strip().casefold()
-    if kind not in _PACKET_BYTES:
+    if kind not in PACKET_BYTES:
         raise unreadable(location, f"is from a detector of type {detector[:40]!r}")
     if kind == "moench" and entries.get("Analog Samples") is not None:
         raise unreadable(location, "holds MOENCH analog samples in readout order")
@@ -91,9 +93,10 @@ def read_master(location: str) -> Master:
     master = Master(
         ports=entries.pair("Geometry", _MAX_PORTS),
         port_shape=entries.pair("Pixels", _MAX_PORT_LENGTH),
-        packet_bytes=_PACKET_BYTES[kind],
+        packet_bytes=PACKET_BYTES[kind],
         padded=bool(entries.count("Frame Padding", 0)),
         frames_written=written if written >= 0 else None,
+        settings=Settings.of(kind, entries.get),
     )
     if _is_cropped(location, entries, master):
         raise unreadable(location, "was cropped to a receiver ROI")
