@@ -48,7 +48,7 @@ def test_scales_and_cf_attributes_read_as_they_do_from_xarray():
     array = xr.DataArray(np.moveaxis(FRAMES, 0, -1), coordinates, ("y", "x", "time"), attrs=attrs)
     with h5py.File("a.nc", "w") as file:
         as_netcdf = {k: np.bytes_(v) if isinstance(v, str) else [v] for k, v in attrs.items()}
-        data = field(file, "z", array.values, coordinates="lat", **as_netcdf)
+        data = field(file, "z", array.values, **as_netcdf)
         for name, (_, values, labels) in coordinates.items():
             field(file, name, values, **labels)
         for axis, name in zip(data.dims, array.dims, strict=True):
@@ -58,6 +58,15 @@ def test_scales_and_cf_attributes_read_as_they_do_from_xarray():
     np.testing.assert_array_equal(source.fetch(()), np.where(FRAMES == 7, np.nan, FRAMES / 2 + 3))
     assert source.description == open_frames(array).description
     assert source.description.place == Place((30, 0, 485, 0, -30, 4015), "EPSG:32610")
+
+
+def test_a_variable_that_lags_behind_its_unlimited_dimension():
+    with h5py.File("a.nc", "w") as file:
+        times = file.create_dataset("time", data=np.arange(13), maxshape=(None,))
+        times.attrs["units"] = "s"
+        times.make_scale("time")
+        field(file, "z", FRAMES).dims[0].attach_scale(times)
+    assert open_frames("a.nc").description.per_frame["time"].tolist() == list(range(12))
 
 
 @pytest.mark.parametrize("style", ["group", "older", "indices"])

@@ -72,6 +72,9 @@ class Labels:
                 continue
             elif name in self._emd_axes and node.shape == (2,):
                 read = partial(_continued, node, lengths[0])
+            elif node.handle.maxshape == (None,) and node.handle.is_scale and node.shape > whole:
+                # A netCDF variable may lag behind its unlimited dimension.
+                read = partial(_values, node, lengths)
             elif node.shape == (whole[0] + 1,):
                 read = partial(_centres, node, lengths[0])
             else:

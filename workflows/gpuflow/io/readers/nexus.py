@@ -249,7 +249,7 @@ def with_image_numbers(
     said: Description, datasets: list[Node], count: int, dtype: np.dtype[Any]
 ) -> Description:
     """A Dectris data file says little, but it numbers its images and so shows who wrote it."""
-    firsts = [each.attrs.get("image_nr_low") for each in datasets]
+    firsts: list[Any] = [each.attrs.get("image_nr_low") for each in datasets]
     if not all(isinstance(first, int) for first in firsts) or len(datasets[0].handle.shape) < 3:
         return said
     lengths = [min(len(each.handle), count) for each in datasets]
