@@ -92,7 +92,7 @@ def _describe_source(path: str, *, verify: bool) -> None:
     if frame[2:] and not source.description.channels:
         rows.append(("Colour", ", ".join(channel_names(source))))
     rows.append(("Chunks", _by(list(source.chunks))))
-    rows += description_rows(stored.with_stored_marks().description.summary())
+    rows += description_rows(stored.with_stored_marks().description.summary(is_brief=True))
     rows += [("Warning", warning) for warning in source.warnings]
     _print(f"{source.location}: frames{', all of which can be read' if verify else ''}", rows)
 

@@ -30,8 +30,9 @@ def description_rows(said: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if "exposure" in said:
         yield "Exposure", f"{said['exposure']:g} s"
     for index, (name, values) in enumerate(said.get("per_frame", {}).items()):
-        ends = " to ".join("unknown" if end is None else f"{end:.15g}" for end in values["from_to"])
-        yield "" if index else "Per frame", f"{name} {ends}{' s' if name == 'time' else ''}"
+        ends = ["unknown" if end is None else f"{end:.15g}" for end in values.get("from_to", ())]
+        unit = " s" if name == "time" and ends else ""
+        yield "" if index else "Per frame", f"{name} {' to '.join(ends)}{unit}".rstrip()
     for index, (name, fact) in enumerate(said.get("facts", {}).items()):
         yield "" if index else "Also", f"{name} {fact}"
 

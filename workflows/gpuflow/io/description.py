@@ -113,14 +113,20 @@ class Description:
         """Whether samples stand for other values than their own."""
         return (self.scale, self.offset) != (1, 0)
 
-    def summary(self) -> dict[str, Any]:
-        """JSON data of the parts that are not empty. Arrays are given by their hashes."""
+    def summary(self, *, is_brief: bool = False) -> dict[str, Any]:
+        """JSON data of the parts that are not empty. Arrays are given by their hashes.
+
+        A brief one only names the values of each frame if they are yet to be read from its header.
+        """
+        is_unread = is_brief and not isinstance(self.per_frame, dict)
         parts: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(self)}
         parts |= {
             "scan": [[name, length] for name, length in self.scan.items()],
             "channels": list(self.channels),
             "invalid": [list(span) for span in self.invalid],
-            "per_frame": {name: _outline(values) for name, values in self.per_frame.items()},
+            "per_frame": {
+                n: {} if is_unread else _outline(self.per_frame[n]) for n in self.per_frame
+            },
             "facts": dict(self.facts),
             "pixel_size": self.pixel_size and vars(self.pixel_size),
             "place": self.place and {**vars(self.place), "transform": self._transform()},

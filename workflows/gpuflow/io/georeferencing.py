@@ -39,7 +39,9 @@ def zarr_header(location: str) -> Header:
     absent = (FileNotFoundError, PermissionError, ValueError, KeyError, TypeError)
     with suppress(*absent), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        group = xr.open_zarr(zarr_store_at(parent, read_only=True), chunks=None, decode_cf=False, consolidated=False)
+        group = xr.open_zarr(
+            zarr_store_at(parent, read_only=True), chunks=None, decode_cf=False, consolidated=False
+        )
         mapping = group[name].attrs.get("grid_mapping", GRID_MAPPING)
         labelled = group.set_coords([mapping] if mapping in group else [])[name]
         return labelled_header(labelled)

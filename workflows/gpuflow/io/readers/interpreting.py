@@ -155,7 +155,7 @@ class _Interpreted(_Over):
             self._fill = None  # The one mark is in place already.
         if self._fill is None and not said.is_packed:
             self.packing = inner.packing
-        summary = replace(said, invalid=self._spans).summary()
+        summary = replace(said, invalid=self._spans).summary(is_brief=True)
         subjects = {
             "packing": ("scale", "offset"),
             "invalid values": ("invalid",),

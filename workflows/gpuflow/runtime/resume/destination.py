@@ -202,7 +202,7 @@ def _identity(workflow: Workflow) -> dict[str, Any]:
         "workflow": workflow.name,
         "parameters": as_json(workflow.parameters()),
         "input": as_json(workflow.source.fingerprint()),
-        "description": as_json(workflow.source.description.summary()),
+        "description": as_json(workflow.source.description.summary(is_brief=True)),
         "other_inputs": as_json(others),
         "input_samples": {name: samples.of_source(s) for name, s in _sources(workflow).items()},
     }
