@@ -2,8 +2,10 @@
 
 The frames are noisy JUNGFRAU-sized uint16, and the files are in the page cache, so this measures
 decoding and copying, not the disk. Each contender reads pieces of 16 frames, on 1 and on 2 threads.
+The last table is the time to open a folder of one-frame files for a dry run.
 """
 
+import gzip
 import json
 import statistics
 import struct
@@ -14,17 +16,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import fabio
 import h5py
 import hdf5plugin
+import mrcfile
 import numpy as np
+import tifffile
 import zarr
 from _harness import Contender, Report, argument_parser, describe_machine, race
 from numpy.typing import NDArray
+from PIL import Image
 
 import gpuflow
 
 PIECE_FRAMES = 16
 THREADS = (1, 2)
+PEERS = ("fabio", "h5py", "hdf5plugin", "mrcfile", "pillow", "tifffile")
 
 Frames = NDArray[np.uint16]
 # Fills the array with the frames of the slice.
@@ -98,10 +105,123 @@ def formats(folder: Path, frames: Frames) -> Iterator[Format]:
             "HDF5, bitshuffle-LZ4", path, "h5py", lambda at, out: data.read_direct(out, at)
         )
 
+    yield from stacks(folder, frames)
+    yield from files_of_one_frame(folder, frames)
+
+
+def one_by_one(frame_at: Callable[[int], Any]) -> Reader:
+    """Read in a plain loop."""
+
+    def read(piece: slice, out: Frames) -> None:
+        for index, frame in enumerate(out, piece.start):
+            frame[...] = frame_at(index)
+
+    return read
+
+
+def stacks(folder: Path, frames: Frames) -> Iterator[Format]:
+    """TIFF, MRC, EDF and MIB, each as one file."""
+    for name, options in {
+        "TIFF": {},
+        "OME-TIFF": {"ome": True},
+        "TIFF, deflate": {"compression": "zlib"},
+        "TIFF, LZW": {"compression": "lzw"},
+    }.items():
+        path = folder / "frames.tif"
+        tifffile.imwrite(
+            path, frames, photometric="minisblack", metadata={"axes": "TYX"}, **options
+        )
+        with tifffile.TiffFile(path) as tiff:
+            tiff.filehandle.set_lock(True)
+            pages = list(tiff.pages)
+            peer = one_by_one(lambda index, pages=pages: pages[index].asarray(maxworkers=1))
+            yield Format(name, path, "tifffile", peer)
+
+    mrcfile.write(path := folder / "frames.mrcs", frames)
+    with mrcfile.mmap(path) as file:
+        yield Format("MRC", path, "mrcfile.mmap", sliced(file.data))
+
+    image = fabio.edfimage.EdfImage(frames[0])
+    for frame in frames[1:]:
+        image.append_frame(data=frame)
+    image.write(path := folder / "frames.edf")
+
+    def read_edf(piece: slice, out: Frames) -> None:
+        with fabio.open(path) as file:  # Anew, since it keeps every frame that it has read.
+            one_by_one(lambda index: file.get_frame(index).data)(piece, out)
+
+    yield Format("EDF", path, "fabio", read_edf)
+
+    record = np.dtype([("header", "S384"), ("frame", ">u2", frames.shape[1:])])
+    records = np.empty(len(frames), record)
+    records["header"] = f"MQ1,000001,00384,01,{frames.shape[2]},{frames.shape[1]},U16,1x1,01,"
+    records["frame"] = frames
+    records.tofile(mib := folder / "frames.mib")
+    yield Format("MIB", mib, "numpy.fromfile", from_file(mib, 0, record))
+
+
+def files_of_one_frame(folder: Path, frames: Frames) -> Iterator[Format]:
+    """Folders with a file for each frame."""
+
+    def by_fabio(kind: str, dtype: str = "u2") -> Callable[[Path, Frames], None]:
+        def write(path: Path, frame: Frames) -> None:
+            image = fabio.factory(f"{kind}image")
+            image.data = frame.astype(dtype)
+            if kind == "mar345":
+                image.byteorder = "<"
+            image.write(str(plain := path.with_name(path.name.removesuffix(".gz"))))
+            if plain != path:
+                path.write_bytes(gzip.compress(plain.read_bytes(), 1))
+                plain.unlink()
+
+        return write
+
+    peers = {
+        "fabio": lambda path: fabio.open(path).data,
+        "tifffile": tifffile.imread,
+        "Pillow": lambda path: np.asarray(Image.open(path)),
+    }
+    for name, suffix, write, peer in (
+        ("CBF", "cbf", by_fabio("cbf", "i4"), "fabio"),
+        ("CBF, gzip", "cbf.gz", by_fabio("cbf", "i4"), "fabio"),
+        ("EDF files", "edf", by_fabio("edf"), "fabio"),
+        ("SMV", "img", by_fabio("dtrek"), "fabio"),
+        ("Bruker", "sfrm", by_fabio("bruker100", "i4"), "fabio"),
+        ("mar345", "mar2300", by_fabio("mar345", "u4"), "fabio"),
+        ("TIFF files", "tif", tifffile.imwrite, "tifffile"),
+        ("PNG", "png", lambda path, frame: Image.fromarray(frame).save(path), "Pillow"),
+    ):
+        with TemporaryDirectory(dir=folder) as run:
+            paths = [Path(run, f"{index}.{suffix}") for index in range(len(frames))]
+            for path, frame in zip(paths, frames, strict=True):
+                write(path, frame)
+            read = one_by_one(lambda index, paths=paths, peer=peer: peers[peer](paths[index]))
+            yield Format(name, Path(run), peer, read)
+
+
+def measure_opening(report: Report, folder: Path, count: int) -> None:
+    """Add a row for a known suffix and one for an unknown."""
+    tifffile.imwrite(sample := folder / "sample.tif", np.ones((8, 8), "u2"))
+    content = sample.read_bytes()
+    for pattern in ("frame_{}.tif", "frame.{:06}"):
+        with TemporaryDirectory(dir=folder) as run:
+            for index in range(count):
+                Path(run, pattern.format(index)).write_bytes(content)
+            start, cpu_start = time.perf_counter(), time.process_time()
+            gpuflow.ingest(run, folder / "dry.zarr", dry_run=True, workers=0, quiet=True)
+            report.add_row(
+                "dry run",
+                files=count,
+                named=pattern.format(1),
+                seconds=time.perf_counter() - start,
+                cpu_seconds=time.process_time() - cpu_start,
+            )
+
 
 def measure(report: Report, form: Format, frames: Frames, threads: int, repeats: int) -> None:
     """Add one row."""
-    source, batch = gpuflow.open_frames(form.path), np.empty_like(frames)
+    source = gpuflow.open_frames(form.path)
+    batch = np.empty(frames.shape, source.dtype)
     starts = range(0, len(frames), PIECE_FRAMES)
     pieces = [slice(start, min(start + PIECE_FRAMES, len(frames))) for start in starts]
     readers: dict[str, Reader] = {
@@ -137,10 +257,10 @@ def measure(report: Report, form: Format, frames: Frames, threads: int, repeats:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
-    parser = argument_parser(__doc__, frames=192, rows=512, cols=1024, repeats=9)
+    parser = argument_parser(__doc__, frames=192, rows=512, cols=1024, repeats=9, files=100_000)
     settings = vars(parser.parse_args(argv))
     json_path = settings.pop("json")
-    report = Report("Feeding one worker", describe_machine("h5py", "hdf5plugin"), settings)
+    report = Report("Feeding one worker", describe_machine(*PEERS), settings)
     rng = np.random.default_rng(0)
     frames = np.empty([settings[axis] for axis in ("frames", "rows", "cols")], np.uint16)
     pedestal = rng.normal(3000, 200, frames.shape[1:]).astype(np.float32)
@@ -150,6 +270,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for form in formats(Path(folder), frames):
             for threads in THREADS:
                 measure(report, form, frames, threads, settings["repeats"])
+        measure_opening(report, Path(folder), settings["files"])
     report.publish(json_path)
 
 

@@ -18,8 +18,8 @@ def tables_of(script, folder, *arguments):
 def test_every_format_is_read_back_as_written(tmp_path):
     import feeding  # here, since a GPU host may lack hdf5plugin
 
-    sizes = ["--frames", 20, "--rows", 8, "--cols", 16, "--repeats", 1]
-    assert tables_of(feeding, tmp_path, *sizes) == {"1 thread": 5, "2 threads": 5}
+    sizes = ["--frames", 20, "--rows", 8, "--cols", 16, "--repeats", 1, "--files", 120]
+    assert tables_of(feeding, tmp_path, *sizes) == {"1 thread": 20, "2 threads": 20, "dry run": 2}
 
 
 def test_both_writers_store_what_they_are_given(tmp_path):

@@ -94,15 +94,6 @@ def test_thumbnails_are_skipped(tmp_path, options):
     assert_holds(open_frames(tmp_path / "a.tif"), noise(dtype="f4"))
 
 
-@pytest.mark.parametrize("options", [{}, {"imagej": True}, {"ome": True}])
-def test_hyperstacks(tmp_path, options):
-    tifffile.imwrite(tmp_path / "a.tif", noise((5, 2, 6, 7)), **options)
-    with pytest.raises(InputError, match=r"hyperstack of 5 x 2 images"):
-        open_frames(tmp_path / "a.tif")
-    tifffile.imwrite(tmp_path / "a.tif", noise((5, 1, 6, 7)), **options)
-    assert_holds(open_frames(tmp_path / "a.tif"), noise((5, 6, 7)))
-
-
 @pytest.mark.parametrize("odd", [np.zeros((9, 12), "u2"), np.zeros((9, 11), "i2")])
 def test_a_page_unlike_the_others(tmp_path, odd):
     page_by_page(tmp_path / "a.tif", [noise()[0], odd, noise()[0]])

@@ -1,4 +1,4 @@
-"""Arrays of any size as npy, TIFF or HDF5, copied a chunk at a time."""
+"""Arrays of any size as npy or HDF5, copied a chunk at a time."""
 
 import json
 import shutil
@@ -52,23 +52,6 @@ def write_npy(path: Path, array: "xr.DataArray") -> None:
     _fill_mapped(
         path, array, lambda: np.lib.format.open_memmap(path, "w+", array.dtype, array.shape)
     )
-
-
-def write_tiff(path: Path, array: "xr.DataArray") -> None:
-    """One array, with a page for each map."""
-    tifffile = import_extra("tifffile", "tiff", "Writing TIFF")
-    if not {"row", "col"} <= set(array.dims) or not array.size:
-        raise InputError(f"{array.name} holds no image for a TIFF; export it as npy or HDF5.")
-    channels = [dim for dim in array.dims if dim == "channel"]
-    pages = array.transpose(..., "row", "col", *channels)
-    is_rgb = array.sizes.get("channel") in (3, 4)
-    layout = {
-        "shape": pages.shape,
-        "dtype": pages.dtype,
-        "photometric": "rgb" if is_rgb else "minisblack",
-        "planarconfig": "contig" if channels else None,
-    }
-    _fill_mapped(path, pages, lambda: tifffile.memmap(path, **layout))
 
 
 def write_hdf5(path: Path, result: "xr.Dataset", names: Sequence[str]) -> None:

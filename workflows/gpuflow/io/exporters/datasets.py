@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpuflow.errors import InputError
-from gpuflow.io.exporters.arrays import write_hdf5, write_npy, write_tiff
+from gpuflow.io.exporters.arrays import write_hdf5, write_npy
 from gpuflow.io.exporters.target import Target
+from gpuflow.io.exporters.tiff import write_tiff
 
 if TYPE_CHECKING:
     import xarray as xr

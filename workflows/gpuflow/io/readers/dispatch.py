@@ -10,21 +10,35 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 import zarr
 from numpy.typing import DTypeLike, NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import GpuflowError, InputError
 from gpuflow.io.paths import PathLike, absolute, is_local
 from gpuflow.io.readers import listing, zarr_store
 from gpuflow.io.readers.binary import open_binary
-from gpuflow.io.readers.formats import format_by_content, format_by_name, is_master, refuse_archive
+from gpuflow.io.readers.cbf import open_cbf
+from gpuflow.io.readers.diffractometers import open_bruker, open_mar345
+from gpuflow.io.readers.edf import open_edf, open_smv
+from gpuflow.io.readers.formats import (
+    DETECTOR_FORMATS,
+    format_by_content,
+    format_by_name,
+    formats_by_sample,
+    is_master,
+    is_unread,
+    refuse_unread,
+)
 from gpuflow.io.readers.hdf5 import open_hdf5
 from gpuflow.io.readers.interpreting import interpreted, one_channel
 from gpuflow.io.readers.layout import some
 from gpuflow.io.readers.memory import ArraySource, open_array
+from gpuflow.io.readers.mib import open_mib, open_mib_by_header
+from gpuflow.io.readers.mrc import open_mrc
 from gpuflow.io.readers.npy import open_npy
 from gpuflow.io.readers.npz import open_npz
 from gpuflow.io.readers.pictures import open_picture
 from gpuflow.io.readers.sequence import SequenceSource
 from gpuflow.io.readers.sls import open_raw_set
 from gpuflow.io.readers.tiff import open_tiff
+from gpuflow.io.readers.tiff_sets import open_tiffs
 from gpuflow.io.readers.zarr_labels import Labels
 from gpuflow.io.source import Source
 
@@ -49,7 +63,15 @@ _READERS: dict[str, Callable[[str], Source]] = {
     "npy": open_npy,
     "TIFF": open_tiff,
     **dict.fromkeys(("PNG", "JPEG", "BMP", "TGA"), open_picture),
+    "CBF": open_cbf,
+    "EDF": open_edf,
+    "SMV": open_smv,
+    "Bruker": open_bruker,
+    "mar345": open_mar345,
+    "MRC": open_mrc,
+    "MIB": open_mib,
 }
+_MOST_MAPS = 3
 
 
 @dataclass(frozen=True)
@@ -90,9 +112,10 @@ def open_frames(
     ----------
     source
         A path or fsspec URL of a Zarr store, an HDF5, NeXus, npy, npz, TIFF, image or headerless
-        binary file, or the master file of an slsDetector raw set; a folder, glob or list of such
-        files; or a NumPy, Dask, xarray or Zarr object. ``path::name`` picks an array of a Zarr
-        group or of an HDF5 or npz file. A `Source` is returned as it is.
+        binary file, or the master file of an slsDetector raw set; a CBF, EDF, SMV, Bruker, mar345,
+        MRC or MIB file; a folder, glob or list of such files; or a NumPy, Dask, xarray or Zarr
+        object. ``path::name`` picks an array of a Zarr group or of an HDF5 or npz file, and
+        ``path::0`` a series of a TIFF. A `Source` is returned as it is.
     frame_shape, dtype, offset, frame_header
         For headerless binary only: ``(rows, cols)``, the pixel type with its byte order, and the
         number of bytes to skip at the start of the file and before each frame.
@@ -168,7 +191,7 @@ def _split_name(text: str) -> tuple[str, str | None]:
 
 def _open_path(text: str, binary: _BinaryOptions) -> Source:
     if text.startswith(("zip://", "tar://")):
-        refuse_archive(text, "archive")
+        refuse_unread(text, "archive")
     text, name = _split_name(text)
     location = absolute(text)
     if zarr_store.is_zarr(location):
@@ -177,7 +200,7 @@ def _open_path(text: str, binary: _BinaryOptions) -> Source:
     kind = listing.kind_of(location)
     if kind == "file":
         # A link's own name says more than its target's.
-        form = format_by_name(text)
+        form = format_by_name(text, binary.given)
         if form == "slsDetector" and format_by_name(location) != form:
             location = listing.listed_files([text])[0]
         return _open_file(location, binary, name, form)
@@ -193,8 +216,7 @@ def _open_path(text: str, binary: _BinaryOptions) -> Source:
         return _open_sequence(location, files, binary, name)
     if containers := _containers(files):
         return _open_sequence(location, containers, binary, name)
-    _refuse_name(location, name)
-    return _open_found(location, files, binary)
+    return _open_found(location, files, binary, name)
 
 
 def _containers(files: list[str]) -> list[str]:
@@ -202,9 +224,15 @@ def _containers(files: list[str]) -> list[str]:
     if masters := list(filter(is_master, files)):
         return masters
     forms = list(map(format_by_name, files))
-    if any(form in _READERS for form in forms):
+    # A detector's file or two beside a run is its mask or its flat field.
+    n_detector_files = sum(form in DETECTOR_FORMATS for form in forms)
+    if n_detector_files > _MOST_MAPS or any(map(_is_image, forms)):
         return []
     return [file for file, form in zip(files, forms, strict=True) if form == "HDF5"]
+
+
+def _is_image(form: str | None) -> bool:
+    return form in _READERS and form not in DETECTOR_FORMATS
 
 
 def _open_folder(location: str, binary: _BinaryOptions) -> Source:
@@ -220,23 +248,43 @@ def _open_folder(location: str, binary: _BinaryOptions) -> Source:
 
 def _refuse_name(location: str, name: str | None) -> None:
     if name is not None:
-        raise InputError(f"{location} is not a Zarr group, HDF5 or npz; leave out ::{name}.")
+        raise InputError(f"{location} is not a Zarr group, HDF5, npz or TIFF; leave out ::{name}.")
 
 
 def _open_file(
     location: str, binary: _BinaryOptions, name: str | None = None, form: str | None = None
 ) -> Source:
-    form = form or format_by_name(location) or format_by_content(location, binary.given)
-    refuse_archive(location, form)
+    """By the format that the name promises, unless that fails and the first bytes tell another."""
+    form = form or format_by_name(location, binary.given)
+    if form is None:
+        return _open_as(location, binary, name, format_by_content(location, binary.given))
+    try:
+        return _open_as(location, binary, name, form)
+    except GpuflowError:
+        if binary.given or form == "slsDetector":
+            raise
+        if (found := format_by_content(location)) in (None, form):
+            raise
+        if (form, found) == ("npz", "archive"):
+            raise
+    return _open_as(location, binary, name, found)
+
+
+def _open_as(location: str, binary: _BinaryOptions, name: str | None, form: str | None) -> Source:
+    refuse_unread(location, form)
     if form is not None:
         binary.refuse_for(location)
     if form == "npz":
         return open_npz(location, name)
     if form == "HDF5":
         return open_hdf5(location, name)
+    if form == "TIFF" and name is not None:
+        return open_tiff(location, name)
     _refuse_name(location, name)
     if form == "slsDetector":
         return open_raw_set(location)
+    if form == "Merlin header":
+        return open_mib_by_header(location)
     if form is None:
         return open_binary(
             location, binary.frame_shape, binary.dtype, binary.offset, binary.frame_header
@@ -244,20 +292,39 @@ def _open_file(
     return _READERS[form](location)
 
 
-def _open_found(location: str, found: list[str], binary: _BinaryOptions) -> Source:
-    """The images among what a folder holds or a pattern matches."""
+def _formats_among(found: list[str]) -> dict[str, str | None]:
+    """By name, and by a sample where more files have one unknown suffix than have a known one."""
     forms = {file: format_by_name(file) for file in found}
+    n_readable = sum(form in _READERS for form in forms.values())
+    unknown = [file for file, form in forms.items() if form is None or is_unread(form)]
+    return forms | formats_by_sample(unknown, more_than=n_readable)
+
+
+def _open_found(
+    location: str, found: list[str], binary: _BinaryOptions, name: str | None = None
+) -> Source:
+    """The images among what a folder holds or a pattern matches."""
+    forms = _formats_among(found)
     files = [file for file in found if forms[file] in _READERS]
+    images = [file for file in files if _is_image(forms[file])]
+    if len(files) - len(images) <= min(_MOST_MAPS, len(images) - 1):
+        files = images
+    containers = [file for file in found if forms[file] == "HDF5"]
     if not files:
+        if containers:
+            return _open_sequence(location, containers, binary, name)
         for file in found:
-            refuse_archive(file, forms[file])
             if forms[file] == "slsDetector":
                 return open_raw_set(file)  # It says which master file is missing.
+        if unread := Counter(filter(is_unread, forms.values())).most_common(1):
+            refuse_unread(next(f for f in found if forms[f] == unread[0][0]), unread[0][0])
         held = some([listing.name_of(file) for file in found], 5) or "nothing"
         raise InputError(
             f"{location} is not a Zarr store and has no {', '.join(_READERS)} files (found: "
             f"{held}); give the path of the frames themselves, or a pattern for binary files."
         )
+    if not images:  # It is not clear which are the frames, so this is refused below.
+        files += containers
     counts = Counter(forms[file] for file in files)
     if len(counts) > 1:
         commonest = counts.most_common(1)[0][0]
@@ -266,7 +333,15 @@ def _open_found(location: str, found: list[str], binary: _BinaryOptions) -> Sour
             f"{location} mixes formats ({', '.join(f'{n} {form}' for form, n in counts.items())}); "
             f"choose one with a pattern in quotes, such as '{folder}/*.{example.split('.')[-1]}'."
         )
-    return SequenceSource(location, files, partial(_open_part, binary=binary))
+    return _joined(location, files, binary, name)
+
+
+def _joined(location: str, files: list[str], binary: _BinaryOptions, name: str | None) -> Source:
+    open_part = partial(_open_part, binary=binary, name=name)
+    forms = (format_by_name(files[at]) or format_by_content(files[at]) for at in (0, -1))
+    if not binary.given and all(form == "TIFF" for form in forms):
+        return open_tiffs(location, files, name, open_part)
+    return SequenceSource(location, files, open_part)
 
 
 def _open_list(paths: Sequence[Any], binary: _BinaryOptions) -> Source:
@@ -292,6 +367,6 @@ def _open_sequence(
         if kind != "file" or format_by_name(file) == "npz":
             raise InputError(
                 f"{file} cannot be one of several inputs; give it alone, or give only image, TIFF, "
-                "npy, HDF5, master or binary files."
+                "npy, HDF5, detector, master or binary files."
             )
-    return SequenceSource(location, files, partial(_open_part, binary=binary, name=name))
+    return _joined(location, files, binary, name)

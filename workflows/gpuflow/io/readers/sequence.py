@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
@@ -22,6 +22,11 @@ from gpuflow.io.source import CHUNK_BYTES, PackedChunk, Region, Source, Stamp, w
 
 # Up to this many files are all opened at the start.
 _FEW_FILES = 100
+
+
+def is_few(files: Sequence[str]) -> bool:
+    """Whether all of them may be opened at the start."""
+    return len(files) <= _FEW_FILES
 
 
 class SequenceSource(Source):
@@ -46,11 +51,8 @@ class SequenceSource(Source):
         self._starts: Sequence[int] = range(len(files) + 1)
         # The stamp of a file would not cover the data files that it refers to.
         linked = len(first.local_paths()) > 1
-        if (
-            linked
-            or len(files) <= _FEW_FILES
-            or any(self._open(i).shape[0] != 1 for i in (0, 1, -1))
-        ):
+        samples = [] if linked or is_few(files) else [first, self._open(1), self._open(-1)]
+        if not samples or any(sample.shape[0] != 1 for sample in samples):
             self._parts = [first, *map(self._open, range(1, len(files)))]
             self._starts = [0, *accumulate(part.shape[0] for part in self._parts)]
         self.shape = (self._starts[-1], *first.shape[1:])
@@ -60,7 +62,8 @@ class SequenceSource(Source):
         parts = self._parts or [first]
         self.warnings = brief([warning for part in parts for warning in part.warnings])
         self.invalid_value, self.packing = first.invalid_value, first.packing
-        self.description = _joined([part.description for part in parts], is_all=bool(self._parts))
+        described = [part.description for part in self._parts or samples]
+        self.description = _joined(described, is_all=bool(self._parts))
         self.meaning = {k: v for part in reversed(parts) for k, v in part.meaning.items()}
         self._agrees_in_marks = len({_marks_of(part.with_stored_marks()) for part in parts}) == 1
 
@@ -172,6 +175,8 @@ def _marks_of(source: Source) -> str:
 
 def _joined(parts: Sequence[Description], *, is_all: bool) -> Description:
     """What holds for every file. Unless `parts` is all of them, nothing is known of each frame."""
+    if len(parts) == 1:
+        return parts[0]
     first, summaries = parts[0], [part.summary() for part in parts]
     differing = {
         key: getattr(Description(), key)
@@ -181,8 +186,10 @@ def _joined(parts: Sequence[Description], *, is_all: bool) -> Description:
     names = [name for name in first.per_frame if is_all and all(name in p.per_frame for p in parts)]
     per_frame = {name: np.concatenate([part.per_frame[name] for part in parts]) for name in names}
     # Files that each count their times from their own start say nothing of the whole.
-    if "time" in per_frame and (np.diff(per_frame["time"]) <= 0).any():
-        del per_frame["time"]
+    if "time" in per_frame:
+        times = [part.per_frame["time"] for part in parts if len(part.per_frame["time"])]
+        if any(later.min() <= earlier.max() for earlier, later in pairwise(times)):
+            del per_frame["time"]
     facts = {k: v for k, v in first.facts.items() if all(p.facts.get(k) == v for p in parts)}
     scan: dict[str, int] = {}
     if first.scan and all(part.scan == first.scan for part in parts):

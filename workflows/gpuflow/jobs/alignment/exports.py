@@ -1,15 +1,14 @@
 """Aligned stacks as TIFF, and transforms and keypoints as CSV."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpuflow.errors import InputError, import_extra
+from gpuflow.errors import InputError
 from gpuflow.io.exporters.tables import write_columns
 from gpuflow.io.exporters.target import Target, Writer
+from gpuflow.io.exporters.tiff import write_tiff
 from gpuflow.io.result import values_of
 
 if TYPE_CHECKING:
@@ -20,8 +19,6 @@ MATRIX_COLUMNS = [f"m{row}{column}" for row in range(3) for column in range(3)]
 _FIGURES = ("status", "reference", "matches", "inliers", "rms", "polished")
 _DRIFT = ("shift_x", "shift_y", "rotation")
 _KEYPOINT_COLUMNS = ("x", "y", "scale", "angle", "response")
-_CLASSIC_TIFF_BYTES = 2**32 - 2**25
-_TIFF_BYTES_PER_PAGE = 512
 
 
 def export_alignment(result: "xr.Dataset", target: Target) -> None:
@@ -64,24 +61,4 @@ def _write_arrays(result: "xr.Dataset", path: Path) -> None:
 
 
 def _write_stack(result: "xr.Dataset", path: Path) -> None:
-    """A page for each frame, read a chunk at a time."""
-    tifffile = import_extra("tifffile", "tiff", "Writing TIFF")
-    stack = result["aligned"]
-    if stack.sizes.get("channel") == 1:
-        stack = stack.squeeze("channel")
-    step = stack.chunks[0][0] if stack.chunks else len(stack)
-    dtype = np.dtype(np.uint8) if stack.dtype == bool else stack.dtype
-
-    def pages() -> Iterator[NDArray[Any]]:
-        for start in range(0, len(stack), step):
-            yield from values_of(stack[start : start + step]).view(dtype)
-
-    tifffile.imwrite(
-        path,
-        pages(),
-        shape=stack.shape,
-        dtype=dtype,
-        photometric="rgb" if stack.ndim == 4 else "minisblack",
-        bigtiff=stack.nbytes + _TIFF_BYTES_PER_PAGE * len(stack) > _CLASSIC_TIFF_BYTES,
-        metadata={"axes": "TYXS"[: stack.ndim]},
-    )
+    write_tiff(path, result["aligned"])
