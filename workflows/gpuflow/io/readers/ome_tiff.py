@@ -113,7 +113,7 @@ class Ome:
             if page < 0 or page + length > len(offsets):
                 raise damaged(file, f"it describes only {len(offsets)} of its pages")
             index = np.unravel_index(np.arange(start, start + length), lengths)
-            place = (at, *(index[order.index(axis)] for axis in "TZC"))
+            place: tuple[Any, ...] = (at, *(index[order.index(axis)] for axis in "TZC"))
             found.append(
                 (place, [(files[file], offsets[n], n) for n in range(page, page + length)])
             )

@@ -80,6 +80,8 @@ class TiffSource(FileSource):
             stored = form.dtype.newbyteorder(page.parent.byteorder)
             block = Block(shape, stored, page.dataoffsets[0])
             block.read(page.parent.filehandle, within, out, gap_bytes(file))
+        elif not form.coding and out.shape == shape and out.flags.c_contiguous:
+            page.asarray(out=out.reshape(page.shaped), squeeze=False, maxworkers=1)
         else:
             out[...] = tiff_pages.pixels_of(page, form).reshape(shape)[within]
 
@@ -99,6 +101,12 @@ class TiffSource(FileSource):
             return False
         file_steps, page_steps = np.diff(self._pages[:, 0]), np.diff(self._pages[:, 2])
         return bool(((file_steps == 1) | (file_steps == 0) & (page_steps == 1)).all())
+
+
+class _OmeBlock(BinarySource):
+    def fingerprint(self) -> dict[str, Any]:
+        """As in version 0.1, which read these files page by page."""
+        return FileSource.fingerprint(self)
 
 
 def _like(location: str, page: Any, first: Form) -> Form:
@@ -259,12 +267,15 @@ def _source(location: str, tiff: Any, stack: _Stack, series: str | None) -> File
     layout = _layout(location, axes, form)
 
     source: FileSource
-    if not has_caption and _is_one_block(file, tiff, stack, first, form):
-        block = Block(
-            layout.stored_shape, form.dtype.newbyteorder(tiff.byteorder), first.dataoffsets[0]
-        )
+    declared = prod(axis.length for axis in tiff_axes.declared_axes(tiff, first))
+    # Pages that nothing has counted may differ, so each of those is looked at when it is read.
+    is_counted = len(stack.pages) in (1, declared)
+    is_block = stack.files == [location] and _adjoin(file, tiff, stack, first, form)
+    if is_block and (is_counted or stack.said) and not has_caption:
+        stored = form.dtype.newbyteorder(tiff.byteorder)
+        block = Block(layout.stored_shape, stored, first.dataoffsets[0])
         block.check_fits(location, tiff.filehandle.size)
-        source = BinarySource(location, layout, block, series)
+        source = (BinarySource if is_counted else _OmeBlock)(location, layout, block, series)
     elif stack.count > len(stack.pages) or '"truncated": true' in first.description:
         raise EOFError(f"it describes only {len(stack.pages)} of its pages")
     else:
@@ -280,19 +291,16 @@ def _source(location: str, tiff: Any, stack: _Stack, series: str | None) -> File
     return source
 
 
-def _is_one_block(file: str, tiff: Any, stack: _Stack, first: Any, form: Form) -> bool:
+def _adjoin(file: str, tiff: Any, stack: _Stack, first: Any, form: Form) -> bool:
     """Whether the pixels of all pages follow one another. The last page must be like the first."""
-    if len(stack.files) > 1:
-        return False
     last = first if len(stack.pages) == 1 else page_at(file, tiff, *stack.pages[-1, 1:].tolist())
     if last is not first:
         _like(file, last, form)
     if not first.is_final or first.shaped[0] > 1 or form.coding:
         return False
-    declared = prod(axis.length for axis in tiff_axes.declared_axes(tiff, first))
     end = first.dataoffsets[0] + (stack.count - 1) * first.nbytes
     return len(stack.pages) == 1 or bool(
-        len(stack.pages) == stack.count == declared
+        len(stack.pages) == stack.count
         and (np.diff(stack.pages[:, 2]) > 0).all()
         and last.is_final
         and last.dataoffsets[0] == end
