@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpuflow.errors import InputError
-from gpuflow.io.exporters.arrays import write_npy, write_tiff
+from gpuflow.io.exporters.arrays import write_npy
 from gpuflow.io.exporters.hdf5 import write_hdf5
 from gpuflow.io.exporters.target import Target
+from gpuflow.io.exporters.tiff import write_tiff
 
 if TYPE_CHECKING:
     import xarray as xr
