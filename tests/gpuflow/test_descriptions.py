@@ -213,3 +213,25 @@ def test_info_prints_a_sources_description_as_text(tmp_path, command):
     ):
         assert words in text
     assert all(words in text for words in ("Not data    7", "172 um between rows", "time 0 to 2 s"))
+
+
+def test_a_gain_reference_multiplies_and_maps_come_in_any_format(tmp_path, command):
+    import mrcfile
+
+    from tests.gpuflow.io.detector_files import edf_frame
+
+    reference = np.random.default_rng(2).uniform(0.5, 1.5, HOLE.shape).astype("f4")
+    reference[0, 0] = 0
+    mrcfile.write(tmp_path / "gain.mrc", reference)
+    mrcfile.write(tmp_path / "movie.mrcs", FRAMES)
+    (tmp_path / "mask.edf").write_bytes(edf_frame(HOLE.astype("u2")))
+    maps = ("--gain-reference", tmp_path / "gain.mrc", "--mask", tmp_path / "mask.edf")
+    job = ("histogram", tmp_path / "movie.mrcs", tmp_path / "out", "--bins", 40, "--range", 0, 400)
+    assert command(*job, *maps)[0] == 0
+    result = gpuflow.open_result(tmp_path / "out")
+    bins = FRAMES * reference.astype("f8") // 10
+    is_valid = ~HOLE & (reference != 0)
+    expected = (bins[..., None] == np.arange(40)).sum(axis=0) * is_valid[..., None]
+    np.testing.assert_array_equal(result.counts, expected)
+    assert result.bin.attrs.get("units") != "keV"
+    assert "give only one" in command(*job, *maps, "--gain", 2)[2]

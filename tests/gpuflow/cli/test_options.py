@@ -25,7 +25,8 @@ FUNCTIONS = {
     "paint": "paint_frames",
 }
 COMMANDS = _parser()._subparsers._group_actions[0].choices
-FOR_THE_COMMAND = {"help", "source", "out", "shape", "dtype", "offset", "range"}
+FOR_THE_READER = {"shape", "dtype", "offset", "frame_header", "channel"}
+FOR_THE_COMMAND = {"help", "source", "out", "range", *FOR_THE_READER}
 FOR_PYTHON = {"client", "transform", "xmin", "xmax"}
 
 

@@ -55,7 +55,9 @@ MAY_BE_EMPTY = {
     "raw": raw_set,
 }
 FORMS = MAY_BE_EMPTY | {
-    "imagej.TIF": lambda path, frames: tifffile.imwrite(path, frames, imagej=True, byteorder=">"),
+    "imagej.TIF": lambda path, frames: tifffile.imwrite(
+        path, frames, imagej=True, byteorder=">", metadata={"axes": "TYX"}
+    ),
     "big.tiff": lambda path, frames: tifffile.imwrite(path, frames, bigtiff=True),
     "tiffs": folder_of("TIF", tifffile.imwrite),
     "pngs": folder_of("png", lambda path, frame: Image.fromarray(frame).save(path)),

@@ -194,3 +194,21 @@ def test_real_scans(sample_data):
     source = open_frames(folder)
     assert source.shape == (6, *last.shape)
     np.testing.assert_array_equal(read(source, (slice(5, 6), *whole(source)[1:]))[0], last)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "gaps"),
+    [
+        ([1, 2, 3, 5, 6, 10, 11], "lack 4, 7 to 9,"),
+        ([0, 10, 20, 40], "lack 30,"),
+        ([0, 10, 20, 30], None),
+        ([77, 150, 200, 295], None),
+    ],
+)
+def test_a_gap_among_numbered_files_is_named(tmp_path, numbers, gaps):
+    paths = [tmp_path / f"run7_{number:02}.npy" for number in numbers]
+    for path in paths:
+        np.save(path, np.ones((4, 6), "u2"))
+    for source in (tmp_path, tmp_path / "run7_*"):
+        assert [gaps in each for each in open_frames(source).warnings] == [True] * bool(gaps)
+    assert not open_frames(paths).warnings

@@ -329,3 +329,12 @@ def test_an_export_keeps_the_description(dtype, channels, scan):
     if is_ome:
         assert (public.channels, public.exposure) == (said.channels, 0.1)
         assert public.per_frame["time"].tolist() == [0, 1, 4, 9, 16, 25]
+
+
+@pytest.mark.parametrize("flavour", ["imagej", "ome"])
+def test_many_pages_that_tifffile_called_channels_are_frames_with_a_warning(flavour):
+    pages = np.arange(6 * 5 * 7, dtype="u2").reshape(6, 5, 7)
+    tifffile.imwrite("a.tif", pages, **{flavour: True})
+    source = open_frames("a.tif")
+    np.testing.assert_array_equal(source.fetch(()), pages)
+    assert "calls them channels" in source.warnings[0]

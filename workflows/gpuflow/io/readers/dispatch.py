@@ -208,15 +208,24 @@ def _open_path(text: str, binary: _BinaryOptions) -> Source:
         raise listing.not_found(location)
     if kind is not None:
         _refuse_name(location, name)
-        return _open_folder(location, binary)
+        return _with_gaps_named(_open_folder(location, binary))
     files = listing.matches(location)
     if not files:
         raise InputError(f"No file matches {location}; check the pattern.")
-    if binary.given or len(files) == 1:
-        return _open_sequence(location, files, binary, name)
-    if containers := _containers(files):
-        return _open_sequence(location, containers, binary, name)
-    return _open_found(location, files, binary, name)
+    whole = files if binary.given or len(files) == 1 else _containers(files)
+    open_files = _open_sequence if whole else _open_found
+    return _with_gaps_named(open_files(location, whole or files, binary, name))
+
+
+def _with_gaps_named(source: Source) -> Source:
+    """Of files that were found. A list is the user's own choice."""
+    if isinstance(source, SequenceSource) and (gaps := listing.numbering_gaps(source.files)):
+        source.warnings = [
+            *source.warnings,
+            f"The numbered files of {source.location} lack {some(gaps)}, so the frames after "
+            "that move up.",
+        ]
+    return source
 
 
 def _containers(files: list[str]) -> list[str]:

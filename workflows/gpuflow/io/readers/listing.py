@@ -4,8 +4,9 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from gpuflow.errors import InputError, StorageError
@@ -47,6 +48,24 @@ def in_natural_order(files: Iterable[str]) -> list[str]:
         return [int(part) if i % 2 else part for i, part in enumerate(parts)], file
 
     return sorted((file for file in files if not name_of(file).startswith(".")), key=key)
+
+
+def numbering_gaps(files: Sequence[str]) -> list[str]:
+    """What is missing from files in natural order that differ in one number, mostly by one step."""
+    parts = [re.split(r"(\d{1,18})", name_of(file)) for file in files]
+    if len(set(map(len, parts))) != 1:
+        return []
+    varying = [column for column in zip(*parts, strict=True) if len(set(column)) > 1]
+    if len(varying) != 1 or not all(map(str.isdecimal, varying[0])):
+        return []
+    pairs = list(pairwise(map(int, varying[0])))
+    steps = [after - before for before, after in pairs]
+    step = min(steps)
+    # Numbers such as times or temperatures go by uneven steps.
+    if step < 1 or 2 * steps.count(step) < len(steps) or any(each % step for each in steps):
+        return []
+    ends = [(before + step, after - step) for before, after in pairs if after - before > step]
+    return [str(first) if first == last else f"{first} to {last}" for first, last in ends]
 
 
 def listed_files(paths: Iterable[PathLike]) -> list[str]:

@@ -67,6 +67,11 @@ class SequenceSource(Source):
         self.meaning = {k: v for part in reversed(parts) for k, v in part.meaning.items()}
         self._agrees_in_marks = len({_marks_of(part.with_stored_marks()) for part in parts}) == 1
 
+    @property
+    def files(self) -> list[str]:
+        """In the order of their frames."""
+        return [self._prefix + name for name in self._names]
+
     def _file(self, index: int) -> str:
         return self._prefix + self._names[index]
 
@@ -93,8 +98,8 @@ class SequenceSource(Source):
         """Those of the files, if one description covers them all."""
         if self._first.with_stored_marks() is self._first or not self._agrees_in_marks:
             return self
-        files = list(map(self._file, range(len(self._names))))
-        return SequenceSource(self.location, files, partial(_with_stored_marks, self._open_one))
+        open_one = partial(_with_stored_marks, self._open_one)
+        return SequenceSource(self.location, self.files, open_one)
 
     def _single_frame(self, index: int) -> Source:
         part = self._open(index)
@@ -161,7 +166,7 @@ class SequenceSource(Source):
         """The files that are local."""
         if self._parts:
             return [path for part in self._parts for path in part.local_paths()]
-        return list(filter(is_local, map(self._file, range(len(self._names)))))
+        return list(filter(is_local, self.files))
 
 
 def _with_stored_marks(open_one: Callable[[str], Source], file: str) -> Source:

@@ -26,6 +26,8 @@ class Calibration:
     noise: Planes | None = None
     pedestal_error: Planes | None = None
     gain_stages: bool = False
+    #: Whether `gain` only evens out the pixels, and gives no energy.
+    is_flat_field: bool = False
     drift: Drift | None = None
     sources: Mapping[str, Source] = field(default_factory=dict)
 
@@ -53,15 +55,17 @@ class Calibration:
         }
         described: dict[str, Any] = {name: digest(getattr(self, name)) for name in maps}
         described |= {"gain_stages": self.gain_stages, "drift": drift}
+        described["flat_field"] = self.is_flat_field
         return {name: value for name, value in described.items() if value}
 
     def outputs(self) -> list[Output]:
         """What a fit of these histograms will need to know, for stage 0."""
+        gain_units = "1" if self.is_flat_field else "ADU/keV"
         carried = {
             "dark_noise": (self.noise, "standard deviation of the dark frames", "ADU"),
             "pedestal_error": (self.pedestal_error, "standard error of the pedestal", "ADU"),
             "applied_pedestal": (self.pedestal, "pedestal at the first frame", "ADU"),
-            "applied_gain": (self.gain, "gain that samples were divided by", "ADU/keV"),
+            "applied_gain": (self.gain, "gain that samples were divided by", gain_units),
         }
         return [
             Output.of(name, PIXELS, planes[0], long_name=text, units=units)
@@ -92,6 +96,7 @@ def read_calibration(
     *,
     pedestal: "MapLike | None",
     gain: "MapLike | None",
+    gain_reference: "MapLike | None",
     mask: "MapLike | None",
     noise: "MapLike | None",
     gain_stages: bool,
@@ -111,6 +116,10 @@ def read_calibration(
     }
     spread = measured.get("noise") if noise is None else reader.read("noise", noise)
     gains = _without_fourth_plane(reader.read("gain", gain), hg0)
+    if (factors := reader.read("gain reference", gain_reference)) is not None:
+        if gains is not None:
+            raise InputError("--gain divides and --gain-reference multiplies; give only one.")
+        gains = 1 / np.where(factors == 0, np.nan, factors)
     staged = bool(gain_stages) or any(len(m) > 1 for m in (means, gains) if m is not None)
     if staged:
         with as_input_errors():
@@ -127,6 +136,7 @@ def read_calibration(
         noise=spread,
         pedestal_error=error,
         gain_stages=staged,
+        is_flat_field=factors is not None,
         drift=_drift(means, spread, measured, n_sigma, n_darks) if track_drift else None,
         sources=reader.sources,
     )

@@ -78,6 +78,7 @@ def _add_histogram(parser: argparse.ArgumentParser) -> None:
         metavar="MAP",
         help=f"in ADU/keV: a result of fit-peaks, a JUNGFRAU .bin file, {_MAP_HELP}",
     )
+    add("--gain-reference", metavar="MAP", help="a flat field to multiply by, as from a microscope")
     add("--hg0", action="store_true", help="take stage 0 from the gain file's fourth plane")
     add("--mask", metavar="MAP", help="a result of fit-peaks, or a map that is 0 at good pixels")
     add("--track-drift", action="store_true", help="let the pedestal follow the dark samples")

@@ -68,6 +68,7 @@ def pixel_histogram(
     storage_dtype: DTypeLike = "uint32",
     pedestal: "MapLike | None" = None,
     gain: "MapLike | None" = None,
+    gain_reference: "MapLike | None" = None,
     mask: "MapLike | None" = None,
     noise: "MapLike | None" = None,
     gain_stages: bool = False,
@@ -88,8 +89,8 @@ def pixel_histogram(
     Parameters
     ----------
     source
-        Anything that `open_frames` reads, or what it returned: (frame, row, col) of an 8-, 16-
-        or 32-bit integer, float32 or float64.
+        Anything that `open_frames` reads, or what it returned: (frame, row, col) of integers,
+        float32 or float64.
     out
         Where the result goes.
     n_bins, xmin, xmax
@@ -101,6 +102,8 @@ def pixel_histogram(
         A result of `measure_pedestal` or `fit_peaks`, or its path; or a number, an array or a
         file, of shape ``(rows, cols)`` or with a plane for each of three gain stages. Where a
         gain is zero or an entry is not finite, samples are invalid.
+    gain_reference
+        Instead of `gain`: a microscope's flat field, which multiplies and has no unit.
     mask
         Likewise: pixels where it is not zero are invalid. A fit gives its ``bad_pixels``.
     noise
@@ -148,6 +151,7 @@ def pixel_histogram(
         selection,
         pedestal=pedestal,
         gain=gain,
+        gain_reference=gain_reference,
         mask=mask,
         noise=noise,
         gain_stages=gain_stages,
@@ -157,7 +161,7 @@ def pixel_histogram(
         n_darks=n_darks,
     )
     job = HistogramJob(selection, axis, storage, calibration)
-    job.other_files = files_behind(pedestal, gain, mask, noise)
+    job.other_files = files_behind(pedestal, gain, gain_reference, mask, noise)
     return run(job, out, **running)
 
 
@@ -212,7 +216,7 @@ class HistogramJob(SelectionJob):
             for name, dtype, text, units in described
         ]
         unit: dict[str, Any] = {}
-        if calibration.gain is not None:
+        if calibration.gain is not None and not calibration.is_flat_field:
             unit["units"] = "keV"
         elif calibration.pedestal is not None:
             unit["units"] = "ADU"

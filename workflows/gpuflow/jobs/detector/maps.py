@@ -29,6 +29,7 @@ _IN_RESULTS = {
     "pedestal": ("pedestal", "pedestal"),
     "noise": ("noise", "pedestal"),
     "gain": ("gain", "fit-peaks --energy"),
+    "gain reference": ("gain_reference", "ingest"),
     "mask": ("bad_pixels", "fit-peaks"),
 }
 
@@ -152,11 +153,12 @@ class MapReader:
         return open_frames(path, frame_shape=(rows, cols), dtype="<f8")
 
     def _check_shape(self, option: str, shape: tuple[int, ...], subject: str) -> None:
-        planes = {"gain": (1, N_STAGES, N_STAGES + 1), "mask": (1,)}.get(option, (1, N_STAGES))
+        is_single = option in ("mask", "gain reference")
+        planes = (1,) if is_single else (1, N_STAGES, *[N_STAGES + 1] * (option == "gain"))
         sizes = dict.fromkeys((self._frame_shape, self._shape))
         if shape[1:] not in sizes or shape[0] not in planes:
             found = shape[1:] if shape[:1] == (1,) else shape
-            stages = "" if option == "mask" else ", or a plane for each of 3 gain stages"
+            stages = "" if is_single else ", or a plane for each of 3 gain stages"
             darks = "; run 'gpuflow pedestal' on dark frames" if option == "pedestal" else ""
             raise InputError(
                 f"{subject} has shape {found}, but the {option} must be one map of "
