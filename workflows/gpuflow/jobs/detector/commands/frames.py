@@ -1,4 +1,4 @@
-"""The commands for detector frames."""
+"""The commands that read a detector's frames."""
 
 import argparse
 from typing import Any
@@ -13,14 +13,13 @@ from gpuflow.jobs._arguments import (
     run_job,
 )
 
-_MAP_HELP = "or a number, or a map in an npy, TIFF or HDF5 file"
+_MAP_HELP = "or a number, or a file that holds a map"
 
 
 def add_commands(commands: Commands) -> None:
-    """Add ``pedestal``, ``histogram`` and ``fit-peaks``."""
+    """Add ``pedestal`` and ``histogram``."""
     add_job(commands, "pedestal", _pedestal, _add_pedestal)
     add_job(commands, "histogram", _histogram, _add_histogram)
-    add_job(commands, "fit-peaks", _fit_peaks, _add_fit_peaks)
 
 
 def _pedestal(arguments: argparse.Namespace) -> None:
@@ -32,11 +31,6 @@ def _histogram(arguments: argparse.Namespace) -> None:
     """Histogram each pixel over time, less a pedestal and over a gain if given."""
     arguments.xmin, arguments.xmax = arguments.range
     run_job(gpuflow.pixel_histogram, frames_of(arguments), arguments, **_selection(arguments))
-
-
-def _fit_peaks(arguments: argparse.Namespace) -> None:
-    """Fit a peak in each pixel's histogram, for gain, noise and bad pixels."""
-    run_job(gpuflow.fit_peaks, arguments.source, arguments)
 
 
 def _selection(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -70,7 +64,7 @@ def _add_histogram(parser: argparse.ArgumentParser) -> None:
     )
     _add_selection(parser)
     corrections = parser.add_argument_group("corrections")
-    _add_dark_maps(corrections)
+    add_dark_maps(corrections)
     add = corrections.add_argument
     add(
         "--gain",
@@ -89,30 +83,6 @@ def _add_histogram(parser: argparse.ArgumentParser) -> None:
         help="dark means within X times the noise (default: 1)",
     )
     add("--n-darks", type=int, metavar="N", help="frames to remember (default: the dark run's)")
-
-
-def _add_fit_peaks(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("source", metavar="HISTOGRAM", help="a result of the histogram command")
-    add("out", metavar="OUT", help="the Zarr store to write")
-    add(
-        "--window",
-        type=float,
-        nargs=2,
-        required=True,
-        metavar=("LO", "HI"),
-        help="the part of the histogram's axis that holds the peak, without the noise peak",
-    )
-    add("--model", choices=("charge-sharing", "gaussian"), help="default: charge-sharing")
-    calibration = parser.add_argument_group("gain and noise")
-    add = calibration.add_argument
-    add("--energy", type=float, metavar="KEV", help="of the line, such as 8.048 for Cu K-alpha")
-    _add_dark_maps(calibration)
-    add("--pair-energy", type=float, metavar="KEV", help="default: 0.00362, for silicon")
-    add = parser.add_argument_group("bad pixels").add_argument
-    add("--dead-below", type=float, metavar="X", help="times the neighbours' hits (default: 0.1)")
-    add("--hot-above", type=float, metavar="X", help="times the neighbours' hits (default: 3)")
-    add("--noisy-above", type=float, metavar="X", help="times the median noise (default: 2)")
 
 
 def _add_selection(parser: argparse.ArgumentParser) -> None:
@@ -134,7 +104,8 @@ def _add_selection(parser: argparse.ArgumentParser) -> None:
     add("--gain-stages", action="store_true", help="the top two bits are JUNGFRAU's gain stage")
 
 
-def _add_dark_maps(group: "argparse._ArgumentGroup") -> None:
+def add_dark_maps(group: "argparse._ArgumentGroup") -> None:
+    """Add ``--pedestal`` and ``--noise``."""
     add = group.add_argument
     add("--pedestal", type=number_or_text, metavar="MAP", help=f"a result of pedestal, {_MAP_HELP}")
     add(
