@@ -113,5 +113,12 @@ def test_a_cluster_that_does_not_close_is_ended(monkeypatch):
     wait_for(lambda: is_gone(process), seconds=10)
 
 
+def test_the_errors_of_a_shutdown_do_not_bury_its_reason(tmp_path):
+    lines = ["1 ERROR Heartbeat failed", "2 INFO Stopping worker. Reason: missed", *["noise"] * 9]
+    (log := tmp_path / "log").write_text("\n".join(lines))
+    text = losses.described(0, 0, None, was_over_limit=False, log=log)
+    assert text.endswith(f"{lines[0]} | {lines[1]}")
+
+
 def test_many_losses_do_not_flood_a_result():
     assert losses.summed_up(["lost"] * 1020)[-2:] == ["lost", "1,000 more workers were lost."]

@@ -40,6 +40,8 @@ def described(
     # A crash prints the innermost call first, and a list of modules last.
     if crash := [at for at, line in enumerate(lines) if line.startswith(_CRASH)]:
         lines = [line for line in lines[: crash[-1] + _LAST_LINES] if "recent call" not in line]
+    elif not code and (reasons := [at for at, line in enumerate(lines) if "Reason: " in line]):
+        lines = lines[: reasons[0] + 1]  # What follows is the noise of Dask's shutdown.
     if last := " | ".join(line[:_LONGEST_LINE] for line in lines[-_LAST_LINES:]):
         return f"{cause}; its log, {log}, ends: {last}"
     return f"{cause}; its log is {log}"
