@@ -5,7 +5,6 @@ import json
 import codecs_gpu
 import histogram_job_gpu
 import pytest
-import small_frames
 import writing
 
 
@@ -34,5 +33,7 @@ def test_the_gpu_benchmarks_pass_their_checks(tmp_path):
 
 
 def test_small_frames(tmp_path):
+    import small_frames
+
     sizes = ["--frames", "6", "--rows", "4", "--cols", "4", "--repeats", "1"]
     assert tables_of(small_frames, tmp_path, *sizes) == {"CPU time": 4}

@@ -149,7 +149,7 @@ def test_the_pbs_script_with_stand_ins_for_every_program(tmp_path):
     )
     write_program(
         tmp_path / "bin/dask",
-        """[ "$1" = scheduler ] && echo $$ >"$5" && exec sleep 60
+        """[ "$1" = scheduler ] && echo $$ >"$7" && exec sleep 60
         scheduler=$(cat "$6")
         echo "$DASK_CONFIG $CUPY_CACHE_DIR" >"$FOLDER/worker"
         while kill -0 "$scheduler" 2>/dev/null; do sleep 0.05; done""",
