@@ -8,6 +8,8 @@ from gpukernels.histogram.histogram import PixelHistogram
 from gpukernels.histogram.model import FitStatus, peak_model
 from gpukernels.histogram.peaks import PeakFit, fit_peaks
 from gpukernels.histogram.pedestal import Pedestal
+from gpukernels.histogram.scurve_shape import ScurveStatus, scurve_model
+from gpukernels.histogram.scurves import ScurveFit, fit_scurves
 
 __all__ = [
     "Axis",
@@ -20,7 +22,11 @@ __all__ = [
     "Pedestal",
     "PixelHistogram",
     "SaturationWarning",
+    "ScurveFit",
+    "ScurveStatus",
     "add_saturating",
     "fit_peaks",
+    "fit_scurves",
     "peak_model",
+    "scurve_model",
 ]

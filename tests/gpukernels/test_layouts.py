@@ -90,6 +90,15 @@ def peak_fit(host, either, device):
     return histogram.fit_peaks(either(counts), axis, (2, 18), batch_size=4, device=device)
 
 
+def scurve_fit(host, either, device):
+    values = np.arange(20.0)
+    means = histogram.scurve_model(values[:, None, None], 8 + 2 * MAPS[0, :2], 1.5, 100).astype(
+        "u4"
+    )
+    n_frames = either(1 + means % 2)
+    return histogram.fit_scurves(either(means), host(values), n_frames, batch_size=4, device=device)
+
+
 def labelling(host, either, device):
     indices = (regions.label(either(masks), device=device) for masks in (LINES, PAINT))
     return [part for stack in indices for part in (stack[1].labels, stack[1].boxes)]
@@ -143,7 +152,17 @@ def tracing(host, either, device):
 
 
 CASES = [
-    *(drawing, scoring, tracking, counting, dark_run, peak_fit, labelling, shift_search),
+    *(
+        drawing,
+        scoring,
+        tracking,
+        counting,
+        dark_run,
+        peak_fit,
+        scurve_fit,
+        labelling,
+        shift_search,
+    ),
     *(sampling, detecting, matching, warping, polishing, tracing),
 ]
 
