@@ -75,7 +75,9 @@ def assert_same_values(result, expected):
 def test_every_command_that_reads_frames_is_here():
     from gpuflow.jobs import families
 
-    assert {name for family in families() for name in family.workflows} - set(JOBS) == {"fit-peaks"}
+    # A scan needs more frames than these; test_fit_scurves.py has its descriptions.
+    fits = {"fit-peaks", "fit-scurves"}
+    assert {name for family in families() for name in family.workflows} - set(JOBS) == fits
 
 
 @each_job

@@ -19,6 +19,7 @@ from .jobs.detector.counting import pixel_histogram as pixel_histogram
 from .jobs.detector.peaks import BadPixel as BadPixel
 from .jobs.detector.peaks import fit_peaks as fit_peaks
 from .jobs.detector.pedestal import measure_pedestal as measure_pedestal
+from .jobs.detector.scurves import fit_scurves as fit_scurves
 from .jobs.frames.functions import map_frames as map_frames
 from .jobs.frames.functions import reduce_frames as reduce_frames
 from .jobs.frames.ingest import ingest as ingest

@@ -14,6 +14,7 @@ FUNCTIONS = {
     "pedestal": "measure_pedestal",
     "histogram": "pixel_histogram",
     "fit-peaks": "fit_peaks",
+    "fit-scurves": "fit_scurves",
     "score-poses": "score_poses",
     "track-pose": "track_pose",
     "streamlines": "trace_streamlines",

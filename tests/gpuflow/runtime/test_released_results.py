@@ -41,6 +41,7 @@ COMMANDS = {
     "histogram of a raw set": f"histogram raw out {BINS}",
     "histogram with maps": f"histogram frames.npy out {BINS} --pedestal map.npy --gain map.npy",
     "fit-peaks": "fit-peaks counts out --window 10 90",
+    "fit-scurves": "fit-scurves scan.npy out --values 100 2",
     "keypoints": "keypoints frames.npy out",
     "align": "align frames.npy out",
     "warp": "warp frames.npy out --transforms shifts.csv",
@@ -65,6 +66,8 @@ def write_inputs():
     write_raw_set(Path("raw"), FRAMES.reshape(-1)[:8192].reshape(2, 4, 1024))
     np.save("map.npy", np.full((32, 40), 2.0))
     gpuflow.pixel_histogram("frames.npy", "counts", n_bins=20, xmin=0, xmax=100, quiet=True)
+    curve = np.uint16([0] * 8 + [2, 23, 159, 500, 841, 977, 998] + [1000] * 8)
+    np.save("scan.npy", np.tile(curve[:, None, None], (1, 4, 5)))
     Path("shifts.csv").write_text("1,0,2,0,1,3,0,0,1\n" * 8)
 
     drawing = np.full((32, 40, 3), 255, "uint8")

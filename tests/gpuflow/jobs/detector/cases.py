@@ -1,6 +1,9 @@
 """Small runs of the detector workflows."""
 
+import numpy as np
+
 import gpuflow
+from gpukernels.histogram.scan_simulation import CountingDetector
 from gpukernels.histogram.simulation import CU_K_ALPHA, Detector
 
 _QUIETLY = {"workers": 0, "device": "cpu", "quiet": True}
@@ -42,9 +45,22 @@ def fit_peaks(folder, scale=1):
     return ["fit-peaks", str(counts), "{out}", "--window", "90", "210", "--energy", str(CU_K_ALPHA)]
 
 
+def fit_scurves(folder, scale=1):
+    frames = np.tile(CountingDetector(32, 128).scan(np.arange(30, 90, 1.5)), (1, 4 * scale, 1))
+    return [
+        "fit-scurves",
+        _stored(frames, folder / "scan.zarr", 4),
+        "{out}",
+        "--values",
+        "30",
+        "1.5",
+    ]
+
+
 CASES = {
     "pedestal": pedestal,
     "histogram": histogram,
     "histogram-tracked": tracked_histogram,
     "fit-peaks": fit_peaks,
+    "fit-scurves": fit_scurves,
 }

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _FORMATS = {"h5": "hdf5", "hdf5": "hdf5", "tif": "tiff", "tiff": "tiff", "npy": "npy"}
 # What goes in a file that holds one array: the first of these that the result has, or its only one.
-_MAIN_ARRAYS = ("frames", "counts", "gain", "mu", "pedestal")
+_MAIN_ARRAYS = ("frames", "counts", "gain", "mu", "pedestal", "threshold")
 
 
 def export_arrays(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 1 << 20
 # The signal is the first of these that is exported, or else the first image.
-_SIGNALS = ("frames", "counts", "gain", "mu", "pedestal")
+_SIGNALS = ("frames", "counts", "gain", "mu", "pedestal", "threshold")
 # These lists of a description are read back as lists, so they do not become JSON text.
 _TEXT_LISTS = ("channel_names", "scan_axes")
 

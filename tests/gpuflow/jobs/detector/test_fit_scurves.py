@@ -1,0 +1,165 @@
+"""``fit-scurves``, from each kind of scan to its picture and export."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import gpuflow
+from gpuflow import BadPixel
+from gpuflow.cli import main
+from gpuflow.simulate import CountingDetector
+from gpukernels.histogram import ScurveStatus, fit_scurves
+from tests.gpuflow.helpers import write_zarr
+
+DETECTOR = CountingDetector(9, 12)
+VALUES = np.arange(0.0, 90, 1.5)
+FRAMES = DETECTOR.scan(VALUES, noise_counts=1e5)
+REPEATED = DETECTOR.scan(VALUES.repeat(3), photons=400)
+DIMS = ("frame", "row", "col")
+
+pytestmark = pytest.mark.filterwarnings("error::gpuflow.GpuflowWarning")
+
+
+@pytest.fixture
+def fit(tmp_path):
+    numbers = iter(range(99))
+
+    def fit(source, **options):
+        options = {"quiet": True, "workers": 0, "device": "cpu", **options}
+        return gpuflow.fit_scurves(source, tmp_path / f"{next(numbers)}.zarr", **options).compute()
+
+    return fit
+
+
+def labelled(frames, values, **attrs):
+    return xr.DataArray(frames, {"scan_value": ("frame", values)}, DIMS, attrs=attrs)
+
+
+def by_step():
+    steps = REPEATED.reshape(len(VALUES), 3, 9, 12)
+    dims = ("key", "row", "col")
+    return xr.Dataset(
+        {"total": (dims, steps.sum(1, "f8")), "n_samples": (dims, np.full(FRAMES.shape, 3, "u8"))},
+        {
+            "key": ("key", np.arange(len(VALUES)), {"long_name": "scan_step"}),
+            "scan_value": ("key", VALUES),
+            "row": np.arange(9) + 100,
+            "col": np.arange(12),
+        },
+    )
+
+
+def assert_same(result, expected):
+    for name in expected.data_vars:
+        np.testing.assert_array_equal(result[name], expected[name], name)
+
+
+def test_a_scan_gives_the_kernels_maps_which_cover_the_truth(fit, device):
+    result = fit(FRAMES, values=(0, 1.5), device=device)
+    for name, expected in fit_scurves(FRAMES, VALUES, device=device)._asdict().items():
+        np.testing.assert_array_equal(result[name], expected, name)
+    assert (abs(result.threshold - DETECTOR.threshold) < 4 * result.threshold_error).all()
+    assert not result.bad_pixels.any()
+    np.testing.assert_array_equal(result["mean"], FRAMES)
+    np.testing.assert_array_equal(result.scan_value, VALUES)
+
+
+def test_every_way_to_give_a_scan_of_repeated_frames_gives_the_same(fit):
+    values, steps = VALUES.repeat(3), np.arange(len(VALUES)).repeat(3)
+    expected = fit(labelled(REPEATED, values))
+    np.testing.assert_array_equal(expected["mean"], by_step().total / 3)
+    shuffled = np.random.default_rng(0).permutation(len(values))
+    assert_same(fit(labelled(REPEATED[shuffled], values[shuffled])), expected)
+    assert_same(fit(REPEATED, values=(0, 1.5), repeats=3), expected)
+    assert_same(fit(REPEATED, values=values), expected)
+    numbered = xr.DataArray(REPEATED, {"scan_step": ("frame", steps)}, DIMS)
+    assert_same(fit(numbered, values=VALUES), expected)
+    assert_same(pooled := fit(by_step()), expected)
+    assert pooled.row[0] == 100
+
+
+def test_a_missing_step_shifts_no_other(fit):
+    gapped = by_step().drop_vars("scan_value").drop_sel(key=[3, 40])
+    np.testing.assert_array_equal(
+        fit(gapped, values=(0, 1.5)).scan_value, np.delete(VALUES, [3, 40])
+    )
+
+
+def test_no_bit_depends_on_the_chunks(fit, tmp_path):
+    frames = np.tile(FRAMES[:, :8], (1, 8, 4)) / 3 + 0.01
+    one, other = (
+        fit(write_zarr(tmp_path / f"in{chunks[0]}", frames, chunks), values=VALUES // 3 * 3)
+        for chunks in ((1, 64, 48), (25, 10, 16))
+    )
+    assert_same(one, other)
+
+
+def test_marks_masks_saturation_channels_and_pixel_size(fit):
+    frames = FRAMES.clip(0, 3000).astype("u2")
+    frames[38, 1], frames[:, 2, 2], frames[:, 3, 3] = (
+        9999,
+        9999,
+        (8 * frames[:, 3, 3]).clip(0, 3000),
+    )
+    mask = np.zeros((9, 12), bool)
+    mask[4, 4] = True
+    attrs = {"invalid_value": 9999, "saturation_value": 3000}
+    array = labelled(frames, VALUES, **attrs, pixel_size=75, pixel_size_unit="um")
+    array = array.assign_coords(pixel_mask=(DIMS[1:], mask)).expand_dims(channel=["a", "b"], axis=1)
+    with pytest.raises(gpuflow.InputError, match="--channel"):
+        fit(array)
+    result = fit(array, channel="b")
+    assert result.n_samples[38, 1].sum() == 0
+    assert result.bad_pixels[2, 2] == result.bad_pixels[4, 4] == BadPixel.MASKED
+    assert np.argwhere(result.status.values).tolist() == [[2, 2], [3, 3], [4, 4]]
+    assert np.nanmax(abs(result.threshold - DETECTOR.threshold) / result.threshold_error) < 4
+    assert result.threshold.attrs["pixel_size"] == [75e-6, 75e-6]
+
+
+def test_bad_pixels_are_named(fit):
+    frames = FRAMES.copy()
+    frames[:, 1, 1], frames[:, 3, 3], frames[:, 5, 5] = 0, 8 * frames[:, 3, 3], 700
+    frames[:, 7, 7] = CountingDetector(1, 1, 55, 8, cloud=0.01).scan(VALUES)[:, 0, 0]
+    bad = fit(frames, values=VALUES).bad_pixels.values
+    expected = [BadPixel.DEAD | BadPixel.FAILED, BadPixel.HOT, BadPixel.FAILED, BadPixel.NOISY]
+    assert bad[bad != 0].tolist() == expected
+    assert np.argwhere(bad).tolist() == [[at, at] for at in (1, 3, 5, 7)]
+
+
+def test_a_window_that_misses_the_edge_is_reported(fit):
+    with pytest.warns(gpuflow.GpuflowWarning, match="No pixel was fitted"):
+        result = fit(FRAMES, values=VALUES, window=(76, 90))
+    assert (result.status == ScurveStatus.TOO_FEW_COUNTS).all()
+    assert gpuflow.plot(result).axes
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (FRAMES, {}, "give --values"),
+        (FRAMES, {"values": (1, 2, 3)}, "each of the 60 steps"),
+        (FRAMES, {"values": (1, 0)}, "1 different values"),
+        (FRAMES, {"values": (0, 1), "repeats": 7}, "check --repeats"),
+        (FRAMES, {"values": (0, 1), "window": (9, 3)}, "low end first"),
+        (FRAMES, {"values": (0, 1), "model": "erf"}, "model"),
+        (by_step().isel(key=0), {}, "--by scan_step"),
+    ],
+)
+def test_refusals(fit, source, options, message):
+    with pytest.raises(gpuflow.InputError, match=message):
+        fit(source, **options)
+
+
+def test_the_command_its_picture_and_its_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("scan.npy", FRAMES[::-1])
+    assert (
+        main(["fit-scurves", "scan.npy", "out", "--values", "88.5", "-1.5", "--workers", "0"]) == 0
+    )
+    assert main(["export", "out", "threshold.npy"]) == 0
+    np.testing.assert_allclose(np.load("threshold.npy"), DETECTOR.threshold, atol=1.5)
+    panels = {axes.get_label(): axes for axes in gpuflow.plot("out", pixels=[(2, 5)]).axes}
+    points, curve = panels["curve 0"].lines[:2]
+    np.testing.assert_array_equal(points.get_ydata(), FRAMES[:, 2, 5])
+    counts = np.interp(curve.get_xdata(), VALUES, FRAMES[:, 2, 5])
+    np.testing.assert_allclose(curve.get_ydata(), counts, atol=150)  # 4 standard deviations

@@ -1,0 +1,261 @@
+"""An S-curve in every pixel of a threshold scan, and from it threshold, noise and bad pixels."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from gpuflow.errors import InputError, as_input_errors
+from gpuflow.io.lazy_files import files_behind
+from gpuflow.io.paths import PathLike
+from gpuflow.io.readers import SourceLike
+from gpuflow.io.source import Source, Stamp
+from gpuflow.jobs._digest import digest
+from gpuflow.jobs._reading import JobOptions, opened
+from gpuflow.jobs.detector.maps import PIXELS
+from gpuflow.jobs.detector.scans import PoolJob, Scan, open_scan
+from gpuflow.runtime import (
+    Context,
+    MapJob,
+    Memory,
+    Output,
+    Plan,
+    Setting,
+    Stages,
+    Workflow,
+    flag_attributes,
+    run,
+)
+from gpukernels import histogram
+from gpukernels._arithmetic import ceil_div
+from gpukernels._checks import require_choice, whole_number
+from gpukernels.histogram import ScurveStatus
+from gpukernels.histogram.bad_pixels import BadPixel, Limits, find_bad_pixels
+from gpukernels.histogram.scurve_shape import FREE_PARAMETERS, MIN_STEPS
+from gpukernels.histogram.scurves import ScurveModel, fitting_memory, gpu_batch_size
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_CPU_SECONDS_PER_SAMPLE = 6e-8
+# A mean and its number of samples, for the tile, the one before, and while they are decoded.
+_BYTES_PER_SAMPLE = 3 * (8 + 4)
+_MAPS = {
+    "threshold": "scan value that equals the whole signal",
+    "noise": "width of the edge",
+    "plateau": "counts per frame with the whole signal",
+    "slope": "counts per frame and unit of the scan, from shared charge",
+    "bend": "1 if shared counts grow as from a charge cloud, 0 if linearly",
+    "background": "counts per frame before the edge",
+    "direction": "1 if the counts rise with the scan value, -1 if they fall",
+    **{
+        f"{name}_error": f"standard error of {name}"
+        for name in ("threshold", "noise", "plateau", "slope")
+    },
+    "chi2": "Pearson's chi-squared",
+    "dof": "expected chi-squared",
+}
+
+
+def fit_scurves(
+    source: "SourceLike | xr.Dataset",
+    out: PathLike,
+    *,
+    values: Sequence[float] | None = None,
+    repeats: int = 1,
+    window: tuple[float, float] | None = None,
+    model: ScurveModel = "cloud",
+    dead_below: float = 0.1,
+    hot_above: float = 3.0,
+    noisy_above: float = 2.0,
+    **options: Unpack[JobOptions],
+) -> "xr.Dataset | Plan":
+    """Fit an S-curve in each pixel of a counting detector's threshold scan.
+
+    Frames of the same value are pooled. The scan is read a piece at a time, so it may be larger
+    than memory.
+
+    Parameters
+    ----------
+    source
+        A stack of frames, or a result of `measure_pedestal` with ``by="scan_step"``.
+    out
+        Where the result goes.
+    values
+        ``(start, step)``, or a number for each step. By default, the source's ``scan_value``.
+    repeats
+        With `values`: the frames in each step, unless the source has a ``scan_step``.
+    window
+        ``(low, high)``: only these values are fitted. The noise edge is left out without it.
+    model
+        See `gpukernels.histogram.fit_scurves`.
+    dead_below, hot_above
+        Limits on a pixel's counts, as multiples of the median of the 5 x 5 pixels around it.
+    noisy_above
+        A limit on ``noise``, as a multiple of the median.
+    options
+        See `JobOptions`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Maps (row, col): the fields of `gpukernels.histogram.ScurveFit`, such as ``threshold``,
+        ``noise`` and ``status``, and ``bad_pixels`` (`BadPixel` flags). ``mean`` and ``n_samples``
+        are (scan_value, row, col). With ``dry_run=True``, the `Plan`.
+    """
+    with as_input_errors():
+        limits = Limits(dead_below, hot_above, noisy_above)
+        repeats = whole_number("repeats", repeats)
+        require_choice("model", model, FREE_PARAMETERS)
+    source, running = opened(source, options)
+    workflow = FitScurvesWorkflow(open_scan(source, values, repeats), window, model, limits)
+    workflow.other_files = files_behind(source)
+    return run(workflow, out, **running)
+
+
+class FitScurvesWorkflow(Workflow):
+    """Workers pool the frames, then fit the means. Bad pixels are found in the client."""
+
+    name = "fit-scurves"
+
+    def __init__(
+        self, scan: Scan, window: tuple[float, float] | None, model: ScurveModel, limits: Limits
+    ) -> None:
+        self.source, self._scan, self._limits = scan.frames, scan, limits
+        self._pool = PoolJob(scan)
+        self._fit = ScurveJob(self._pool, window, model)
+
+    def parameters(self) -> dict[str, Any]:
+        pixels = digest(np.concatenate([self._scan.rows, self._scan.cols]))
+        return {**self._fit.parameters(), **vars(self._limits), "pixels": pixels}
+
+    def other_sources(self) -> Mapping[str, Source]:
+        return {} if self._scan.n_samples is None else {"n_samples": self._scan.n_samples}
+
+    def conduct(self, stages: Stages) -> None:
+        stages.compute(self._pool)
+        result = stages.compute(self._fit)
+        status, threshold, noise = map(result.read, ("status", "threshold", "noise"))
+        is_valid, is_fitted = status != ScurveStatus.TOO_FEW_STEPS, status == ScurveStatus.OK
+        # On the plateau, where a pixel's own threshold matters least.
+        counts = result.read("plateau") + 3 * noise * result.read("slope")
+        typical = np.median(counts[is_fitted]) if is_fitted.any() else 1.0
+        counts = np.where(is_fitted, counts, typical * (status != ScurveStatus.TOO_FEW_COUNTS))
+        # The fit has judged their significance already.
+        many = 1e6 * is_valid
+        bad = find_bad_pixels(counts / typical * many, many, noise, ~is_fitted, self._limits)
+        flags = {
+            "flag_masks": [int(flag) for flag in BadPixel],
+            "flag_meanings": " ".join(str(flag.name).lower() for flag in BadPixel),
+        }
+        stages.store(
+            Output.of("bad_pixels", PIXELS, bad, long_name="what is wrong with it", **flags),
+            Output.coordinate("scan_value", self._pool.values),
+            Output.coordinate("row", self._scan.rows, units="pixel"),
+            Output.coordinate("col", self._scan.cols, units="pixel"),
+        )
+        good = bad == 0
+        stages.summarise(
+            good_pixels=int(good.sum()),
+            **{f"{flag.name}_pixels".lower(): int((bad & flag != 0).sum()) for flag in BadPixel},
+        )
+        if good.any():
+            stages.summarise(
+                median_threshold=float(np.median(threshold[good])),
+                threshold_dispersion=float(np.std(threshold[good])),
+                median_noise=float(np.median(noise[good])),
+            )
+        failures = status[~is_fitted & is_valid] if is_valid.any() else status.ravel()
+        if 2 * len(failures) > np.count_nonzero(is_valid):
+            commonest = ScurveStatus(int(np.bincount(failures).argmax())).name.lower()
+            message = (
+                f"The fit failed in {len(failures):,} of {status.size:,} pixels, mostly with "
+                f"'{commonest}'; plot the result, and check that the scan spans the edge."
+            )
+            if is_fitted.any():
+                stages.warn(message)
+            else:
+                stages.warn(f"No pixel was fitted. {message}")
+
+
+class ScurveJob(MapJob):
+    """Each step fits some rows of the means that `PoolJob` has stored in the result."""
+
+    name = "fit"
+    item = "tiles"
+
+    def __init__(
+        self, pool: PoolJob, window: tuple[float, float] | None, model: ScurveModel
+    ) -> None:
+        self.source, self._pool, self._model = pool.source, pool, model
+        self._steps = _steps_within(pool.values, window)
+        self._values = pool.values[self._steps]
+        self._chunk = (pool.tile_rows, self.source.shape[2])
+        self.n_steps = ceil_div(self.source.shape[1], pool.tile_rows)
+
+    def parameters(self) -> dict[str, Any]:
+        window = self._values[[0, -1]].tolist()
+        return {**self._pool.parameters(), "window": window, "model": self._model}
+
+    def cpu_seconds(self) -> float:
+        return float(prod(self.source.shape[1:]) * len(self._values) * _CPU_SECONDS_PER_SAMPLE)
+
+    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
+        """The stage before has those of the source."""
+        return ()
+
+    def outputs(self) -> list[Output]:
+        shape = self.source.shape[1:]
+        status = {"long_name": "how the fit ended", **flag_attributes(ScurveStatus)}
+        maps = [
+            Output(name, PIXELS, shape, "float64", self._chunk, {"long_name": text})
+            for name, text in _MAPS.items()
+        ]
+        return [*maps, Output("status", PIXELS, shape, "uint8", self._chunk, status)]
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        n_pixels, n_values = prod(self._chunk), len(self._values)
+        kernel = fitting_memory(
+            n_pixels,
+            n_values,
+            batch_size=gpu_batch_size(n_values, setting.gpu_share),
+            backend=setting.backend,
+            threads=setting.threads,
+        )
+        tiles = n_pixels * len(self._pool.values) * _BYTES_PER_SAMPLE
+        return Memory({**kernel.host, "tiles of means": tiles}, kernel.gpu)
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        def fit(steps: range, _: None) -> None:
+            for step in steps:
+                top = step * self._chunk[0]
+                rows = slice(top, min(top + self._chunk[0], self.source.shape[1]))
+                fitted = histogram.fit_scurves(
+                    context.result.read("mean", (self._steps, rows)),
+                    self._values,
+                    context.result.read("n_samples", (self._steps, rows)),
+                    model=self._model,
+                    saturation=self._pool.saturation,
+                    device=context.backend,
+                    threads=context.threads,
+                    batch_size=gpu_batch_size(len(self._values), context.gpu_share),
+                )
+                for name, values in fitted._asdict().items():
+                    context.result.write(name, (rows,), values, copy=False)
+
+        return fit
+
+
+def _steps_within(values: np.ndarray[Any, Any], window: tuple[float, float] | None) -> slice:
+    try:
+        low, high = map(float, values[[0, -1]] if window is None else window)
+    except (TypeError, ValueError):
+        raise InputError(f"window must be two numbers, low and high, not {window!r}.") from None
+    inside = np.flatnonzero((low <= values) & (values <= high))
+    if len(inside) < MIN_STEPS:
+        raise InputError(
+            f"The window {low:g} to {high:g} holds {len(inside)} of the scan's values, which run "
+            f"from {values[0]:g} to {values[-1]:g}; give one with {MIN_STEPS}, low end first."
+        )
+    return slice(int(inside[0]), int(inside[-1]) + 1)
