@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import gpuflow
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError
-from gpuflow.io.readers import open_frames, sls
+from gpuflow.io.readers import open_frames, sls_ports
 from tests.gpuflow.io.raw_sets import LOST, write_raw_set
 from tests.gpuflow.io.test_read_arrays import assert_holds, read
 
@@ -107,9 +107,10 @@ def test_lost_packets_are_invalid(tmp_path, detector, padding):
     np.testing.assert_array_equal(read(open_frames(master), region), frames[region])
 
 
-def test_lost_packets_without_padding_are_refused(tmp_path):
+def test_lost_packets_without_padding_or_a_mask_are_refused(tmp_path):
     frames = adc((2, 8, 1024))
     master = write_raw_set(tmp_path, frames, lost=[(0, 1, 1)], entries={"Frame Padding": 0})
+    overwrite(tmp_path / "run_d0_f0_0.raw", 112 + frames[0].nbytes + 48, b"\0")
     source = open_frames(master)
     np.testing.assert_array_equal(source.fetch((slice(0, 1),)), frames[:1])
     with pytest.raises(InputError, match=r"run_d0_f0_0\.raw has lost packets in frame 2"):
@@ -154,8 +155,10 @@ def test_opening_reads_few_headers(tmp_path, monkeypatch):
     master = write_raw_set(
         tmp_path, adc((2000, 2, 2)), ports=(2, 1), per_file=2000, dropped={(1, 7)}
     )
-    offsets, header_at = [], sls._header_at
-    monkeypatch.setattr(sls, "_header_at", lambda f, at: offsets.append(at) or header_at(f, at))
+    offsets, header_at = [], sls_ports.header_at
+    monkeypatch.setattr(
+        sls_ports, "header_at", lambda f, at: offsets.append(at) or header_at(f, at)
+    )
     assert open_frames(master).shape == (2000, 2, 2)
     assert len(offsets) < 20
 
@@ -163,12 +166,16 @@ def test_opening_reads_few_headers(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"Detector Type": "Eiger"}, "'Eiger'.*aare"),
+        ({"Detector Type": "Gotthard"}, "'Gotthard'.*aare"),
+        ({"Detector Type": "Eiger"}, "each half module two ports"),
+        ({"Detector Type": "Mythen3", "Counter Mask": 3}, '"Counter Mask" does not fit'),
+        ({"UDP Ports Disabled": [0]}, "none of its ports"),
+        ({"UDP Ports Disabled": "top"}, "not a list"),
         ({"Detector Type": "ChipTestBoard"}, "'ChipTestBoard'"),
         ({"Detector Type": "Moench", "Analog Samples": 5000}, "MOENCH analog samples"),
         ({"Dynamic Range": 32}, "dynamic range of 32"),
-        ({"Receiver Roi": {"xmin": 0, "xmax": 4, "ymin": 0, "ymax": 7}}, "cropped"),
-        ({"Receiver Rois": [{"xmin": 1, "xmax": 5, "ymin": 0, "ymax": 7}]}, "cropped"),
+        ({"Receiver Roi": {"xmin": 0, "xmax": 6, "ymin": 0, "ymax": 7}}, "not within its 6 x 8"),
+        ({"Receiver Rois": [{"xmin": 1, "xmax": 5, "ymin": 0, "ymax": 7}] * 2}, "several of its"),
         ({"Image Size in bytes": 98}, "98 bytes does not fit"),
         ({"Pixels": {"x": 10**9, "y": 10**9}}, '"Pixels" is 1000000000 x'),
         ({"Pixels": {"x": 4096, "y": 4096}, "Image Size": 2**25}, "no whole record"),
@@ -202,7 +209,7 @@ def test_folders_patterns_and_data_files(tmp_path):
     assert (joined.invalid_value, len(joined.warnings)) == (LOST, 1)
     names = [stamp.name for stamp in joined.stamps((slice(6, 8), *joined.whole[1:]))]
     assert names == [f"{tmp_path}/dark 2_d0_f2_0.raw", f"{tmp_path}/dark 10_d0_f0_0.raw"]
-    (tmp_path / "old_master_0.raw").write_text("Version : 6.2")
+    (tmp_path / "old_master_0.raw").write_text("Version : 3.0")
     with pytest.raises(InputError, match="plain-text master"):
         open_frames(tmp_path / "old_master_0.raw")
 

@@ -103,8 +103,8 @@ def test_the_receivers_hdf5_reads_as_its_raw_set(tmp_path):
 
 def test_headers_are_read_only_when_they_are_looked_at(tmp_path, monkeypatch):
     master = write_raw_set(tmp_path, np.ones((500, 2, 2), "u2"), per_file=500)
-    asked, headers = [], sls._frame_headers
-    monkeypatch.setattr(sls, "_frame_headers", lambda *a: asked.append(a[-1]) or headers(*a))
+    asked, headers = [], sls.frame_headers
+    monkeypatch.setattr(sls, "frame_headers", lambda *a: asked.append(a[-1]) or headers(*a))
     source = open_frames(master)
     source.fingerprint()
     assert asked == [slice(0, 1), slice(499, 500)]
