@@ -121,6 +121,16 @@ def test_an_eiger_quad(tmp_path, whole):
 
 
 @pytest.mark.parametrize("bits", [8, 32])
+def test_ingest_keeps_wide_counts_and_their_place(tmp_path, bits):
+    run = eiger(bits, entries=disabled(0, 1), kept={0: None, 1: None}, lost=[(2, 1, 0)])
+    source = open_frames(run.write(tmp_path))
+    gpuflow.ingest(source, tmp_path / "a.zarr", workers=0, quiet=True)
+    ingested = open_frames(tmp_path / "a.zarr")
+    np.testing.assert_array_equal(read(ingested), read(source))
+    assert ingested.description == source.description
+
+
+@pytest.mark.parametrize("bits", [8, 32])
 def test_a_job_tells_a_full_counter_from_padding(tmp_path, bits):
     master = eiger(bits, (1, 2), lost=[(0, 1, 0)]).write(tmp_path)
     result = gpuflow.pixel_histogram(master, tmp_path / "a.zarr", n_bins=1, xmin=0, xmax=9, **RUN)

@@ -63,8 +63,8 @@ class Records:
         """Fill `out` with `pixels` of the records from `first` on, and return their headers."""
         size, bits = self.size, self.master.settings.bits
         shape, is_packed = (self.tile.shape[0], self._row_bytes), bits % 8 != 0
-        headers = np.empty(len(out), RECORD_HEADER)
         if size <= _SMALL_RECORD_BYTES:
+            headers = np.empty(len(out), RECORD_HEADER)
             record = np.dtype([("header", RECORD_HEADER), ("image", np.uint8, shape)])
             for start in range(0, len(out), _BATCH_BYTES // size):
                 part = slice(start, min(len(out), start + _BATCH_BYTES // size))
@@ -73,9 +73,10 @@ class Records:
                 headers[part] = records["header"]
                 out[part] = _samples(records["image"][:, pixels[0]], bits)[..., pixels[1]]
             return headers
+        heads = []
         for index, frame in enumerate(out):
             offset = (first + index) * size
-            headers[index] = header_at(file, offset)
+            heads.append(_bytes_at(file, offset, RECORD_HEADER.itemsize))
             offset += RECORD_HEADER.itemsize
             if is_packed:
                 rows = _bytes_at(file, offset + pixels[0].start * shape[1], len(frame) * shape[1])
@@ -84,7 +85,7 @@ class Records:
             else:
                 block = Block(self.tile.shape, np.dtype(f"<u{bits // 8}"), offset)
                 block.read(file, pixels, frame, gap)
-        return headers
+        return np.frombuffer(b"".join(heads), RECORD_HEADER)
 
     def mark_lost(
         self, name: str, headers: NDArray[np.void], pixels: Region, out: NDArray[Any]

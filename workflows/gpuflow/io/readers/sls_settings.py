@@ -101,7 +101,8 @@ class Settings:
         if not self.counts_photons:
             return np.dtype(np.uint16)
         bits = min(self.bits, _MYTHEN_COUNTER_BITS) if self.detector == "mythen3" else self.bits
-        return np.min_scalar_type(1 << bits)
+        # By name, since NumPy would give a `ulonglong`, which Zarr does not know.
+        return np.dtype(np.min_scalar_type(1 << bits).name)
 
     @property
     def lost(self) -> int:
