@@ -377,7 +377,9 @@ def test_hdf5_has_the_samples_and_the_meaning_of_the_raw_set(tmp_path, make, sha
     assert is_lost.any()
     assert_holds(hdf5, np.where(is_lost, hdf5.invalid_value, expected).astype(hdf5.dtype))
     ours = replace(hdf5.description, invalid=(), channels=raw.description.channels)
-    assert ours.summary() == replace(raw.description, invalid=()).summary()
+    facts = raw.description.facts
+    facts |= {"halves_are_unturned": True} if facts["detector"] == "EIGER" else {}
+    assert ours.summary() == replace(raw.description, invalid=(), facts=facts).summary()
 
 
 def test_hdf5_of_a_roi(tmp_path):

@@ -32,7 +32,6 @@ from gpuflow.io.readers.layout import (
     shifted,
     stack_layout,
 )
-from gpuflow.io.readers.sls_frames import LOST
 from gpuflow.io.readers.sls_hdf5 import find_receiver
 from gpuflow.io.source import PackedChunk, Region, Stamp
 
@@ -242,11 +241,12 @@ def _add_detector(source: Hdf5Source, root: Node, choice: Choice, array: Joined)
     """What the file says of the detector, as slsDetector's receiver or as NeXus writes it."""
     count, warnings = source.shape[0], choice.warnings
     if receiver := find_receiver(root, array):
-        source.description = receiver.description(count)
+        source.description, of_scan = receiver.description(count)
+        warnings += of_scan
         source.leave_out(receiver.find_lost)
         # As for a raw set, nothing is left to interpret, so the headers stay unread.
-        source.invalid_value = LOST
-        source.meaning = {**source.meaning, "invalid values": [[[LOST, LOST]]]}
+        source.invalid_value = mark = source.description.invalid[0][0]
+        source.meaning = {**source.meaning, "invalid values": [[[mark, mark]]]}
         return
     # A virtual dataset may have a wider type than the detector, whose mark it then holds.
     dtype = first_stored(array).dtype

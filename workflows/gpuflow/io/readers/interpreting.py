@@ -15,6 +15,7 @@ from gpuflow.io.readers.layout import some
 from gpuflow.io.source import PackedChunk, Region, Source, Stamp
 
 _COLOURS = {2: ("grey", "alpha"), 3: ("red", "green", "blue"), 4: ("red", "green", "blue", "alpha")}
+_FACTS_BY_CHANNEL = ("threshold_ev", "exposure_s")
 _SAMPLES_AT_A_TIME = 1 << 18
 
 
@@ -94,11 +95,16 @@ class _Channel(_Over):
         self._index = index
         self.shape, self.chunks = inner.shape[:3], inner.chunks[:3]
         said, mask = inner.description, inner.description.mask
+        own = {
+            name: value[index]
+            for name, value in said.facts.items()
+            if name in _FACTS_BY_CHANNEL and np.shape(value) == inner.shape[3:]
+        }
         self.description = replace(
             said,
             channels=(),
             mask=mask[..., index] if mask is not None and mask.ndim == 3 else mask,
-            facts={**said.facts, "channel": channel_names(inner)[index]},
+            facts={**said.facts, **own, "channel": channel_names(inner)[index]},
         )
 
     def read(self, region: Region, out: NDArray[Any]) -> None:

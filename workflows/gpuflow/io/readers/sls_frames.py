@@ -11,8 +11,6 @@ from gpuflow.io.description import Description, PixelSize, marks
 from gpuflow.io.readers.headers import known
 from gpuflow.io.readers.sls_settings import Settings
 
-#: What the receiver pads lost packets of 16-bit samples with.
-LOST = 0xFFFF
 #: The fields of a record's header that describe its frame, at their places in a raw file.
 HEADER = np.dtype(
     {

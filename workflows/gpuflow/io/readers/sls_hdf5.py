@@ -61,17 +61,20 @@ class Receiver:
     has_headers: bool
     crop: dict[str, Any]
 
-    def description(self, count: int) -> Description:
-        """That of the first `count` frames."""
+    def description(self, count: int) -> tuple[Description, list[str]]:
+        """That of the first `count` frames, and any warnings."""
         settings, dtype = self.settings, self.array.dtype
         is_interleaved = settings.detector == "gotthard2" and self.array.shape[2] == 2 * STRIPS
         count = count if self.has_headers else 0
-        said, _ = describe_frames(
+        said, warnings = describe_frames(
             self.array.file, settings, count, self.headers, is_interleaved=is_interleaved
         )
         # Every value of a byte may be a count, so it is left to the source to widen and mark them.
         invalid = () if dtype.itemsize == 1 else marks(mark_for(dtype))
-        return replace(said, invalid=invalid, facts={**said.facts, **self.crop})
+        facts = {**said.facts, **self.crop}
+        if settings.detector == "eiger":
+            facts["halves_are_unturned"] = True  # So maps of a raw set do not fit.
+        return replace(said, invalid=invalid, facts=facts), warnings
 
     def headers(self, frames: slice) -> NDArray[np.void]:
         """The `HEADER` of each of these frames."""
