@@ -1,5 +1,6 @@
 // Per-pixel histograms of (sample - pedestal) / gain. counting.cuh describes the output, and
-// `Maps` in corrections.py the maps.
+// `Maps` in corrections.py the maps. A launch has the maps of one key, and takes every `step`-th
+// of the frames.
 //
 // The width of a counter is an argument, not a template parameter: the branch is uniform and
 // cheap beside the arithmetic, and it saves three quarters of the instances.
@@ -17,21 +18,22 @@ struct Corrector {
     const double* pedestals;
     const double* gains;
     u64 n_pixels;
-    bool staged, has_gain;
+    StageBits bits;
+    bool has_gain;
     double invalid, gain;
 
     template <typename Sample, typename Subtract>
     __device__ __forceinline__ double operator()(Sample sample, Subtract less_pedestal) const {
         const double raw = value_or_nan(sample, invalid);
         double signal, divisor = gain;
-        const u32 bits = stage_bits(sample, staged);
-        if (bits == 0) {
+        const u32 offset = bits.offset(sample);
+        if (offset == 0) {
             signal = less_pedestal(raw);
-        } else if (bits == 2) {
-            return not_a_number();
         } else {
-            const u64 plane = (bits + 1) / 2 * n_pixels;
-            signal = raw - double(bits * ADC_RANGE) - pedestals[plane];
+            const u32 stage = bits.stage(offset);
+            if (stage > 2) return not_a_number();
+            const u64 plane = stage * n_pixels;
+            signal = raw - double(offset) - pedestals[plane];
             divisor = gains[plane];
         }
         return has_gain ? signal / divisor : signal;
@@ -60,8 +62,9 @@ __device__ __forceinline__ void as_counters(u8* counts, u32 counter_bytes, Use u
 // One thread per pixel, taking the frames in order, with a tracked pedestal in registers.
 template <typename Sample>
 __global__ void __launch_bounds__(128, 6) correct_in_place(
-    const Sample* __restrict__ frames, u32 n_frames, u64 n_pixels,
-    double* __restrict__ pedestals, const double* __restrict__ gains, bool staged, bool has_gain,
+    const Sample* __restrict__ frames, u32 n_frames, u32 step, u64 n_pixels,
+    double* __restrict__ pedestals, const double* __restrict__ gains,
+    u32 adc_range, u32 top_code, bool has_gain,
     double invalid, const double* __restrict__ edges, double scale, u32 n_bins,
     u8* __restrict__ counts, u32 counter_bytes, u64* __restrict__ outside, bool may_saturate,
     const double* __restrict__ gates, double weight
@@ -69,8 +72,8 @@ __global__ void __launch_bounds__(128, 6) correct_in_place(
     const u64 pixel = global_thread_index();
     if (pixel >= n_pixels) return;
     const Axis axis{edges, edges[0], scale, n_bins};
-    const Corrector correct{pedestals + pixel, gains + pixel, n_pixels, staged, has_gain, invalid,
-                            gains[pixel]};
+    const Corrector correct{pedestals + pixel, gains + pixel, n_pixels, {adc_range, top_code},
+                            has_gain, invalid, gains[pixel]};
     const bool tracking = weight != 0;
     const double gate = tracking ? gates[pixel] : 0;
     double pedestal = pedestals[pixel];
@@ -86,7 +89,7 @@ __global__ void __launch_bounds__(128, 6) correct_in_place(
             increment(counters + (pixel * n_bins + (slot - 1)), may_saturate);
         });
     };
-    for_each_sample_rolled<LOADS_IN_FLIGHT>(frames + pixel, n_pixels, 0, 1, n_frames, count);
+    for_each_sample_rolled<LOADS_IN_FLIGHT>(frames + pixel, n_pixels, 0, step, n_frames, count);
     rejects.add_to(outside, pixel, n_pixels);
     if (tracking) pedestals[pixel] = pedestal;
 }
@@ -94,9 +97,9 @@ __global__ void __launch_bounds__(128, 6) correct_in_place(
 // A block owns 32 pixels and counts them in a Tile. Only for a fixed pedestal.
 template <typename Sample>
 __global__ void __launch_bounds__(1024, 1) correct_in_tiles(
-    const Sample* __restrict__ frames, u32 n_frames, u64 n_pixels,
+    const Sample* __restrict__ frames, u32 n_frames, u32 step, u64 n_pixels,
     const double* __restrict__ pedestals, const double* __restrict__ gains,
-    bool staged, bool has_gain,
+    u32 adc_range, u32 top_code, bool has_gain,
     double invalid, const double* __restrict__ edges, double scale, u32 n_bins,
     u8* __restrict__ counts, u32 counter_bytes, u64* __restrict__ outside
 ) {
@@ -105,14 +108,14 @@ __global__ void __launch_bounds__(1024, 1) correct_in_tiles(
     if (tile.lane < tile.width) {
         const u64 pixel = tile.first_pixel + tile.lane;
         const Axis axis{edges, edges[0], scale, n_bins};
-        const Corrector correct{pedestals + pixel, gains + pixel, n_pixels, staged, has_gain,
-                                invalid, gains[pixel]};
+        const Corrector correct{pedestals + pixel, gains + pixel, n_pixels, {adc_range, top_code},
+                                has_gain, invalid, gains[pixel]};
         const double pedestal = pedestals[pixel];
         const auto count = [&](Sample sample) {
             tile.count(axis.slot(correct(sample, [&](double raw) { return raw - pedestal; })));
         };
         for_each_sample_rolled<LOADS_IN_FLIGHT>(
-            frames + pixel, n_pixels, tile.warp, tile.n_warps, n_frames, count
+            frames + pixel, n_pixels, tile.warp * step, tile.n_warps * step, n_frames, count
         );
     }
     tile.finish_counting();

@@ -1,6 +1,7 @@
 """What is done to a sample before it is binned, and the form in which the kernels get it."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from gpukernels._checks import real_array, real_number, whole_number
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.histogram.frames import N_STAGES
 from gpukernels.histogram.pedestal import Pedestal
+from gpukernels.histogram.stages import GainStages, StageBits, stage_bits
 
 # The total and the noise of a drift, and the flags of unusable pixels.
 _WORKING_PLANES = 3
@@ -67,6 +69,8 @@ class Corrections:
     pedestal, gain
         Maps ``(rows, cols)``, or ``(3, rows, cols)`` with a plane per gain stage. A gain may be
         negative. Where a gain is zero or an entry is not finite, samples are invalid.
+        ``(keys, 1 or 3, rows, cols)`` holds the maps of each key, such as a storage cell; the
+        frames' keys then go to `PixelHistogram.fill_histogram`.
     mask
         ``(rows, cols)``. All samples of a pixel are invalid where it is not zero.
     invalid_value
@@ -75,6 +79,7 @@ class Corrections:
         Read uint16 samples as JUNGFRAU's: top bits 00, 01 and 11 choose stage 0, 1 or 2, 10 is
         invalid, and the low 14 bits are the value. A map with three planes implies it. A map of
         one plane then describes stage 0, and samples of the other stages are invalid.
+        With ``"gotthard2"`` the value has 12 bits, and 10 above it is stage 2, like 11.
     drift
         A moving pedestal. It takes the place of `pedestal`, or of its stage 0.
 
@@ -92,7 +97,7 @@ class Corrections:
     gain: ArrayLike | Array | None = None
     mask: ArrayLike | Array | None = None
     invalid_value: float | None = None
-    gain_stages: bool = False
+    gain_stages: GainStages = False
     drift: Drift | None = None
 
 
@@ -102,7 +107,8 @@ class Maps(NamedTuple):
     Attributes
     ----------
     pedestal, gain
-        (stages, pixels). When tracking, ``pedestal[0]`` is the running total, which kernels update.
+        (keys * stages, pixels). When tracking, ``pedestal[0]`` is the running total, which
+        kernels update.
     gate
         (pixels,) when tracking: ``n_sigma * noise``.
     weight
@@ -114,35 +120,52 @@ class Maps(NamedTuple):
     has_gain: bool
     gate: HostArray
     weight: float
+    bits: StageBits
+    n_stages: int
 
 
 def kernel_maps(corrections: Corrections, shape: tuple[int, int]) -> Maps:
     """Check `corrections` against a frame's shape, and copy them."""
     pedestal = _planes("pedestal", corrections.pedestal, shape)
     gain = _planes("gain", corrections.gain, shape)
-    staged = corrections.gain_stages or any(len(m) > 1 for m in (pedestal, gain) if m is not None)
-    full_shape = (N_STAGES if staged else 1, shape[0] * shape[1])
+    given = [planes for planes in (pedestal, gain) if planes is not None]
+    staged = corrections.gain_stages or any(planes.shape[1] > 1 for planes in given)
+    n_keys, n_stages, n_pixels = key_count(corrections), N_STAGES if staged else 1, prod(shape)
     gate, weight = np.zeros(1), 0.0
     if drift := corrections.drift:
-        if pedestal is not None and len(pedestal) == 1:
+        if n_keys is not None:
+            raise ValueError("Drift tracking follows one pedestal; give maps without keys.")
+        if pedestal is not None and pedestal.shape[1] == 1:
             raise ValueError("Drift tracking brings its own pedestal; give one or the other.")
-        total = _plane("drift.total", drift.total, shape)
-        pedestal = total[None] if pedestal is None else np.vstack([total, pedestal[1:]])
+        if pedestal is None:
+            pedestal = np.empty((1, 1, n_pixels))
+        pedestal[0, 0] = _plane("drift.total", drift.total, shape)
         noise = _plane("drift.noise", drift.noise, shape)
-        pedestal[0, ~np.isfinite(noise)] = np.nan
+        pedestal[0, 0, ~np.isfinite(noise)] = np.nan
         with np.errstate(over="ignore", invalid="ignore"):
             gate = (np.float32(drift.n_sigma) * noise.astype(np.float32)).astype(np.float64)
         weight = 1 / drift.n_darks
-    pedestal, gain = _all_stages(pedestal, full_shape, 0.0), _all_stages(gain, full_shape, 1.0)
+    full_shape = (n_keys or 1, n_stages, n_pixels)
+    pedestal, gain = _all_planes(pedestal, full_shape, 0.0), _all_planes(gain, full_shape, 1.0)
     unusable = ~(np.isfinite(pedestal) & np.isfinite(gain)) | (gain == 0)
     if corrections.mask is not None:
         unusable |= _plane("mask", corrections.mask, shape) != 0
     pedestal[unusable], gain[unusable] = np.nan, 1.0
-    return Maps(pedestal, gain, corrections.gain is not None, gate, weight)
+    has_gain = corrections.gain is not None
+    return Maps(pedestal, gain, has_gain, gate, weight, stage_bits(staged), n_stages)
+
+
+def key_count(corrections: Corrections) -> int | None:
+    """How many keys the maps are for, if any is by key."""
+    shapes = (np.shape(maps) for maps in (corrections.pedestal, corrections.gain))  # type: ignore[arg-type]
+    counts = {shape[0] for shape in shapes if len(shape) == 4}
+    if len(counts) > 1 or 0 in counts:
+        raise ValueError(f"pedestal and gain must have the same keys, not {sorted(counts)}.")
+    return counts.pop() if counts else None
 
 
 def maps_bytes(n_pixels: int, n_stages: int) -> int:
-    """The most that `Maps` hold: a pedestal and a gain for each stage, and the gate."""
+    """The most that `Maps` hold: a pedestal and a gain for each stage of each key, and the gate."""
     return 8 * n_pixels * (2 * n_stages + 1)
 
 
@@ -152,9 +175,9 @@ def making_maps_bytes(n_pixels: int, n_stages: int) -> int:
 
 
 def needs_maps(corrections: Corrections) -> bool:
-    """Whether there is more to do than to spot the invalid value."""
+    """Whether there is more to do than to spot the invalid value and drop stage bits."""
     given = (corrections.pedestal, corrections.gain, corrections.mask, corrections.drift)
-    return corrections.gain_stages or any(item is not None for item in given)
+    return any(item is not None for item in given)
 
 
 def _numbers(name: str, values: Any) -> NDArray[np.float64]:
@@ -174,17 +197,19 @@ def _planes(name: str, values: Any, shape: tuple[int, int]) -> NDArray[np.float6
     if values is None:
         return None
     array = _numbers(name, values)
-    if array.shape not in (shape, (N_STAGES, *shape)):
+    is_keyed = array.shape[1:] in ((1, *shape), (N_STAGES, *shape))
+    if not is_keyed and array.shape not in (shape, (N_STAGES, *shape)):
         raise ValueError(
             f"{name} must have shape {shape}, or {(N_STAGES, *shape)} for gain stages, "
             f"not {array.shape}."
         )
-    return array.reshape(-1, shape[0] * shape[1])
+    return array.reshape(len(array) if is_keyed else 1, -1, prod(shape))
 
 
-def _all_stages(
-    planes: NDArray[np.float64] | None, shape: tuple[int, int], neutral: float
+def _all_planes(
+    planes: NDArray[np.float64] | None, shape: tuple[int, int, int], neutral: float
 ) -> NDArray[np.float64]:
-    if planes is None:
-        return np.full(shape, neutral)
-    return np.pad(planes, ((0, shape[0] - len(planes)), (0, 0)), constant_values=np.nan)
+    filled = np.full(shape, neutral if planes is None else np.nan)
+    if planes is not None:
+        filled[:, : planes.shape[1]] = planes
+    return filled.reshape(-1, shape[2])

@@ -31,6 +31,8 @@ from gpukernels.device.uploader import BatchUploader
 from gpukernels.histogram.axis import Axis, nearest_edge_scale, slot_table
 from gpukernels.histogram.corrections import Maps
 from gpukernels.histogram.counts import FRAME_DTYPES, MAX_FRAMES_PER_PASS, N_OUTSIDE, kernel_dtype
+from gpukernels.histogram.keys import KeyQueue, Keys, even_runs
+from gpukernels.histogram.stages import StageBits, staged_slot_table
 
 _SAMPLES = ("u8", "u16", "u32", "i32", "u64", "i64", "float", "double")
 _COUNTS = ("u8", "u16", "u32", "u64")
@@ -92,13 +94,16 @@ class CudaCounter:
         self._highest_possible_count = 0
         self._largest_count = np.iinfo(dtype).max
         self._maps = maps
+        self._keys = KeyQueue() if maps and len(maps.pedestal) > maps.n_stages else None
         self._is_tracking = bool(maps and maps.weight)
         self._on_device = [
             workspace.upload(plane, "the correction maps")
             for plane in ((maps.pedestal, maps.gain, maps.gate) if maps else ())
         ]
 
-    def prepare(self, batch_shape: tuple[int, ...], dtype: np.dtype[Any], invalid: float) -> None:
+    def prepare(
+        self, batch_shape: tuple[int, ...], dtype: np.dtype[Any], invalid: float, bits: StageBits
+    ) -> None:
         """Get ready for frames of `dtype`, in which the value `invalid` is not data."""
         self._uploader = BatchUploader(self._workspace, batch_shape, dtype, self._threads)
         self._invalid = invalid
@@ -109,16 +114,21 @@ class CudaCounter:
                 self._in_place = CORRECTED.kernel("correct_in_place", cuda_type(dtype))
                 self._in_tiles = CORRECTED.kernel("correct_in_tiles", cuda_type(dtype))
                 return
-            by_table = dtype.itemsize <= 2
-            table = slot_table(self._axis, dtype, invalid) if by_table else np.zeros(1, np.uint32)
+            table = np.zeros(1, np.uint32)
+            if bits.adc_range:
+                table = staged_slot_table(self._axis, bits, invalid)
+            elif dtype.itemsize <= 2:
+                table = slot_table(self._axis, dtype, invalid)
             self._table = self._workspace.upload(table, "the table of bins")
             types = cuda_type(self._sample_dtype), cuda_type(self._counts.dtype)
             self._in_place = MODULE.kernel("count_in_place", *types)
             self._in_tiles = MODULE.kernel("count_in_tiles", *types)
 
-    def add(self, frames: Array) -> None:
+    def add(self, frames: Array, keys: Keys) -> None:
         """Queue `frames` for counting. They may be overwritten once this returns."""
         assert self._uploader is not None
+        if self._keys:
+            self._keys.put(keys)
         self._uploader.put(frames, self._count)
 
     def totals(self) -> tuple[DeviceArray, DeviceArray]:
@@ -181,6 +191,7 @@ class CudaCounter:
         with self._workspace.device:
             if self._uploader is not None:
                 self._uploader.flush(lambda batch, stream: None)
+            self._keys = self._keys and KeyQueue()
             fill_with_zeros(self._counts, self._workspace.stream)
             fill_with_zeros(self._outside, self._workspace.stream)
             if self._maps and self._is_tracking:
@@ -218,9 +229,13 @@ class CudaCounter:
         samples = frames.view(self._sample_dtype)
         for start in range(0, len(samples), MAX_FRAMES_PER_PASS):
             batch = samples[start : start + MAX_FRAMES_PER_PASS]
-            key = (self._in_tiles.name, self._counts.shape, len(batch))
-            with _TUNER.choose(key, self._launch_shapes(len(batch)), stream) as shape:
-                self._launch(batch, shape, stream)
+            runs = (
+                even_runs(self._keys.take(len(batch))) if self._keys else [(0, range(len(batch)))]
+            )
+            for key, run in runs:
+                problem = (self._in_tiles.name, self._counts.shape, len(run))
+                with _TUNER.choose(problem, self._launch_shapes(len(run)), stream) as shape:
+                    self._launch(batch[run.start : run.stop], shape, stream, key, run.step)
 
     def _launch_shapes(self, n_frames: int) -> list[LaunchShape]:
         """The shapes worth timing, the likeliest first."""
@@ -234,11 +249,16 @@ class CudaCounter:
             return [LaunchShape(True, block) for block in blocks] + shapes
         return shapes
 
-    def _launch(self, batch: DeviceArray, shape: LaunchShape, stream: Stream) -> None:
-        self._highest_possible_count += len(batch)
+    def _launch(
+        self, batch: DeviceArray, shape: LaunchShape, stream: Stream, key: int, step: int
+    ) -> None:
+        self._highest_possible_count += ceil_div(len(batch), step)
         if shape not in self._bound:
             self._bound[shape] = self._bind(shape)
         given = {"frames": batch, "n_frames": len(batch)}
+        if maps := self._maps:
+            pedestals, gains = (planes[key * maps.n_stages :] for planes in self._on_device[:2])
+            given |= {"step": step, "pedestals": pedestals, "gains": gains}
         if not shape.tiled:
             given["may_saturate"] = self._highest_possible_count > self._largest_count
         self._bound[shape](stream, **given)
@@ -249,14 +269,13 @@ class CudaCounter:
         counters: tuple[Any, ...]
         tracking: tuple[Any, ...] = ()
         if maps := self._maps:
-            pedestal, gain, gate = self._on_device
-            reading = (pedestal, gain, len(maps.pedestal) > 1, maps.has_gain)
-            tracking = (gate, maps.weight)
+            reading = (LATER, n_pixels, LATER, LATER, *maps.bits, maps.has_gain)
+            tracking = (self._on_device[2], maps.weight)
             counters = (self._counts.view(np.uint8), self._counts.dtype.itemsize)
         else:
-            reading, counters = (self._table,), (self._counts,)
+            reading, counters = (n_pixels, self._table), (self._counts,)
         binning = (self._invalid, self._edges, self._scale, n_bins)
-        arguments = (LATER, LATER, n_pixels, *reading, *binning, *counters, self._outside)
+        arguments = (LATER, LATER, *reading, *binning, *counters, self._outside)
         stream = self._workspace.stream
         if shape.tiled:
             return self._in_tiles.bind(

@@ -13,6 +13,8 @@ from gpukernels.device.signature import cuda_type
 from gpukernels.device.uploader import BatchUploader
 from gpukernels.histogram.counts import FRAME_DTYPES
 from gpukernels.histogram.frames import N_STAGES
+from gpukernels.histogram.keys import KeyQueue, Keys, even_runs
+from gpukernels.histogram.stages import StageBits
 
 MODULE = CudaModule(
     Path(__file__).with_name("pedestal.cu"),
@@ -30,21 +32,25 @@ class CudaSummer:
         batch_shape: tuple[int, ...],
         dtype: np.dtype[Any],
         invalid: float,
+        bits: StageBits,
         threads: int,
     ) -> None:
         self.workspace = workspace = Workspace()
         self._terms = workspace.upload(terms, "the sums")
         self._level = workspace.upload(level, "the scale of the sums")
-        self._sum_darks = MODULE.kernel("sum_darks", cuda_type(dtype), str(len(terms))).bind(
-            *(LATER, LATER, level.size, invalid, self._terms, self._level),
-            threads=level.size,
+        self._keys = KeyQueue()
+        n_pixels = level.shape[1]
+        self._sum_darks = MODULE.kernel("sum_darks", cuda_type(dtype), str(terms.shape[1])).bind(
+            *(LATER, LATER, LATER, n_pixels, invalid, *bits, LATER, LATER),
+            threads=n_pixels,
             block=128,
             stream=workspace.stream,
         )
         self._uploader = BatchUploader(workspace, batch_shape, dtype, threads)
 
-    def add(self, frames: Array) -> None:
-        """Add a stack of frames to the sums."""
+    def add(self, frames: Array, keys: Keys) -> None:
+        """Add each frame to the sums of its key."""
+        self._keys.put(keys)
         self._uploader.put(frames, self._sum)
 
     def read(self) -> tuple[HostArray, HostArray]:
@@ -54,4 +60,7 @@ class CudaSummer:
             return to_host(self._terms), to_host(self._level)
 
     def _sum(self, frames: DeviceArray, stream: Stream) -> None:
-        self._sum_darks(stream, frames=frames, n_frames=len(frames))
+        for key, run in even_runs(self._keys.take(len(frames))):
+            span = frames[run.start : run.stop]
+            sums = {"terms": self._terms[key], "levels": self._level[key]}
+            self._sum_darks(stream, frames=span, n_frames=len(span), step=run.step, **sums)

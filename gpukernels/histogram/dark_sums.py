@@ -126,8 +126,7 @@ def _layout(n_terms: int) -> list[tuple[int, ...]]:
 
 
 def _total_mean_noise(terms: NDArray[np.int64], level: NDArray[np.int32]) -> NDArray[np.float64]:
-    layout = _layout(len(terms))
-    last_digit = layout[-1][0]
+    last_digit = _layout(len(terms))[-1][0]
     count = np.maximum(terms[0], 1)
     if not last_digit:
         # About the nearest whole mean, the squares fit int64 and little is left to cancel.
@@ -136,14 +135,44 @@ def _total_mean_noise(terms: NDArray[np.int64], level: NDArray[np.int32]) -> NDA
         squares = terms[2] - centre * (terms[1] + excess)
         variance = (squares - excess**2 / count) / count
         return np.array([terms[1], terms[1] / count, np.sqrt(variance)])
-    # Python's integers, in units of the last digit.
+    maps, is_left = np.empty((3, len(count))), np.ones(len(count), bool)
+    if last_digit == 1:
+        maps, is_left = _of_two_digits(terms, count)
+    if is_left.any():
+        maps[:, is_left] = _in_big_integers(terms[:, is_left], count[is_left])
+    maps[2] = np.sqrt(maps[2])
+    with np.errstate(over="ignore"):
+        return np.ldexp(maps, DIGIT_BITS * (level - last_digit))
+
+
+def _of_two_digits(
+    terms: NDArray[np.int64], count: NDArray[np.int64]
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """What `_in_big_integers` gives, to the bit, and the pixels that are too large for this way.
+
+    Products that wrap around in int64 still have the right difference if that is small, which a
+    rough calculation in floats tells.
+    """
+
+    def total_and_spread(terms: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        base = 1 << DIGIT_BITS
+        total = terms[1] * base + terms[2]
+        return total, count * ((terms[3] * base + 2 * terms[4]) * base + terms[5]) - total * total
+
+    total, spread = total_and_spread(terms)
+    rough_total, rough_spread = total_and_spread(terms.astype(np.float64))
+    is_exact = (abs(rough_total) < 2.0**48) & (rough_spread < 2.0**52) & (count < 2**26)
+    return np.array([total, total / count, spread / count**2]), ~is_exact
+
+
+def _in_big_integers(terms: NDArray[np.int64], count: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Total, mean and variance, in units of the last digit."""
+    layout = _layout(len(terms))
+    last_digit = layout[-1][0]
     n, powers = count.astype(object), [0, 0, 0]
     for term, digits in zip(terms[1:], layout[1:], strict=True):
         twice = len(set(digits)) == 2
         shift = DIGIT_BITS * sum(last_digit - digit for digit in digits) + twice
         powers[len(digits)] += term.astype(object) << shift
     _, total, squares = powers
-    maps = np.array([total, total / n, (n * squares - total * total) / (n * n)], np.float64)
-    maps[2] = np.sqrt(maps[2])
-    with np.errstate(over="ignore"):
-        return np.ldexp(maps, DIGIT_BITS * (level - last_digit))
+    return np.array([total, total / n, (n * squares - total * total) / (n * n)], np.float64)

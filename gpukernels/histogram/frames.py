@@ -12,8 +12,6 @@ from gpukernels.device.arrays import Array, is_device_array
 from gpukernels.histogram.counts import FRAME_DTYPES, one_of
 
 N_STAGES = 3
-# A JUNGFRAU sample is two stage bits (00, 01 or 11) above a 14-bit ADC value.
-ADC_RANGE = 1 << 14
 
 
 def as_stack(frames: Any, frame_shape: tuple[int, int], backend: Backend) -> Array:
@@ -69,6 +67,6 @@ def invalid_sample(value: float | None, dtype: np.dtype[Any]) -> float:
 
 
 def require_stage_bits(dtype: np.dtype[Any]) -> None:
-    """Refuse frames that cannot carry JUNGFRAU's stage bits."""
+    """Refuse frames that cannot carry stage bits."""
     if dtype.name != "uint16":
         raise TypeError(f"Gain stages are read from raw uint16 frames, not from {dtype}.")

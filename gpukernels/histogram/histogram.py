@@ -19,6 +19,7 @@ from gpukernels.histogram.corrections import (
     Corrections,
     Drift,
     kernel_maps,
+    key_count,
     making_maps_bytes,
     maps_bytes,
     needs_maps,
@@ -37,6 +38,8 @@ from gpukernels.histogram.counts import (
 )
 from gpukernels.histogram.cuda import CudaCounter
 from gpukernels.histogram.frames import accept_dtype, as_stack, invalid_sample, require_stage_bits
+from gpukernels.histogram.keys import checked_keys
+from gpukernels.histogram.stages import stage_bits
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu import CpuCounter
@@ -61,7 +64,7 @@ def counting_memory(
     backend: Backend,
     threads: int,
 ) -> Needs:
-    """What a `PixelHistogram` allocates, with corrections for `map_stages` gain stages, or 0.
+    """What a `PixelHistogram` allocates, with maps of `map_stages` planes (keys x stages), or 0.
 
     It is given `n_frames` at a time, C-contiguous. On a GPU they are pinned, and are its batch.
     """
@@ -159,7 +162,8 @@ class PixelHistogram(Closing):
             raise TypeError(f"corrections must be Corrections, not {type(corrections).__name__}.")
         self._corrections = wanted = corrections or Corrections()
         maps = kernel_maps(wanted, self._frame_shape) if needs_maps(wanted) else None
-        self._has_stages = maps is not None and len(maps.pedestal) > 1
+        self._bits = maps.bits if maps else stage_bits(wanted.gain_stages)
+        self._n_keys = key_count(wanted)
         if self._dtype is not None:
             self._accept_dtype(self._dtype)
         self._backend = select_backend(device)
@@ -215,11 +219,12 @@ class PixelHistogram(Closing):
         """The midpoint of each bin."""
         return self._axis.centers()
 
-    def fill_histogram(self, frames: ArrayLike | Array) -> None:
+    def fill_histogram(self, frames: ArrayLike | Array, keys: ArrayLike | None = None) -> None:
         """Count a stack ``(n, rows, cols)`` or one frame ``(rows, cols)``.
 
         The frames may be read-only, strided, memory-mapped or of either byte order, and may be
-        overwritten as soon as this returns.
+        overwritten as soon as this returns. With maps by key, `keys` has the number of each
+        frame's maps.
 
         Raises
         ------
@@ -232,14 +237,15 @@ class PixelHistogram(Closing):
             counter = self._counter
             stack = self._as_stack(frames)
             dtype = self._accept_dtype(stack.dtype)
+            numbers = checked_keys(keys, len(stack), self._n_keys)
             if not self._is_prepared:
                 frame_bytes = self._frame_shape[0] * self._frame_shape[1] * dtype.itemsize
                 batch_size = self._batch_size or default_batch_size(frame_bytes, self._backend)
                 invalid = invalid_sample(self._corrections.invalid_value, dtype)
-                counter.prepare((batch_size, *self._frame_shape), dtype, invalid)
+                counter.prepare((batch_size, *self._frame_shape), dtype, invalid, self._bits)
                 self._dtype, self._is_prepared = dtype, True
             if len(stack):
-                counter.add(stack)
+                counter.add(stack, numbers)
             self._n_frames += len(stack)
             self._results_on_device = is_device_array(stack)
 
@@ -383,7 +389,7 @@ class PixelHistogram(Closing):
     def _accept_dtype(self, given: np.dtype[Any]) -> np.dtype[Any]:
         dtype = accept_dtype(given, self._dtype, "histogram")
         invalid_sample(self._corrections.invalid_value, dtype)
-        if self._has_stages:
+        if self._bits.adc_range:
             require_stage_bits(dtype)
         return dtype
 

@@ -1,6 +1,6 @@
 // Sums over dark frames. dark_sums.py describes digits, terms and levels.
 //
-//   frames  (n_frames, n_pixels)
+//   frames  (n_frames, n_pixels), of which every `step`-th is taken
 //   terms   (STAGES, terms, n_pixels)
 //   levels  (n_pixels)
 #include "samples.cuh"
@@ -40,8 +40,8 @@ __device__ __forceinline__ i32 raise_level(i64* terms, u64 n_pixels, i32 level, 
 // integer samples need no floating point.
 template <typename Sample, u32 STAGES>
 __global__ void __launch_bounds__(128, 4) sum_darks(
-    const Sample* __restrict__ frames, u32 n_frames, u64 n_pixels, double invalid,
-    i64* __restrict__ terms, i32* __restrict__ levels
+    const Sample* __restrict__ frames, u32 n_frames, u32 step, u64 n_pixels, double invalid,
+    u32 adc_range, u32 top_code, i64* __restrict__ terms, i32* __restrict__ levels
 ) {
     constexpr i32 DIGITS = N_DIGITS<Sample>;
     constexpr i32 TERMS = 1 + DIGITS + DIGITS * (DIGITS + 1) / 2;
@@ -63,9 +63,9 @@ __global__ void __launch_bounds__(128, 4) sum_darks(
     };
     const auto each_sample = [&](auto visit) {
         if constexpr (DIGITS > 2)
-            for_each_sample_rolled<LOADS_IN_FLIGHT>(samples, n_pixels, 0, 1, n_frames, visit);
+            for_each_sample_rolled<LOADS_IN_FLIGHT>(samples, n_pixels, 0, step, n_frames, visit);
         else
-            for_each_sample<LOADS_IN_FLIGHT>(samples, n_pixels, 0, 1, n_frames, visit);
+            for_each_sample<LOADS_IN_FLIGHT>(samples, n_pixels, 0, step, n_frames, visit);
     };
 
     if constexpr (IS_FLOAT<Sample>) {
@@ -94,13 +94,15 @@ __global__ void __launch_bounds__(128, 4) sum_darks(
         each_sample([&](Sample sample) {
             const bool is_valid = !has_invalid || sample != invalid_sample;
             if constexpr (STAGES > 1) {
+                const StageBits bits{adc_range, top_code};
+                const u32 offset = bits.offset(sample), found = bits.stage(offset);
 #pragma unroll
-                for (u32 stage = 0; stage < STAGES; ++stage) {
-                    const bool is_in_stage = sample / ADC_RANGE == stage + stage / 2;
-                    add(stage, is_valid && is_in_stage, {i32(sample % ADC_RANGE)});
-                }
+                for (u32 stage = 0; stage < STAGES; ++stage)
+                    add(stage, is_valid && found == stage, {i32(sample - offset)});
             } else if constexpr (DIGITS == 1) {
-                add(0, is_valid, {i32(sample)});
+                // Given stage bits, a single stage is stage 0.
+                const bool is_first = !StageBits{adc_range, top_code}.offset(sample);
+                add(0, is_valid && is_first, {i32(sample)});
             } else if constexpr (DIGITS == 2) {
                 add(0, is_valid, {i32(sample / BASE), i32(sample % BASE)});
             } else {

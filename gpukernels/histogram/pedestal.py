@@ -30,6 +30,8 @@ from gpukernels.histogram.frames import (
     invalid_sample,
     require_stage_bits,
 )
+from gpukernels.histogram.keys import checked_keys
+from gpukernels.histogram.stages import GainStages, stage_bits
 
 if TYPE_CHECKING:
     from gpukernels.histogram.cpu_pedestal import CpuSummer
@@ -45,12 +47,13 @@ def summing_memory(
     n_frames: int,
     backend: Backend,
     threads: int,
+    n_keys: int = 1,
 ) -> Needs:
     """What a `Pedestal` allocates, with the copy that `sums` returns.
 
     It is given `n_frames` at a time, C-contiguous. On a GPU they are pinned, and are its batch.
     """
-    sums = sums_bytes(n_pixels, dtype, n_stages)
+    sums = n_keys * sums_bytes(n_pixels, dtype, n_stages)
     if backend == "gpu":
         batches = 2 * n_frames * n_pixels * dtype.itemsize
         return Needs({"a copy of the sums": sums}, {"sums": sums, "two batches of frames": batches})
@@ -58,6 +61,8 @@ def summing_memory(
 
     digits = n_digits(dtype)
     scratch = threads * summing.scratch_bytes(n_stages, len(term_digits(digits)), digits)
+    if n_keys > 1:
+        scratch += n_frames * n_pixels * dtype.itemsize  # a copy of one key's frames
     return Needs({"sums": sums, "a copy of the sums": sums, "kernel scratch": scratch}, {})
 
 
@@ -76,8 +81,13 @@ class Pedestal(Closing):
     rows, cols, dtype, device, threads
         As for `PixelHistogram`.
     gain_stages
-        Read uint16 samples as JUNGFRAU's, and count each towards its own stage. Results then
-        have shape ``(3, rows, cols)``.
+        Read uint16 samples as JUNGFRAU's, or as ``"gotthard2"``'s, and count each towards its
+        own stage. Results then have shape ``(3, rows, cols)``.
+    first_stage_only
+        With `gain_stages`, leave out the samples of stages 1 and 2, and give ``(rows, cols)``.
+    n_keys
+        Keep this many sets of sums, for storage cells or the steps of a scan. `add` then takes
+        the frames' keys, and results have a leading axis of keys.
     invalid_value
         A raw value to leave out.
     batch_size
@@ -97,14 +107,18 @@ class Pedestal(Closing):
         cols: int,
         dtype: DTypeLike | None = None,
         *,
-        gain_stages: bool = False,
+        gain_stages: GainStages = False,
+        first_stage_only: bool = False,
+        n_keys: int | None = None,
         invalid_value: float | None = None,
         batch_size: int | None = None,
         device: Device = "auto",
         threads: int | None = None,
     ) -> None:
         self._frame_shape = (whole_number("rows", rows), whole_number("cols", cols))
-        self._n_stages = N_STAGES if gain_stages else 1
+        self._bits = stage_bits(gain_stages)
+        self._n_stages = N_STAGES if gain_stages and not first_stage_only else 1
+        self._n_keys = optional_whole_number("n_keys", n_keys)
         self._invalid_value = invalid_value
         self._threads = thread_count(threads)
         self._batch_size = optional_whole_number("batch_size", batch_size)
@@ -127,27 +141,35 @@ class Pedestal(Closing):
         """The number of frames added."""
         return self._n_frames
 
-    def add(self, frames: ArrayLike | Array) -> None:
-        """Take in a stack ``(n, rows, cols)`` or one frame. It may be overwritten afterwards."""
+    def add(self, frames: ArrayLike | Array, keys: ArrayLike | None = None) -> None:
+        """Take in a stack ``(n, rows, cols)`` or one frame. It may be overwritten afterwards.
+
+        With `n_keys`, `keys` has a number from 0 for each frame, or -1 to leave it out.
+        """
         with self._lock:
             self._require_open()
             stack = as_stack(frames, self._frame_shape, self._backend)
             dtype = accept_dtype(stack.dtype, self._dtype, "pedestal")
             if self._n_frames + len(stack) > MAX_FRAMES:
                 raise ValueError(f"A pedestal takes at most {MAX_FRAMES:,} frames.")
-            (self._summer or self._prepare(dtype)).add(stack)
+            numbers = checked_keys(keys, len(stack), self._n_keys, least=-1)
+            (self._summer or self._prepare(dtype)).add(stack, numbers)
             self._n_frames += len(stack)
             self._results_on_device = is_device_array(stack)
 
     def sums(self) -> DarkSums:
-        """A copy of the sums so far, on the host. Add those of other runs to it."""
+        """A copy of the sums so far, on the host. Add those of other runs to it.
+
+        With `n_keys`, they have an axis of keys before that of the rows.
+        """
         with self._lock:
             self._require_open()
             if self._summer is None:
                 raise ValueError("This pedestal has no frames; add some, or give their dtype.")
             terms, level = self._summer.read()
-        shape = self._frame_shape
-        return DarkSums(terms.reshape(*terms.shape[:2], *shape), level.reshape(shape))
+        shape = (self._n_keys, *self._frame_shape) if self._n_keys else self._frame_shape
+        by_stage = np.moveaxis(terms, 0, 2)
+        return DarkSums(by_stage.reshape(*by_stage.shape[:2], *shape), level.reshape(shape))
 
     def mean(self) -> Array:
         """The pedestal, as float64. It is NaN where no sample was valid."""
@@ -173,15 +195,16 @@ class Pedestal(Closing):
             raise ValueError("This pedestal is closed; read its results before closing it.")
 
     def _prepare(self, dtype: np.dtype[Any]) -> "CpuSummer | CudaSummer":
-        if self._n_stages > 1:
+        if self._bits.adc_range:
             require_stage_bits(dtype)
         invalid = invalid_sample(self._invalid_value, dtype)
         n_pixels = self._frame_shape[0] * self._frame_shape[1]
-        terms = np.zeros((self._n_stages, len(term_digits(n_digits(dtype))), n_pixels), np.int64)
-        level = np.full(n_pixels, first_level(dtype), np.int32)
+        n_keys, n_terms = self._n_keys or 1, len(term_digits(n_digits(dtype)))
+        terms = np.zeros((n_keys, self._n_stages, n_terms, n_pixels), np.int64)
+        level = np.full((n_keys, n_pixels), first_level(dtype), np.int32)
         batch_size = self._batch_size or max(1, _BATCH_BYTES // (n_pixels * dtype.itemsize))
         batch_shape = (batch_size, *self._frame_shape)
-        setup = (terms, level, batch_shape, dtype, invalid, self._threads)
+        setup = (terms, level, batch_shape, dtype, invalid, self._bits, self._threads)
         if self._backend == "gpu":
             self._summer = CudaSummer(*setup)
         else:
@@ -192,7 +215,10 @@ class Pedestal(Closing):
         return self._summer
 
     def _as_result(self, maps: HostArray) -> Array:
-        maps = maps if self._n_stages > 1 else maps[0]
+        if self._n_keys:
+            maps = maps.swapaxes(0, 1).copy()
+        if self._n_stages == 1:
+            maps = maps.squeeze(-3)
         if self._results_on_device and isinstance(self._summer, CudaSummer):
             with self._summer.workspace.device:
                 return to_device(maps)

@@ -1,9 +1,6 @@
 // Reading one pixel's samples from frames (n_frames, n_pixels).
 #include "../device/types.cuh"
 
-// A JUNGFRAU sample is two stage bits (00, 01 or 11) above a 14-bit ADC value.
-constexpr u32 ADC_RANGE = 1 << 14;
-
 template <typename Sample>
 __device__ __forceinline__ double widen(Sample sample) {
     return double(sample);
@@ -42,12 +39,23 @@ __device__ __forceinline__ double value_or_nan(Sample sample, double invalid) {
     }
 }
 
-// Only 16-bit samples are ever `staged`.
-template <typename Sample>
-__device__ __forceinline__ u32 stage_bits(Sample sample, bool staged) {
-    if constexpr (sizeof(Sample) == 2) return staged ? u16(sample) / ADC_RANGE : 0;
-    else return 0;
-}
+// `StageBits` in stages.py. Only 16-bit samples have any, and without them `adc_range` is 0.
+struct StageBits {
+    u32 adc_range, top_code;
+
+    // The sample's code times `adc_range`, which is a power of two.
+    template <typename Sample>
+    __device__ __forceinline__ u32 offset(Sample sample) const {
+        if constexpr (sizeof(Sample) == 2) return u16(sample) & (0u - adc_range);
+        else return 0;
+    }
+
+    // 3 for an invalid code.
+    __device__ __forceinline__ u32 stage(u32 offset) const {
+        if (offset <= adc_range) return offset != 0;
+        return offset >= top_code * adc_range && offset <= 3 * adc_range ? 2 : 3;
+    }
+};
 
 // Calls visit(sample) for frames first, first + step, ... of one pixel, in that order. A thread
 // issues IN_FLIGHT loads before it uses the first, to hide memory latency.

@@ -12,9 +12,9 @@ from numpy import uint64
 from gpukernels._jit import inline, kernel
 from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.dark_sums import DIGIT_BITS
-from gpukernels.histogram.frames import ADC_RANGE
 from gpukernels.histogram.numba_kernels.counting import PANEL_PIXELS, prefetch_ahead
 from gpukernels.histogram.numba_kernels.samples import value_or_nan
+from gpukernels.histogram.stages import StageBits
 
 MAX_FRAMES_PER_CALL = 1 << 20
 _BASE = float(1 << DIGIT_BITS)
@@ -35,9 +35,12 @@ def sum_darks(
     n_digits: int,
     terms: HostArray,
     level: HostArray,
+    bits: StageBits,
 ) -> None:
     """Add pixels `start` to `stop` of (n, pixels) `frames` to (stages, terms, pixels) `terms`."""
     n_stages, n_terms, _ = terms.shape
+    adc_range, top_code = bits
+    n_codes = 4 if n_stages > 1 else 1
     sums = np.zeros((n_stages, n_terms, PANEL_PIXELS))
     digits = np.empty((n_digits + 1, PANEL_PIXELS))
     scale = np.empty(PANEL_PIXELS)
@@ -48,20 +51,22 @@ def sum_darks(
         for frame in range(uint64(len(frames))):
             prefetch_ahead(frames, frame, first)
             unclaimed = int(width)
-            for stage in range(uint64(n_stages)):
-                lowest, highest, offset = -np.inf, np.inf, 0.0
-                if n_stages > 1:
-                    offset = (stage + stage // uint64(2)) * float(ADC_RANGE)
-                    lowest, highest = offset - 1, offset + ADC_RANGE
+            for code in range(n_codes):
+                if 1 < code < top_code:
+                    continue
+                plane, offset = uint64(min(code, 2)), float(code * adc_range)
+                lowest, highest = -np.inf, np.inf
+                if adc_range:
+                    lowest, highest = offset - 1, offset + adc_range
                 n_valid = 0
                 for column in range(width):
                     sample = np.float64(frames[frame, at + column])
                     is_valid = (sample > lowest) & (sample < highest) & (sample != invalid)
                     n_valid += is_valid
-                    sums[stage, 0, column] += 1.0 if is_valid else 0.0
+                    sums[plane, 0, column] += 1.0 if is_valid else 0.0
                     digits[0, column] = (sample - offset if is_valid else 0.0) * scale[column]
                 if n_valid:
-                    _add_digits(digits, width, sums, stage)
+                    _add_digits(digits, width, sums, plane)
                 unclaimed -= n_valid
                 if not unclaimed:
                     break
@@ -132,7 +137,7 @@ def raise_levels(
     terms: HostArray,
     level: HostArray,
 ) -> None:
-    """Make room in the sums for float `frames`, before `sum_darks` gets the same arguments."""
+    """Make room in the sums for float `frames`, before `sum_darks` gets them."""
     at, largest = uint64(start), np.zeros(stop - start)
     for frame in range(uint64(len(frames))):
         for column in range(uint64(len(largest))):
