@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -16,9 +15,18 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs._reading import JobOptions, opened
-from gpuflow.jobs.detector.calibration import Calibration, read_calibration
+from gpuflow.jobs.detector.calibration import Calibration
+from gpuflow.jobs.detector.clipping import (
+    CLIPPED,
+    CLIPPED_ATTRIBUTES,
+    ClippedCounter,
+    clipping_memory,
+)
+from gpuflow.jobs.detector.keys import By
 from gpuflow.jobs.detector.maps import PIXELS, MapLike
+from gpuflow.jobs.detector.matching import read_calibration
 from gpuflow.jobs.detector.selection import InvalidValue, Selection, SelectionJob, Span, select
+from gpuflow.jobs.detector.stages import noticed_staging
 from gpuflow.runtime import (
     Arrays,
     Context,
@@ -33,13 +41,13 @@ from gpukernels.device import Backend
 from gpukernels.device.arrays import Array, to_host
 from gpukernels.histogram import (
     Axis,
-    Corrections,
     PixelHistogram,
     SaturationWarning,
     add_saturating,
 )
 from gpukernels.histogram.counts import STORAGE_DTYPES, counter_dtype, counts_bytes, one_of
 from gpukernels.histogram.histogram import counting_memory, default_batch_size
+from gpukernels.histogram.stages import GainStages
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -55,8 +63,6 @@ _COUNTERS = ("counts", *_OUTSIDE)
 _MIN_BATCH_BYTES = 32 << 20
 _COPIES_WHILE_WRITING = 4
 
-_CLIPPED, _BYTES_PER_CLIPPED_PIXEL = "at_saturation", 64
-
 
 def pixel_histogram(
     source: SourceLike,
@@ -71,8 +77,9 @@ def pixel_histogram(
     gain_reference: "MapLike | None" = None,
     mask: "MapLike | None" = None,
     noise: "MapLike | None" = None,
-    gain_stages: bool = False,
-    hg0: bool = False,
+    gain_stages: GainStages | None = None,
+    hg0: bool | None = None,
+    by: By = "auto",
     track_drift: bool = False,
     n_sigma: float | None = None,
     n_darks: int | None = None,
@@ -101,7 +108,9 @@ def pixel_histogram(
     pedestal, gain
         A result of `measure_pedestal` or `fit_peaks`, or its path; or a number, an array or a
         file, of shape ``(rows, cols)`` or with a plane for each of three gain stages. Where a
-        gain is zero or an entry is not finite, samples are invalid.
+        gain is zero or an entry is not finite, samples are invalid. A file of jungfrau_utils
+        needs no dataset name, and a list has a file for each module. Maps by key, such as a
+        pedestal for each storage cell, are applied frame by frame.
     gain_reference
         Instead of `gain`: a microscope's flat field, which multiplies and has no unit.
     mask
@@ -109,10 +118,14 @@ def pixel_histogram(
     noise
         The dark frames' standard deviation, if `pedestal` is not a result that holds it.
     gain_stages
-        Read JUNGFRAU's stage bits. Maps with three planes imply it; maps with one then leave
-        the samples of stages 1 and 2 invalid.
+        Read stage bits: True, False, ``"jungfrau"`` or ``"gotthard2"``. By default the file's
+        detector decides, or else the data. Maps with three planes imply it; maps with one then
+        leave the samples of stages 1 and 2 invalid.
     hg0
-        Take stage 0's gain from the fourth plane of `gain`.
+        Take stage 0 from the maps' fourth planes. By default, if the file says it is in HG0.
+    by
+        The key of maps that do not name theirs, as for `measure_pedestal`. None lets storage
+        cells share one pedestal.
     track_drift, n_sigma, n_darks
         Let the pedestal follow samples within `n_sigma` (default 1) times `noise` of it, with a
         memory of `n_darks` frames (default: those of the dark run). See
@@ -149,6 +162,7 @@ def pixel_histogram(
         storage = one_of("storage_dtype", storage_dtype, STORAGE_DTYPES)
     calibration = read_calibration(
         selection,
+        axis,
         pedestal=pedestal,
         gain=gain,
         gain_reference=gain_reference,
@@ -156,6 +170,7 @@ def pixel_histogram(
         noise=noise,
         gain_stages=gain_stages,
         hg0=hg0,
+        by=by,
         track_drift=track_drift,
         n_sigma=n_sigma,
         n_darks=n_darks,
@@ -183,7 +198,7 @@ class HistogramJob(SelectionJob):
         self.counter_dtype = counter_dtype(storage_dtype)
         self._storage_dtype = storage_dtype
         self.saturation = selection.source.description.saturation
-        self._counters = (*_COUNTERS, *(() if self.saturation is None else (_CLIPPED,)))
+        self._counters = (*_COUNTERS, *(() if self.saturation is None else (CLIPPED,)))
         super().__init__(selection, counts_bytes(1, axis.n_bins, storage_dtype))
 
     def parameters(self) -> dict[str, Any]:
@@ -200,7 +215,7 @@ class HistogramJob(SelectionJob):
     def outputs(self) -> list[Output]:
         frame, n_bins, calibration = self.source.shape[1:], self.axis.n_bins, self.calibration
         attrs: dict[str, Any] = {"long_name": "samples in the bin", "units": "count"}
-        if self.source.dtype.kind != "f" and calibration.gain is None and not self.sequential:
+        if self.source.dtype.kind != "f" and calibration.keeps_whole_steps:
             attrs["sample_step"] = 1
         shape, chunks = (*frame, n_bins), (*self.chunk, n_bins)
         counts = Output("counts", (*PIXELS, "bin"), shape, self._storage_dtype, chunks, attrs)
@@ -209,12 +224,12 @@ class HistogramJob(SelectionJob):
             described.append(
                 ("pedestal", "float64", "tracked pedestal after the last frame", "ADU")
             )
-        if self.saturation is not None:
-            described.append((_CLIPPED, "uint64", "valid samples at the detector's limit", "count"))
         maps = [
             Output(name, PIXELS, frame, dtype, self.band, {"long_name": text, "units": units})
             for name, dtype, text, units in described
         ]
+        if self.saturation is not None:
+            maps.append(Output(CLIPPED, PIXELS, frame, "uint64", self.band, CLIPPED_ATTRIBUTES))
         unit: dict[str, Any] = {}
         if calibration.gain is not None and not calibration.is_flat_field:
             unit["units"] = "keV"
@@ -261,15 +276,8 @@ class HistogramJob(SelectionJob):
         }
         if maps := self.calibration.nbytes:
             host["correction maps"] = maps
-        gpu = dict(kernel.gpu)
-        if self.saturation is not None:
-            # A histogram of one bin, with batches of its own on a GPU.
-            batches = 2 * self.batch_frames(setting) * self.frame_bytes(parts)
-            host["counting saturation"] = _BYTES_PER_CLIPPED_PIXEL * n_pixels
-            if setting.backend == "gpu":
-                gpu["counting saturation"] = host["counting saturation"] + batches
-                host["counting saturation"] += batches
-        return Memory(host, gpu, counts)
+        clipping = clipping_memory(self, self.saturation, parts, setting)
+        return Memory({**host, **clipping.host}, {**kernel.gpu, **clipping.gpu}, counts)
 
     def start(self, parts: range, context: Context) -> "_Counter":
         """Empty histograms for these bands, or those that tracking had reached."""
@@ -290,7 +298,10 @@ class HistogramJob(SelectionJob):
             kept = counts.sum(axis=2, dtype=np.uint64) + sum(maps.values())
             saturated = np.uint64(len(self.frames)) - kept
         if self.saturation is not None:
-            maps[_CLIPPED] = arrays[_CLIPPED]
+            mask = self.calibration.mask
+            maps[CLIPPED] = (
+                arrays[CLIPPED] if mask is None else arrays[CLIPPED] * (mask[0, *band] == 0)
+            )
         if drift := self.calibration.drift:
             maps["pedestal"] = arrays["total"] * (1 / drift.n_darks)
         stored = counts.astype(self._storage_dtype, copy=False)
@@ -298,6 +309,21 @@ class HistogramJob(SelectionJob):
             result.write(name, band, values)
 
     def finish(self, result: ResultStore) -> list[str]:
+        return [*self.calibration.warnings, *self._unread_stages(result), *self._losses(result)]
+
+    def _unread_stages(self, result: ResultStore) -> list[str]:
+        if not self.calibration.is_unexamined:
+            return []
+        is_outside = any(result.read(name).any() for name in ("overflow", "underflow"))
+        if not (is_outside and noticed_staging(self.selection()).layout):
+            return []
+        return [
+            f"The top two bits of the samples of {self.source.location} behave like JUNGFRAU's "
+            "gain stage, so those of stages 1 and 2 fell outside the bins; give --gain-stages "
+            "with maps for each stage, or --no-gain-stages."
+        ]
+
+    def _losses(self, result: ResultStore) -> list[str]:
         if self.frames and (result.read("invalid") == len(self.frames)).all():
             return ["Every sample is invalid; check the maps, the mask and the invalid value."]
         lost = int(np.sum(result.read("saturated"))) if self._may_saturate() else 0
@@ -317,37 +343,33 @@ class HistogramJob(SelectionJob):
 
 class _Counter:
     def __init__(self, job: HistogramJob, parts: range, context: Context) -> None:
+        self._parts = parts
         self._job, self._bands, self._saved = job, job.band_slices(parts), context.saved
         corrections = job.calibration.corrections(job.pixels(parts), job.invalid_value)
         if corrections.drift and context.saved:
             total = np.concatenate([band["total"] for band in context.saved])
             corrections = replace(corrections, drift=replace(corrections.drift, total=total))
         rows, cols = job.frame_shape(parts)
-        make = partial(
-            PixelHistogram,
+        histogram = PixelHistogram(
             rows,
             cols,
+            **vars(job.axis),
             dtype=job.source.dtype,
+            corrections=corrections,
+            storage_dtype=job.counter_dtype,
             # Batches come ready made; the CPU need not gather them a second time.
             batch_size=job.batch_frames(context) if context.backend == "gpu" else 1,
             device=context.backend,
             threads=context.threads,
         )
-        enter = context.resources.enter_context
-        storage = job.counter_dtype
-        self._histogram = enter(
-            make(**vars(job.axis), corrections=corrections, storage_dtype=storage)
-        )
-        self._clipped = None
-        if (limit := job.saturation) is not None:
-            raw = Corrections(invalid_value=job.invalid_value)
-            above = limit + max(1, abs(limit))
-            self._clipped = enter(make(1, limit, above, corrections=raw, storage_dtype="uint64"))
+        self._histogram = context.resources.enter_context(histogram)
+        self._clipped = ClippedCounter(job, job.saturation, parts, context)
 
     def add(self, steps: range, batch: Array) -> None:
-        self._histogram.fill_histogram(batch)
-        if self._clipped is not None:
-            self._clipped.fill_histogram(batch)
+        keys, frames = self._job.calibration.keys, self._job.region(self._parts, steps)[0]
+        # A frame without a storage cell was lost whole, so any maps will do for it.
+        self._histogram.fill_histogram(batch, keys.of(frames).clip(0) if keys else None)
+        self._clipped.add(batch)
 
     def snapshot(self) -> list[Arrays]:
         histogram = self._histogram
@@ -357,9 +379,7 @@ class _Counter:
         with warnings.catch_warnings(action="ignore", category=SaturationWarning):
             whole = {"counts": histogram.values(out, copy=False)}  # `finish` warns, once
         whole |= {name: to_host(getattr(histogram, name)()) for name in _OUTSIDE}
-        if self._clipped is not None:
-            at_the_limit = to_host(self._clipped.values())[..., 0]
-            whole[_CLIPPED] = at_the_limit + to_host(self._clipped.overflow())
+        whole |= self._clipped.arrays()
         if self._job.sequential:
             whole["total"] = histogram.drift().total
         bands: list[Arrays] = [

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,31 @@ InvalidValue: TypeAlias = float | Literal["auto", "max"] | None
 _MIN_TILE_PIXELS = 4096
 
 
+class Readout(NamedTuple):
+    """The first row and column of the frames on their detector, and the shape of all of it."""
+
+    origin: tuple[int, ...]
+    detector_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, source: Source) -> "Readout":
+        """The whole detector, unless the source says that it was cropped."""
+        facts, shape = source.description.facts, source.shape[1:3]
+        origin, whole = facts.get("origin", (0, 0)), facts.get("detector_shape")
+        try:
+            origin = tuple(map(operator.index, origin))
+            ends = tuple(at + n for at, n in zip(origin, shape, strict=True))
+            whole = ends if whole is None else tuple(map(operator.index, whole))
+            if min(origin) >= 0 and all(end <= n for end, n in zip(ends, whole, strict=True)):
+                return cls(origin, whole)
+        except (TypeError, ValueError):
+            pass
+        raise InputError(
+            f"Frames of {shape} at the origin {origin} do not lie within the detector_shape "
+            f"{whole} of {source.location}; correct its source_facts."
+        )
+
+
 @dataclass(frozen=True)
 class Selection:
     """The samples of `source` to use. Ranges are in its coordinates."""
@@ -41,6 +66,23 @@ class Selection:
         """That of the region of interest."""
         return len(self.rows), len(self.cols)
 
+    @property
+    def detector(self) -> str | None:
+        """Its name, if the source gives it."""
+        return self.source.description.facts.get("detector")
+
+    @property
+    def readout(self) -> Readout:
+        """Where the source's frames lie on the detector."""
+        return Readout.of(self.source)
+
+    @property
+    def pixels(self) -> tuple[range, range]:
+        """The chosen rows and columns, as the detector counts them."""
+        top, left = self.readout.origin
+        rows, cols = self.rows, self.cols
+        return range(rows.start + top, rows.stop + top), range(cols.start + left, cols.stop + left)
+
 
 def select(
     source: SourceLike,
@@ -54,8 +96,9 @@ def select(
         raise InputError(f"Give roi as ((first row, stop), (first column, stop)), not {roi!r}.")
     row_span, col_span = roi or (None, None)
     along = _within("frames", frames, stack.shape[0])
-    rows = _within("rows", row_span, stack.shape[1])
-    cols = _within("columns", col_span, stack.shape[2])
+    top, left = Readout.of(stack).origin
+    rows = _within("rows", row_span, stack.shape[1], top)
+    cols = _within("columns", col_span, stack.shape[2], left)
     with as_input_errors():
         one_of(f"The dtype of {stack.location}", stack.dtype, FRAME_DTYPES)
         invalid = invalid_sample(_invalid_value(stack, invalid_value), stack.dtype)
@@ -67,7 +110,8 @@ def select(
     return Selection(stack, along, rows, cols, None if np.isnan(invalid) else invalid)
 
 
-def _within(name: str, span: Span | None, length: int) -> range:
+def _within(name: str, span: Span | None, length: int, first: int = 0) -> range:
+    """Indices from 0, of a `span` that counts from `first`."""
     if span is None:
         return range(length)
     ends: Any = span
@@ -77,8 +121,15 @@ def _within(name: str, span: Span | None, length: int) -> range:
         start, stop = (None if end is None else operator.index(end) for end in ends)
     except (TypeError, ValueError):
         raise InputError(f"Give the {name} as whole numbers (start, stop), not {span!r}.") from None
-    chosen = range(length)[start:stop]
-    if not chosen or any(abs(end or 0) > length for end in (start, stop)):
+    low, high = (end if end is None or end < 0 else end - first for end in (start, stop))
+    chosen = range(length)[low:high]
+    is_before = any(end is not None and 0 <= end < first for end in (start, stop))
+    if not chosen or is_before or any(abs(end or 0) > length for end in (low, high)):
+        if first:
+            raise InputError(
+                f"Cannot take {name} {start} to {stop}, since the detector's {name} {first} to "
+                f"{first + length} were read out; give a start and a stop within those."
+            )
         raise InputError(
             f"Cannot take {name} {start or 0} to {length if stop is None else stop} of {length}; "
             f"give a start below the stop, which is excluded and at most {length}."
@@ -113,6 +164,7 @@ class SelectionJob(FrameJob):
             source = Cropped(source, selection.rows, selection.cols)
         self.frames, self.rows, self.cols = selection.frames, selection.rows, selection.cols
         self.invalid_value = selection.invalid_value
+        self._detector_pixels, self._readout = selection.pixels, selection.readout
         (n_rows, n_cols), tile = source.shape[1:], _tile(source)
         pixels_per_chunk = max(1, CHUNK_BYTES // bytes_per_pixel)
         self.band = _even_piece(tile[0], n_rows, max(1, pixels_per_chunk // tile[1])), tile[1]
@@ -123,6 +175,11 @@ class SelectionJob(FrameJob):
     def parameters(self) -> dict[str, Any]:
         frames, *roi = ([span.start, span.stop] for span in (self.frames, self.rows, self.cols))
         return {"frames": frames, "roi": roi, "invalid_value": self.invalid_value}
+
+    def selection(self) -> Selection:
+        """The same samples, in the coordinates of the job's own `source`."""
+        rows, cols = map(range, self.source.shape[1:])
+        return Selection(self.source, self.frames, rows, cols, self.invalid_value)
 
     def cpu_seconds(self) -> float:
         """Only the chosen frames are read."""
@@ -140,9 +197,14 @@ class SelectionJob(FrameJob):
         return (slice(*frames), *self.pixels(parts))
 
     def pixel_coordinates(self) -> list[Output]:
-        """Rows and columns of the whole frame."""
-        spans = {"row": self.rows, "col": self.cols}
-        return [Output.coordinate(name, np.array(at), units="pixel") for name, at in spans.items()]
+        """Rows and columns of the whole detector."""
+        axes = zip(("row", "col"), self._detector_pixels, *self._readout, strict=True)
+        return [
+            Output.coordinate(
+                name, np.array(at), units="pixel", readout_start=first, detector_size=n
+            )
+            for name, at, first, n in axes
+        ]
 
     def steps_per_batch(self, parts: range, backend: Backend, nbytes: int) -> int:
         """Those of about `nbytes`, or of enough chunks for a GPU to decode at once."""

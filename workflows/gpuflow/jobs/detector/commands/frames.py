@@ -30,6 +30,8 @@ def _pedestal(arguments: argparse.Namespace) -> None:
 def _histogram(arguments: argparse.Namespace) -> None:
     """Histogram each pixel over time, less a pedestal and over a gain if given."""
     arguments.xmin, arguments.xmax = arguments.range
+    if arguments.gain and len(arguments.gain) == 1:
+        arguments.gain = arguments.gain[0]
     run_job(gpuflow.pixel_histogram, frames_of(arguments), arguments, **_selection(arguments))
 
 
@@ -37,11 +39,19 @@ def _selection(arguments: argparse.Namespace) -> dict[str, Any]:
     chosen = {"roi": arguments.roi and (arguments.roi[:2], arguments.roi[2:])}
     if arguments.invalid_value == "none":
         chosen["invalid_value"] = None
+    if arguments.by == "none":
+        chosen["by"] = None
     return chosen
 
 
 def _add_pedestal(parser: argparse.ArgumentParser) -> None:
     add_frames(parser, "DARKS")
+    parser.add_argument(
+        "--by",
+        metavar="KEY",
+        help="maps for each storage_cell or scan_step, for every N-th frame, or 'none' "
+        "(default: by storage cell, if there are several)",
+    )
     _add_selection(parser)
 
 
@@ -69,11 +79,22 @@ def _add_histogram(parser: argparse.ArgumentParser) -> None:
     add(
         "--gain",
         type=number_or_text,
+        action="append",
         metavar="MAP",
-        help=f"in ADU/keV: a result of fit-peaks, a JUNGFRAU .bin file, {_MAP_HELP}",
+        help=f"in ADU/keV: a result of fit-peaks, a JUNGFRAU .bin file (repeat the option for "
+        f"each module), {_MAP_HELP}",
     )
     add("--gain-reference", metavar="MAP", help="a flat field to multiply by, as from a microscope")
-    add("--hg0", action="store_true", help="take stage 0 from the gain file's fourth plane")
+    add(
+        "--hg0",
+        action=argparse.BooleanOptionalAction,
+        help="take stage 0 from the maps' fourth planes (default: as the input says)",
+    )
+    add(
+        "--by",
+        metavar="KEY",
+        help="the key of maps that do not name theirs; 'none' lets storage cells share a pedestal",
+    )
     add("--mask", metavar="MAP", help="a result of fit-peaks, or a map that is 0 at good pixels")
     add("--track-drift", action="store_true", help="let the pedestal follow the dark samples")
     add(
@@ -101,7 +122,17 @@ def _add_selection(parser: argparse.ArgumentParser) -> None:
         metavar="VALUE",
         help="a raw value that is not data, 'max' or 'none' (default: the input's mark for losses)",
     )
-    add("--gain-stages", action="store_true", help="the top two bits are JUNGFRAU's gain stage")
+    add(
+        "--gain-stages",
+        action=argparse.BooleanOptionalAction,
+        help="samples hold their gain stage (default: as the input's detector or its data says)",
+    )
+    add(
+        "--gain-stages-of",
+        dest="gain_stages",
+        choices=("jungfrau", "gotthard2"),
+        help="the same, for an input that does not name its detector",
+    )
 
 
 def add_dark_maps(group: "argparse._ArgumentGroup") -> None:
