@@ -161,6 +161,17 @@ def test_maps_of_the_other_gain_mode_are_refused():
         histogram(run, pedestal=pedestal(run_of(STEPPED, high_gain=False)))
 
 
+def test_a_run_in_both_gain_modes_is_not_pooled():
+    is_high = np.arange(24) // 12
+    frames = (3000 - 500 * is_high[:, None, None] + NOISE).astype("u2")
+    run = run_of(frames, per_frame={"high_gain": is_high})
+    for job in (lambda: pedestal(run), lambda: histogram(run, pedestal=3000)):
+        with pytest.raises(InputError, match="Only some frames"):
+            job()
+    dark = pedestal(run, by="high_gain")
+    assert_histogram(histogram(run, pedestal=dark), frames - dark.pedestal.values[is_high], **BINS)
+
+
 def test_a_gain_file_for_each_module(command):
     modules = np.multiply.outer(np.outer([1, 1.1, 1.2], [40, -1.5, -0.1]), np.ones((512, 1024)))
     modules[1, 0, 511, 1] = 7

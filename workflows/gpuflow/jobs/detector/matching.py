@@ -133,7 +133,8 @@ def _is_high_gain(
     """Whether fourth planes take the place of stage 0."""
     n_planes = {name: each.planes.shape[1] for name, each in found.items()}
     location = selection.source.location
-    if hg0 is None and max(n_planes.values(), default=0) > N_STAGES and mixes_gains(selection):
+    keyed_by = {found[name].key_name for name in ("pedestal", "gain") if name in found}
+    if hg0 is None and keyed_by - {"high_gain"} and mixes_gains(selection):
         raise InputError(
             f"Only some frames of {location} are in high gain (HG0); choose one kind with --frames."
         )
