@@ -135,11 +135,11 @@ def _total_mean_noise(terms: NDArray[np.int64], level: NDArray[np.int32]) -> NDA
         squares = terms[2] - centre * (terms[1] + excess)
         variance = (squares - excess**2 / count) / count
         return np.array([terms[1], terms[1] / count, np.sqrt(variance)])
-    maps, is_left = np.empty((3, len(count))), np.ones(len(count), bool)
     if last_digit == 1:
         maps, is_left = _of_two_digits(terms, count)
-    if is_left.any():
         maps[:, is_left] = _in_big_integers(terms[:, is_left], count[is_left])
+    else:
+        maps = _in_big_integers(terms, count)
     maps[2] = np.sqrt(maps[2])
     with np.errstate(over="ignore"):
         return np.ldexp(maps, DIGIT_BITS * (level - last_digit))

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpukernels.histogram import Corrections, Drift, Pedestal, PixelHistogram, dark_sums
+from gpukernels.histogram.cuda import CudaCounter, LaunchShape
 from gpukernels.histogram.keys import even_runs
 from tests.gpukernels.histogram.reference import assert_counts
 
@@ -92,6 +93,18 @@ def test_the_quick_statistics_of_32_bit_samples_equal_those_in_big_integers(dtyp
     assert 100 < is_left.sum() < 400
     exact = dark_sums._in_big_integers(terms, terms[0])
     np.testing.assert_array_equal(quick[:, ~is_left], exact[:, ~is_left])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [LaunchShape(True, 96), LaunchShape(False, 32)], ids=str)
+def test_either_cuda_kernel_steps_through_a_keys_frames(monkeypatch, shape):
+    monkeypatch.setattr(CudaCounter, "_launch_shapes", lambda *_: [shape])
+    pedestal = np.arange(3.0)[:, None, None, None] * np.ones(SHAPE[1:])
+    histogram = PixelHistogram(
+        *SHAPE[1:], 9, 0, 45, corrections=Corrections(pedestal), device="gpu"
+    )
+    histogram.fill_histogram(VALUES.astype("u2"), KEYS)
+    assert_counts(histogram, VALUES - pedestal[KEYS, 0])
 
 
 def test_keys_are_checked():

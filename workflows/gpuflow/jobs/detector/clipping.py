@@ -13,11 +13,9 @@ _BYTES_PER_PIXEL = 64
 _PURPOSE = "counting saturation"
 
 
-def clipping_memory(
-    job: SelectionJob, limit: float | None, parts: range, setting: Setting
-) -> Memory:
+def clipping_memory(job: SelectionJob, parts: range, setting: Setting) -> Memory:
     """That of a `ClippedCounter`, which has batches of its own on a GPU."""
-    if limit is None:
+    if job.saturation is None:
         return Memory()
     counters = _BYTES_PER_PIXEL * prod(job.frame_shape(parts))
     if setting.backend == "cpu":
@@ -27,13 +25,11 @@ def clipping_memory(
 
 
 class ClippedCounter:
-    """A histogram of one bin that starts at `limit`. Without a limit it does nothing."""
+    """A histogram of one bin that starts at the job's saturation. Without one it does nothing."""
 
-    def __init__(
-        self, job: SelectionJob, limit: float | None, parts: range, context: Context
-    ) -> None:
+    def __init__(self, job: SelectionJob, parts: range, context: Context) -> None:
         self._histogram = None
-        if limit is not None:
+        if (limit := job.saturation) is not None:
             rows, cols = job.frame_shape(parts)
             histogram = PixelHistogram(
                 rows,

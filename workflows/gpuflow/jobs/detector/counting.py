@@ -197,9 +197,8 @@ class HistogramJob(SelectionJob):
         self.sequential = self.calibration.drift is not None
         self.counter_dtype = counter_dtype(storage_dtype)
         self._storage_dtype = storage_dtype
-        self.saturation = selection.source.description.saturation
-        self._counters = (*_COUNTERS, *(() if self.saturation is None else (CLIPPED,)))
         super().__init__(selection, counts_bytes(1, axis.n_bins, storage_dtype))
+        self._counters = (*_COUNTERS, *(() if self.saturation is None else (CLIPPED,)))
 
     def parameters(self) -> dict[str, Any]:
         return {
@@ -276,7 +275,7 @@ class HistogramJob(SelectionJob):
         }
         if maps := self.calibration.nbytes:
             host["correction maps"] = maps
-        clipping = clipping_memory(self, self.saturation, parts, setting)
+        clipping = clipping_memory(self, parts, setting)
         return Memory({**host, **clipping.host}, {**kernel.gpu, **clipping.gpu}, counts)
 
     def start(self, parts: range, context: Context) -> "_Counter":
@@ -363,7 +362,7 @@ class _Counter:
             threads=context.threads,
         )
         self._histogram = context.resources.enter_context(histogram)
-        self._clipped = ClippedCounter(job, job.saturation, parts, context)
+        self._clipped = ClippedCounter(job, parts, context)
 
     def add(self, steps: range, batch: Array) -> None:
         keys, frames = self._job.calibration.keys, self._job.region(self._parts, steps)[0]

@@ -161,7 +161,6 @@ class PedestalJob(SelectionJob):
         warnings: Sequence[str] = (),
     ) -> None:
         self.staging, self.keys, self._warnings = staging, keys, warnings
-        self.saturation = selection.source.description.saturation
         self.keeps_stages = bool(staging.layout) and (
             not staging.is_implied or has_switched_frames(selection, staging.bits)
         )
@@ -245,7 +244,7 @@ class PedestalJob(SelectionJob):
         )
         band = parts[:1]
         statistics = statistics_bytes(self._n_keys * prod(self.frame_shape(band)), self._n_stages)
-        clipping = clipping_memory(self, self.saturation, parts, setting)
+        clipping = clipping_memory(self, parts, setting)
         host = {
             **kernel.host,
             **self.reading_memory(parts, setting),
@@ -337,7 +336,7 @@ class _Summer:
             threads=context.threads,
         )
         self._pedestal = context.resources.enter_context(pedestal)
-        self._clipped = ClippedCounter(job, job.saturation, parts, context)
+        self._clipped = ClippedCounter(job, parts, context)
 
     def add(self, steps: range, batch: Array) -> None:
         keys, frames = self._job.keys, self._job.region(self._parts, steps)[0]

@@ -164,6 +164,7 @@ class SelectionJob(FrameJob):
             source = Cropped(source, selection.rows, selection.cols)
         self.frames, self.rows, self.cols = selection.frames, selection.rows, selection.cols
         self.invalid_value = selection.invalid_value
+        self.saturation = source.description.saturation
         self._detector_pixels, self._readout = selection.pixels, selection.readout
         (n_rows, n_cols), tile = source.shape[1:], _tile(source)
         pixels_per_chunk = max(1, CHUNK_BYTES // bytes_per_pixel)
@@ -171,6 +172,11 @@ class SelectionJob(FrameJob):
         self.chunk = self.band[0], _even_piece(tile[1], n_cols, pixels_per_chunk)
         super().__init__(source, tile=tile, band_rows=self.band[0])
         self._first_step = self.frames.start // self.step_frames
+
+    @property
+    def stage_name(self) -> str:
+        """Checkpoints of version 0.1 have no count of saturated samples, so cannot be continued."""
+        return self.name if self.saturation is None else f"{self.name}-with-saturation"
 
     def parameters(self) -> dict[str, Any]:
         frames, *roi = ([span.start, span.stop] for span in (self.frames, self.rows, self.cols))
