@@ -325,3 +325,15 @@ def test_an_export_is_nxdata_and_reads_back_the_same(channels):
         )
         np.testing.assert_array_equal(data["pixel_mask"], mask)
         assert file["file"].asstr()[3] == "é3"
+
+
+@pytest.mark.parametrize("storage", [{}, {"chunks": (3, 10), **hdf5plugin.Bitshuffle()}])
+def test_data_files_without_a_frame_axis_are_a_frame_each(storage):
+    with h5py.File("run_master.h5", "w") as master:
+        group(master, "entry/data", "NXdata")
+        for number, frame in enumerate(FRAMES, 1):
+            with h5py.File(f"run_data_{number:06}.h5", "w") as file:
+                file.create_dataset("data", data=frame, **storage)
+            link = h5py.ExternalLink(f"run_data_{number:06}.h5", "data")
+            master[f"entry/data/data_{number:06}"] = link
+    assert_holds(open_frames("run_master.h5"), FRAMES)

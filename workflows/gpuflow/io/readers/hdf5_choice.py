@@ -77,6 +77,8 @@ class Choice:
         shapes = [each.handle.shape for each in self.datasets]
         if len(shapes) == 1:
             return tuple(shapes[0])
+        if len(shapes[0]) == 2:
+            return (len(shapes), *shapes[0])
         return (sum(sum(shape[:1]) for shape in shapes), *shapes[0][1:])
 
 

@@ -177,6 +177,8 @@ def _differences(choice: Choice, array: Joined, layout: Layout) -> dict[str, Any
     with suppress(InputError):
         if stack_layout("", array.shape, array.dtype).axes != layout.axes:
             found["order of axes"] = list(layout.axes)
+    if len(array.shape) > len(choice.datasets[0].handle.shape):
+        found["data files of one frame each"] = len(choice.datasets)
     if choice.is_new:
         found["choice of datasets"] = [choice.node.path, len(choice.datasets)]
     if any(isinstance(each, Joined) and each.is_moved for each, _, _ in array.parts):

@@ -48,15 +48,17 @@ def join(nodes: list[Node], warnings: list[str], pixel_axes: Sequence[int] = (-2
             joined = _virtual(nodes[0], mappings, warnings, 0)
             assert isinstance(joined, Joined)
             return joined
-    parts, start = [], 0
+    # Each of several datasets without a frame axis is one frame.
+    lone = (1,) if len(nodes) > 1 and first.ndim == 2 else ()
+    parts, start, frame = [], 0, (*lone, *first.shape)[1:]
     for node in nodes:
-        shape, dtype = node.handle.shape, node.handle.dtype
-        if (shape[1:], dtype) != (first.shape[1:], first.dtype):
+        shape, dtype = (*lone, *node.handle.shape), node.handle.dtype
+        if (shape[1:], dtype) != (frame, first.dtype):
             raise damaged(node.location, f"its {shape[1:]} {dtype} frames are unlike the others")
-        placed = (Run(start, shape[0]), *whole(shape[1:]))
-        parts.append(Part(_describe(node, warnings, 0, pixel_axes), whole(shape), placed))
+        dataset = _describe(node, warnings, 0, (-2, -1) if lone else pixel_axes)
+        parts.append(Part(dataset, whole(dataset.shape), (Run(start, shape[0]), *whole(frame))))
         start += shape[0]
-    return _joined(nodes[0], (start, *first.shape[1:]), parts, 0)
+    return _joined(nodes[0], (start, *frame), parts, 0)
 
 
 def _describe(
