@@ -163,3 +163,18 @@ def test_the_command_its_picture_and_its_export(tmp_path, monkeypatch):
     np.testing.assert_array_equal(points.get_ydata(), FRAMES[:, 2, 5])
     counts = np.interp(curve.get_xdata(), VALUES, FRAMES[:, 2, 5])
     np.testing.assert_allclose(curve.get_ydata(), counts, atol=150)  # 4 standard deviations
+
+
+def test_a_raw_set_knows_its_scan(fit, tmp_path):
+    from tests.gpuflow.io.receivers import Run
+
+    detector = CountingDetector(1, 1280)
+    frames = detector.scan(np.arange(90.0, 0, -2).repeat(2), photons=1000)
+    scan = "[enabled\ndac vth1\nstart 90\nstop 2\nstep -2\nsettleTime 1ms\n]"
+    entries = {"Scan Parameters": scan, "Counter Mask": "0x1"}
+    master = Run("Mythen3", frames[None], (1, 1), 2560, 32, entries).write(tmp_path)
+    result = fit(master)
+    assert (result.status == ScurveStatus.OK).mean() > 0.99
+    assert not (abs(result.threshold - detector.threshold) > 4 * result.threshold_error).any()
+    means = gpuflow.measure_pedestal(master, tmp_path / "means", by="scan_step", quiet=True)
+    np.testing.assert_array_equal(fit(means).threshold, result.threshold)

@@ -14,6 +14,7 @@ from gpuflow.jobs.detector import selection, stages
 from gpuflow.jobs.detector.maps import MapReader
 from tests.gpuflow.helpers import assert_histogram
 from tests.gpuflow.io.raw_sets import write_raw_set
+from tests.gpuflow.io.receivers import Run
 
 BINS = {"n_bins": 20, "xmin": -10.0, "xmax": 30.0}
 RNG = np.random.default_rng(0)
@@ -311,3 +312,13 @@ def test_keys_and_stages_are_plotted_and_exported():
     for name, read in (("a.npy", np.load), ("a.tif", tifffile.imread)):
         gpuflow.export(dark, name)
         np.testing.assert_array_equal(read(name), dark.pedestal)
+
+
+def test_a_pedestal_of_eigers_raw_set_is_refused_for_its_hdf5_form(tmp_path):
+    sent = RNG.integers(0, 200, (2, 2, 256, 512))
+    run = Run("Eiger", sent, (1, 2), 4096, entries={"Ten Giga": 1})
+    raw = run.write(tmp_path)
+    hdf5 = run.write_hdf5(tmp_path, (256, 1024), [np.s_[:, :512], np.s_[:, 512:]])
+    histogram(hdf5, pedestal=pedestal(hdf5))
+    with pytest.raises(InputError, match=r"rows of a raw set, but.*EIGER's HDF5"):
+        histogram(hdf5, pedestal=pedestal(raw))

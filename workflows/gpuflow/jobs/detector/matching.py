@@ -155,6 +155,9 @@ def _require_same_conditions(
     cells = storage_cells(selection) if CELL in darks and by is not None else None
     is_high = high_gain(selection) if hg0 is None else None
     modes = {True: "high gain (HG0)", False: "normal gain"}
+    forms = {True: "the rows of EIGER's HDF5 files", False: "the rows of a raw set"}
+    facts = selection.source.description.facts
+    was_stored, is_stored = ("halves_are_unturned" in said for said in (darks, facts))
     ours = theirs = None
     if "detector" in darks and selection.detector not in (None, darks["detector"]):
         # Each format spells a name in its own way, so only the known ones are compared.
@@ -163,6 +166,8 @@ def _require_same_conditions(
             for name in (selection.detector, darks["detector"])
         ):
             theirs, ours = darks["detector"], selection.detector
+    elif darks.get("detector") == selection.detector == "EIGER" and is_stored != was_stored:
+        theirs, ours = forms[was_stored], forms[is_stored]
     elif is_high is not None and bool(darks.get("high_gain", is_high)) != is_high:
         theirs, ours = modes[not is_high], modes[is_high]
     elif cells and len(cells.values) == 1 and cells.values[0] != darks[CELL]:

@@ -309,6 +309,7 @@ def _conditions(selection: Selection) -> dict[str, Any]:
     is_high = high_gain(selection)
     found = {
         "detector": selection.detector,
+        "halves_are_unturned": selection.source.description.facts.get("halves_are_unturned"),
         "high_gain": None if is_high is None else int(is_high),
         CELL: int(cells.values[0]) if cells and len(cells.values) == 1 else None,
     }

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import isnan
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -104,10 +105,10 @@ def select(
         invalid = invalid_sample(_invalid_value(stack, invalid_value), stack.dtype)
     if invalid_value is None:
         stack = stack.with_stored_marks()
-    elif stack.invalid_value not in (None, invalid) and not np.isnan(invalid):
+    elif stack.invalid_value not in (None, invalid) and not isnan(invalid):
         stack = with_invalid(stack, invalid)  # The kernels take one mark.
         invalid = np.nan if stack.invalid_value is None else stack.invalid_value
-    return Selection(stack, along, rows, cols, None if np.isnan(invalid) else invalid)
+    return Selection(stack, along, rows, cols, None if isnan(invalid) else invalid)
 
 
 def _within(name: str, span: Span | None, length: int, first: int = 0) -> range:
