@@ -40,7 +40,7 @@ COMMANDS = {
     "histogram of binary": f"histogram frames.bin out {BINS} --shape 32 40 --dtype uint16",
     "histogram of a raw set": f"histogram raw out {BINS}",
     "histogram with maps": f"histogram frames.npy out {BINS} --pedestal map.npy --gain map.npy",
-    "fit-peaks": "fit-peaks counts out --window 10 90",
+    "fit-peaks": "fit-peaks counts out --window 10 90 --model charge-sharing",
     "keypoints": "keypoints frames.npy out",
     "align": "align frames.npy out",
     "warp": "warp frames.npy out --transforms shifts.csv",

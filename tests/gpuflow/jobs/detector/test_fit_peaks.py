@@ -86,20 +86,24 @@ def test_tiles_and_workers_change_no_bit(chain, threaded_cluster):
     assert spread.units == 5
     xr.testing.assert_equal(spread, chain.fit)
     xr.testing.assert_equal(in_one_piece, chain.fit)
+    plain = fit(chain.counts, "plain.zarr", model="charge-sharing", device="cpu")
     direct = kernels.fit_peaks(chain.counts.counts.values, kernels.Axis(200, -50, 350), (90, 210))
-    np.testing.assert_array_equal(spread.sigma, direct.sigma)
+    np.testing.assert_array_equal(plain.sigma, direct.sigma)
 
 
 def test_part_of_a_histogram_on_either_back_end(chain, device):
     part = {"row": slice(3, 7), "col": slice(20, 26)}
     result = fit(chain.counts.isel(part), device=device)
     assert result.backend == device
-    xr.testing.assert_allclose(result.gain, chain.fit.gain.isel(part), rtol=1e-9)
+    on_cpu = fit(chain.counts.isel(part), "cpu.zarr", device="cpu")
+    xr.testing.assert_allclose(result.gain, on_cpu.gain, rtol=1e-9)
+    # The shared shape now comes from these pixels alone.
+    assert (abs(result.gain - chain.fit.gain.isel(part)) < result.gain_error / 2).all()
 
 
 def test_edited_counts_are_what_is_fitted(chain):
     result = fit(chain.counts.assign(counts=chain.counts.counts * np.uint32(4)))
-    assert np.nanmedian(result.mu_error / chain.fit.mu_error) == pytest.approx(0.5, abs=0.001)
+    assert np.nanmedian(result.amplitude / chain.fit.amplitude) == pytest.approx(4, rel=0.005)
 
 
 @pytest.mark.parametrize("xmin", [1000, 999.5])
@@ -138,7 +142,9 @@ def test_tracking_removes_a_drift():
     for name, tracking in {"fixed": {}, "tracked": {"track_drift": True, "n_sigma": 2}}.items():
         bins = {"n_bins": 200, "xmin": -50, "xmax": 350}
         counts = pixel_histogram(frames, name, pedestal=dark, quiet=True, **bins, **tracking)
-        bias[name] = np.mean(fit(counts, f"{name}.fit").gain.values / detector.gain) - 1
+        result = fit(counts, f"{name}.fit")
+        bias[name] = np.mean(result.mu.values / CU_K_ALPHA / detector.gain) - 1
+        assert np.mean(result.gain.values / detector.gain) == pytest.approx(1, abs=0.001)
     assert bias["fixed"] == pytest.approx(6 / 150, abs=0.003)
     assert abs(bias["tracked"]) < 0.003
 

@@ -12,7 +12,6 @@ from gpukernels.histogram.simulation import CU_K_ALPHA, Detector
 _SHAPE = (10_000, 64, 96)
 _N_DARKS = 1000
 _BINS: dict[str, Any] = {"n_bins": 200, "xmin": -50, "xmax": 350}
-_WINDOW = (90, 210)
 _CHECKED_PIXELS = 256
 
 
@@ -34,7 +33,7 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
 
     gpuflow.measure_pedestal(darks, pedestal, **options)
     gpuflow.pixel_histogram(stack, histogram, pedestal=pedestal, **_BINS, **options)
-    gpuflow.fit_peaks(histogram, fit, window=_WINDOW, energy=CU_K_ALPHA, **options)
+    gpuflow.fit_peaks(histogram, fit, energy=CU_K_ALPHA, **options)
 
     _check_counts(frames, _read(pedestal, "pedestal"), _read(histogram, "counts"))
     healthy = detector.faults == 0

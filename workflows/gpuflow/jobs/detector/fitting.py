@@ -1,18 +1,25 @@
 """The stage of ``fit-peaks`` that reads the counts, a tile at a time."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from math import prod
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.io.source import Source
 from gpuflow.jobs.detector.maps import PIXELS
+from gpuflow.jobs.detector.spectra import pixel_facts
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Setting, flag_attributes
+from gpukernels._needs import Needs
 from gpukernels.device.arrays import Array, to_host
 from gpukernels.histogram import Axis, FitStatus, PeakFit, fit_peaks
 from gpukernels.histogram.peaks import Model, fitting_memory, gpu_batch_size, window_bins
+from gpukernels.histogram.spectra import SpectrumFit, Survey, fit_spectra, spectra_memory
+
+AnyModel = Literal["cloud", "charge-sharing", "gaussian"]
+Fitted = dict[str, NDArray[Any]]
 
 _STEP_BYTES = 64 << 20
 _MAX_STEP_PIXELS = 1 << 16
@@ -28,10 +35,27 @@ _PARAMETERS = {
     "p0": ("background at zero", "count"),
     "p1": ("fall of the background", "count/{}"),
 }
+_WITH_A_SURVEY = {
+    "zero": ("position of the zero peak", "{}"),
+    "zero_error": ("standard error of zero", "{}"),
+    "zero_sigma": ("width of the zero peak", "{}"),
+    "distance": ("from zero to the photon peak, by the cloud model", "{}"),
+    "relative_rate": ("rate of photons over the typical pixel's", "1"),
+    "window_low": ("lower edge of the fitted bins", "{}"),
+    "window_high": ("upper edge of the fitted bins", "{}"),
+}
+_TOTALS = ("hits", "n_samples")
+_FEWEST_BINS = 8
+_FOR_WORKERS = ("underflow", "overflow", "bin_offset")
+_FOR_A_SURVEY = ("pedestal", "applied_pedestal", "applied_gain")
 
 
 class FitJob(FrameMap):
-    """The source is the counts, so a "frame" is a row of pixels and a tile a run of columns."""
+    """The source is the counts, so a "frame" is a row of pixels and a tile a run of columns.
+
+    With a `survey`, it finds and fits both peaks. A model other than "cloud" then fits the photon
+    peak again.
+    """
 
     name = "fit"
     item = "rows"
@@ -41,13 +65,17 @@ class FitJob(FrameMap):
         counts: Source,
         axis: Axis,
         window: tuple[float, float] | None,
-        model: Model,
+        model: AnyModel,
         unit: str,
         maps: Mapping[str, NDArray[np.float64]],
+        survey: Survey | None,
+        is_whole: bool,
     ) -> None:
         self.axis, self.model, self._unit = axis, model, unit
-        self.bins = window_bins(axis, window, model)
-        self._maps = {name: maps[name] for name in ("underflow", "overflow", "bin_offset")}
+        self.survey, self._is_whole, self._has_window = survey, is_whole, window is not None
+        self.bins = window_bins(axis, window, "gaussian" if model == "cloud" else model)
+        needed = (*_FOR_WORKERS, *_FOR_A_SURVEY) if survey else _FOR_WORKERS
+        self._maps = {name: maps[name] for name in needed if name in maps}
         self._n_bins = self.bins.stop - self.bins.start
         n_rows, n_cols, _ = counts.shape
         rows, cols = min(n_rows, counts.chunks[0]), min(n_cols, counts.chunks[1])
@@ -64,8 +92,18 @@ class FitJob(FrameMap):
         edges = self.axis.edges()
         return float(edges[self.bins.start]), float(edges[self.bins.stop])
 
+    def options(self) -> dict[str, Any]:
+        """What the user chose."""
+        window = list(self.window) if self._has_window else None
+        chosen = {**vars(self.axis), "window": window, "model": self.model}
+        return chosen | ({"zero_peak": True} if self.survey else {})
+
     def parameters(self) -> dict[str, Any]:
-        return {**vars(self.axis), "window": list(self.window), "model": self.model}
+        if self.survey is None:
+            return self.options()
+        # Roughly, so that a run may resume on a machine that rounds otherwise.
+        found = (*self.survey.search, *asdict(self.survey.response).values())
+        return self.options() | {"survey": [round(float(value), 4) for value in found]}
 
     def cpu_seconds(self) -> float:
         fitting: float = prod(self.source.shape[:2]) * self._n_bins * _CPU_SECONDS_PER_BIN
@@ -86,6 +124,9 @@ class FitJob(FrameMap):
             "hits": {"long_name": "samples in or above the window", "units": "count"},
             "n_samples": {"long_name": "valid samples", "units": "count"},
         }
+        if self.survey:
+            for name, (text, units) in _WITH_A_SURVEY.items():
+                described[name] = {"long_name": text, "units": units.format(self._unit)}
         dtypes = {"status": "uint8", "hits": "uint64", "n_samples": "uint64"}
         layout = self.source.shape[:2]
         return [
@@ -95,14 +136,24 @@ class FitJob(FrameMap):
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         n_pixels = self.batch_frames(setting) * self.frame_shape(parts)[0]
-        kernel = fitting_memory(
-            n_pixels,
-            self._n_bins,
-            self.source.dtype,
-            batch_size=gpu_batch_size(self._n_bins, setting.gpu_share),
-            backend=setting.backend,
-            threads=setting.threads,
-        )
+        how: dict[str, Any] = {"backend": setting.backend, "threads": setting.threads}
+        dtype, kernel = self.source.dtype, Needs({}, {})
+        if self.survey:
+            batch = gpu_batch_size(self.axis.n_bins, setting.gpu_share)
+            kernel = spectra_memory(
+                n_pixels, self.axis.n_bins, dtype, self.survey, batch_size=batch, **how
+            )
+        if self.model != "cloud":
+            batch = gpu_batch_size(self._n_bins, setting.gpu_share)
+            again = fitting_memory(n_pixels, self._n_bins, dtype, batch_size=batch, **how)
+            kernel = Needs(
+                *(
+                    {k: a.get(k, 0) + b.get(k, 0) for k in a | b}
+                    for a, b in zip(kernel, again, strict=True)
+                )
+            )
+            if not self._has_window:
+                kernel.host["own windows"] = n_pixels * self._n_bins * (2 * dtype.itemsize + 8)
         host = {
             **kernel.host,
             **self.reading_memory(parts, setting),
@@ -115,30 +166,62 @@ class FitJob(FrameMap):
 
         def fit(steps: range, counts: Array) -> None:
             tile = self.region(parts, steps)[:2]
-            fitted = fit_peaks(
-                counts,
-                self.axis,
-                self.window,
-                model=self.model,
-                device=context.backend,
-                threads=context.threads,
-                batch_size=gpu_batch_size(self._n_bins, context.gpu_share),
-            )
-            fitted = PeakFit._make(map(to_host, fitted))
-            below, above = (
-                to_host(counts[..., bins].sum(axis=2, dtype=np.float64))
-                for bins in (slice(self.bins.start), slice(self.bins.start, None))
-            )
-            offset = self._maps["bin_offset"][tile]
-            fitted = fitted._replace(mu=fitted.mu + offset, p0=fitted.p0 + fitted.p1 * offset)
-            hits = above + self._maps["overflow"][tile]
-            totals = {"hits": hits, "n_samples": hits + below + self._maps["underflow"][tile]}
-            for name, values in {**fitted._asdict(), "bin_offset": offset}.items():
+            if self.survey is None:
+                fitted = self._totals(counts, tile) | self._fit_formula(counts, tile, context)
+            else:
+                both = fit_spectra(
+                    counts,
+                    self.axis,
+                    self.survey,
+                    facts=pixel_facts(self._maps, self._is_whole, tile),
+                    **_how(context, self.axis.n_bins),
+                )
+                fitted = {name: getattr(both, name) for name in (*_WITH_A_SURVEY, *_TOTALS)}
+                fitted |= both.peak._asdict()
+                if self.model != "cloud":
+                    fitted |= self._fit_formula(counts, tile, context, both)
+            fitted |= {name: _as_counts(fitted[name]) for name in _TOTALS}
+            for name, values in {**fitted, "bin_offset": self._maps["bin_offset"][tile]}.items():
                 context.result.write(name, tile, values)
-            for name, values in totals.items():
-                context.result.write(name, tile, _as_counts(values))
 
         return fit
+
+    def _totals(self, counts: Array, tile: tuple[slice, ...]) -> Fitted:
+        below, above = (
+            to_host(counts[..., bins].sum(axis=2, dtype=np.float64))
+            for bins in (slice(self.bins.start), slice(self.bins.start, None))
+        )
+        hits = above + self._maps["overflow"][tile]
+        return {"hits": hits, "n_samples": hits + below + self._maps["underflow"][tile]}
+
+    def _fit_formula(
+        self, counts: Array, tile: tuple[slice, ...], context: Context,
+        found: SpectrumFit | None = None,
+    ) -> Fitted:  # fmt: skip
+        """The fit of `peak_model`, in the window or else where each pixel's peak was `found`."""
+        axis, offset = self.axis, self._maps["bin_offset"][tile]
+        window: tuple[float, float] | None = self.window
+        edges = [np.full(offset.shape, end) for end in self.window]
+        if found and self.survey and not self._has_window:
+            width = (axis.xmax - axis.xmin) / axis.n_bins
+            n_bins = min(axis.n_bins, max(_FEWEST_BINS, round(self.survey.window_bins)))
+            first = np.nan_to_num((found.window_low - axis.xmin) / width).round().astype(np.intp)
+            first = first.clip(0, axis.n_bins - n_bins)
+            counts = np.take_along_axis(to_host(counts), first[..., None] + np.arange(n_bins), 2)
+            edges = [axis.xmin + (first + end) * width for end in (0, n_bins)]
+            axis, window, offset = Axis(n_bins, 0, n_bins * width), None, offset + edges[0]
+        model = cast("Model", self.model)
+        fitted = fit_peaks(counts, axis, window, model=model, **_how(context, self._n_bins))
+        fitted = PeakFit._make(map(to_host, fitted))
+        fitted = fitted._replace(mu=fitted.mu + offset, p0=fitted.p0 + fitted.p1 * offset)
+        return fitted._asdict() | (
+            {"window_low": edges[0], "window_high": edges[1]} if found else {}
+        )
+
+
+def _how(context: Context, n_bins: int) -> dict[str, Any]:
+    batch_size = gpu_batch_size(n_bins, context.gpu_share)
+    return {"device": context.backend, "threads": context.threads, "batch_size": batch_size}
 
 
 def _as_counts(sums: NDArray[np.float64]) -> NDArray[np.uint64]:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +19,7 @@ from gpuflow.io.readers.zarr_store import open_zarr
 from gpuflow.io.result import ResultStore, as_dataset, naming_damage, open_result
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.detector.fitting import FitJob
+from gpuflow.jobs.detector.fitting import AnyModel, FitJob
 from gpuflow.jobs.detector.maps import (
     PIXELS,
     MapLike,
@@ -25,29 +27,51 @@ from gpuflow.jobs.detector.maps import (
     require_room_for_maps,
     standard_error,
 )
+from gpuflow.jobs.detector.spectra import (
+    Maps,
+    Sample,
+    bin_offsets,
+    comb_warnings,
+    has_whole_samples,
+    pixel_facts,
+    read_sample,
+)
 from gpuflow.runtime import Output, Plan, RunOptions, Stages, Workflow, run
+from gpukernels import histogram as kernels
+from gpukernels._checks import require_choice
 from gpukernels.histogram import Axis, FitStatus
 from gpukernels.histogram.bad_pixels import BadPixel as BadPixel
 from gpukernels.histogram.bad_pixels import Limits, find_bad_pixels
+from gpukernels.histogram.lines import lines_of, second_ratio
 from gpukernels.histogram.peaks import Model
+from gpukernels.histogram.spectra import SecondLine, Survey, fit_spectra, survey_spectra
 
 if TYPE_CHECKING:
     import xarray as xr
 
 SILICON_PAIR_ENERGY = 0.00362
 
-_OF_HISTOGRAM = (
-    "underflow",
-    "overflow",
-    "dark_noise",
-    "pedestal_error",
-    "applied_pedestal",
-    "applied_gain",
-)
-# In bins wider than this, one whole number more or less makes little difference.
+_OF_A_RUN = ("dark_noise", "pedestal_error", "applied_pedestal", "applied_gain")
+# In bins wider than these, one whole number more or less makes little difference. The cloud model
+# allows for it, so there only the search for the peaks suffers.
 _WIDEST_UNEVEN_BIN = 10
+_WIDEST_UNEVEN_BIN_FOR_CLOUD = 3
+# Without a pedestal, this share of the pixels must show a zero peak.
+_ENOUGH_ZEROS = 0.9
+# The share of good pixels without a zero peak, and the relative error of the gain, to warn above.
+_NOTABLE_SHARE = 0.01
+_NOTABLE_ERROR = 0.003
+_COMPARED_PIXELS = 200
+# A dark noise this much above the zero peak's width is that of several runs.
+_NOISE_TOLERANCE = 0.25
 
-Maps = dict[str, NDArray[np.float64]]
+
+class Energies(NamedTuple):
+    """In keV: of the line, and of an electron-hole pair. `second` is None for a lone line."""
+
+    line: float | None
+    pair: float
+    second: SecondLine | None
 
 
 def fit_peaks(
@@ -55,8 +79,9 @@ def fit_peaks(
     out: PathLike,
     *,
     window: tuple[float, float] | None = None,
-    model: Model = "charge-sharing",
+    model: AnyModel = "cloud",
     energy: float | None = None,
+    lines: str | None = None,
     pedestal: "MapLike | None" = None,
     noise: "MapLike | None" = None,
     pair_energy: float = SILICON_PAIR_ENERGY,
@@ -65,7 +90,7 @@ def fit_peaks(
     noisy_above: float = 2.0,
     **options: Unpack[RunOptions],
 ) -> "xr.Dataset | Plan":
-    """Fit a photon peak in each pixel's histogram, and derive gain, noise and bad pixels.
+    """Fit each pixel's zero peak and photon peak, and derive gain, noise and bad pixels.
 
     The counts are read a tile at a time, so they may be larger than memory.
 
@@ -75,10 +100,16 @@ def fit_peaks(
         A result of `pixel_histogram`, or its path.
     out
         Where the result goes.
-    window, model
-        See `gpukernels.histogram.fit_peaks`. The window is on the histogram's own axis.
+    window
+        ``(low, high)`` around the photon peak, on the histogram's own axis. By default the peak is
+        found in each pixel.
+    model
+        ``"cloud"`` has charge sharing, a second line and pile-up, whose shape is fitted once to
+        the sum over pixels. For the other two, see `gpukernels.histogram.fit_peaks`.
     energy
-        The line's energy in keV, such as 8.048 for Cu K-alpha. It is needed for the gain.
+        The line's energy in keV, such as 8.048 for Cu K-alpha. The gain needs it, or `lines`.
+    lines
+        The element or source that gave the photons, such as ``"Cu"`` or ``"Fe55"``.
     pedestal, noise
         Maps, as for `pixel_histogram`, where the histogram was made without them. A pedestal
         is never subtracted twice.
@@ -95,31 +126,46 @@ def fit_peaks(
     -------
     xarray.Dataset
         Maps (row, col): the fields of `gpukernels.histogram.PeakFit`, such as ``mu``, ``sigma``
-        and ``status``, and ``bad_pixels`` (`BadPixel` flags). With `energy`, ``gain`` and
+        and ``status``, ``zero``, and ``bad_pixels`` (`BadPixel` flags). With `energy`, ``gain`` and
         ``gain_error`` in ADU/keV, and ``noise_electrons`` if the dark noise is known. With
         ``dry_run=True``, the `Plan`.
     """
-    if energy is not None:
-        _require_energy("energy", energy)
-    _require_energy("pair_energy", pair_energy)
     with as_input_errors():
+        require_choice("model", model, get_args(AnyModel))
+        energies = _energies(energy, lines, pair_energy, window)
         limits = Limits(dead_below, hot_above, noisy_above)
     histogram = as_dataset(source)
-    axis = _axis_of(histogram)
+    axis, counts = _axis_of(histogram), _counts_of(histogram)
+    is_whole, unit = has_whole_samples(histogram), histogram["bin"].attrs.get("units", "ADU")
     maps, sources = _read_maps(histogram, pedestal, noise)
-    if "applied_pedestal" in maps:
-        maps.pop("pedestal", None)
-    elif energy is not None and "pedestal" not in maps:
+    if unit == "keV" and energies.line and "applied_gain" not in maps:
         raise InputError(
-            "No pedestal was subtracted in this histogram, and the gain needs one; "
-            "give --pedestal, which may be 0."
+            "These bins are in keV, but the gain that made them is lost, as when runs with "
+            "different gains are added; fit them without --energy."
         )
-    unit = histogram["bin"].attrs.get("units", "ADU")
-    maps["bin_offset"], doubts = _bin_offsets(histogram, axis, maps)
+    survey, doubts = None, []
+    if model == "cloud" or window is None or energies.line:
+        sample = read_sample(counts)
+        has_pedestal = "applied_pedestal" in maps or "pedestal" in maps
+        with as_input_errors():
+            survey = _survey(sample, axis, window, maps, is_whole, energies.second)
+        if not has_pedestal and energies.line and survey.zero_share < _ENOUGH_ZEROS:
+            raise InputError(
+                "No pedestal was subtracted in this histogram, and not all pixels show the zero "
+                "peak that the gain would be measured from; give --pedestal, which may be 0."
+            )
+        if "n_runs" not in histogram and "source" not in histogram.encoding:
+            n_runs = _count_runs(sample, axis, survey, maps, histogram)
+            maps, sources = _read_maps(histogram, pedestal, noise, n_runs)
+        if model != "cloud" and energies.line:
+            doubts += _compare_models(sample, axis, survey, maps, is_whole, model)
+    maps["bin_offset"] = bin_offsets(axis, maps, is_whole)
+    if is_whole:
+        widest = _WIDEST_UNEVEN_BIN_FOR_CLOUD if model == "cloud" else _WIDEST_UNEVEN_BIN
+        doubts += comb_warnings(axis, maps, widest)
     with as_input_errors():
-        job = FitJob(_counts_of(histogram), axis, window, model, unit, maps)
+        job = FitJob(counts, axis, window, model, unit, maps, survey, is_whole)
     pixels = {dim: histogram[dim].to_numpy() for dim in PIXELS}
-    energies = None if energy is None else (float(energy), float(pair_energy))
     workflow = FitPeaksWorkflow(job, pixels, maps, sources, energies, limits, doubts)
     workflow.other_files = files_behind(histogram, pedestal, noise)
     return run(workflow, out, **options)
@@ -136,7 +182,7 @@ class FitPeaksWorkflow(Workflow):
         pixels: Mapping[str, NDArray[Any]],
         maps: Maps,
         sources: Mapping[str, Source],
-        energies: tuple[float, float] | None,
+        energies: Energies,
         limits: Limits,
         doubts: Sequence[str],
     ) -> None:
@@ -145,12 +191,13 @@ class FitPeaksWorkflow(Workflow):
         self._energies, self._limits, self._doubts = energies, limits, doubts
 
     def parameters(self) -> dict[str, Any]:
-        energy, pair_energy = self._energies or (None, None)
+        energy, pair_energy, second = self._energies
         arrays = {**self._maps, **self._pixels}
         return {
-            **self._job.parameters(),
+            **self._job.options(),
+            **({"second_line": second and list(second)} if self._job.survey else {}),
             "energy": energy,
-            "pair_energy": pair_energy,
+            "pair_energy": energy and pair_energy,
             **vars(self._limits),
             "maps": digest(np.array([f"{k} {digest(v)}" for k, v in sorted(arrays.items())])),
         }
@@ -165,12 +212,14 @@ class FitPeaksWorkflow(Workflow):
         status = result.read("status")
         noise = self._maps["dark_noise"] if "dark_noise" in self._maps else result.read("sigma")
         hits, n_samples = (result.read(name).astype(np.float64) for name in ("hits", "n_samples"))
-        bad = find_bad_pixels(hits, n_samples, noise, status != 0, self._limits)
+        calibrated, failed = self._calibrated(result), status != 0
+        if calibrated:
+            failed |= np.isnan(np.asarray(calibrated[0].values))
+        bad = find_bad_pixels(hits, n_samples, noise, failed, self._limits)
         flags = {
             "flag_masks": [int(flag) for flag in BadPixel],
             "flag_meanings": " ".join(str(flag.name).lower() for flag in BadPixel),
         }
-        calibrated = self._calibrated(result)
         stages.store(
             Output.of("bad_pixels", PIXELS, bad, long_name="what is wrong with it", **flags),
             *calibrated,
@@ -180,10 +229,13 @@ class FitPeaksWorkflow(Workflow):
         good = bad == 0
         maps = {"mu": result.read("mu")} | {o.name: np.asarray(o.values) for o in calibrated}
         stages.summarise(
+            fitted_pixels=int(np.count_nonzero(status == 0)),
             good_pixels=int(good.sum()),
             **{f"{flag.name}_pixels".lower(): int((bad & flag != 0).sum()) for flag in BadPixel},
             **{f"median_{name}": float(np.median(maps[name][good])) for name in maps if good.any()},
         )
+        if self._job.survey:
+            self._judge_survey(stages, self._job.survey, result.read("zero")[good])
         failures = status[(status != 0) & (n_samples > 0)]
         if 2 * len(failures) > np.count_nonzero(n_samples):
             commonest = FitStatus(int(np.bincount(failures).argmax())).name.lower()
@@ -191,20 +243,47 @@ class FitPeaksWorkflow(Workflow):
                 f"The fit failed in {len(failures):,} of {status.size:,} pixels, mostly with "
                 f"'{commonest}'; plot the histogram and check the window."
             )
-        if self._energies and "dark_noise" not in self._maps:
+        if self._energies.line and "dark_noise" not in self._maps:
             stages.warn(
                 "There is no noise in electrons without the dark noise; give --noise, or a "
                 "result of 'gpuflow pedestal' as --pedestal."
             )
 
+    def _judge_survey(self, stages: Stages, survey: Survey, zeros: NDArray[np.float64]) -> None:
+        if math.isfinite(survey.chi2_per_bin):
+            stages.summarise(
+                response=asdict(survey.response),
+                pooled_chi2_per_bin=survey.chi2_per_bin,
+                shared_error=survey.shared_error,
+            )
+        if survey.is_misfit and survey.shared_error > _NOTABLE_ERROR and self._job.model == "cloud":
+            stages.warn(
+                f"The model misses the sum over pixels (chi2 {survey.chi2_per_bin:.3g} a bin), so "
+                f"the errors include {survey.shared_error:.1%} for all; plot the histogram, and "
+                "keep other lines out with --window."
+            )
+        blind = np.count_nonzero(np.isnan(zeros))
+        if self._energies.line and blind > _NOTABLE_SHARE * zeros.size:
+            stages.warn(
+                f"The bins of {blind:,} pixels show no zero peak, so their gain is measured from "
+                "the pedestal and includes any shift of it; histogram again with a range that "
+                "starts below the zero peak, and bins no wider than twice the noise."
+            )
+
     def _calibrated(self, result: ResultStore) -> list[Output]:
-        if self._energies is None:
+        (energy, pair_energy, _), maps = self._energies, self._maps
+        if energy is None:
             return []
-        (energy, pair_energy), maps = self._energies, self._maps
-        to_adu = maps.get("applied_gain", 1.0)
+        to_adu, zero = maps.get("applied_gain", 1.0), result.read("zero")
         with np.errstate(divide="ignore", invalid="ignore"):
-            gain = (result.read("mu") * to_adu - maps.get("pedestal", 0.0)) / energy
-            error = np.hypot(result.read("mu_error") * to_adu, maps.get("pedestal_error", 0.0))
+            is_blind = np.isnan(zero)
+            pedestal = 0.0 if "applied_pedestal" in maps else maps.get("pedestal", np.nan)
+            zero = np.where(is_blind, pedestal, zero * to_adu)
+            zero_error = np.where(
+                is_blind, maps.get("pedestal_error", 0.0), result.read("zero_error") * to_adu
+            )
+            gain = (result.read("mu") * to_adu - zero) / energy
+            error = np.hypot(result.read("mu_error") * to_adu, zero_error)
             described = {
                 "gain": (gain, "gain", "ADU/keV"),
                 "gain_error": (error / energy, "standard error of the gain", "ADU/keV"),
@@ -216,6 +295,85 @@ class FitPeaksWorkflow(Workflow):
             Output.of(name, PIXELS, values, long_name=text, units=units)
             for name, (values, text, units) in described.items()
         ]
+
+
+def _energies(
+    energy: float | None, lines: str | None, pair_energy: float, window: object
+) -> Energies:
+    _require_energy("pair_energy", pair_energy)
+    if energy is not None:
+        _require_energy("energy", energy)
+    if lines is None:
+        line = None if energy is None else float(energy)
+        return Energies(line, float(pair_energy), SecondLine(second_ratio(line) if line else None))
+    known = lines_of(lines)
+    if energy is not None and abs(energy / known.energy - 1) > 0.01:
+        raise InputError(
+            f"The main line of {lines} is at {known.energy:g} keV, not {energy:g}; "
+            "give the source or the energy alone."
+        )
+    if window is None and not known.is_strongest:
+        raise InputError(
+            f"A sensor may see other lines of {lines} more strongly than the one at "
+            f"{known.energy:g} keV; give a --window around it."
+        )
+    second = SecondLine(known.second / known.energy, True) if known.second else None
+    return Energies(float(energy or known.energy), float(pair_energy), second)
+
+
+def _survey(
+    sample: Sample, axis: Axis, window: tuple[float, float] | None, maps: Maps, is_whole: bool,
+    second: SecondLine | None,
+) -> Survey:  # fmt: skip
+    facts = pixel_facts(maps, is_whole, sample.pixels)
+    return survey_spectra(sample.counts, axis, window, facts=facts, second=second)
+
+
+def _count_runs(
+    sample: Sample, axis: Axis, survey: Survey, maps: Maps, histogram: "xr.Dataset"
+) -> int:
+    """How many histograms were added up, maps and all, if they did not count themselves.
+
+    The zero peak is at least as wide as one run's dark noise.
+    """
+    if "dark_noise" not in histogram.data_vars or not survey.search.has_zero:
+        return 1
+    fit = fit_spectra(
+        sample.counts, axis, survey, facts=pixel_facts(maps, False, sample.pixels), device="cpu"
+    )
+    noise = histogram["dark_noise"].to_numpy()[sample.pixels]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = noise / fit.zero_sigma
+    ratios = ratios[np.isfinite(ratios)]
+    if "applied_gain" in maps or not len(ratios):
+        return 1
+    return max(1, math.ceil(np.median(ratios) - _NOISE_TOLERANCE))
+
+
+def _compare_models(
+    sample: Sample, axis: Axis, survey: Survey, maps: Maps, is_whole: bool, model: Model
+) -> list[str]:
+    """A warning if `model` puts the sample's peaks elsewhere than the cloud model does."""
+    facts = pixel_facts(maps, is_whole, sample.pixels)
+    cloud = fit_spectra(sample.counts, axis, survey, facts=facts, device="cpu")
+    offsets, misses = bin_offsets(axis, maps, is_whole)[sample.pixels], []
+    for pixel in np.argwhere(cloud.peak.status == 0)[:_COMPARED_PIXELS]:
+        at = tuple(pixel)
+        with suppress(ValueError):  # Its window has too few bins for this model.
+            window = (cloud.window_low[at], cloud.window_high[at])
+            plain = kernels.fit_peaks(sample.counts[at], axis, window, model=model, device="cpu")
+            if plain.status == 0:
+                misses.append(plain.mu + offsets[at] - cloud.peak.mu[at])
+    distance = survey.search.distance * (axis.xmax - axis.xmin) / axis.n_bins
+    if not misses:
+        return []
+    miss, chance = np.mean(misses) / distance, np.std(misses) / distance / math.sqrt(len(misses))
+    if abs(miss) < max(_NOTABLE_ERROR, 3 * math.hypot(chance, survey.shared_error)):
+        return []
+    return [
+        f"The {model} model puts the peaks {miss:+.1%} from where the cloud model does, which its "
+        "errors do not include; leave --model out."
+    ]
 
 
 def _require_energy(name: str, value: object) -> None:
@@ -236,28 +394,6 @@ def _axis_of(histogram: "xr.Dataset") -> Axis:
         )
     with as_input_errors():
         return Axis(len(edges) - 1, edges[0], edges[-1])
-
-
-def _bin_offsets(
-    histogram: "xr.Dataset", axis: Axis, maps: Maps
-) -> tuple[NDArray[np.float64], list[str]]:
-    """How far the values in each pixel's bins lie above the bins' centres, and any warning.
-
-    Whole numbers less a pedestal sit at the same place in every bin of a whole width. Taking
-    them to be at its centre would move the peak by up to half an ADU, differently in each pixel.
-    """
-    none = np.zeros_like(maps["overflow"])
-    if histogram["counts"].attrs.get("sample_step") != 1:
-        return none, []
-    width = (axis.xmax - axis.xmin) / axis.n_bins
-    if abs(width - round(width)) * axis.n_bins < 1e-6:
-        lowest = axis.xmin + maps.get("applied_pedestal", none)
-        return np.nan_to_num(np.ceil(lowest) - lowest - 0.5), []
-    uneven = (
-        f"Bins {width:.4g} ADU wide hold uneven shares of whole-numbered samples, which distorts "
-        "the peaks; histogram again with bins a whole number of ADU wide."
-    )
-    return none, [uneven] if width < _WIDEST_UNEVEN_BIN else []
 
 
 def _counts_of(histogram: "xr.Dataset") -> Source:
@@ -281,12 +417,17 @@ def _with_pixel_size(counts: Source, histogram: "xr.Dataset") -> Source:
 
 
 def _read_maps(
-    histogram: "xr.Dataset", pedestal: "MapLike | None", noise: "MapLike | None"
+    histogram: "xr.Dataset", pedestal: "MapLike | None", noise: "MapLike | None", n_runs: int = 1
 ) -> tuple[Maps, Mapping[str, Source]]:
     """Stage 0's maps: those that the histogram carries, and over them those of the options."""
     require_room_for_maps(*histogram["counts"].shape[:2])
     with naming_damage(histogram):
-        maps = {k: np.array(histogram[k], np.float64) for k in _OF_HISTOGRAM if k in histogram}
+        names = ("underflow", "overflow", "n_runs", *_OF_A_RUN)
+        maps = {k: np.array(histogram[k], np.float64) for k in names if k in histogram}
+    # Adding histograms in xarray adds their maps too, but not their coordinates.
+    runs = maps.pop("n_runs", n_runs)
+    for name in set(_OF_A_RUN) & set(histogram.data_vars):
+        maps[name] = maps[name] / runs
     rows, cols = (histogram[dim].to_numpy() for dim in PIXELS)
     whole = histogram.attrs.get("input", {}).get("shape", (0, rows.max() + 1, cols.max() + 1))
     reader = MapReader(rows, cols, tuple(whole[1:]))
@@ -295,7 +436,7 @@ def _read_maps(
         maps["dark_noise"] = reader.from_result("pedestal", darks, "noise")[0]
         n_samples = reader.from_result("pedestal", darks, "n_samples")[0]
         maps.setdefault("pedestal_error", standard_error(maps["dark_noise"], n_samples))
-    if (planes := reader.read("pedestal", pedestal)) is not None:
+    if (planes := reader.read("pedestal", pedestal)) is not None and "applied_pedestal" not in maps:
         maps["pedestal"] = planes[0]
     if (planes := reader.read("noise", noise)) is not None:
         maps["dark_noise"] = planes[0]

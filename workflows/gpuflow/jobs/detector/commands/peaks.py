@@ -1,6 +1,7 @@
 """The command that fits peaks."""
 
 import argparse
+import sys
 
 import gpuflow
 from gpuflow.jobs._arguments import (
@@ -10,15 +11,23 @@ from gpuflow.jobs._arguments import (
 )
 from gpuflow.jobs.detector.commands.frames import add_dark_maps
 
+_NOTHING_FITTED = 1
+
 
 def add_commands(commands: Commands) -> None:
     """Add ``fit-peaks``."""
     add_job(commands, "fit-peaks", _fit_peaks, _add_fit_peaks)
 
 
-def _fit_peaks(arguments: argparse.Namespace) -> None:
+def _fit_peaks(arguments: argparse.Namespace) -> int:
     """Fit a peak in each pixel's histogram, for gain, noise and bad pixels."""
+    from gpuflow.io.result import ResultStore
+
     run_job(gpuflow.fit_peaks, arguments.source, arguments)
+    if arguments.dry_run or (ResultStore(arguments.out).read("status") == 0).any():
+        return 0
+    print("gpuflow: error: no pixel was fitted; 'status' in the result says why.", file=sys.stderr)
+    return _NOTHING_FITTED
 
 
 def _add_fit_peaks(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +38,19 @@ def _add_fit_peaks(parser: argparse.ArgumentParser) -> None:
         "--window",
         type=float,
         nargs=2,
-        required=True,
         metavar=("LO", "HI"),
-        help="the part of the histogram's axis that holds the peak, without the noise peak",
+        help="the part of the histogram's axis that holds the photon peak (default: found)",
     )
-    add("--model", choices=("charge-sharing", "gaussian"), help="default: charge-sharing")
+    add("--model", choices=("cloud", "charge-sharing", "gaussian"), help="default: cloud")
     calibration = parser.add_argument_group("gain and noise")
     add = calibration.add_argument
+    add(
+        "--source",
+        "--lines",
+        dest="lines",
+        metavar="NAME",
+        help="of the photons, such as Cu or Fe55",
+    )
     add("--energy", type=float, metavar="KEV", help="of the line, such as 8.048 for Cu K-alpha")
     add_dark_maps(calibration)
     add("--pair-energy", type=float, metavar="KEV", help="default: 0.00362, for silicon")

@@ -24,6 +24,7 @@ from gpuflow.plotting.maps import (
 )
 from gpukernels._arithmetic import ceil_div
 from gpukernels.histogram import FitStatus, peak_model
+from gpukernels.histogram.response import Response, photon_curve
 
 _MAX_PIXELS = 12
 _SPECTRA_PER_ROW = 3
@@ -105,12 +106,12 @@ def plot_fit(
 def _title(result: xr.Dataset, bad: NDArray[Any]) -> str:
     settings = result.attrs["parameters"]
     line = f"{settings['energy']:g} keV line" if settings["energy"] else "peak"
-    model = "Gaussian" if settings["model"] == "gaussian" else "Charge-sharing"
+    model = settings["model"].capitalize()
     return f"{model} fit of the {line}: {np.count_nonzero(bad == 0):,} of {bad.size:,} pixels good"
 
 
 def _telling_pixels(maps: xr.Dataset) -> dict[Pixel, str]:
-    mu = maps["mu"].where(maps["bad_pixels"] == 0).to_numpy()
+    mu = maps["distance" if "distance" in maps else "mu"].where(maps["bad_pixels"] == 0).to_numpy()
     ranked = np.argsort(mu, axis=None, kind="stable")[: np.count_nonzero(~np.isnan(mu))]
     if not len(ranked):
         return {divmod(int(maps["hits"].to_numpy().argmax()), mu.shape[1]): "most hits"}
@@ -174,11 +175,29 @@ def _draw_faults(axes: Axes, bad: xr.DataArray, region: Region) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handletextpad=0.1)
 
 
+def _curve(fit: xr.Dataset, x: NDArray[np.float64]) -> NDArray[np.float64]:
+    mu, sigma, *others = (fit[name].item() for name in _PARAMETERS)
+    if fit.attrs["parameters"]["model"] != "cloud" or fit["status"].item():
+        return peak_model(x, mu, sigma, *others)
+    response, distance = Response(**fit.attrs["summary"]["response"]), fit["distance"].item()
+    at, rate = 1 + (x - mu) / distance, fit["relative_rate"].item()
+    return peak_model(mu, mu, sigma, *others) * photon_curve(response, at, sigma / distance, rate)
+
+
+def _window(fit: xr.Dataset) -> tuple[float, float]:
+    """The pixel's own fitted bins, if it got so far."""
+    if "window_low" in fit and fit["window_low"].item() < fit["window_high"].item():
+        return fit["window_low"].item(), fit["window_high"].item()
+    settings = fit.attrs["parameters"]
+    low, high = settings["window"] or (settings["xmin"], settings["xmax"])
+    return low, high
+
+
 def _draw_spectrum(axes: Axes, fit: xr.Dataset, histogram: xr.Dataset | None, colour: str) -> None:
-    low, high = fit.attrs["parameters"]["window"]
+    low, high = _window(fit)
     margin, units = 0.15 * (high - low), fit["mu"].attrs["units"]
     x = np.linspace(low, high, 400)
-    curve = peak_model(x, *(fit[name].item() for name in _PARAMETERS))
+    curve = _curve(fit, x)
     top = np.nan_to_num(curve).max()
     axes.axvspan(low, high, color="0.95", zorder=0)
     if histogram is None:
@@ -190,7 +209,7 @@ def _draw_spectrum(axes: Axes, fit: xr.Dataset, histogram: xr.Dataset | None, co
         edges = pixel["bin_edges"].to_numpy() + fit["bin_offset"].item()
         steps = axes.stairs(counts, edges, fill=True, facecolor=(colour, 0.2))
         steps.set(edgecolor=colour, linewidth=1.0)
-        top = max(top, counts[(low < centres) & (centres < high)].max())
+        top = max(top, counts[(low < centres) & (centres < high)].max(initial=0))
     if status := FitStatus(fit["status"].item()):
         lines = [f"No fit: {status.name.lower().replace('_', ' ')}"]
     else:
@@ -199,6 +218,8 @@ def _draw_spectrum(axes: Axes, fit: xr.Dataset, histogram: xr.Dataset | None, co
             f"{symbol} = {_with_error(fit[name].item(), fit[f'{name}_error'].item())}"
             for name, symbol in _SYMBOLS.items()
         ]
+        if "zero" in fit and np.isfinite(fit["zero"].item()):
+            lines.append(f"zero = {_with_error(fit['zero'].item(), fit['zero_error'].item())}")
         lines.append(f"\N{GREEK SMALL LETTER CHI}\N{SUPERSCRIPT TWO} = {fit['chi2'].item():.1f}")
     axes.text(0.98, 0.97, "\n".join(lines), transform=axes.transAxes, ha="right", va="top")
     axes.set(xlim=(low - margin, high + margin), ylim=(0, 1.3 * max(top, 1)))
