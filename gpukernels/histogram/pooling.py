@@ -10,7 +10,7 @@ from gpukernels.histogram import response as shapes
 from gpukernels.histogram import spectrum_layout as layout
 from gpukernels.histogram.response import PHOTON, ZERO, Floats, Response
 
-_CELLS_PER_SIGMA = 2
+_CELLS_PER_SIGMA = 3
 _VALLEY_SIGMAS = 5.5
 # Each shape parameter's bounds, and the value and spread expected of it where the data say little.
 _PRIORS = {
@@ -124,7 +124,7 @@ def fit_response(
     names, steps = list(priors), start.steps
     grid = shapes.positions(steps)
     # Each pool's shift follows the shape parameters.
-    shifts = [(-0.25, 0.25, 0.0, 1.0)] * len(pools)
+    shifts = [(-0.35, 0.35, 0.0, 1.0)] * len(pools)
     low, high, expected, spreads = np.array([*priors.values(), *shifts]).T
 
     def response_at(values: Floats) -> Response:

@@ -1,7 +1,9 @@
 """`survey_spectra` and `fit_spectra`: each pixel's zero peak and photon peak."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +35,7 @@ from gpukernels.histogram.response import (
 from gpukernels.histogram.spectrum_layout import Search
 
 _POOLED_PIXELS = 512
-_MAX_ROUNDS = 4
+_MAX_ROUNDS = 6
 # In photons. A round that moves the peaks by less is the last.
 _SETTLED = 1e-3
 # The most maps of float64 that are alive while the kernels' results are put into units.
@@ -174,15 +176,10 @@ def survey_spectra(
         start = survey.response
         if not done:
             start = replace(start, width=float(np.median(results[layout.WIDTH] / distance[chosen])))
-        # The first round's fits are too rough to judge the model by.
-        for with_valley in (True, False) if done else (True,):
-            pools = pooling.pools_of(rows[chosen], places, results, zero[chosen], with_valley)
-            fitted = pooling.fit_response(start, pools, second, has_flat=True)
-            if not fitted.is_misfit:  # or the valley may hold a line of its own
-                break
-        if done and not fitted.needs_flat and not fitted.is_misfit:
-            plain = pooling.fit_response(fitted.response, pools, second, has_flat=False)
-            fitted = fitted if plain.is_misfit else plain
+        fitted, pools = _fit_pools(
+            start, partial(pooling.pools_of, rows[chosen], places, results, zero[chosen]), second,
+            is_rough=not done,
+        )  # fmt: skip
         typical = float(np.median(distance[chosen])) * (1 + fitted.shift)
         search = search._replace(
             zero_sigma=fitted.response.zero_width * typical
@@ -199,6 +196,25 @@ def survey_spectra(
         if done and abs(fitted.shift) < _SETTLED:
             break
     return survey
+
+
+def _fit_pools(
+    start: Response, pools_of: Callable[[bool], list[pooling.Pool]], second: SecondLine | None,
+    is_rough: bool,
+) -> tuple[pooling.PooledFit, list[pooling.Pool]]:  # fmt: skip
+    """The fit that pins the peak down best. Rough fits of the pixels cannot judge a model."""
+    pools = pools_of(True)
+    fitted = pooling.fit_response(start, pools, second, has_flat=True)
+    if is_rough:
+        return fitted, pools
+    if fitted.is_misfit:  # The valley may hold a line of its own.
+        narrow = pools_of(False)
+        without = pooling.fit_response(fitted.response, narrow, second, has_flat=True)
+        if without.error < fitted.error:
+            fitted, pools = without, narrow
+    if not fitted.needs_flat:
+        fitted = pooling.fit_response(fitted.response, pools, second, has_flat=False)
+    return fitted, pools
 
 
 def fit_spectra(

@@ -1,26 +1,26 @@
 """Photons on a sensor, by brute force. It shares no formula with the fit.
 
-Each photon lands anywhere, frees carriers, and each of those diffuses into whichever pixel it does.
+Each photon lands anywhere and frees carriers, which are dealt out to the pixels around it by where
+a stock of sampled carriers ended up.
 """
 
 import numpy as np
 
 K_ALPHA, K_BETA = 8.048, 8.905
 PAIR_ENERGY, FANO = 0.00362, 0.115
-# Enough for a pixel's share to scatter far less than the noise.
-CARRIERS = 2000
-_CLOUDS = 4096
+_STOCK = 1_000_000
 
 
-def _shares(rng, cloud):
-    """(photon, 3, 3): the share of its carriers that each pixel around a photon's own collects."""
-    # One photon in each cell of a lattice, so that this finite stock covers the pixel evenly.
-    side = int(_CLOUDS**0.5)
-    landing = (np.indices((side, side)).reshape(2, -1) + rng.random((2, _CLOUDS))) / side
-    ends = rng.standard_normal((2, _CLOUDS, CARRIERS), np.float32) * np.float32(cloud)
-    row, col = np.floor(ends + landing[..., None].astype(np.float32)).clip(-1, 1).astype("i4") + 1
-    cell = np.arange(_CLOUDS, dtype="i4")[:, None] * 9 + row * 3 + col
-    return np.bincount(cell.ravel(), minlength=9 * _CLOUDS).reshape(-1, 3, 3) / CARRIERS
+def _shares(rng, ends, n_photons):
+    """(photon, 3, 3): the chance that a carrier ends in each pixel around a photon's own."""
+    landing = rng.random((2, n_photons, 1))
+    # A table of the stock's ranks is quicker than searching it for each photon.
+    offsets = np.linspace(-1, 1, 4001)
+    before = (np.searchsorted(ends, offsets) / len(ends))[
+        np.rint((np.arange(2) - landing + 1) * 2000).astype(int)
+    ]
+    down, across = np.diff(before, prepend=0, append=1)
+    return down[:, :, None] * across[:, None]
 
 
 class Sensor:
@@ -31,7 +31,8 @@ class Sensor:
         self.gain = rng.normal(1, 0.04, (rows, cols)) * photon / K_ALPHA
         self.noise = rng.normal(1, 0.05, (rows, cols)) * noise
         self.pedestal = rng.normal(1000, 40, (rows, cols))
-        self._shares = _shares(rng, cloud)
+        ends = rng.normal(0, cloud, _STOCK // 2)
+        self._ends = np.sort(np.append(ends, -ends))
 
     def frames(self, n_frames, rate=0.1, beta=0.12, shift=0.0, drift=0.0):
         """`rate` is photons a pixel a frame. The pedestal is `shift` up, and rises by `drift`."""
@@ -44,8 +45,9 @@ class Sensor:
             row, col = np.divmod(np.arange(rows * cols).repeat(landed), cols)
             frame = rng.integers(len(block), size=len(row))
             kev = np.where(rng.random(len(row)) < beta, K_BETA, K_ALPHA)
-            kev = rng.normal(kev, np.sqrt(FANO * PAIR_ENERGY * kev))
-            parts = self._shares[rng.integers(_CLOUDS, size=len(row))] * kev[:, None, None]
+            carriers = np.rint(rng.normal(kev / PAIR_ENERGY, np.sqrt(FANO * kev / PAIR_ENERGY)))
+            chances = _shares(rng, self._ends, len(row)).reshape(-1, 9)
+            parts = rng.multinomial(carriers.astype(int), chances) * PAIR_ENERGY
             near = np.arange(-1, 2)
             hit_rows = frame[:, None] * rows + (row[:, None] + near) % rows
             hit = hit_rows[:, :, None] * cols + ((col[:, None] + near) % cols)[:, None]
