@@ -3,6 +3,7 @@
 aare needs Python 3.12 or later: pip install aare. It counts in a thread of its own, so it is also
 timed with a second core for the thread that feeds it, and the better time counts. It gets its
 frames and spectra ready converted to the float64 that it wants, and fits without computing errors.
+"fitting" is one formula on both sides; "default fit" is described in histogram_gain.py.
 Compilation and the allocation of counts are excluded.
 """
 
@@ -12,6 +13,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import histogram_gain
 import numpy as np
 from _harness import (
     CAN_PIN,
@@ -29,7 +31,7 @@ from numpy.typing import NDArray
 from gpukernels.histogram import Axis, Corrections, Drift, PixelHistogram, fit_peaks
 
 OURS, AARE = "gpukernels", "aare"
-TARGETS = {"filling": 3.0, "tracking": 4.0, "fitting": 1.0}
+TARGETS = {"filling": 3.0, "tracking": 4.0, "fitting": 2.0}
 
 _N_DARKS = 1000  # aare takes no other number
 _FIT_BINS = 100
@@ -189,7 +191,14 @@ def measure_fitting(report: Report, aare: Any, pixels: int) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
     parser = argument_parser(
-        __doc__, frames=2000, rows=100, cols=400, bins=1000, fit_pixels=20_000, repeats=3
+        __doc__,
+        frames=2000,
+        rows=100,
+        cols=400,
+        bins=1000,
+        fit_pixels=20_000,
+        timed_pixels=160_000,
+        repeats=3,
     )
     settings = vars(parser.parse_args(argv))
     json_path = settings.pop("json")
@@ -206,6 +215,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     measure_filling(report, aare, frames, settings["bins"])
     measure_tracking(report, aare, frames, settings["bins"])
     measure_fitting(report, aare, settings["fit_pixels"])
+    counts, facts, _ = histogram_gain.simulate(cloud=0.1, pixels=512, frames=10_000)
+    histogram_gain.measure_speed(report, aare, counts, facts)
     report.publish(json_path)
 
 

@@ -12,6 +12,9 @@ from gpukernels.histogram.response import PHOTON, ZERO, Floats, Response
 
 _CELLS_PER_SIGMA = 3
 _VALLEY_SIGMAS = 5.5
+_ZERO_WEIGHT = 0.5
+# In photons: how well the pixels' own fits place a peak that is cut off.
+_CUT_PEAK_ERROR = 3e-4
 # Each shape parameter's bounds, and the value and spread expected of it where the data say little.
 _PRIORS = {
     "cloud": (0.002, 0.4, 0.08, 0.3),
@@ -27,8 +30,9 @@ _K_BETA_SHARE = (0.0, 0.45, 0.12, 0.03)
 # A chi2 this many standard deviations above its mean is a misfit.
 _MISFIT = 4.0
 _BINS_IN_A_RUN = 16
-# In squared standard errors: even sharing is no part of a sensor, so the data must call for it.
-_NEEDED = 9.0
+#: These are no part of a sensor, so the data must call for them by `NEEDED` in chi2.
+EXTRAS = ("flat", "background")
+NEEDED = 9.0
 
 
 class SecondLine(NamedTuple):
@@ -49,6 +53,8 @@ class Pool(NamedTuple):
     counts: Floats
     exposure: Floats
     spread: float
+    #: Whether much of the peak is underflow, which places it in a pixel's fit but is not pooled.
+    is_cut: bool = False
 
 
 class PooledFit(NamedTuple):
@@ -59,7 +65,9 @@ class PooledFit(NamedTuple):
     error: float
     chi2_per_bin: float
     is_misfit: bool
-    needs_flat: bool
+    chi2: float
+    #: Which of `EXTRAS` the data do not call for.
+    needless: tuple[str, ...]
 
 
 def pool(
@@ -97,7 +105,7 @@ def doubt(chi2: Floats, n_bins: Floats) -> Floats:
 
 
 def fit_response(
-    start: Response, pools: list[Pool], second: SecondLine | None, has_flat: bool
+    start: Response, pools: list[Pool], second: SecondLine | None, without: tuple[str, ...] = ()
 ) -> PooledFit:
     """Fit the photon peak's pool, which comes first, and the zero peak's if there is one."""
     from scipy.optimize import least_squares
@@ -112,9 +120,9 @@ def fit_response(
         start = replace(start, second_ratio=second.ratio)
         if second.is_expected:
             priors["second_share"] = _K_BETA_SHARE
-    if not has_flat:
-        del priors["flat"]
-        start = replace(start, flat=0.0)
+    for name in without:
+        del priors[name]
+        start = replace(start, **{name: 0.0})
     if len(pools) == 1:
         del priors["shoulder"]
     widths = ("width", "zero_width")[: len(pools)]
@@ -124,7 +132,7 @@ def fit_response(
     names, steps = list(priors), start.steps
     grid = shapes.positions(steps)
     # Each pool's shift follows the shape parameters.
-    shifts = [(-0.35, 0.35, 0.0, 1.0)] * len(pools)
+    shifts = [(-0.35, 0.35, 0.0, _CUT_PEAK_ERROR if each.is_cut else 1.0) for each in pools]
     low, high, expected, spreads = np.array([*priors.values(), *shifts]).T
 
     def response_at(values: Floats) -> Response:
@@ -161,14 +169,15 @@ def fit_response(
     chi2 = np.array([misses @ misses for misses in by_pool])
     excess = doubt(chi2, sizes.astype(float))
     hidden = sum(more * (pull @ pull) for more, pull in zip(excess, pulls, strict=True))
-    flat = names.index("flat") if has_flat else 0
+    is_faint = dict(zip(names, best.x**2 < NEEDED * np.diag(covariance), strict=False))
     return PooledFit(
         response_at(best.x),
         float(gradient @ best.x),
         math.sqrt(gradient @ covariance @ gradient + hidden),
         float(chi2[0] / sizes[0]),
         bool(excess[0]),
-        has_flat and bool(best.x[flat] ** 2 > _NEEDED * covariance[flat, flat]),
+        2 * best.cost,
+        tuple(name for name in EXTRAS if is_faint.get(name)),
     )
 
 
@@ -200,5 +209,9 @@ def pools_of(
     if (held := np.isfinite(results[layout.OF_ZERO + layout.POSITION])).any():
         where = (places[0][held], places[1][held])
         peak = results[layout.OF_ZERO :, held]
-        pools.append(pool(ZERO, counts[held], where, peak, zero[held], distance[held]))
+        zeros = pool(ZERO, counts[held], where, peak, zero[held], distance[held])
+        # It has far more counts than the gain needs, and its least flaw would outweigh the photons.
+        weight = min(1.0, _ZERO_WEIGHT * pools[0].counts.sum() / max(zeros.counts.sum(), 1))
+        is_cut = 2 * np.count_nonzero(peak[layout.FIRST] == 0) > peak.shape[1]
+        pools.append(zeros._replace(counts=weight * zeros.counts, is_cut=bool(is_cut)))
     return pools

@@ -34,7 +34,7 @@ from gpukernels.histogram.response import (
 )
 from gpukernels.histogram.spectrum_layout import Search
 
-_POOLED_PIXELS = 512
+_POOLED_PIXELS = 1024
 _MAX_ROUNDS = 6
 # In photons. A round that moves the peaks by less is the last.
 _SETTLED = 1e-3
@@ -164,6 +164,11 @@ def survey_spectra(
     survey = Survey(
         search, Response(search.zero_sigma / search.distance or width, width), zero_share
     )
+    outside = [layout.UNDER, layout.OVER]
+    rng, shift = np.random.default_rng(0), math.inf
+    rows, halved_outside = _halves(rng, rows), _halves(rng, inputs[:, outside])
+    others, inputs = np.roll(rows, len(inputs), axis=0), np.tile(inputs, (2, 1))
+    inputs[:, outside] = halved_outside
     for done in range(_MAX_ROUNDS):
         table = tabulate(survey.response)
         results, status = cpu_spectra.fit_rows(rows, inputs, axis, survey.search, table, 1)
@@ -177,7 +182,7 @@ def survey_spectra(
         if not done:
             start = replace(start, width=float(np.median(results[layout.WIDTH] / distance[chosen])))
         fitted, pools = _fit_pools(
-            start, partial(pooling.pools_of, rows[chosen], places, results, zero[chosen]), second,
+            start, partial(pooling.pools_of, others[chosen], places, results, zero[chosen]), second,
             is_rough=not done,
         )  # fmt: skip
         typical = float(np.median(distance[chosen])) * (1 + fitted.shift)
@@ -193,9 +198,20 @@ def survey_spectra(
         survey = Survey(
             search, fitted.response, zero_share, fitted.error, fitted.chi2_per_bin, fitted.is_misfit
         )
-        if done and abs(fitted.shift) < _SETTLED:
+        if done and min(abs(fitted.shift), abs(fitted.shift - shift)) < _SETTLED:
             break
+        shift = fitted.shift
     return survey
+
+
+def _halves(rng: np.random.Generator, rows: Floats) -> Floats:
+    """Each spectrum dealt at random into two: all first halves, then all second ones.
+
+    One half is fitted to line the other up. Lined up by its own noise, a peak would look too sharp.
+    """
+    whole = np.nan_to_num(rows).clip(0, 2.0**53).astype(np.int64)
+    first = rng.binomial(whole, 0.5) + (rows - whole) / 2
+    return np.concatenate([first, rows - first])
 
 
 def _fit_pools(
@@ -204,16 +220,20 @@ def _fit_pools(
 ) -> tuple[pooling.PooledFit, list[pooling.Pool]]:  # fmt: skip
     """The fit that pins the peak down best. Rough fits of the pixels cannot judge a model."""
     pools = pools_of(True)
-    fitted = pooling.fit_response(start, pools, second, has_flat=True)
+    fitted = pooling.fit_response(start, pools, second)
     if is_rough:
         return fitted, pools
     if fitted.is_misfit:  # The valley may hold a line of its own.
         narrow = pools_of(False)
-        without = pooling.fit_response(fitted.response, narrow, second, has_flat=True)
-        if without.error < fitted.error:
-            fitted, pools = without, narrow
-    if not fitted.needs_flat:
-        fitted = pooling.fit_response(fitted.response, pools, second, has_flat=False)
+        nearby = pooling.fit_response(fitted.response, narrow, second)
+        if nearby.error < fitted.error:
+            fitted, pools = nearby, narrow
+    for without in dict.fromkeys((pooling.EXTRAS, fitted.needless)):
+        plain = pooling.fit_response(fitted.response, pools, second, without)
+        if plain.chi2 - fitted.chi2 < pooling.NEEDED:
+            # The data allow both, so the truth may be at either.
+            doubt = min(abs(plain.shift - fitted.shift), fitted.error)
+            return plain._replace(error=math.hypot(plain.error, doubt)), pools
     return fitted, pools
 
 

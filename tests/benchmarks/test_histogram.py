@@ -98,5 +98,6 @@ def test_calibration_check_passes_and_gives_no_rates(tmp_path):
 def test_aare_gives_the_same_answers(tmp_path):
     pytest.importorskip("aare", reason="aare is not installed; it needs Python 3.12")
     sizes = ["--frames", "200", "--rows", "8", "--cols", "50", "--fit-pixels", "50"]
+    sizes += ["--timed-pixels", "50"]
     histogram_aare.main([*sizes, "--repeats", "1", "--json", str(tmp_path / "report.json")])
-    assert len(json.loads((tmp_path / "report.json").read_text())["targets"]) == 4
+    assert len(json.loads((tmp_path / "report.json").read_text())["targets"]) == 5

@@ -1,0 +1,155 @@
+"""The fit of zero and photon peaks, against photons simulated carrier by carrier."""
+
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+
+from gpukernels.device.arrays import load_cupy
+from gpukernels.histogram import Axis, FitStatus, model, response, spectrum_layout
+from gpukernels.histogram.cuda_spectra import MODULE
+from gpukernels.histogram.lines import lines_of, second_ratio
+from gpukernels.histogram.spectra import PixelFacts, SecondLine, fit_spectra, survey_spectra
+from tests.gpukernels.histogram.photons import K_ALPHA, K_BETA, Sensor
+
+AXIS = Axis(200, -50, 350)
+COPPER = SecondLine(K_BETA / K_ALPHA)
+
+
+def counted(frames, axis, pedestal=0.0, gain=1.0, origin=0.0):
+    slots = np.searchsorted(axis.edges(), (frames - pedestal) / gain, side="right")
+    pixels = np.arange(frames[0].size).reshape(frames.shape[1:]) * (axis.n_bins + 2)
+    tally = np.bincount((slots + pixels).ravel(), minlength=pixels.size * (axis.n_bins + 2))
+    tally = tally.reshape(*pixels.shape, -1).astype("uint32")
+    facts = PixelFacts(tally[..., 0], tally[..., -1], origin, pedestal, gain)
+    return tally[..., 1:-1].copy(), facts
+
+
+def fitted(counts, facts, axis=AXIS, window=None):
+    survey = survey_spectra(counts, axis, window, facts=facts, second=COPPER)
+    return survey, fit_spectra(counts, axis, survey, facts=facts, device="cpu")
+
+
+@cache
+def run(cloud=0.1, rate=0.2):
+    sensor = Sensor(12, 16, cloud)
+    return sensor, sensor.frames(int(3000 / rate) // 2, rate, shift=-5, drift=8)
+
+
+def assert_true_peaks(fit, truth):
+    assert not fit.peak.status.any()
+    assert abs(np.mean(fit.distance / truth) - 1) < 0.003
+    pulls = (fit.distance - truth) / np.hypot(fit.peak.mu_error, fit.zero_error)
+    assert 0.7 < np.sqrt(np.mean(pulls**2)) < 1.3
+
+
+@pytest.mark.parametrize(("cloud", "rate"), [(0.05, 0.2), (0.1, 0.2), (0.2, 0.2), (0.1, 1.0)])
+def test_gains_are_unbiased_and_their_errors_honest(cloud, rate):
+    sensor, frames = run(cloud, rate)
+    survey, fit = fitted(*counted(frames, AXIS, sensor.pedestal))
+    assert_true_peaks(fit, sensor.gain * K_ALPHA)
+    assert survey.response.cloud == pytest.approx(cloud, abs=0.005)
+    assert survey.response.pile_up == pytest.approx(rate, rel=0.1)
+    assert survey.response.second_share == pytest.approx(0.12, abs=0.04)
+    assert not survey.is_misfit
+
+
+def test_raw_values_with_a_pedestal_of_their_own_in_each_pixel():
+    (sensor, frames), axis = run(), Axis(350, 800, 1500)
+    _, fit = fitted(*counted(frames, axis, origin=np.nan), axis)
+    assert_true_peaks(fit, sensor.gain * K_ALPHA)
+    np.testing.assert_allclose(fit.zero, sensor.pedestal - 1, atol=0.5)
+
+
+def test_a_zero_peak_that_is_mostly_underflow():
+    (sensor, frames), axis = run(), Axis(150, 0, 300)
+    assert_true_peaks(
+        fitted(*counted(frames, axis, sensor.pedestal), axis)[1], sensor.gain * K_ALPHA
+    )
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_bins_that_hold_uneven_shares_of_whole_numbers(sign):
+    (sensor, frames), axis = run(), Axis(160, -1.5, 10.5)
+    counts, facts = counted(
+        sign * frames.astype(int),
+        axis,
+        sign * 1000.0 + sign * (sensor.pedestal - 1000).round(),
+        sign * 20.0,
+    )
+    _, fit = fitted(counts, facts, axis)
+    assert_true_peaks(fit, sensor.gain * K_ALPHA / 20)
+    assert np.median(fit.peak.chi2 / ((fit.window_high - fit.window_low) / 0.075)) < 1.2
+
+
+def test_pixels_far_from_the_usual_gain_or_rate_are_not_taken_for_pile_up():
+    sensor, rate = Sensor(8, 8, 0.08), np.full((8, 8), 0.2)
+    sensor.gain[1, 1] /= 2
+    sensor.gain[2, 5] *= 1.8
+    rate[5, 5] = 1.5
+    _, fit = fitted(*counted(sensor.frames(8000, rate), AXIS, sensor.pedestal))
+    np.testing.assert_allclose(fit.distance, sensor.gain * K_ALPHA, rtol=0.025)
+
+
+def test_an_unknown_line_shows_in_the_sum_and_widens_the_errors():
+    sensor, frames = run()
+    extra = 0.85 * K_ALPHA * sensor.gain * (np.random.default_rng(0).random(frames.shape) < 0.03)
+    survey, fit = fitted(*counted(np.rint(frames + extra), AXIS, sensor.pedestal))
+    assert survey.is_misfit
+    assert abs(np.nanmean(fit.distance / sensor.gain / K_ALPHA) - 1) < survey.shared_error
+
+
+def awkward(counts):
+    counts = counts.astype(float)
+    counts[0, 0], counts[0, 1, 45:], counts[0, 2, 7], counts[0, 3, 9] = 0, 0, np.nan, -1
+    counts[0, 4, 45:] = 5
+    return counts
+
+
+def test_failures_are_named_and_give_nan():
+    sensor, frames = run()
+    counts, facts = counted(frames, AXIS, sensor.pedestal)
+    _, fit = fitted(awkward(counts), facts)
+    assert fit.peak.status[0, :6].tolist() == [
+        *[FitStatus.TOO_FEW_COUNTS] * 4,
+        FitStatus.NO_PEAK,
+        0,
+    ]
+    for column in fit.peak[:-1]:
+        np.testing.assert_array_equal(np.isnan(column), fit.peak.status != 0)
+
+
+@pytest.mark.parametrize(
+    ("on_device", "axis", "window"), [(False, AXIS, None), (True, Axis(130, 0, 300), (90, 210))]
+)
+def test_the_back_ends_agree(gpu, on_device, axis, window):
+    sensor, frames = run()
+    counts, facts = counted(frames[:, :3], axis, sensor.pedestal[:3])
+    counts, facts = awkward(counts), facts._replace(divisor=np.arange(16) % 2)
+    survey, theirs = fitted(counts, facts, axis, window)
+    given = load_cupy().asarray(counts) if on_device else counts
+    ours = fit_spectra(given, axis, survey, facts=facts, device=gpu, batch_size=20)
+    assert np.count_nonzero(ours.peak.status == 0) > 20
+    np.testing.assert_allclose([*ours.peak, *ours[1:]], [*theirs.peak, *theirs[1:]], 1e-6, 1e-7)
+
+
+def test_no_pixels(device):
+    counts = np.zeros((0, 200), "uint32")
+    assert fit_spectra(counts, AXIS, survey_spectra(counts, AXIS), device=device).zero.shape == (0,)
+
+
+def test_cuda_repeats_the_constants():
+    known = vars(model) | vars(response) | vars(spectrum_layout)
+    written = re.findall(r"\b([A-Z_]+) = (-?[\d.e]+)[;,]", MODULE.source)
+    shared = {name: float(value) for name, value in written if name in known}
+    assert len(shared) == 23
+    assert shared == {name: known[name] for name in shared}
+
+
+def test_sources_by_any_spelling():
+    assert lines_of("fe-55") == lines_of("55Fe") == lines_of("Mn") != lines_of("Fe")
+    assert second_ratio(8.04) == pytest.approx(K_BETA / K_ALPHA)
+    assert second_ratio(12.4) is None
+    with pytest.raises(ValueError, match="No lines are known for 'Xx'"):
+        lines_of("Xx")
