@@ -10,11 +10,9 @@ the survey and both peaks with their errors. aare's is for the photon peak alone
 """
 
 import importlib
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,8 +22,6 @@ from numpy.typing import NDArray
 from gpukernels.histogram import Axis, Corrections, PixelHistogram
 from gpukernels.histogram.lines import second_ratio
 from gpukernels.histogram.spectra import PixelFacts, SecondLine, fit_spectra, survey_spectra
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.gpukernels.histogram.photons import K_ALPHA, Sensor
 
 CLOUDS = (0.05, 0.1, 0.15, 0.2)

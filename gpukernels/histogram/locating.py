@@ -9,6 +9,7 @@ from gpukernels.histogram.response import Floats
 from gpukernels.histogram.spectrum_layout import (
     CLEARANCE,
     LEAST_INSIDE,
+    NEAR,
     ORIGIN,
     SLOPE_PENALTY,
     TALL,
@@ -22,8 +23,13 @@ _MIN_POOLED_FALL = 25.0
 # Boxes are tried up to this share of their distance from zero, or this many zero sigmas.
 _WIDEST_BOX = 0.25
 _BOX_IN_SIGMAS = 2.0
-# A fall at half the distance with this share of the best score makes the best one pile-up.
-_HALF_SHARE = 0.3
+# A fall at a half, a third... of the distance, with this share of the best score,
+# makes the best one pile-up.
+_SINGLE_SHARE = 0.3
+_MOST_PILED = 4
+_PILED_WITHIN = 0.16
+# Counts in a pixel's tallest bin.
+_TALL_ENOUGH = 10
 
 
 def locate(
@@ -45,8 +51,11 @@ def locate(
     if held.any():
         fall = _pooled_fall(counts, np.where(held, zeros, origins), search)
         shifts = (zeros - origins)[held & np.isfinite(origins)]
-        is_stray = abs(np.median(shifts)) > CLEARANCE * zero_sigma if len(shifts) else fall is None
+        shift = float(np.median(shifts)) if len(shifts) else math.nan
+        is_alone = fall is None and not abs(shift) <= CLEARANCE * zero_sigma
+        is_stray = is_alone or (fall is not None and abs(shift / fall.distance - 1) < NEAR)
         # Spectra of chosen events have no zero peak, and their lowest peak is the one asked for.
+        # Above it is nothing, or its pile-up.
         is_asked_for = window is not None and np.median(zeros[held]) > first and is_stray
         if not is_asked_for and (fall or held.mean() > 0.5):
             return fall or search, float(held.mean())
@@ -67,11 +76,15 @@ def _aligned(counts: Floats, anchors: Floats) -> tuple[Floats, int]:
 
 def _tallest_sigma(counts: Floats) -> float:
     """From the half width of the tallest peak, on its wider side since it may be cut off."""
-    pooled, offset = _aligned(counts, counts.argmax(axis=1).astype(float))
+    anchors = counts.argmax(axis=1)
+    is_sparse = np.median(counts.max(axis=1)) < _TALL_ENOUGH
+    if is_sparse:  # The tallest bin is then a matter of chance.
+        anchors = np.argmax(counts.cumsum(axis=1) >= counts.sum(axis=1)[:, None] / 2, axis=1)
+    pooled, offset = _aligned(counts, anchors.astype(float))
     sides = []
     for side in (pooled[-offset:], pooled[-offset::-1]):
-        # Aligning on the tallest bin heaps its noise up, so its neighbour may stand for the top.
-        top = side[1] if len(side) > 1 and side[1] > side[0] / 3 else side[0]
+        # Aligning on a bin heaps its noise up, so its neighbour may stand for the top.
+        top = side[1] if len(side) > 1 and (is_sparse or side[1] > side[0] / 3) else side[0]
         past = int(np.argmax(side < top / 2))
         if past:
             sides.append(past - (top / 2 - side[past]) / (side[past - 1] - side[past]))
@@ -126,8 +139,10 @@ def _pooled_fall(counts: Floats, zeros: Floats, search: Search) -> Search | None
     best = int(scores.argmax())
     if scores[best] < _MIN_POOLED_FALL:
         return None
-    at_half = scores * (np.abs(distances / distances[best] - 0.5) < 0.08)
-    if at_half.max() > max(_HALF_SHARE * scores[best], _MIN_POOLED_FALL):
-        best = int(at_half.argmax())
+    for n_photons in range(_MOST_PILED, 1, -1):
+        single = scores * (np.abs(n_photons * distances / distances[best] - 1) < _PILED_WITHIN)
+        if single.max() > max(_SINGLE_SHARE * scores[best], _MIN_POOLED_FALL):
+            best = int(single.argmax())
+            break
     sigma = max(search.zero_sigma, float(boxes[best]) / 4)
     return search._replace(sigma=sigma, lead=sigma, distance=max(float(distances[best]) - sigma, 1))

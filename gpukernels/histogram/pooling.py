@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpukernels.histogram import response as shapes
 from gpukernels.histogram import spectrum_layout as layout
@@ -17,7 +18,7 @@ _ZERO_WEIGHT = 0.5
 _CUT_PEAK_ERROR = 3e-4
 # Each shape parameter's bounds, and the value and spread expected of it where the data say little.
 _PRIORS = {
-    "cloud": (0.002, 0.4, 0.08, 0.3),
+    "cloud": (1e-4, 0.4, 0.08, 0.3),
     "flat": (0.0, 0.99, 0.0, 1.0),
     "pile_up": (0.0, 3.0, 0.05, 2.0),
     "background": (0.0, 100.0, 0.0, 10.0),
@@ -83,13 +84,16 @@ def pool(
     exposure = places[1][pixel, column] * peak[layout.SCALE, pixel]
     widths, errors = peak[layout.WIDTH] / distance, peak[layout.WIDTH_ERROR] / distance
     cell = ((at - at.min()) * _CELLS_PER_SIGMA / widths.mean()).astype(np.intp)
-    exposed = np.bincount(cell, exposure)
+    exposed, moments, totals = (
+        np.asarray(np.bincount(cell, each), np.float64)
+        for each in (exposure, exposure * at, counts[pixel, column])
+    )
     used = exposed > 0
     spread = math.sqrt(max(0.0, widths.var() - np.mean(errors**2))) / widths.mean()
     return Pool(
         plane,
-        np.bincount(cell, exposure * at)[used] / exposed[used],
-        np.bincount(cell, counts[pixel, column])[used],
+        moments[used] / exposed[used],
+        totals[used],
         exposed[used],
         float(spread),
     )
@@ -149,7 +153,7 @@ def fit_response(
             curve = np.add(*shapes.densities(response, each.plane, parts, noise, steps))
             at = (each.at - zero) / (1 + moved[0] - zero)
             model = each.exposure * np.interp(at, grid, curve)
-            model *= each.counts.sum() / model.sum()
+            model *= max(each.counts.sum(), 1) / model.sum()
             deviance = 2 * (model - each.counts + xlogy(each.counts, each.counts / model))
             misses.append(np.sign(each.counts - model) * np.sqrt(deviance.clip(0)))
         return np.concatenate([*misses, (values - expected) / spreads])
@@ -181,7 +185,9 @@ def fit_response(
     )
 
 
-def typical_pixels(results: Floats, status: Floats, distance: Floats, most: int) -> Floats:
+def typical_pixels(
+    results: Floats, status: Floats, distance: Floats, most: int
+) -> NDArray[np.intp]:
     """The indices of up to `most` fitted pixels whose rate and widths are not extreme."""
     chosen = np.flatnonzero(status == 0)
     traits = (results[layout.RATE], results[layout.OF_ZERO + layout.WIDTH] / distance, distance)

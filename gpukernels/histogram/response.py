@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Transforms = tuple[NDArray[np.complex128], NDArray[np.complex128]]
 
 #: The grid covers `SPAN` photons from `START`. Fits keep to `LOWEST` to `HIGHEST`.
 START, SPAN = -1, 4
@@ -95,7 +96,8 @@ def _on_grid(charges: Floats, weights: Floats, steps: int) -> Floats:
     left = places.astype(np.intp)
     to_right = weights * (places - left)
     size = SPAN * steps
-    return np.bincount(left, weights - to_right, size) + np.bincount(left + 1, to_right, size)
+    sums = np.bincount(left, weights - to_right, size) + np.bincount(left + 1, to_right, size)
+    return np.asarray(sums, np.float64)
 
 
 @lru_cache(maxsize=4)
@@ -111,7 +113,7 @@ def _cloud_deposits(cloud: float, steps: int) -> Floats:
     return _on_grid(np.outer(shares, shares).ravel(), np.outer(lengths, lengths).ravel(), steps)
 
 
-def deposits(response: Response, steps: int) -> tuple[Floats, Floats]:
+def deposits(response: Response, steps: int) -> Transforms:
     """The Fourier transforms of single deposits, and of what pile-up adds to them."""
     size, grid = SPAN * steps, np.arange(steps + 1) / steps
     line = (1 - response.flat) * _cloud_deposits(response.cloud, steps)
@@ -138,7 +140,7 @@ def blur(response: Response, plane: int, widths: Floats, steps: int) -> Floats:
 
 
 def densities(
-    response: Response, plane: int, parts: tuple[Floats, Floats], noise: Floats, steps: int
+    response: Response, plane: int, parts: Transforms, noise: Floats, steps: int
 ) -> tuple[Floats, Floats]:
     """On the grid, the part without the rate and the part that grows with it."""
     single, piled = parts

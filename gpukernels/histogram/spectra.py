@@ -21,7 +21,7 @@ from gpukernels.histogram.counts import COUNT_DTYPES, one_of
 from gpukernels.histogram.locating import locate
 from gpukernels.histogram.model import MAX_COUNTS, MIN_COUNTS
 from gpukernels.histogram.peaks import PeakFit, gpu_batch_size, window_bins
-from gpukernels.histogram.pooling import SecondLine
+from gpukernels.histogram.pooling import SecondLine as SecondLine
 from gpukernels.histogram.response import (
     N_WIDTHS,
     PHOTON,
@@ -35,6 +35,9 @@ from gpukernels.histogram.response import (
 from gpukernels.histogram.spectrum_layout import Search
 
 _POOLED_PIXELS = 1024
+_MIN_POOLED = 100
+# The relative error of gains where too few photons were seen to fit the response.
+_UNFITTED_ERROR = 0.05
 _MAX_ROUNDS = 6
 # In photons. A round that moves the peaks by less is the last.
 _SETTLED = 1e-3
@@ -82,7 +85,7 @@ class Survey:
     search: Search
     response: Response
     zero_share: float
-    shared_error: float = 0.0
+    shared_error: float = _UNFITTED_ERROR
     chi2_per_bin: float = math.nan
     is_misfit: bool = False
 
@@ -175,7 +178,7 @@ def survey_spectra(
         zero = _zero_or_origin(results, inputs)
         distance = results[layout.POSITION] - zero
         chosen = pooling.typical_pixels(results, status, distance, _POOLED_PIXELS)
-        if not len(chosen):
+        if results[layout.COUNTS, chosen].sum() < _MIN_POOLED:
             break
         results, places = results[:, chosen], cpu_spectra.place_bins(inputs[chosen], axis)
         start = survey.response

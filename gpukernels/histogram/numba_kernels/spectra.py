@@ -292,6 +292,9 @@ def _fit_pixel(
     through = running[n_bins] + given[OVER]
     result[SAMPLES], result[HITS] = through + underflow, through - running[search.first]
     if not is_sound:
+        for index in range(n_bins):
+            if spectrum[index] < 0:
+                result[SAMPLES] = result[HITS] = np.nan
         return FitStatus.TOO_FEW_COUNTS
     zero = _find_zero(running, underflow, origin, search.zero_sigma) if search.has_zero else np.nan
     holds_zero = zero == zero

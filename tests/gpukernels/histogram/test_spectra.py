@@ -51,7 +51,8 @@ def test_gains_are_unbiased_and_their_errors_honest(cloud, rate):
     assert_true_peaks(fit, sensor.gain * K_ALPHA)
     assert survey.response.cloud == pytest.approx(cloud, abs=0.005)
     assert survey.response.pile_up == pytest.approx(rate, rel=0.1)
-    assert survey.response.second_share == pytest.approx(0.12, abs=0.04)
+    # The widest cloud leaves no peak, and K-beta only a slight step.
+    assert survey.response.second_share == pytest.approx(0.12, abs=0.02 if cloud < 0.2 else 0.06)
     assert not survey.is_misfit
 
 
@@ -60,6 +61,18 @@ def test_raw_values_with_a_pedestal_of_their_own_in_each_pixel():
     _, fit = fitted(*counted(frames, axis, origin=np.nan), axis)
     assert_true_peaks(fit, sensor.gain * K_ALPHA)
     np.testing.assert_allclose(fit.zero, sensor.pedestal - 1, atol=0.5)
+
+
+def test_a_window_that_also_holds_a_shifted_zero_peak():
+    sensor, frames = run()
+    _, fit = fitted(*counted(frames + 40, AXIS, sensor.pedestal), window=(-20, 280))
+    assert_true_peaks(fit, sensor.gain * K_ALPHA)
+
+
+def test_the_tallest_peak_is_of_three_photons():
+    rng, axis = np.random.default_rng(0), Axis(400, -50, 1150)
+    frames = np.rint(rng.normal(150 * rng.poisson(3, (10_000, 6, 8)), 6))
+    assert_true_peaks(fitted(*counted(frames, axis), axis)[1], 150)
 
 
 def test_a_zero_peak_that_is_mostly_underflow():

@@ -250,11 +250,14 @@ class FitPeaksWorkflow(Workflow):
             )
 
     def _judge_survey(self, stages: Stages, survey: Survey, zeros: NDArray[np.float64]) -> None:
+        stages.summarise(response=asdict(survey.response), shared_error=survey.shared_error)
         if math.isfinite(survey.chi2_per_bin):
-            stages.summarise(
-                response=asdict(survey.response),
-                pooled_chi2_per_bin=survey.chi2_per_bin,
-                shared_error=survey.shared_error,
+            stages.summarise(pooled_chi2_per_bin=survey.chi2_per_bin)
+        elif zeros.size and self._job.model == "cloud":
+            stages.warn(
+                "The pixels that were sampled hold too few photons to fit the model's shape, so "
+                f"the errors include {survey.shared_error:.0%}; fit the lit region alone, or take "
+                "more frames."
             )
         if survey.is_misfit and survey.shared_error > _NOTABLE_ERROR and self._job.model == "cloud":
             stages.warn(
