@@ -104,6 +104,7 @@ def measure_speed(report: Report, aare: Any, counts: NDArray[Any], facts: PixelF
     again = np.arange(pixels) % len(counts)
     facts = PixelFacts._make(np.broadcast_to(fact, len(counts))[again] for fact in facts)
     counts = counts[again]
+    ours(counts, facts)  # Loads the kernels and SciPy.
     seconds = cpu_seconds(lambda: ours(counts, facts), repeats)
     report.add_row("default fit", contender="gpukernels", us_per_pixel=seconds / pixels * 1e6)
     if aare is None:

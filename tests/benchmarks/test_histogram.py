@@ -4,6 +4,7 @@ import sys
 import histogram_aare
 import histogram_calibration_gpu
 import histogram_cpu
+import histogram_gain
 import histogram_gpu
 import histogram_memory
 import numpy as np
@@ -93,6 +94,15 @@ def test_calibration_check_passes_and_gives_no_rates(tmp_path):
     histogram_calibration_gpu.main(["--check", "--json", str(tmp_path / "report.json")])
     tables = json.loads((tmp_path / "report.json").read_text())["tables"]
     assert [(title, len(rows)) for title, rows in tables.items()] == [("results agree", 4)]
+
+
+def test_the_gain_benchmark_reports_each_cloud(tmp_path):
+    sizes = ["--pixels", "96", "--frames", "5000", "--timed-pixels", "100", "--repeats", "1"]
+    histogram_gain.main([*sizes, "--json", str(tmp_path / "report.json")])
+    rows = json.loads((tmp_path / "report.json").read_text())["tables"]["accuracy"]
+    ours = {row["cloud"]: row["rms_percent"] for row in rows if row["contender"] == "gpukernels"}
+    assert tuple(ours) == histogram_gain.CLOUDS
+    assert max(ours.values()) < 2
 
 
 def test_aare_gives_the_same_answers(tmp_path):
