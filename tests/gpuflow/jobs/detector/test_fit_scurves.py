@@ -1,5 +1,7 @@
 """``fit-scurves``, from each kind of scan to its picture and export."""
 
+import warnings
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -126,11 +128,15 @@ def test_bad_pixels_are_named(fit):
     assert np.argwhere(bad).tolist() == [[at, at] for at in (1, 3, 5, 7)]
 
 
-def test_a_window_that_misses_the_edge_is_reported(fit):
-    with pytest.warns(gpuflow.GpuflowWarning, match="No pixel was fitted"):
+def test_a_window_that_misses_the_edge_is_reported(fit, tmp_path):
+    with pytest.warns(gpuflow.GpuflowWarning, match="The fit failed in 108 of 108"):
         result = fit(FRAMES, values=VALUES, window=(76, 90))
     assert (result.status == ScurveStatus.TOO_FEW_COUNTS).all()
     assert gpuflow.plot(result).axes
+    np.save(scan := tmp_path / "scan.npy", FRAMES)
+    options = ["--values", "0", "1.5", "--window", "76", "90", "--workers", "0"]
+    with warnings.catch_warnings(action="ignore"):
+        assert main(["fit-scurves", str(scan), str(tmp_path / "out"), *options]) == 1
 
 
 @pytest.mark.parametrize(

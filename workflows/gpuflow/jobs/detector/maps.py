@@ -187,10 +187,7 @@ class MapReader:
         spans = result.attrs.get("parameters", {}).get("roi", ())
         is_cut = [len(each) for each in at] != [stop - start for start, stop in spans]
         is_ours = all(map(np.array_equal, at, (self._rows, self._cols)))
-        # A caller that knows no readout gives a cropped frame's shape as the detector's.
-        frame = tuple(result.attrs.get("input", {}).get("shape", ())[1:])
-        is_alike = frame == ours and ours == self._frame_shape and is_ours
-        if theirs != ours and not (is_ours and is_cut) and not is_alike:
+        if theirs != ours and not (is_ours and is_cut):
             raise InputError(
                 f"{subject} is from a detector of shape {theirs}, but the frames are from one of "
                 f"{ours}; give the {option} of this detector."

@@ -71,7 +71,8 @@ def open_scan(source: Any, values: Sequence[float] | None, repeats: int) -> Scan
         stored = said.per_frame.get("scan_value") if values is None else None
         full = np.iinfo(frames.dtype).max if frames.dtype.kind in "iu" else math.inf
         saturation = said.saturation or full
-        rows, cols = map(np.arange, frames.shape[1:])
+        origin = said.facts.get("origin", (0, 0))
+        rows, cols = (at + np.arange(n) for at, n in zip(origin, frames.shape[1:], strict=True))
     else:
         if set(means["total"].dims) != {"key", *PIXELS}:
             raise InputError(

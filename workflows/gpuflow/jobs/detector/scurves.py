@@ -169,14 +169,10 @@ class FitScurvesWorkflow(Workflow):
         failures = status[~is_fitted & is_valid] if is_valid.any() else status.ravel()
         if 2 * len(failures) > np.count_nonzero(is_valid):
             commonest = ScurveStatus(int(np.bincount(failures).argmax())).name.lower()
-            message = (
+            stages.warn(
                 f"The fit failed in {len(failures):,} of {status.size:,} pixels, mostly with "
                 f"'{commonest}'; plot the result, and check that the scan spans the edge."
             )
-            if is_fitted.any():
-                stages.warn(message)
-            else:
-                stages.warn(f"No pixel was fitted. {message}")
 
 
 class ScurveJob(MapJob):

@@ -4,6 +4,7 @@ import argparse
 
 import gpuflow
 from gpuflow.jobs._arguments import Commands, add_frames, add_job, frames_of, run_job
+from gpuflow.jobs.detector.commands.peaks import status_of_fit
 
 
 def add_commands(commands: Commands) -> None:
@@ -11,12 +12,13 @@ def add_commands(commands: Commands) -> None:
     add_job(commands, "fit-scurves", _fit_scurves, _add_fit_scurves)
 
 
-def _fit_scurves(arguments: argparse.Namespace) -> None:
+def _fit_scurves(arguments: argparse.Namespace) -> int:
     """Fit an S-curve in each pixel of a threshold scan, for threshold and noise."""
     from gpuflow.jobs.detector.scans import means_by_step
 
     means = means_by_step(arguments.source)
     run_job(gpuflow.fit_scurves, frames_of(arguments) if means is None else means, arguments)
+    return status_of_fit(arguments)
 
 
 def _add_fit_scurves(parser: argparse.ArgumentParser) -> None:
