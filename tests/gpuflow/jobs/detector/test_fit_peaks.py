@@ -240,7 +240,7 @@ def test_runs_that_are_added_in_kev_keep_their_gain_and_noise():
     options = {"n_bins": 200, "xmin": -4, "xmax": 16, "pedestal": dark, "gain": 20, "quiet": True}
     counts = pixel_histogram(detector.frames(5000), "kev", **options)
     one, three = (
-        gpuflow.fit_peaks(each, name, lines="Cu", quiet=True).median().compute()
+        gpuflow.fit_peaks(each, name, lines="Cu", quiet=True).compute().median()
         for name, each in {"one": counts, "three": counts + counts + counts}.items()
     )
     for name in ("gain", "noise_electrons"):

@@ -86,14 +86,11 @@ class Calibration:
             "applied_pedestal": (self.pedestal, "pedestal at the first frame", "ADU"),
             "applied_gain": (self.gain, "gain that samples were divided by", gain_units),
         }
-        maps = [
+        return [
             Output.of(name, PIXELS, self._first_stage(name, planes), long_name=text, units=units)
             for name, (planes, text, units) in carried.items()
             if planes is not None
         ]
-        # Adding results in xarray adds the maps too, and this tells by how much to divide them.
-        runs = (np.ones(each.shape, np.uint32) for each in maps[:1])
-        return [*maps, *(Output.of("n_runs", PIXELS, n, long_name="runs added up") for n in runs)]
 
     def corrections(self, pixels: tuple[slice, slice], invalid_value: float | None) -> Corrections:
         """For the kernels, on some of the pixels."""

@@ -35,6 +35,7 @@ from gpuflow.runtime import (
     Plan,
     ResultStore,
     Setting,
+    Stages,
     run,
 )
 from gpukernels.device import Backend
@@ -210,6 +211,13 @@ class HistogramJob(SelectionJob):
 
     def other_sources(self) -> Mapping[str, Source]:
         return self.calibration.sources
+
+    def conduct(self, stages: Stages) -> None:
+        stages.compute(self)
+        if self.calibration.outputs():
+            # Adding results in xarray adds their maps too, and this tells what to divide them by.
+            runs = np.ones(self.source.shape[1:], np.uint32)
+            stages.store(Output.of("n_runs", PIXELS, runs, long_name="runs that were added up"))
 
     def outputs(self) -> list[Output]:
         frame, n_bins, calibration = self.source.shape[1:], self.axis.n_bins, self.calibration

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -159,7 +159,7 @@ def fit_peaks(
             n_runs = _count_runs(sample, axis, survey, maps, histogram)
             maps, sources = read_maps(histogram, pedestal, noise, n_runs)
         if model not in (None, "cloud") and energies.line:
-            doubts += _compare_models(sample, axis, survey, maps, is_whole, cast(Model, model))
+            doubts += _compare_models(sample, axis, survey, maps, is_whole, model)
         if not model and window is not None:
             model = _model_for(sample, axis, window, survey, maps, bool(energies.line))
             if model != "cloud":
