@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukernels.device import Workspace
 from gpukernels.device.arrays import Array, DeviceArray, HostArray, Stream, to_host
-from gpukernels.device.launcher import LATER
+from gpukernels.device.launcher import LATER, BoundLaunch
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.signature import cuda_type
 from gpukernels.device.uploader import BatchUploader
@@ -39,13 +39,9 @@ class CudaSummer:
         self._terms = workspace.upload(terms, "the sums")
         self._level = workspace.upload(level, "the scale of the sums")
         self._keys = KeyQueue()
-        n_pixels = level.shape[1]
-        self._sum_darks = MODULE.kernel("sum_darks", cuda_type(dtype), str(terms.shape[1])).bind(
-            *(LATER, LATER, LATER, n_pixels, invalid, *bits, LATER, LATER),
-            threads=n_pixels,
-            block=128,
-            stream=workspace.stream,
-        )
+        self._kernel = MODULE.kernel("sum_darks", cuda_type(dtype), str(terms.shape[1]))
+        self._reading = (invalid, *bits)
+        self._bound: dict[tuple[int, int], BoundLaunch] = {}
         self._uploader = BatchUploader(workspace, batch_shape, dtype, threads)
 
     def add(self, frames: Array, keys: Keys) -> None:
@@ -62,5 +58,15 @@ class CudaSummer:
     def _sum(self, frames: DeviceArray, stream: Stream) -> None:
         for key, run in even_runs(self._keys.take(len(frames))):
             span = frames[run.start : run.stop]
-            sums = {"terms": self._terms[key], "levels": self._level[key]}
-            self._sum_darks(stream, frames=span, n_frames=len(span), step=run.step, **sums)
+            if (key, run.step) not in self._bound:
+                self._bound[key, run.step] = self._bind(key, run.step)
+            self._bound[key, run.step](stream, frames=span, n_frames=len(span))
+
+    def _bind(self, key: int, step: int) -> BoundLaunch:
+        n_pixels = self._level.shape[1]
+        return self._kernel.bind(
+            *(LATER, LATER, step, n_pixels, *self._reading, self._terms[key], self._level[key]),
+            threads=n_pixels,
+            block=128,
+            stream=self.workspace.stream,
+        )
