@@ -5,16 +5,14 @@ from typing import Any
 import numpy as np
 
 from gpukernels.device.arrays import HostArray
-from gpukernels.device.threads import for_each_span
+from gpukernels.histogram.cpu_batches import batch_pixels, fit_in_batches
 from gpukernels.histogram.model import N_OUTPUTS
 from gpukernels.histogram.numba_kernels import fitting
-
-_BATCH_BYTES = 256 << 10
 
 
 def scratch_bytes(n_pixels: int, n_bins: int) -> int:
     """What one thread holds: a batch with its results, the one before, and the kernel's rows."""
-    batch = min(n_pixels, _batch_pixels(n_bins)) * (n_bins + N_OUTPUTS)
+    batch = min(n_pixels, batch_pixels(n_bins)) * (n_bins + N_OUTPUTS)
     return 8 * (2 * batch + (fitting.SCRATCH_ROWS + 1) * (n_bins + 1))
 
 
@@ -23,20 +21,8 @@ def fit_spectra(
 ) -> tuple[HostArray, HostArray]:
     """The (outputs, pixels) results and the status of each pixel, fitted within `bins`."""
     rows = counts[..., bins].reshape(-1, bins.stop - bins.start)
-    results, status = np.empty((N_OUTPUTS, len(rows))), np.empty(len(rows), np.uint8)
-    step = _batch_pixels(rows.shape[1])
 
-    def fit_span(start: int, stop: int) -> None:
-        for first in range(start, stop, step):
-            part = slice(first, min(first + step, stop))
-            block = rows[part].astype(np.float64, order="C")
-            fitted = np.empty((len(block), N_OUTPUTS))
-            fitting.fit_pixels(block, *settings, fitted, status[part])
-            results[:, part] = fitted.T
+    def fit(part: slice, fitted: HostArray, status: HostArray) -> None:
+        fitting.fit_pixels(rows[part].astype(np.float64, order="C"), *settings, fitted, status)
 
-    for_each_span(fit_span, len(rows), step, threads)
-    return results, status
-
-
-def _batch_pixels(n_bins: int) -> int:
-    return max(1, _BATCH_BYTES // (8 * n_bins))
+    return fit_in_batches(fit, len(rows), rows.shape[1], N_OUTPUTS, threads)

@@ -7,16 +7,14 @@ import numpy as np
 
 from gpukernels._simd import WIDTH
 from gpukernels.device.arrays import HostArray
-from gpukernels.device.threads import for_each_span
+from gpukernels.histogram.cpu_batches import batch_pixels, fit_in_batches
 from gpukernels.histogram.numba_kernels import scurve_fitting
 from gpukernels.histogram.scurve_shape import N_OUTPUTS
-
-_BATCH_BYTES = 256 << 10
 
 
 def scratch_bytes(n_pixels: int, n_steps: int) -> int:
     """What one thread holds: a batch with its results, the one before, and the kernel's rows."""
-    batch = min(n_pixels, _batch_pixels(n_steps)) * (2 * n_steps + N_OUTPUTS)
+    batch = min(n_pixels, batch_pixels(n_steps)) * (2 * n_steps + N_OUTPUTS)
     return 8 * (2 * batch + scurve_fitting.SCRATCH_ROWS * (n_steps + WIDTH))
 
 
@@ -26,21 +24,10 @@ def fit_scans(
     """The (outputs, pixels) results and each pixel's status. `n_frames` may have one column."""
     n_steps, n_pixels = len(counts), prod(counts.shape[1:])
     scans = counts.reshape(n_steps, n_pixels)
-    results, status = np.empty((N_OUTPUTS, n_pixels)), np.empty(n_pixels, np.uint8)
-    step = _batch_pixels(n_steps)
 
-    def fit_span(start: int, stop: int) -> None:
-        for first in range(start, stop, step):
-            part = slice(first, min(first + step, stop))
-            frames = n_frames[:, part] if n_frames.shape[1] > 1 else n_frames
-            blocks = [each.T.astype(np.float64, order="C") for each in (scans[:, part], frames)]
-            fitted = np.empty((len(blocks[0]), N_OUTPUTS))
-            scurve_fitting.fit_pixels(*blocks, *settings, fitted, status[part])
-            results[:, part] = fitted.T
+    def fit(part: slice, fitted: HostArray, status: HostArray) -> None:
+        frames = n_frames[:, part] if n_frames.shape[1] > 1 else n_frames
+        blocks = [each.T.astype(np.float64, order="C") for each in (scans[:, part], frames)]
+        scurve_fitting.fit_pixels(*blocks, *settings, fitted, status)
 
-    for_each_span(fit_span, n_pixels, step, threads)
-    return results, status
-
-
-def _batch_pixels(n_steps: int) -> int:
-    return max(1, _BATCH_BYTES // (8 * n_steps))
+    return fit_in_batches(fit, n_pixels, n_steps, N_OUTPUTS, threads)

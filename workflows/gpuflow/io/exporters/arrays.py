@@ -15,6 +15,9 @@ from gpuflow.io.source import Region
 if TYPE_CHECKING:
     import xarray as xr
 
+#: The first of these that a result has is what a file of one array holds, and NXdata's signal.
+MAIN_ARRAYS = ("frames", "counts", "gain", "mu", "pedestal", "threshold")
+
 
 def blocks(array: "xr.DataArray") -> Iterator[tuple[Region, NDArray[Any]]]:
     """Each chunk of an array, with where it lies."""

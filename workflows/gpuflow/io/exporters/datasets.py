@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpuflow.errors import InputError
-from gpuflow.io.exporters.arrays import write_npy
+from gpuflow.io.exporters.arrays import MAIN_ARRAYS, write_npy
 from gpuflow.io.exporters.hdf5 import write_hdf5
 from gpuflow.io.exporters.target import Target
 from gpuflow.io.exporters.tiff import write_tiff
@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _FORMATS = {"h5": "hdf5", "hdf5": "hdf5", "tif": "tiff", "tiff": "tiff", "npy": "npy"}
-# What goes in a file that holds one array: the first of these that the result has, or its only one.
-_MAIN_ARRAYS = ("frames", "counts", "gain", "mu", "pedestal", "threshold")
 
 
 def export_arrays(
@@ -43,7 +41,7 @@ def export_arrays(
         return
     write = write_tiff if kind == "tiff" else write_npy
     if target.suffix:
-        main = [name for name in _MAIN_ARRAYS if name in result][:1]
+        main = [name for name in MAIN_ARRAYS if name in result][:1]
         names = names or main or [str(name) for name in result.data_vars]
         if len(names) != 1:
             raise InputError(f"{target.path} holds one array; name one, or export to a folder.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuflow.errors import import_extra
-from gpuflow.io.exporters.arrays import blocks
+from gpuflow.io.exporters.arrays import MAIN_ARRAYS, blocks
 from gpuflow.io.readers.labels import MASK
 from gpuflow.io.result import as_json
 
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _CHUNK_BYTES = 1 << 20
-# The signal is the first of these that is exported, or else the first image.
-_SIGNALS = ("frames", "counts", "gain", "mu", "pedestal", "threshold")
 # These lists of a description are read back as lists, so they do not become JSON text.
 _TEXT_LISTS = ("channel_names", "scan_axes")
 
@@ -72,7 +70,7 @@ def _write_array(h5py: Any, file: Any, name: str, array: "xr.DataArray") -> None
 
 def _write_entry(file: Any, result: "xr.Dataset", names: list[str]) -> None:
     images = [name for name in names if result[name].ndim > 1]
-    signal = next(name for name in (*_SIGNALS, *images, *names) if name in names)
+    signal = next(name for name in (*MAIN_ARRAYS, *images, *names) if name in names)
     array = result[signal]
     entry_name = "entry"
     while entry_name in file:

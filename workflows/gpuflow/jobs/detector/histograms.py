@@ -9,7 +9,7 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.description import Description, PixelSize
 from gpuflow.io.readers import open_frames
 from gpuflow.io.readers.zarr_store import open_zarr
-from gpuflow.io.result import ResultStore, naming_damage, open_result
+from gpuflow.io.result import naming_damage
 from gpuflow.io.source import Source
 from gpuflow.jobs.detector.maps import (
     PIXELS,
@@ -17,10 +17,9 @@ from gpuflow.jobs.detector.maps import (
     MapReader,
     require_room_for_maps,
     standard_error,
+    unchanged_at,
 )
-from gpuflow.jobs.detector.spectra import (
-    Maps,
-)
+from gpuflow.jobs.detector.spectra import Maps
 from gpukernels.histogram import Axis
 
 if TYPE_CHECKING:
@@ -47,11 +46,8 @@ def axis_of(histogram: "xr.Dataset") -> Axis:
 
 def counts_of(histogram: "xr.Dataset") -> Source:
     """The stored counts, unless the user has cut or changed them since they were opened."""
-    counts, location = histogram["counts"].data, histogram.encoding.get("source")
-    if location and hasattr(counts, "dask") and ResultStore(location).attributes():
-        stored = open_result(location)
-        if "counts" in stored and counts.name == stored["counts"].data.name:
-            return _with_pixel_size(open_zarr(location, "counts", as_stored=True), histogram)
+    if location := unchanged_at(histogram, "counts"):
+        return _with_pixel_size(open_zarr(location, "counts", as_stored=True), histogram)
     by_row = histogram["counts"].rename(row="frame", col="row", bin="col")
     return _with_pixel_size(open_frames(by_row.drop_attrs().drop_vars(by_row.coords)), histogram)
 

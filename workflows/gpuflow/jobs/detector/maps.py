@@ -46,6 +46,16 @@ def require_room_for_maps(rows: int, cols: int) -> None:
         )
 
 
+def unchanged_at(result: "xr.Dataset", name: str) -> str | None:
+    """Where a result is stored, unless the user has cut or changed this array since opening it."""
+    array, location = result[name].data, result.encoding.get("source")
+    if location and hasattr(array, "dask") and ResultStore(location).attributes():
+        stored = open_result(location)
+        if name in stored and array.name == stored[name].data.name:
+            return str(location)
+    return None
+
+
 def standard_error(noise: Planes, n_samples: Planes) -> Planes:
     """That of a pedestal, from its dark run."""
     error: Planes = noise / np.sqrt(n_samples.clip(1))

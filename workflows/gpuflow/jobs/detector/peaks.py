@@ -16,6 +16,7 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.result import ResultStore, as_dataset
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
+from gpuflow.jobs.detector.faults import fault_counts, faults_output
 from gpuflow.jobs.detector.fitting import AnyModel, FitJob
 from gpuflow.jobs.detector.histograms import axis_of, counts_of, read_maps
 from gpuflow.jobs.detector.maps import (
@@ -228,12 +229,8 @@ class FitPeaksWorkflow(Workflow):
         if calibrated:
             failed |= np.isnan(np.asarray(calibrated[0].values))
         bad = find_bad_pixels(hits, n_samples, noise, failed, self._limits)
-        flags = {
-            "flag_masks": [int(flag) for flag in BadPixel],
-            "flag_meanings": " ".join(str(flag.name).lower() for flag in BadPixel),
-        }
         stages.store(
-            Output.of("bad_pixels", PIXELS, bad, long_name="what is wrong with it", **flags),
+            faults_output(bad),
             *calibrated,
             *self._pixels,
         )
@@ -242,8 +239,7 @@ class FitPeaksWorkflow(Workflow):
         maps = {"mu": result.read("mu")} | {o.name: np.asarray(o.values) for o in calibrated}
         stages.summarise(
             fitted_pixels=int(np.count_nonzero(status == 0)),
-            good_pixels=int(good.sum()),
-            **{f"{flag.name}_pixels".lower(): int((bad & flag != 0).sum()) for flag in BadPixel},
+            **fault_counts(bad),
             **{f"median_{name}": float(np.median(maps[name][good])) for name in maps if good.any()},
         )
         if self._job.survey:
@@ -373,7 +369,11 @@ def _count_runs(
 
     The zero peak is at least as wide as one run's dark noise.
     """
-    if "dark_noise" not in histogram.data_vars or not survey.search.has_zero:
+    if (
+        "dark_noise" not in histogram.data_vars
+        or "applied_gain" in maps
+        or not survey.search.has_zero
+    ):
         return 1
     fit = fit_spectra(
         sample.counts, axis, survey, facts=pixel_facts(maps, False, sample.pixels), device="cpu"
@@ -382,7 +382,7 @@ def _count_runs(
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = noise / fit.zero_sigma
     ratios = ratios[np.isfinite(ratios)]
-    if "applied_gain" in maps or not len(ratios):
+    if not len(ratios):
         return 1
     return max(1, math.ceil(np.median(ratios) - _NOISE_TOLERANCE))
 

@@ -16,7 +16,7 @@ from gpuflow.io.readers.zarr_store import open_zarr
 from gpuflow.io.result import ResultStore, open_result
 from gpuflow.io.source import COPIES_IN_CODECS, Region, Source, Stamp
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.detector.maps import PIXELS, require_room_for_maps
+from gpuflow.jobs.detector.maps import PIXELS, require_room_for_maps, unchanged_at
 from gpuflow.runtime import Context, Load, MapJob, Memory, Output, Setting
 from gpuflow.runtime.api.job import Share
 from gpukernels._arithmetic import ceil_div
@@ -132,11 +132,9 @@ def _given_values(
 
 def _stack(means: "xr.Dataset", name: str) -> Source:
     """The stored array, unless the user has cut or changed it since it was opened."""
-    array, location = means[name], means.encoding.get("source")
-    is_stored = location and hasattr(array.data, "dask") and ResultStore(location).attributes()
-    if location and is_stored and array.data.name == open_result(location)[name].data.name:
+    if location := unchanged_at(means, name):
         return open_zarr(location, name)
-    by_frame = array.transpose("key", *PIXELS).rename(key="frame")
+    by_frame = means[name].transpose("key", *PIXELS).rename(key="frame")
     return open_frames(by_frame.drop_vars(by_frame.coords))
 
 

@@ -13,6 +13,7 @@ from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source, Stamp
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs._reading import JobOptions, opened
+from gpuflow.jobs.detector.faults import fault_counts, faults_output
 from gpuflow.jobs.detector.maps import PIXELS
 from gpuflow.jobs.detector.scans import PoolJob, Scan, open_scan
 from gpuflow.runtime import (
@@ -31,7 +32,7 @@ from gpukernels import histogram
 from gpukernels._arithmetic import ceil_div
 from gpukernels._checks import require_choice, whole_number
 from gpukernels.histogram import ScurveStatus
-from gpukernels.histogram.bad_pixels import BadPixel, Limits, find_bad_pixels
+from gpukernels.histogram.bad_pixels import Limits, find_bad_pixels
 from gpukernels.histogram.scurve_shape import FREE_PARAMETERS, MIN_STEPS
 from gpukernels.histogram.scurves import ScurveModel, fitting_memory, gpu_batch_size
 
@@ -145,21 +146,14 @@ class FitScurvesWorkflow(Workflow):
         # The fit has judged their significance already.
         many = 1e6 * is_valid
         bad = find_bad_pixels(counts / typical * many, many, noise, ~is_fitted, self._limits)
-        flags = {
-            "flag_masks": [int(flag) for flag in BadPixel],
-            "flag_meanings": " ".join(str(flag.name).lower() for flag in BadPixel),
-        }
         stages.store(
-            Output.of("bad_pixels", PIXELS, bad, long_name="what is wrong with it", **flags),
+            faults_output(bad),
             Output.coordinate("scan_value", self._pool.values),
             Output.coordinate("row", self._scan.rows, units="pixel"),
             Output.coordinate("col", self._scan.cols, units="pixel"),
         )
         good = bad == 0
-        stages.summarise(
-            good_pixels=int(good.sum()),
-            **{f"{flag.name}_pixels".lower(): int((bad & flag != 0).sum()) for flag in BadPixel},
-        )
+        stages.summarise(**fault_counts(bad))
         if good.any():
             stages.summarise(
                 median_threshold=float(np.median(threshold[good])),

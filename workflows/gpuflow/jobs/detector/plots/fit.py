@@ -112,12 +112,17 @@ def _title(result: xr.Dataset, bad: NDArray[Any]) -> str:
 
 def _telling_pixels(maps: xr.Dataset) -> dict[Pixel, str]:
     mu = maps["distance" if "distance" in maps else "mu"].where(maps["bad_pixels"] == 0).to_numpy()
-    ranked = np.argsort(mu, axis=None, kind="stable")[: np.count_nonzero(~np.isnan(mu))]
-    if not len(ranked):
-        return {divmod(int(maps["hits"].to_numpy().argmax()), mu.shape[1]): "most hits"}
+    most_hits = divmod(int(maps["hits"].to_numpy().argmax()), mu.shape[1])
+    return ranked_pixels(mu) or {most_hits: "most hits"}
+
+
+def ranked_pixels(values: NDArray[Any]) -> dict[Pixel, str]:
+    """Those with the median, the lowest and the highest value. Empty if all are NaN."""
+    ranked = np.argsort(values, axis=None, kind="stable")[: np.count_nonzero(~np.isnan(values))]
+    ranks = {"typical": (len(ranked) - 1) // 2, "lowest": 0, "highest": -1} if len(ranked) else {}
     chosen: dict[Pixel, str] = {}
-    for role, rank in (("typical", (len(ranked) - 1) // 2), ("lowest", 0), ("highest", -1)):
-        chosen.setdefault(divmod(int(ranked[rank]), mu.shape[1]), role)
+    for role, rank in ranks.items():
+        chosen.setdefault(divmod(int(ranked[rank]), values.shape[1]), role)
     return chosen
 
 

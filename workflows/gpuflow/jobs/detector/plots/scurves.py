@@ -10,7 +10,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from gpuflow.errors import InputError
 from gpuflow.jobs.detector.plots._region import Region
-from gpuflow.jobs.detector.plots.fit import _draw_faults, _with_error
+from gpuflow.jobs.detector.plots.fit import _draw_faults, _with_error, ranked_pixels
 from gpuflow.plotting.maps import (
     Pixel,
     add_colour_bar,
@@ -81,13 +81,7 @@ def plot_scurves(result: xr.Dataset, pixels: Sequence[tuple[int, int]] | None = 
 def _telling_pixels(maps: xr.Dataset) -> dict[Pixel, str]:
     threshold = maps["threshold"].where(maps["bad_pixels"] == 0).to_numpy()
     n_rows, n_cols = threshold.shape
-    ranked = np.argsort(threshold, axis=None, kind="stable")[: np.isfinite(threshold).sum()]
-    if not len(ranked):
-        return {(n_rows // 2, n_cols // 2): "central"}
-    chosen: dict[Pixel, str] = {}
-    for role, rank in (("typical", (len(ranked) - 1) // 2), ("lowest", 0), ("highest", -1)):
-        chosen.setdefault(divmod(int(ranked[rank]), n_cols), role)
-    return chosen
+    return ranked_pixels(threshold) or {(n_rows // 2, n_cols // 2): "central"}
 
 
 def _draw_curve(axes: Axes, fit: xr.Dataset, colour: str) -> None:
