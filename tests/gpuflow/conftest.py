@@ -62,7 +62,8 @@ class TaskWatcher(SchedulerPlugin):
         scheduler.add_plugin(self)
 
     def transition(self, key, start, finish, *arguments, **details):
-        if (start, finish) == ("processing", "memory"):
+        # The call that wakes an adaptive cluster is none of a job's work, and may land anywhere.
+        if (start, finish) == ("processing", "memory") and not str(key).startswith("gpuflow-wake"):
             self.inputs[key] = [task.key for task in self.scheduler.tasks[key].dependencies]
             self.workers[key] = details["worker"]
 
