@@ -6,6 +6,7 @@ from scipy import ndimage
 
 from gpukernels.device.arrays import is_device_array
 from gpukernels.sift import warp, warp_batch
+from gpukernels.sift.warping import warp_with_lost
 from tests.gpukernels.sift.scenes import motion
 
 SHAPE = (21, 35)
@@ -100,6 +101,10 @@ def test_cupy_in_gives_cupy_out(gpu):
     [
         *(({"fill": fill}, "uint16 can hold") for fill in (-1, 0.5, np.nan, 65536, "0", 10**30)),
         ({"margin": -1}, "margin"),
+        ({"interpolation": "lanczos"}, "nearest, linear, cubic"),
+        ({"field": np.zeros((2, 2, 2))}, "node_spacing"),
+        ({"field": np.zeros((2, 2, 3)), "node_spacing": 8}, "node_rows, node_cols, 2"),
+        ({"field": np.full((1, 1, 2), np.nan), "node_spacing": 8}, "finite"),
         ({"matrix": np.eye(2)}, "3 x 3"),
         ({"matrix": np.full((3, 3), np.inf)}, "finite"),
     ],
@@ -113,3 +118,100 @@ def test_bad_arguments_are_refused(options, words):
 def test_an_absurd_margin_is_refused_before_allocating():
     with pytest.raises(MemoryError, match="smaller margin"):
         warp(noise("u2"), TURN, margin=10**7)
+
+
+@pytest.mark.parametrize(("interpolation", "order"), [("nearest", 0), ("linear", 1), ("cubic", 3)])
+def test_a_bend_and_a_matrix_move_all_channels_in_one_resampling(device, interpolation, order):
+    random = np.random.default_rng(2)
+    frames, spacing, margin = random.random((2, *SHAPE, 2)), 7.5, 2
+    field = random.normal(size=(2, 3, 4, 2)).astype("f4")  # The last nodes lie inside the frame.
+    how = {"field": field, "node_spacing": spacing, "margin": margin, "fill": np.nan}
+    found = warp_batch(
+        frames, [TURN, PERSPECTIVE], interpolation=interpolation, device=device, **how
+    )
+    y, x = np.mgrid[-margin : SHAPE[0] + margin, -margin : SHAPE[1] + margin]
+    for frame, matrix, nodes, aligned in zip(
+        frames, [TURN, PERSPECTIVE], field, found, strict=True
+    ):
+        dx, dy = (
+            ndimage.map_coordinates(nodes[..., k], [y / spacing, x / spacing], float, 1, "nearest")
+            for k in range(2)
+        )
+        u, v, w = np.tensordot(matrix, [x + dx, y + dy, np.ones_like(x)], 1)
+        for k in range(2):
+            expected = ndimage.map_coordinates(
+                frame[..., k], [v / w, u / w], order=order, cval=np.nan
+            )
+            np.testing.assert_allclose(aligned[..., k], expected, atol=1e-8)  # The filter is cut.
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (2, 3), (37, 70)], ids=str)
+def test_the_spline_is_scipys_at_any_size(device, shape):
+    image, zoom = np.random.default_rng(0).random(shape), np.diag([0.75, 0.625, 1])
+    expected = ndimage.affine_transform(image, [0.625, 0.75], order=3)
+    found = warp(image, zoom, interpolation="cubic", device=device)
+    np.testing.assert_allclose(found, expected, atol=1e-8)  # The filter is cut.
+
+
+def test_splines_are_made_a_few_frames_at_a_time(gpu, monkeypatch):
+    monkeypatch.setattr("gpukernels.sift.cuda_warping.SPLINE_BATCH_BYTES", 2 * 8 * 5 * 6)
+    random = np.random.default_rng(0)
+    frames, matrices = random.random((3, 5, 6)), [motion((5, 6), k) for k in (5, 10, 15)]
+    how = {"interpolation": "cubic", "field": random.random((3, 2, 2, 2)), "node_spacing": 4}
+    on_gpu, on_cpu = (warp_batch(frames, matrices, device=d, **how) for d in ("gpu", "cpu"))
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-12)
+
+
+def test_the_overshoot_of_a_spline_is_clipped(device):
+    edge = np.tile(np.uint8([0] * 9 + [255] * 9), (3, 1))
+    exact = ndimage.shift(edge.astype(float), (0, -0.4), order=3)
+    assert exact.min() < -10 < 265 < exact.max()
+    found = warp(edge, motion(edge.shape, shift=(0.4, 0)), interpolation="cubic", device=device)
+    np.testing.assert_array_equal(found, exact.round().clip(0, 255))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_gap_spreads_no_further_with_a_spline_and_does_not_ring(device, bad):
+    y, x = np.indices(SHAPE)
+    whole = 1000 + 10 * np.sin(x / 5) * np.cos(y / 4)
+    image = whole.copy()
+    image[5, 7] = image[10:15, 18:25] = bad
+    cubic, linear = (warp(image, TURN, interpolation=i, device=device) for i in ("cubic", "linear"))
+    known = np.isfinite(linear)
+    np.testing.assert_array_equal(np.isfinite(cubic), known)
+    expected = warp(whole, TURN, interpolation="cubic", device=device)
+    assert abs(cubic - expected)[known].max() < 0.5  # Neighbours differ by up to 2.5.
+
+
+def test_a_hot_pixel_has_a_limited_reach(device):
+    image = np.ones((3, 64))
+    image[1, 5] = 1e30
+    found = warp(image, motion(image.shape, shift=(0.5, 0)), interpolation="cubic", device=device)
+    np.testing.assert_allclose(found[:, 23:-1], 1, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["u8", "i8", ">i2", "?"])
+def test_nearest_copies_samples_exactly(device, dtype):
+    image = noise(dtype)
+    found = warp(image, motion(SHAPE, shift=(2.5, -1.4)), interpolation="nearest", device=device)
+    np.testing.assert_array_equal(found[2:, :-3], image[1:-1, 3:])
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("degrees", [0, 180])
+def test_a_hair_outside_is_inside(device, interpolation, degrees):
+    image = np.random.default_rng(0).integers(10, 100, SHAPE, "u1")
+    how = {"interpolation": interpolation, "device": device}
+    found = warp(image, motion(SHAPE, degrees, (1e-3, -1e-3)), **how)
+    np.testing.assert_array_equal(found, np.rot90(image, degrees // 90))
+    assert (warp(image, motion(SHAPE, degrees, (0.01, 0)), **how) == 0).sum() == SHAPE[0]
+
+
+@pytest.mark.parametrize("interpolation", ["linear", "cubic"])
+def test_lost_samples_leave_no_trace_in_others(interpolation):
+    frames = np.full((1, *SHAPE), 100, "u1")
+    frames[0, 4, 5], frames[0, :, 28:] = 255, 254  # The step overshoots.
+    half = motion(SHAPE, shift=(0.5, 0))[None]
+    found = warp_with_lost(frames, half, 255, interpolation=interpolation, device="cpu")[0]
+    assert np.argwhere(found == 255).tolist() == [[4, 4], [4, 5]]
+    assert set(found[:, :16].flat) == {100, 255}

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,8 +13,7 @@ from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.passing_on import frame_attributes
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike
-from gpuflow.io.readers.interpreting import require_one_channel
-from gpuflow.io.result import as_dataset, naming_damage, values_of
+from gpuflow.io.result import ResultStore, as_dataset, naming_damage, values_of
 from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
 from gpuflow.io.text import is_table
 from gpuflow.jobs._digest import digest
@@ -23,20 +22,28 @@ from gpuflow.jobs.alignment.detection import detection_step, open_stack
 from gpuflow.jobs.alignment.exports import MATRIX_COLUMNS
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, Setting, run
 from gpuflow.runtime.api.frames import frames_worth_a_file
-from gpukernels._checks import whole_number
+from gpukernels._checks import require_choice, whole_number
 from gpukernels.device.arrays import Array
 from gpukernels.device.transfers import to_device
-from gpukernels.sift import checks, warp, warp_batch
-from gpukernels.sift.warping import checked_matrices, fill_value
+from gpukernels.sift import checks, warp_batch
+from gpukernels.sift.resampling import HAIR, Interpolation, may_graze_the_edge
+from gpukernels.sift.warping import (
+    INTERPOLATIONS,
+    checked_matrices,
+    fill_value,
+    frame_shape,
+    spline_bytes,
+    warp_with_lost,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_SECONDS_PER_SAMPLE = 10e-9
+_SECONDS_PER_SAMPLE = {"nearest": 10e-9, "linear": 10e-9, "cubic": 25e-9}
 _MATRIX_BYTES = np.eye(3).nbytes
-# One frame's lost pixels as float32, the same warped, and where that is above zero.
-_MARKING_BYTES_PER_SAMPLE = 4 + 4 + 1
-# With these, xarray would rescale or mask the stack, and so change its dtype.
+_NODE_BYTES = 2 * 4
+# Of one frame: which pixels are lost, that as floats, the same warped, and which it has reached.
+_MARKING_BYTES_PER_SAMPLE = {"nearest": 0, "linear": 1 + 4 + 4 + 1, "cubic": 1 + 2 * 8 + 8 + 3}
 
 
 def warp_stack(
@@ -86,22 +93,48 @@ def warp_stack(
     return run(job, out, **running)
 
 
+class Bend(NamedTuple):
+    """A ``field`` with (rows, columns) of `nodes`, which lie `spacing` pixels apart.
+
+    `values` may be lazy. Without them, the field is in the store that has the matrices.
+    """
+
+    nodes: tuple[int, int]
+    spacing: float
+    values: "xr.DataArray | None" = None
+    digest: str | None = None
+
+
 class WarpJob(FrameMap):
-    """Writes ``aligned`` and ``matrix``. Without `matrices` it can only be planned."""
+    """Writes ``aligned``, with every channel moved alike.
+
+    Parameters
+    ----------
+    matrices
+        An array, which is stored as ``matrix``. Or the store of an earlier stage, from whose
+        ``matrix`` and ``field`` each worker reads its frames' part; neither is copied. With None
+        the job can only be planned.
+    """
 
     name = "warp"
 
     def __init__(
-        self, source: Source, matrices: NDArray[Any] | None, fill: float, margin: int
+        self,
+        source: Source,
+        matrices: NDArray[Any] | ResultStore | None,
+        fill: float,
+        margin: int,
+        interpolation: Interpolation = "linear",
+        bend: Bend | None = None,
     ) -> None:
-        if source.shape[3:] not in ((), (3,), (4,)):
-            require_one_channel(source)
         with as_input_errors():
-            rows, cols, *colours = checks.image_shape(source.shape[1:])
+            rows, cols, *channels = frame_shape(source.shape[1:])
             self.fill = fill_value(fill, checks.real_dtype(source.dtype)).item()
             self.margin = whole_number("margin", margin, 0)
+            require_choice("interpolation", interpolation, INTERPOLATIONS)
+        self.interpolation, self._bend = interpolation, bend
         self._matrices = np.empty((0, 3, 3)) if matrices is None else matrices
-        self._shape = (rows + 2 * self.margin, cols + 2 * self.margin, *colours)
+        self._shape = (rows + 2 * self.margin, cols + 2 * self.margin, *channels)
         self._out_bytes = prod(self._shape) * source.dtype.itemsize
         if self._out_bytes > MAX_CHUNK_BYTES:
             raise InputError(f"A frame of {self._shape} exceeds 2 GiB; use a smaller margin.")
@@ -113,10 +146,21 @@ class WarpJob(FrameMap):
         self.takes_gpu_frames = source.invalid_value is None  # Lost pixels are marked on the host.
 
     def parameters(self) -> dict[str, Any]:
-        return {"transforms": digest(self._matrices), "fill": self.fill, "margin": self.margin}
+        """Transforms in a store are known by the stages that made them."""
+        parameters: dict[str, Any] = {"fill": self.fill, "margin": self.margin}
+        if not isinstance(self._matrices, ResultStore):
+            parameters["transforms"] = digest(self._matrices)
+            if self._bend or may_graze_the_edge(self._matrices):
+                parameters["edge_tolerance"] = HAIR
+        if self.interpolation != "linear":
+            parameters["interpolation"] = self.interpolation
+        if self._bend:
+            parameters |= {"field": self._bend.digest, "node_spacing": self._bend.spacing}
+        return parameters
 
     def cpu_seconds(self) -> float:
-        return _SECONDS_PER_SAMPLE * self.source.shape[0] * prod(self._shape)
+        samples = self.source.shape[0] * prod(self._shape)
+        return _SECONDS_PER_SAMPLE[self.interpolation] * samples
 
     def outputs(self) -> Sequence[Output]:
         """The stack keeps the source's attributes, and its coordinates are the reference's."""
@@ -124,45 +168,91 @@ class WarpJob(FrameMap):
         dims = ("frame", "row", "col", "channel")[: len(shape)]
         chunks = (self.step_frames, *self._shape)
         rows, cols = (np.arange(size) - self.margin for size in self._shape[:2])
+        outputs = [
+            Output("aligned", dims, shape, self.source.dtype, chunks, _attributes(self.source))
+        ]
+        if not isinstance(self._matrices, ResultStore):
+            outputs += matrix_outputs(self._matrices)
+        if self._bend and self._bend.values is not None:
+            outputs += field_outputs(self._bend, shape[0], self.step_frames)
         return [
-            Output("aligned", dims, shape, self.source.dtype, chunks, _attributes(self.source)),
-            *matrix_outputs(self._matrices),
+            *outputs,
             Output.coordinate("row", rows, units="pixel"),
             Output.coordinate("col", cols, units="pixel"),
         ]
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """A batch of output, with its copies while it is encoded."""
-        frames = self.batch_frames(setting)
+        frames, n_frames = self.batch_frames(setting), self.source.shape[0]
         host = {
             **self.reading_memory(parts, setting),
             "warping and encoding": (1 + COPIES_IN_CODECS) * frames * self._out_bytes,
-            "the matrices": _MATRIX_BYTES * self.source.shape[0],
+            "the matrices": _MATRIX_BYTES * n_frames,
         }
-        if self.source.invalid_value is not None:
-            host["marking lost pixels"] = (_MARKING_BYTES_PER_SAMPLE + frames) * prod(self._shape)
+        if isinstance(self._matrices, ResultStore):
+            host["the matrices"] = COPIES_IN_CODECS * min(host["the matrices"], CHUNK_BYTES)
         on_gpu = {"frames": frames * (self._out_bytes + self.frame_bytes(parts))}
+        if self._bend:
+            each = _NODE_BYTES * prod(self._bend.nodes)
+            on_gpu["the field"] = frames * each
+            host["the field"] = COPIES_IN_CODECS * (
+                frames * each + min(n_frames * each, CHUNK_BYTES)
+            )
+        if self.interpolation == "cubic":
+            where = on_gpu if setting.backend == "gpu" else host
+            where["splines"] = spline_bytes(self.source.shape[1:], setting.backend)
+        if self.source.invalid_value is not None:
+            marking = _MARKING_BYTES_PER_SAMPLE[self.interpolation] * prod(self._shape)
+            host["marking lost pixels"] = marking
+            on_gpu["marking lost pixels"] = marking
         return Memory(host, on_gpu if setting.backend == "gpu" else {})
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
-        """A pixel that takes anything from a lost one is lost too."""
-        how: dict[str, Any] = {"margin": self.margin, "device": context.backend}
-        lost = self.source.invalid_value
+        how: dict[str, Any] = {
+            "interpolation": self.interpolation,
+            "node_spacing": self._bend.spacing if self._bend else None,
+            "fill": self.fill,
+            "margin": self.margin,
+            "device": context.backend,
+            "threads": context.threads,
+        }
 
         def resample(steps: range, frames: Array) -> None:
             place = self.region(parts, steps)[0]
-            matrices = self._matrices[place]
-            if context.backend == "gpu" and lost is None:
-                frames = to_device(frames)  # so that the output stays there until it is written
-            aligned = warp_batch(frames, matrices, fill=self.fill, threads=context.threads, **how)
-            if lost is not None:
-                for is_lost, matrix, target in zip(frames == lost, matrices, aligned, strict=True):
-                    if is_lost.any():
-                        reached = warp(is_lost.astype(np.float32), matrix, threads=1, **how)
-                        target[reached > 0] = lost
+            matrices, field = self._transforms(place)
+            if (lost := self.source.invalid_value) is not None:
+                aligned = warp_with_lost(frames, matrices, lost, field=field, **how)
+            else:
+                if context.backend == "gpu":
+                    frames = to_device(frames)  # so that the output stays there until it is written
+                aligned = warp_batch(frames, matrices, field=field, **how)
             context.result.write("aligned", (place,), aligned, copy=False)
+            if self._bend and self._bend.values is not None:
+                context.result.write("field", (place,), field, copy=False)
 
         return resample
+
+    def _transforms(self, frames: slice) -> tuple[NDArray[Any], Any]:
+        """The matrices of some frames, and their field or None."""
+        if isinstance(self._matrices, ResultStore):
+            field = self._matrices.read("field", (frames,)) if self._bend else None
+            return self._matrices.read("matrix", (frames,)), field
+        if self._bend and self._bend.values is not None:
+            return self._matrices[frames], values_of(self._bend.values[frames]).astype(np.float32)
+        return self._matrices[frames], None
+
+
+def field_outputs(bend: Bend, n_frames: int, chunk_frames: int) -> list[Output]:
+    """``field``, which a job is yet to fill, and the coordinates of its nodes."""
+    nodes = dict(zip(("node_row", "node_col"), bend.nodes, strict=True))
+    attrs = {"long_name": "added to (x, y) of the reference, before the matrix", "units": "pixel"}
+    return [
+        Output.per_frame("field", "f4", n_frames, chunk_frames, nodes | {"xy": 2}, **attrs),
+        *(
+            Output.coordinate(name, np.arange(count) * float(bend.spacing), units="pixel")
+            for name, count in nodes.items()
+        ),
+    ]
 
 
 def matrix_outputs(matrices: NDArray[Any]) -> list[Output]:
