@@ -1,4 +1,4 @@
-"""SIFT, matching and warping on one core, against OpenCV with the same settings.
+"""SIFT and matching on one core, against OpenCV with the same settings.
 
 Compilation is excluded. OpenCV always doubles the image, so that is the like-for-like row.
 """
@@ -76,17 +76,6 @@ def match_sets(report: Report, ours: HostArray, theirs: HostArray) -> None:
     compare(report, f"matching {len(ours):,} with {len(theirs):,}", contenders, agree)
 
 
-def warp_frame(report: Report, image: HostArray, matrix: HostArray) -> None:
-    """Bilinear, in 16 bits. OpenCV has float32 weights and blends the edge with the fill."""
-    frame = image.astype(np.uint16) * 257
-    how = {"dsize": frame.shape[::-1], "flags": cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP}
-    contenders = {
-        OURS: keeping(lambda: warp(frame, matrix, **ONE_CORE), np.asarray),
-        PEER: keeping(lambda: cv2.warpAffine(frame, matrix[:2], **how), np.asarray),
-    }
-    compare(report, "warping", contenders, lambda a, b: np.median(abs(a - 1.0 * b)) < 50)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
     parser = argument_parser(__doc__, rows=680, cols=850, repeats=7)
@@ -109,7 +98,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     with one_core():
         plan = detect(report, image)
         match_sets(report, plan.keypoints(image), plan.keypoints(warp(image, turn, **ONE_CORE)))
-        warp_frame(report, image, turn)
     report.publish(options.json)
 
 

@@ -13,15 +13,16 @@ from gpukernels.sift.numba_kernels import warping
 from gpukernels.sift.resampling import SPLINE_RADIUS, Resampling, spline_taps, value_limits
 
 _PIXELS_WORTH_A_THREAD = 1 << 17
+_EXACT_INTEGERS = 2.0**53
 _NO_FIELD = read_only(np.empty((0, 0, 2), np.float32))
 
 
 def warp_frames(frames: HostArray, how: Resampling, threads: int) -> HostArray:
     """Warp each channel of each frame in turn."""
     out = np.empty(how.shape, how.fill.dtype)
-    for index, matrix in enumerate(how.matrices):
+    for index in range(len(frames)):
         field = _NO_FIELD if how.field is None else read_only(how.field[index])
-        motion = (np.ascontiguousarray(matrix), field, how.node_spacing, how.margin)
+        motion = (how.matrices[index], field, how.node_spacing, how.margin)
         if frames.ndim == 3:
             _warp_plane(frames[index], motion, how, out[index], threads)
             continue
@@ -54,12 +55,19 @@ def _warp_plane(
 
     if how.interpolation == "nearest":
         run(warping.nearest_rows, pixels, fill)
+    elif _is_a_shift(motion) and ceiling < _EXACT_INTEGERS:
+        run(warping.shifted_rows, pixels, fill, ceiling)
     else:
         run(warping.linear_rows, pixels, fill, ceiling)
     if how.interpolation == "cubic":
         run(warping.cubic_rows, _spline_of(pixels, threads), pixels.shape, least, most, ceiling)
     if not is_plain:
         target[...] = out
+
+
+def _is_a_shift(motion: warping.Motion) -> bool:
+    (xx, xy, _), (yx, yy, _), last = motion[0].tolist()
+    return [xx, xy, yx, yy, *last] == [1, 0, 0, 1, 0, 0, 1] and not len(motion[1])
 
 
 def _spline_of(image: HostArray, threads: int) -> HostArray:

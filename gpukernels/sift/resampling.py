@@ -1,5 +1,6 @@
 """What both back ends of `warp` are told, and the constants that ``warping.cu`` repeats."""
 
+from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,6 +55,7 @@ def spline_taps() -> HostArray:
     return taps
 
 
+@cache
 def value_limits(dtype: np.dtype[Any]) -> tuple[float, float]:
     """The least and the largest finite float64 that `dtype` holds."""
     if dtype.kind == "b":

@@ -165,7 +165,7 @@ def spline_bytes(sides: tuple[int, ...], backend: Backend) -> int:
 
 def frame_shape(shape: Any) -> tuple[int, ...]:
     """`shape` as a tuple, if it is that of an image with any number of channels."""
-    if np.ndim(shape) != 1 or len(shape) not in (2, 3):
+    if not np.iterable(shape) or len(shape) not in (2, 3):
         raise ValueError(
             f"An image must have the shape (rows, cols) or (rows, cols, channels), not {shape}."
         )
@@ -190,7 +190,7 @@ def checked_field(field: ArrayLike | Array, count: int) -> Array:
 
 def checked_matrices(matrices: ArrayLike, count: int) -> HostArray:
     """`matrices` as float64, if there is a finite one for each of `count` frames."""
-    values = to_host(matrices).astype(float)
+    values = to_host(matrices).astype(float, "C")
     if values.shape != (count, 3, 3):
         raise ValueError(
             f"Give a 3 x 3 matrix for each of {count} frames, not shape {values.shape}."
@@ -202,6 +202,8 @@ def checked_matrices(matrices: ArrayLike, count: int) -> HostArray:
 
 def fill_value(fill: float, dtype: np.dtype[Any]) -> HostArray:
     """`fill` as an array of one pixel, if `dtype` can hold it."""
+    if type(fill) is int and fill == 0:  # The checks take longer than a small frame does.
+        return np.zeros(1, dtype)
     given = np.array([fill])
     if given.shape == (1,) and given.dtype.kind in "biuf":
         with np.errstate(all="ignore"):

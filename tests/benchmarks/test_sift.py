@@ -13,6 +13,11 @@ def test_cpu_contenders_agree(tmp_path):
     assert len(report["tables"]["keypoints"]) == 3
 
 
+def test_warping_agrees_with_opencv(tmp_path):
+    report = report_of("warp_cpu", tmp_path, "--small", "24", "--large", "40", "--repeats", "1")
+    assert [len(rows) for rows in report["tables"].values()] == [9, 9]
+
+
 def test_quality_is_measured_for_both(tmp_path):
     tables = report_of("sift_quality", tmp_path, "--pairs", "1")["tables"].values()
     assert [0 < row["median_px"] < 0.3 for rows in tables for row in rows] == [True] * 8

@@ -215,3 +215,41 @@ def test_lost_samples_leave_no_trace_in_others(interpolation):
     found = warp_with_lost(frames, half, 255, interpolation=interpolation, device="cpu")[0]
     assert np.argwhere(found == 255).tolist() == [[4, 4], [4, 5]]
     assert set(found[:, :16].flat) == {100, 255}
+
+
+@pytest.mark.parametrize("dtype", ["u2", "f8"])
+@pytest.mark.parametrize(
+    ("degrees", "shift"),
+    [
+        (0, (3.3, -2.6)),
+        (0, (-150.5, 1)),
+        (0, (4, 0.25)),
+        (0, (295.5, 0)),
+        (0, (-1e30, 0)),
+        (4, (1, 2)),
+    ],
+    ids=str,
+)
+def test_shifts_and_turns_over_several_tiles_and_threads(dtype, degrees, shift, monkeypatch):
+    monkeypatch.setattr("gpukernels.sift.cpu_warping._PIXELS_WORTH_A_THREAD", 1)
+    image = np.random.default_rng(0).integers(0, 65536, (70, 301)).astype(dtype)
+    matrix = motion(image.shape, degrees, shift)
+    alone, shared = (warp(image, matrix, fill=7, margin=2, device="cpu", threads=n) for n in (1, 3))
+    expected = by_scipy(image, matrix, fill=7, margin=2)
+    grazing = (expected == 7) & (alone != 7)
+    assert grazing.sum() <= 3 * bool(degrees)
+    assert abs(alone - expected)[~grazing].max() <= 0.5 * (dtype == "u2") + 1e-7
+    np.testing.assert_array_equal(alone, shared)
+
+
+@pytest.mark.parametrize("spacing", [0.7, 33.5, 200])
+def test_a_bend_is_followed_across_tiles(spacing):
+    shape, random = (5, 270), np.random.default_rng(0)
+    field = np.zeros((2, int(250 / spacing) + 1, 2), "f4")
+    field[..., 0] = random.uniform(-3, 3, field.shape[1])
+    ramp = np.tile(np.arange(300.0), (5, 1))
+    how = {"field": field, "node_spacing": spacing, "shape": shape, "margin": 3, "device": "cpu"}
+    found = warp(ramp, motion(shape, shift=(10, 0)), **how)[4]
+    x = np.arange(-3, 273)
+    bend = np.interp(x, spacing * np.arange(field.shape[1]), field[0, :, 0])
+    np.testing.assert_allclose(found, x + 10 + bend, atol=1e-9)
