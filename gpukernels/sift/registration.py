@@ -47,6 +47,9 @@ class AlignStatus(IntEnum):
     OK = 0
     NO_FEATURES = 1
     TOO_FEW_INLIERS = 2
+    NO_MATCH = 3
+    AMBIGUOUS = 4
+    TWO_MOTIONS = 5
 
 
 class Registration(NamedTuple):

@@ -1,6 +1,7 @@
-"""Align a stack: register every frame, settle the matrices, and warp."""
+"""Align a stack: survey it, register every frame, settle the matrices, and warp."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -10,23 +11,31 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
-from gpuflow.io.readers.interpreting import with_nan
+from gpuflow.io.readers.interpreting import one_channel, with_nan
 from gpuflow.io.source import Source
 from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.alignment.detection import Detection, open_image, open_stack
-from gpuflow.jobs.alignment.registering import BridgeJob, Method, RegisterJob, read_registrations
-from gpuflow.jobs.alignment.warping import WarpJob, matrix_outputs
-from gpuflow.runtime import Job, Output, Plan, Stages, Workflow, flag_attributes, run
-from gpukernels.sift import AlignStatus, Registration, checks
-from gpukernels.sift.chaining import Pair, follow_chain
+from gpuflow.jobs.alignment.registering import (
+    Fitting,
+    RegisterJob,
+    SurveyJob,
+    read_of_templates,
+    read_survey,
+)
+from gpuflow.jobs.alignment.reporting import report
+from gpuflow.jobs.alignment.settling import ChainJob, SettleJob, bend_of
+from gpuflow.jobs.alignment.warping import WarpJob
+from gpuflow.runtime import PENDING, Job, Plan, ResultStore, Stages, Workflow, run
+from gpukernels.correlation.correlator import BEYOND_DOUBT, Method
+from gpukernels.sift import checks
 from gpukernels.sift.fitting import Model
+from gpukernels.sift.resampling import Interpolation
 
 if TYPE_CHECKING:
     import xarray as xr
 
 # Undoubled, a smaller frame often has too few keypoints.
 _PIXELS_WITHOUT_UPSAMPLING = 256 * 256
-_FRAMES_NAMED = 5
 
 
 def align_stack(
@@ -35,10 +44,15 @@ def align_stack(
     *,
     model: Model = "rigid",
     reference: "int | str | SourceLike" = 0,
+    method: Method = "auto",
+    max_shift: float | None = None,
+    max_rotation: float | None = None,
+    patch: int | None = None,
     polish: bool = False,
     warp: bool = True,
     fill: float = 0,
     margin: int = 0,
+    interpolation: Interpolation = "linear",
     mask: SourceLike | None = None,
     upsample: bool | None = None,
     root_sift: bool = True,
@@ -54,26 +68,37 @@ def align_stack(
 ) -> "xr.Dataset | Plan":
     """Find how each frame has moved, at any rotation and to a fraction of a pixel, and undo it.
 
-    A frame that cannot be registered is flagged, keeps the matrix of the last good frame, and is
-    no other frame's reference.
+    Every answer is scored. A frame that cannot be registered is flagged, and keeps the matrix of
+    the last good frame.
 
     Parameters
     ----------
     source
-        Grey or RGB frames of any real dtype: anything that `open_frames` reads.
+        Grey, RGB or multi-channel frames of any real dtype: anything that `open_frames` reads.
     out
         Where the result goes.
     model
         ``"translation"``, ``"rigid"``, ``"similarity"``, ``"affine"`` or ``"homography"``.
     reference
-        A frame's number, an image or its path, or ``"previous"``. That last follows a scene that
-        changes, but its errors add up.
+        The number of the frame that fixes the coordinates. Frames are then compared with a
+        template or with their neighbours, whichever suits them. Or an image or its path, or
+        ``"previous"``. That last follows a scene that changes, but its errors add up.
+    method
+        ``"intensity"`` correlates the pixels, and ``"features"`` fits SIFT keypoints. ``"auto"``
+        correlates, and starts from keypoints where that gives no clear answer.
+    max_shift, max_rotation
+        Bounds in pixels along each axis, and in degrees. By default the correlation covers half
+        the side and 5 degrees, and keypoints have no bound.
+    patch
+        Also undo bends on the scale of this many pixels, such as 64.
     polish
-        Refine each fit on the intensities, for about ten times the accuracy.
+        Refine the fits of ``"features"`` on the intensities. The other methods always do.
     warp
         False finds the transforms only.
     fill, margin
         The value of pixels that fall outside their frame, and pixels to add on every side.
+    interpolation
+        ``"nearest"``, ``"linear"`` or ``"cubic"``.
     mask
         An image, or its path, that is non-zero for the pixels to use. Leave out what does not move
         with the scene, such as a scale bar.
@@ -84,20 +109,24 @@ def align_stack(
     ratio, threshold, min_inliers, seed
         As in `gpukernels.sift.Aligner`.
     options
-        See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
+        See `RunOptions`, and `open_frames` for headerless binary. With ``channel``, the motion is
+        found on that one, and all are moved.
 
     Returns
     -------
     xarray.Dataset
         ``aligned`` (frame, row, col) in the source's dtype, ``matrix`` (frame, 3, 3), and for each
-        frame ``status``, ``matches``, ``inliers``, ``rms``, ``polished``, ``reference``,
-        ``shift_x``, ``shift_y`` and ``rotation``. With ``dry_run=True``, the `Plan`.
+        frame ``status``, ``score``, ``matches``, ``inliers``, ``rms``, ``polished``, ``reference``,
+        ``shift_x``, ``shift_y`` and ``rotation``. ``template`` if one was built, and ``field`` with
+        a `patch`. With ``dry_run=True``, the `Plan`.
     """
+    channel = options.pop("channel", None)
     source, running = opened(source, options)
     stack = open_stack(source)
+    guide = stack if channel is None else one_channel(stack, channel)
     is_small = prod(stack.shape[1:3]) < _PIXELS_WITHOUT_UPSAMPLING
     detection = Detection(
-        with_nan(stack),
+        with_nan(guide),
         mask,
         upsample=is_small if upsample is None else upsample,
         root_sift=root_sift,
@@ -106,17 +135,20 @@ def align_stack(
         contrast_threshold=contrast_threshold,
         edge_threshold=edge_threshold,
     )
-    fitting = {"ratio": ratio, "threshold": threshold, "min_inliers": min_inliers, "seed": seed}
-    method = Method(detection, model=model, polish=bool(polish), **fitting)
+    search = {"max_shift": max_shift, "max_rotation": max_rotation, "patch": patch}
+    matching = {"ratio": ratio, "threshold": threshold, "min_inliers": min_inliers, "seed": seed}
+    fitting = Fitting(detection, method, search, model=model, polish=bool(polish), **matching)
     others = dict(detection.sources)
     if isinstance(reference, int | np.integer):
         chosen: int | str = _frame_number(int(reference), stack)
     elif isinstance(reference, str) and reference == "previous":
         chosen = reference
     else:
-        chosen, others["reference"] = "image", open_image("reference", reference, stack)
-    warping = WarpJob(stack, None, fill, margin) if warp else None
-    workflow = AlignWorkflow(stack, method, chosen, others, warping)
+        chosen, image = "image", open_image("reference", reference, stack)
+        has_channel = channel is not None and image.shape[3:] == stack.shape[3:]
+        others["reference"] = one_channel(image, channel) if has_channel else image
+    warping = WarpJob(stack, None, fill, margin, interpolation) if warp else None
+    workflow = AlignWorkflow(stack, guide, fitting, chosen, others, warping)
     if not options.get("dry_run"):
         workflow.reference_image()  # A blank one is refused before anything is written.
     return run(workflow, out, **running)
@@ -127,6 +159,8 @@ class AlignWorkflow(Workflow):
 
     Parameters
     ----------
+    guide
+        The channel of `source` that the motion is found on, or `source` itself.
     reference
         A frame's number, ``"previous"``, or ``"image"`` for the one among `others`.
     warping
@@ -138,53 +172,76 @@ class AlignWorkflow(Workflow):
     def __init__(
         self,
         source: Source,
-        method: Method,
+        guide: Source,
+        fitting: Fitting,
         reference: int | str,
         others: Mapping[str, Source],
         warping: WarpJob | None,
     ) -> None:
-        self.source, self._method, self._others = source, method, others
+        self.source, self._guide, self._fitting, self._others = source, guide, fitting, others
         self._reference, self._warping = reference, warping
-        self._seen = with_nan(source)  # The detector leaves out what is not finite.
+        self._seen = with_nan(guide)  # What is not finite is left out.
+        self._frame = reference if isinstance(reference, int) else 0
+        self._may_choose = isinstance(reference, int) and fitting.method != "features"
 
     def parameters(self) -> dict[str, Any]:
-        parameters = {"reference": self._reference, **self._method.parameters(), "warp": False}
-        if self._seen is not self.source:
+        parameters = {"reference": self._reference, **self._fitting.parameters(), "warp": False}
+        if self._guide is not self.source:
+            parameters["channel"] = self._guide.fingerprint()["channel"]
+        if self._seen is not self._guide:
             parameters["invalid_samples"] = "left out"
         if self._warping:
-            parameters |= {"warp": True, "fill": self._warping.fill, "margin": self._warping.margin}
+            parameters |= {"warp": True, **self._warp_job(PENDING).parameters()}
+            parameters.pop("field", None)
         return parameters
 
     def other_sources(self) -> Mapping[str, Source]:
         return self._others
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
-        """No pixel is read for this. Bridges need no more memory than the first pass."""
+        """No pixel is read for this. A chain needs no more memory than a template."""
         unread = None if self._reference == "previous" else np.empty(0)
-        register = RegisterJob(self._seen, self._method, unread)
-        return [register, self._warping] if self._warping else [register]
+        against = PENDING if self._may_choose else unread
+        jobs = [self._survey_job(), RegisterJob(self._seen, self._fitting, against, BEYOND_DOUBT)]
+        return [*jobs, self._warp_job(PENDING)] if self._warping else jobs
 
     def conduct(self, stages: Stages) -> None:
-        found, references = self._register(stages)
-        columns = {
-            name: np.array([getattr(each, name) for each in found]) for name in Registration._fields
-        }
-        matrices = _holding_last_good(columns["matrix"], columns["status"] == AlignStatus.OK)
+        surveyed = stages.scratch(self._survey_job())
+        found = read_survey(surveyed)
+        is_chain = found.is_chain or self._reference == "previous"
+        templates = surveyed if self._may_choose and not is_chain else None
+        against = None if is_chain else templates or self.reference_image()
+        links = stages.scratch(
+            RegisterJob(self._seen, self._fitting, against, found.clear_likeness)
+        )
+        if is_chain:
+            links = stages.scratch(ChainJob(self._seen, self._fitting, links, found.clear_likeness))
+        origin = self._frame if isinstance(self._reference, int) else -1
+        if (
+            templates
+            and (origin := read_of_templates(templates, "origin")["origin"]) != self._frame
+        ):
+            stages.warn(
+                f"Frame {self._frame} matches no other, so frame {origin} fixes the coordinates."
+            )
+        settle = partial(SettleJob, self.source, self._fitting.geometry, links, origin=origin)
+        result = stages.compute(
+            settle(is_chain=is_chain, has_two_motions=found.has_two_motions, templates=templates)
+        )
         if self._warping:
-            stages.compute(WarpJob(self.source, matrices, self._warping.fill, self._warping.margin))
-        else:
-            stages.store(*matrix_outputs(matrices))
-        stages.store(*_quality(columns, references), *_drift(matrices, self.source.shape[1:3]))
-        self._report(stages, columns)
+            stages.compute(self._warp_job(result))
+        kind = "neighbours" if is_chain else "a template" if templates else "the reference"
+        stages.summarise(compared_with=kind)
+        report(stages, result, self.source.shape[0], self._reference, self._fitting.polishes)
 
     def reference_image(self) -> NDArray[Any] | None:
-        """Read what all frames are registered to, unless that is the previous frame."""
-        if isinstance(self._reference, int):
-            name, image = f"Frame {self._reference}", self._seen.frame(self._reference)
-        elif "reference" in self._others:
+        """Read the frame or image that was named. The default, 0, may give way to a later frame."""
+        if "reference" in self._others:
             name, image = "The reference image", with_nan(self._others["reference"]).frame()
-        else:
+        elif self._reference == "previous" or (self._may_choose and self._reference == 0):
             return None
+        else:
+            name, image = f"Frame {self._frame}", self._seen.frame(self._frame)
         with as_input_errors():
             checks.image_shape(image.shape)
         values = image[np.isfinite(image)]
@@ -195,40 +252,13 @@ class AlignWorkflow(Workflow):
             )
         return image
 
-    def _register(self, stages: Stages) -> tuple[list[Registration], list[int]]:
-        """Each frame's registration, and the frame that it was matched with."""
+    def _survey_job(self) -> SurveyJob:
+        return SurveyJob(self._seen, self._fitting, self._frame, self._may_choose)
 
-        def bridge(pairs: list[Pair]) -> list[Registration]:
-            return read_registrations(stages.scratch(BridgeJob(self._seen, self._method, pairs)))
-
-        register = RegisterJob(self._seen, self._method, self.reference_image())
-        found = read_registrations(stages.scratch(register))
-        if self._reference == "previous":
-            return follow_chain(found, bridge)
-        if isinstance(self._reference, int):
-            found[self._reference] = found[self._reference]._replace(matrix=np.eye(3))
-            return found, [self._reference] * len(found)
-        return found, [-1] * len(found)
-
-    def _report(self, stages: Stages, columns: Mapping[str, NDArray[Any]]) -> None:
-        good = columns["status"] == AlignStatus.OK
-        stages.summarise(frames_aligned=int(good.sum()), frames_flagged=int((~good).sum()))
-        if good.any():
-            stages.summarise(
-                median_inliers=float(np.median(columns["inliers"][good])),
-                median_rms_pixels=round(float(np.median(columns["rms"][good])), 4),
-            )
-        if not good.all():
-            stages.warn(
-                f"{_some_frames(~good)} could not be registered and kept the last good matrix; "
-                "see status, and if they are not blank try upsampling or another reference."
-            )
-        # A chain's origin is not registered to anything.
-        unsettled = good & ~columns["polished"] & (columns["matches"] > 0)
-        if self._method.polishes and unsettled.any():
-            stages.warn(
-                f"{_some_frames(unsettled)} kept the feature fit: the polish did not settle."
-            )
+    def _warp_job(self, transforms: ResultStore) -> WarpJob:
+        assert self._warping is not None
+        how = self._warping.fill, self._warping.margin, self._warping.interpolation
+        return WarpJob(self.source, transforms, *how, bend_of(self._fitting.geometry))
 
 
 def _frame_number(number: int, stack: Source) -> int:
@@ -238,44 +268,3 @@ def _frame_number(number: int, stack: Source) -> int:
             f"{stack.shape[0] - 1}, an image or 'previous'."
         )
     return number % stack.shape[0]
-
-
-def _holding_last_good(matrices: NDArray[Any], good: NDArray[np.bool_]) -> NDArray[Any]:
-    """Frames before the first good one get the identity."""
-    latest = np.maximum.accumulate(np.where(good, np.arange(len(good)), -1))
-    return np.asarray(np.concatenate([matrices, [np.eye(3)]])[latest])
-
-
-def _some_frames(chosen: NDArray[np.bool_]) -> str:
-    frames = np.flatnonzero(chosen)
-    named = ", ".join(map(str, frames[:_FRAMES_NAMED]))
-    if len(frames) > _FRAMES_NAMED:
-        named += ", ..."
-    return f"{len(frames):,} of {len(chosen):,} frames ({named})"
-
-
-def _per_frame(name: str, values: Any, dtype: str, meaning: str, **attrs: Any) -> Output:
-    return Output.of(name, ("frame",), np.asarray(values, dtype), long_name=meaning, **attrs)
-
-
-def _quality(columns: Mapping[str, NDArray[Any]], references: Sequence[int]) -> list[Output]:
-    return [
-        _per_frame("status", columns["status"], "u1", "outcome", **flag_attributes(AlignStatus)),
-        _per_frame("matches", columns["matches"], "i4", "pairs of points"),
-        _per_frame("inliers", columns["inliers"], "i4", "pairs that agree with the fit"),
-        _per_frame("rms", columns["rms"], "f8", "distance of inliers from the fit", units="pixel"),
-        _per_frame("polished", columns["polished"], "?", "refined on the intensities"),
-        _per_frame("reference", references, "i8", "the frame matched with, or -1 for an image"),
-    ]
-
-
-def _drift(matrices: NDArray[Any], sides: tuple[int, ...]) -> list[Output]:
-    centre = np.array([(sides[1] - 1) / 2, (sides[0] - 1) / 2, 1])
-    x, y, w = (matrices @ centre).T
-    (xx, xy), (yx, yy) = matrices[:, :2, :2].transpose(1, 2, 0)
-    degrees = np.degrees(np.arctan2(yx - xy, xx + yy))
-    return [
-        _per_frame("shift_x", x / w - centre[0], "f8", "motion of the centre in x", units="pixel"),
-        _per_frame("shift_y", y / w - centre[1], "f8", "motion of the centre in y", units="pixel"),
-        _per_frame("rotation", degrees, "f8", "turn from +x towards +y", units="degree"),
-    ]

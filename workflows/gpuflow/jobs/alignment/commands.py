@@ -2,11 +2,13 @@
 
 import argparse
 import re
+import sys
 
 import gpuflow
 from gpuflow.jobs._arguments import Commands, add_frames, add_job, frames_of, run_job
 
 _MODELS = ("translation", "rigid", "similarity", "affine", "homography")
+_NOTHING_ALIGNED = 1
 
 
 def add_commands(commands: Commands) -> None:
@@ -21,9 +23,20 @@ def _keypoints(arguments: argparse.Namespace) -> None:
     run_job(gpuflow.find_keypoints, frames_of(arguments), arguments)
 
 
-def _align(arguments: argparse.Namespace) -> None:
+def _align(arguments: argparse.Namespace) -> int:
     """Find how each frame has moved, and write the aligned stack."""
+    from gpuflow.io.result import ResultStore
+    from gpuflow.jobs.alignment.reporting import is_nothing_aligned
+
     run_job(gpuflow.align_stack, frames_of(arguments), arguments)
+    if arguments.dry_run:
+        return 0
+    said = ResultStore(arguments.out).require_attributes()
+    counts = said["summary"]["frames_aligned"], said["input"]["shape"][0]
+    if not is_nothing_aligned(*counts, said["parameters"]["reference"]):
+        return 0
+    print("gpuflow: error: no frame was aligned; 'status' in the result says why.", file=sys.stderr)
+    return _NOTHING_ALIGNED
 
 
 def _warp(arguments: argparse.Namespace) -> None:
@@ -45,7 +58,21 @@ def _add_align(parser: argparse.ArgumentParser) -> None:
         metavar="N|previous|IMAGE",
         help="a frame's number, the frame before, or an image file (default: 0)",
     )
-    parser.add_argument("--polish", action="store_true", help="refine each fit on the intensities")
+    add = parser.add_argument
+    add(
+        "--method",
+        choices=("auto", "features", "intensity"),
+        help="auto, the default, correlates, and tries keypoints where that is not clear",
+    )
+    add("--max-shift", type=float, metavar="PIXELS", help="to search (default: half the side)")
+    add(
+        "--max-rotation",
+        type=float,
+        metavar="DEGREES",
+        help="to search (default: 5 by intensity, and any by keypoints)",
+    )
+    add("--patch", type=int, metavar="PIXELS", help="also undo bends on this scale, such as 64")
+    add("--polish", action="store_true", help="with --method features: refine on the intensities")
     parser.add_argument(
         "--no-warp", dest="warp", action="store_false", help="find the transforms only"
     )

@@ -40,6 +40,7 @@ class Detection:
         require_one_channel(source, or_colour=True)
         with as_input_errors():
             self._settings = checked_settings(source.shape[1:], source.dtype, **options)
+        self.frame_shape = source.shape[1:]
         self.options = {name: getattr(self._settings, name) for name in options}
         self.sources = {} if mask is None else {"mask": open_image("mask", mask, source)}
         self.mask = None if mask is None else _usable_pixels(self.sources["mask"])
@@ -76,12 +77,15 @@ class Detection:
         """Those of the plan in a task."""
         return replace(self._settings, batch_size=self.batch_size(setting))
 
+    def mask_memory(self) -> dict[str, int]:
+        """On the host."""
+        return {} if self.mask is None else {"the mask": _COPIES_OF_THE_MASK * self.mask.nbytes}
+
     def memory(self, setting: Setting, host: dict[str, int], gpu: dict[str, int]) -> Memory:
         """The plan's needs, on top of a job's own."""
         needed = memory_needed(self.settings(setting), setting.backend, setting.threads)
         plan = {"the detector": needed.total}
-        if self.mask is not None:
-            host = host | {"the mask": _COPIES_OF_THE_MASK * self.mask.nbytes}
+        host = host | self.mask_memory()
         return Memory(host, gpu | plan) if setting.backend == "gpu" else Memory(host | plan)
 
 

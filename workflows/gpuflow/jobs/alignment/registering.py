@@ -1,8 +1,10 @@
-"""The jobs that register frames: all of them in turn, or chosen pairs."""
+"""The jobs that register frames: a survey of a sample, and then all of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, groupby
-from operator import itemgetter
+from dataclasses import asdict, fields
+from functools import lru_cache
+from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,71 +15,200 @@ from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.alignment.detection import Detection, detection_step
 from gpuflow.runtime import Context, FrameMap, MapJob, Memory, Output, ResultStore, Setting
-from gpukernels._arithmetic import ceil_div
+from gpukernels._checks import require_choice
+from gpukernels.correlation import Correlator
+from gpukernels.correlation.correlator import (
+    METHODS,
+    Batch,
+    Method,
+    checked_geometry,
+    correlator_memory,
+)
+from gpukernels.correlation.geometry import Geometry
+from gpukernels.correlation.links import Links, link_dtype, unmoved
+from gpukernels.correlation.survey import (
+    MOST_SAMPLES,
+    PROBES,
+    Survey,
+    Templates,
+    frames_surveyed,
+    survey,
+    survey_bytes,
+    template_registrar,
+)
 from gpukernels.device.arrays import Array
-from gpukernels.sift import Aligner, AlignStatus, Registration, View
+from gpukernels.sift import Aligner
 from gpukernels.sift.registration import aligner_memory
 
-# A registration is stored as a row: its matrix, and then its other fields.
-_MATRIX_NUMBERS = 9
-_NUMBERS = _MATRIX_NUMBERS + len(Registration._fields) - 1
-_PAIRS_PER_STEP = 4
 # The job's own, and the one that a view holds.
 _COPIES_OF_THE_REFERENCE = 2
-_FITTING_SECONDS = 0.003
+_SECONDS_PER_PAIR, _SECONDS_PER_PIXEL = 0.003, 30e-9
+_KEPT_SAMPLE_BYTES = 32 << 20
+_FEWEST_PAIRS_SURVEYED = 2 * PROBES
+_PIECE = "survey"
 
 
-class Method:
-    """How two frames are registered: the detector, and the checked options of `Aligner`."""
+class Fitting:
+    """How two frames are registered: the checked options of `Correlator` and of its `Aligner`."""
 
-    def __init__(self, detection: Detection, **options: Any) -> None:
+    def __init__(
+        self, detection: Detection, method: Method, search: dict[str, Any], **fitting: Any
+    ) -> None:
         with as_input_errors():
-            Aligner(**options, device="cpu")
-        self.detection, self._options = detection, options
-        self.polishes: bool = options["polish"]
+            require_choice("method", method, METHODS)
+            Aligner(**fitting, device="cpu")
+            self.geometry = checked_geometry(detection.frame_shape, fitting["model"], **search)
+        self.detection, self.method, self._fitting = detection, method, fitting
+        self._search = {name: getattr(self.geometry, name) for name in search}
+        # The other methods always end on the intensities.
+        self.polishes: bool = fitting["polish"] and method == "features"
 
     def parameters(self) -> dict[str, Any]:
         """All that decides a registration."""
-        return self._options | self.detection.parameters()
+        given = {name: value for name, value in self._search.items() if value is not None}
+        return {"method": self.method, **given, **self._fitting, **self.detection.parameters()}
 
     def seconds_per_frame(self) -> float:
         """Roughly, on one core."""
-        passes = 3 if self.polishes else 1.5
-        return passes * self.detection.seconds_per_frame() + _FITTING_SECONDS
+        seconds = _SECONDS_PER_PAIR + _SECONDS_PER_PIXEL * prod(self.geometry.shape)
+        if self.geometry.patch:
+            seconds *= 2
+        if self.method == "features":
+            seconds += (3 if self.polishes else 1.5) * self.detection.seconds_per_frame()
+        return seconds
 
-    def aligner(self, context: Context) -> Aligner:
+    def batch_size(self, setting: Setting) -> int:
+        """Frames to register at a time."""
+        return self.detection.batch_size(setting) if setting.backend == "gpu" else setting.threads
+
+    def correlator(self, context: Context) -> Correlator:
         """One for a task, closed with it."""
-        options = self._options | self.detection.plan_options(context)
-        return context.resources.enter_context(Aligner(mask=self.detection.mask, **options))
+        mask = self.detection.mask
+        options = self._fitting | self.detection.plan_options(context) | {"polish": self.polishes}
+        correlator = Correlator(
+            self.geometry.shape,
+            self.geometry.model,
+            method=self.method,
+            mask=mask,
+            aligner=Aligner(mask=mask, **options),
+            device=context.backend,
+            threads=context.threads,
+            **self._search,
+        )
+        return context.resources.enter_context(correlator)
 
-    def memory(self, source: Source, setting: Setting, reading: dict[str, int]) -> Memory:
-        """What an aligner needs, on top of `reading`."""
-        host, gpu = aligner_memory(self.detection.settings(setting))
-        reference = {"the reference": _COPIES_OF_THE_REFERENCE * source.frame_nbytes}
-        return self.detection.memory(setting, reading | reference | host, gpu)
+    def memory(self, source: Source, setting: Setting, own: dict[str, int], held: int) -> Memory:
+        """What a correlator needs while it holds so many frames, on top of a job's `own`."""
+        host, gpu = correlator_memory(self.geometry, setting.backend, held, setting.threads)
+        host |= own | {"the reference": _COPIES_OF_THE_REFERENCE * source.frame_nbytes}
+        if self.method == "intensity":
+            return Memory(host | self.detection.mask_memory(), gpu)
+        matching = aligner_memory(self.detection.settings(setting))
+        return self.detection.memory(setting, host | matching.host, gpu | matching.gpu)
+
+
+class SurveyJob(MapJob):
+    """Saves what `gpukernels.correlation.survey.survey` finds."""
+
+    name = "survey"
+    item = "steps"
+    n_steps = 1
+
+    def __init__(self, source: Source, fitting: Fitting, reference: int, choose: bool) -> None:
+        self.source, self._fitting = source, fitting
+        self._reference, self._choose = reference, choose
+        self._frames_kept = max(PROBES + 1, _KEPT_SAMPLE_BYTES // source.frame_nbytes)
+
+    def parameters(self) -> dict[str, Any]:
+        return self._fitting.parameters() | {"reference": self._reference, "choose": self._choose}
+
+    def cpu_seconds(self) -> float:
+        """At the least. No cluster would shorten it."""
+        pairs = min(_FEWEST_PAIRS_SURVEYED, self.source.shape[0])
+        return pairs * self._fitting.seconds_per_frame()
+
+    def stamps(self, group: range, step: int) -> Iterator[Stamp]:
+        for frame in frames_surveyed(self.source.shape[0], self._reference):
+            yield from self.source.frame_stamps(frame)
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """Each frame of a batch has a template of its own."""
+        n_frames, at_once = self.source.shape[0], self._fitting.batch_size(setting)
+        at_once = min(at_once, n_frames)
+        kept = min(self._frames_kept, MOST_SAMPLES + 2 * PROBES, n_frames)
+        own = {
+            "decoding": decoding_bytes(self.source),
+            "samples": (kept + min(PROBES + 1, n_frames) + at_once) * self.source.frame_nbytes,
+            "the template": survey_bytes(self._fitting.geometry, n_frames, at_once),
+        }
+        if self._fitting.method != "intensity":
+            own["their keypoints"] = (PROBES + 1) * self._fitting.detection.keypoint_bytes()
+        return self._fitting.memory(self.source, setting, own, held=2 * at_once)
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, None], None]:
+        def look(steps: range, batch: None) -> None:
+            found = survey(
+                self._fitting.correlator(context),
+                lru_cache(self._frames_kept)(self.source.frame),
+                self.source.shape[0],
+                self._reference,
+                choose=self._choose,
+                batch_size=self._fitting.batch_size(context),
+            )
+            facts = asdict(found)
+            facts |= facts.pop("templates") or {}
+            context.result.pieces.save(_PIECE, {name: np.asarray(facts[name]) for name in facts})
+
+        return look
+
+
+def read_survey(store: ResultStore) -> Survey:
+    """What `SurveyJob` has found, without the templates."""
+    names = {field.name for field in fields(Survey)}
+    facts = store.pieces.load(_PIECE, names.__contains__)
+    return Survey(**{name: value.item() for name, value in facts.items()})
+
+
+def read_of_templates(store: ResultStore, *names: str) -> dict[str, Any]:
+    """These attributes of the survey's `Templates`."""
+    arrays = store.pieces.load(_PIECE, names.__contains__)
+    return {name: array if array.ndim else array.item() for name, array in arrays.items()}
 
 
 class RegisterJob(FrameMap):
-    """Registers each frame to `reference` or, if that is None, to the frame before it.
+    """Stores each frame's link.
 
-    The first frame is then registered to itself, which tells whether it has features.
+    Parameters
+    ----------
+    reference
+        An image, or the store of a survey that has built a template. With None it is the frame
+        before, and the first frame is registered to itself, which tells whether it has features.
     """
 
     name = "register"
     takes_gpu_frames = True
 
-    def __init__(self, source: Source, method: Method, reference: NDArray[Any] | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        fitting: Fitting,
+        reference: NDArray[Any] | ResultStore | None,
+        clear_likeness: float,
+    ) -> None:
         super().__init__(source, step_frames=detection_step(source))
-        self._method, self._reference = method, reference
+        self._fitting, self._reference, self._clear_likeness = fitting, reference, clear_likeness
 
     def parameters(self) -> dict[str, Any]:
-        return self._method.parameters() | {"reference": digest(self._reference)}
+        """The survey decides the rest."""
+        if isinstance(self._reference, ResultStore):
+            return {"reference": "template"}
+        return {"reference": digest(self._reference)}
 
     def cpu_seconds(self) -> float:
-        return self.source.shape[0] * self._method.seconds_per_frame()
+        return self.source.shape[0] * self._fitting.seconds_per_frame()
 
     def outputs(self) -> Sequence[Output]:
-        return [_table(self.source.shape[0], self.step_frames)]
+        return [link_table(self._fitting.geometry, self.source.shape[0], self.step_frames)]
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """A step of a chain also depends on the frame before it."""
@@ -85,109 +216,77 @@ class RegisterJob(FrameMap):
         return chain(own, self.source.frame_stamps(before)) if self._reference is None else own
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """The frame before a task's first is decoded beside the reader."""
-        reading = self.reading_memory(parts, setting)
-        if self._reference is None:
-            reading["decoding"] += _decoding_bytes(self.source)
-        return self._method.memory(self.source, setting, reading)
+        """A frame before a task's first, or the seed, is decoded beside the reader."""
+        own, geometry = self.reading_memory(parts, setting), self._fitting.geometry
+        own["decoding"] += decoding_bytes(self.source)
+        own["links"] = COPIES_IN_CODECS * self.batch_frames(setting) * link_dtype(geometry).itemsize
+        if isinstance(self._reference, ResultStore):
+            own["the template"] = 3 * np.float32().nbytes * prod(geometry.shape)
+        at_once = min(self._fitting.batch_size(setting), self.batch_frames(setting))
+        return self._fitting.memory(self.source, setting, own, held=at_once + 2)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
-        """The reference's keypoints are found once, and a chain's are kept from step to step."""
-        aligner = self._method.aligner(context)
-        at_once = self._method.detection.batch_size(context)
-        reference: View | None = None
+        """The reference is prepared once, and a chain's is kept from step to step."""
+        correlator, at_once = self._fitting.correlator(context), self._fitting.batch_size(context)
+        known: dict[int, Links] = {}
+        before: Batch | None = None
 
-        def register(steps: range, frames: Array) -> None:
-            nonlocal reference
+        def to_previous(batch: Batch) -> Links:
+            nonlocal before
+            assert before is not None
+            references, before = before.joined(batch).take(range(len(batch.images))), None
+            links = correlator.register(references, batch, clear_likeness=self._clear_likeness)
+            before = batch.last()
+            return links
+
+        def to_image(batch: Batch) -> Links:
+            return correlator.register(image, batch, clear_likeness=self._clear_likeness)
+
+        register: Callable[[Batch], Links] = to_previous
+        if isinstance(self._reference, ResultStore):
+            names = (field.name for field in fields(Templates))
+            templates = Templates(**read_of_templates(self._reference, *names))
+            known = dict(zip(templates.samples.tolist(), templates.links, strict=True))
+            seed = self.source.frame(templates.seed)
+            register = template_registrar(correlator, templates, seed, self._clear_likeness)
+        elif self._reference is not None:
+            image, register = correlator.prepare(self._reference[None]), to_image
+
+        def store_links(steps: range, frames: Array) -> None:
+            nonlocal before
             place = self.region(parts, steps)[0]
-            if reference is None:
-                image = self._reference
-                if image is None:
-                    image = self.source.frame(max(place.start - 1, 0))
-                (reference,) = aligner.views(image[None])
-            found = []
-            for start in range(0, len(frames), at_once):
-                views = aligner.views(frames[start : start + at_once])
-                while views:  # Each is dropped, with its planes, as soon as it has served.
-                    view = views.pop(0)
-                    found.append(aligner.register(reference, view))
-                    if self._reference is None:
-                        reference = view
-            if self._reference is None:
-                reference.image = reference.image.copy()  # The reader will reuse its buffer.
-            context.result.write("registrations", (place,), _as_rows(found))
+            if self._reference is None and before is None:
+                before = correlator.prepare(self.source.frame(max(place.start - 1, 0))[None])
+            links, due = unmoved(correlator.geometry, len(frames)), []
+            for at in range(len(frames)):
+                if place.start + at in known:
+                    links[at] = known[place.start + at]
+                else:
+                    due.append(at)
+            for start in range(0, len(due), at_once):
+                batch = due[start : start + at_once]
+                links[batch] = register(correlator.prepare(frames[batch]))
+            write_links(context.result, place, links)
 
-        return register
+        return store_links
 
 
-class BridgeJob(MapJob):
-    """Registers (reference, frame) pairs, to carry a chain over frames that failed."""
-
-    name = "bridge gaps"
-    item = "steps"
-
-    def __init__(self, source: Source, method: Method, pairs: Sequence[tuple[int, int]]) -> None:
-        self.source, self._method, self._pairs = source, method, pairs
-        self.n_steps = ceil_div(len(pairs), _PAIRS_PER_STEP)
-
-    def parameters(self) -> dict[str, Any]:
-        """The pairs. The earlier stages decide the rest."""
-        return {"pairs": digest(np.array(self._pairs))}
-
-    def cpu_seconds(self) -> float:
-        """Each pair has two frames to search."""
-        return 2 * len(self._pairs) * self._method.seconds_per_frame()
-
-    def outputs(self) -> Sequence[Output]:
-        return [_table(len(self._pairs), _PAIRS_PER_STEP)]
-
-    def stamps(self, group: range, step: int) -> Iterator[Stamp]:
-        for frame in chain(*self._pairs[self._place(step)]):
-            yield from self.source.frame_stamps(frame)
-
-    def memory(self, parts: range, setting: Setting) -> Memory:
-        """Frames are decoded one at a time."""
-        return self._method.memory(self.source, setting, {"decoding": _decoding_bytes(self.source)})
-
-    def mapper(self, parts: range, context: Context) -> Callable[[range, None], None]:
-        """Successive pairs mostly share their reference."""
-        aligner = self._method.aligner(context)
-
-        def register(steps: range, batch: None) -> None:
-            place = self._place(steps.start)
-            found = []
-            for reference, pairs in groupby(self._pairs[place], key=itemgetter(0)):
-                (view,) = aligner.views(self.source.frame(reference)[None])
-                found += [aligner.register(view, self.source.frame(frame)) for _, frame in pairs]
-            context.result.write("registrations", (place,), _as_rows(found))
-
-        return register
-
-    def _place(self, step: int) -> slice:
-        return slice(step * _PAIRS_PER_STEP, min((step + 1) * _PAIRS_PER_STEP, len(self._pairs)))
+def link_table(geometry: Geometry, n_frames: int, chunk_frames: int) -> Output:
+    """Links as their bytes in one array, so that a step costs one write."""
+    size = link_dtype(geometry).itemsize
+    return Output.per_frame("links", "u1", n_frames, chunk_frames, {"byte": size})
 
 
-def read_registrations(store: ResultStore) -> list[Registration]:
-    """What either job has found."""
-    return list(map(_from_row, store.read("registrations")))
+def write_links(store: ResultStore, frames: slice, links: Links) -> None:
+    """Fill whole chunks of a `link_table`."""
+    store.write("links", (frames,), links.view(np.uint8).reshape(len(links), -1))
 
 
-def _from_row(row: NDArray[np.float64]) -> Registration:
-    matrix = row[:_MATRIX_NUMBERS].reshape(3, 3)
-    status, matches, inliers, rms, polished = row[_MATRIX_NUMBERS:].tolist()
-    counts = int(matches), int(inliers)
-    return Registration(matrix, AlignStatus(int(status)), *counts, rms, bool(polished))
+def read_links(store: ResultStore, frames: slice, geometry: Geometry) -> Links:
+    """The reverse of `write_links`."""
+    return store.read("links", (frames,)).reshape(-1).view(link_dtype(geometry))
 
 
-def _as_rows(found: Sequence[Registration]) -> NDArray[np.float64]:
-    return np.array([(*each.matrix.flat, *each[1:]) for each in found], float)
-
-
-def _table(length: int, chunk: int) -> Output:
-    """One array rather than one for each field, so that a step costs one write."""
-    return Output("registrations", ("item", "number"), (length, _NUMBERS), "f8", (chunk, _NUMBERS))
-
-
-def _decoding_bytes(source: Source) -> int:
+def decoding_bytes(source: Source) -> int:
     """The chunks under one frame."""
     return COPIES_IN_CODECS * source.chunks[0] * source.frame_nbytes

@@ -1,0 +1,266 @@
+"""The engine on the CPU: a frame at a time on each thread, with SciPy's FFTs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+from scipy import fft
+
+from gpukernels.correlation import cpu_fitting
+from gpukernels.correlation.cpu_planes import (
+    blurred,
+    clean,
+    halved,
+    median,
+    ratio,
+    resampled,
+    whitened,
+)
+from gpukernels.correlation.engine import N_FIGURES, SIGNIFICANT
+from gpukernels.correlation.geometry import (
+    B_SPLINE,
+    CATMULL_ROM,
+    KEPT_ANGLES,
+    Floats,
+    Geometry,
+    drift,
+    translation,
+)
+from gpukernels.correlation.numba_kernels.peaks import other_peaks
+from gpukernels.device.arrays import Array, HostArray, to_host
+from gpukernels.device.threads import for_each_span
+
+T = TypeVar("T")
+
+# A blur leans to one side at an edge, which would pass for a shift.
+_LEAST_BLUR_WEIGHT = 0.7
+_SPLINE_TAPS = np.array([0, *B_SPLINE[0]], np.float32)
+_DEVIATIONS_PER_MEDIAN = 1.4826
+_SHIFTS_PER_SAMPLE = 3
+
+
+class _Pyramid:
+    """One frame's levels, and what has been derived from them."""
+
+    def __init__(self, frame: HostArray, unused: HostArray | None, n_levels: int) -> None:
+        plane, _, spread = clean(frame, unused)
+        self.is_blank = not spread
+        self.levels = [plane]
+        while len(self.levels) < n_levels:
+            self.levels.append(halved(self.levels[-1]))
+        self._kept: dict[Any, Any] = {}
+
+    def kept(self, key: Any, make: Callable[[], T]) -> T:
+        """Threads may each make it, and get the same."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return cast(T, self._kept[key])
+
+    def moving(self, level: int) -> HostArray:
+        """What the refinement resamples."""
+        make = partial(blurred, self.levels[level], least=_LEAST_BLUR_WEIGHT)
+        return self.kept(("moving", level), make)
+
+    def fixed(self, level: int) -> HostArray:
+        """The same with the blur that resampling adds."""
+        return self.kept(("fixed", level), lambda: blurred(self.moving(level), _SPLINE_TAPS, 0.99))
+
+
+class CpuPlanes:
+    """`Planes` on the host."""
+
+    def __init__(self, pyramids: list[_Pyramid]) -> None:
+        self.pyramids = pyramids
+
+    @property
+    def blank(self) -> HostArray:
+        """See `Planes`."""
+        return np.array([pyramid.is_blank for pyramid in self.pyramids], bool)
+
+    def __len__(self) -> int:
+        return len(self.pyramids)
+
+    def take(self, indices: Sequence[int]) -> Self:
+        """They share what has been derived from them."""
+        return type(self)([self.pyramids[index] for index in indices])
+
+    def joined(self, later: Self) -> Self:
+        """Nothing is copied."""
+        return type(self)(self.pyramids + later.pyramids)
+
+
+class CpuEngine:
+    """An `Engine`."""
+
+    def __init__(self, geometry: Geometry, mask: HostArray | None, threads: int) -> None:
+        self._geometry, self._threads = geometry, threads
+        self._unused = None if mask is None else ~mask
+
+    def prepare(self, frames: Array, *, masked: bool = True) -> CpuPlanes:
+        """Clean each frame, and bin it."""
+        stack, unused = to_host(frames), self._unused if masked else None
+        n_levels = self._geometry.n_levels
+        return CpuPlanes(self._map(lambda k: _Pyramid(stack[k], unused, n_levels), len(stack)))
+
+    def search(self, references: CpuPlanes, frames: CpuPlanes, level: int) -> HostArray:
+        """The reference is turned rather than the frame, so that its spectra serve for all."""
+        identities = np.tile(np.eye(3), (len(frames), 1, 1))
+        work = partial(self._search, level=level, turns=self._geometry.turns(level))
+        return self._each_pair(work, references, frames, identities, identities.copy())
+
+    def refine(self, references: CpuPlanes, frames: CpuPlanes, matrices: HostArray) -> HostArray:
+        """See `cpu_fitting`."""
+
+        def work(reference: _Pyramid, frame: _Pyramid, matrix: Floats) -> Floats:
+            return cpu_fitting.refine(self._geometry, reference.fixed, frame.moving, matrix)
+
+        return self._each_pair(work, references, frames, matrices, matrices.copy())
+
+    def score(self, references: CpuPlanes, frames: CpuPlanes, matrices: HostArray) -> HostArray:
+        """The frame is resampled once, at the finest level that is scored."""
+        figures = np.zeros((len(frames), len(self._geometry.score_levels), N_FIGURES))
+        return self._each_pair(self._score, references, frames, matrices, figures)
+
+    def bend(self, references: CpuPlanes, frames: CpuPlanes, matrices: HostArray) -> HostArray:
+        """See `cpu_fitting`."""
+
+        def work(reference: _Pyramid, frame: _Pyramid, matrix: Floats) -> HostArray:
+            return cpu_fitting.bend(self._geometry, reference.fixed, frame.moving, matrix)
+
+        fields = np.zeros((len(frames), *self._geometry.field_shape), np.float32)
+        return self._each_pair(work, references, frames, matrices, fields)
+
+    def _map(self, work: Callable[[int], T], count: int) -> list[T]:
+        found: dict[int, T] = {}
+
+        def span(start: int, stop: int) -> None:
+            found.update((k, work(k)) for k in range(start, stop))
+
+        for_each_span(span, count, 1, self._threads)
+        return [found[k] for k in range(count)]
+
+    def _each_pair(
+        self,
+        work: Callable[[_Pyramid, _Pyramid, Floats], Any],
+        references: CpuPlanes,
+        frames: CpuPlanes,
+        matrices: HostArray,
+        out: HostArray,
+    ) -> HostArray:
+        """Blank pairs keep what `out` has."""
+
+        def fill(k: int) -> None:
+            reference, frame = references.pyramids[k % len(references)], frames.pyramids[k]
+            if not (reference.is_blank or frame.is_blank):
+                out[k] = work(reference, frame, matrices[k])
+
+        self._map(fill, len(frames))
+        return out
+
+    def _search(
+        self, reference: _Pyramid, frame: _Pyramid, _: Floats, level: int, turns: Floats
+    ) -> Floats:
+        geometry = self._geometry
+        padded = geometry.padded_shape(level, geometry.max_shift)
+        reach = geometry.reach(level, geometry.max_shift)
+        ours = reference.kept(("white", level), lambda: whitened(reference.levels[level]))
+        theirs = _spectrum(whitened(frame.levels[level]), padded)
+
+        def turned(turn: Floats) -> HostArray:
+            plane = np.nan_to_num(resampled(ours, np.linalg.inv(turn), level, cubic=CATMULL_ROM))
+            return _spectrum(plane, padded).conj()
+
+        best, highest = np.eye(3), 0.0
+        for index, turn in enumerate(turns):
+            make = partial(turned, turn)
+            # Spectra for a wide turn or a thorough search would take much memory.
+            is_kept = level == geometry.search_level and index < KEPT_ANGLES
+            c = _shifts(
+                theirs * (reference.kept(index, make) if is_kept else make()), padded, reach
+            )
+            row, col = divmod(int(c.argmax()), c.shape[1])
+            if c[row, col] > highest:
+                shift = np.array([col - reach[1], row - reach[0]]) * 2**level
+                best, highest = translation(shift) @ turn, c[row, col]
+        return best
+
+    def _score(self, reference: _Pyramid, frame: _Pyramid, matrix: Floats) -> Floats:
+        geometry, levels = self._geometry, self._geometry.score_levels
+
+        def whitened_levels(plane: HostArray) -> list[HostArray]:
+            planes = [plane]
+            while len(planes) < len(levels):
+                planes.append(halved(planes[-1]))
+            return list(map(whitened, planes))
+
+        def spectra(white: HostArray, level: int) -> HostArray:
+            return _spectrum(np.stack([white, white * white]), geometry.padded_shape(level))
+
+        def of_reference() -> list[tuple[HostArray, HostArray]]:
+            plane = resampled(_without_stripes(reference.levels[levels[0]]), np.eye(3))
+            whites = zip(whitened_levels(plane), levels, strict=True)
+            return [(white, spectra(white, level).conj()) for white, level in whites]
+
+        moved = resampled(_without_stripes(frame.levels[levels[0]]), matrix, levels[0])
+        figures = []
+        for level, (ours, spectrum), theirs in zip(
+            levels, reference.kept("score", of_reference), whitened_levels(moved), strict=True
+        ):
+            product = spectra(theirs, level)
+            product *= spectrum
+            c, v = _shifts(product, geometry.padded_shape(level), geometry.reach(level))
+            most = np.sqrt((ours * ours)[theirs != 0].sum() * (theirs * theirs)[ours != 0].sum())
+            figures.append(_figures(c, v, most, self._allowed(matrix, level)))
+        return np.array(figures)
+
+    def _allowed(self, matrix: Floats, level: int) -> tuple[int, int, int, int]:
+        """The shifts from the answer that are no further out than the search might have gone."""
+        reach, bound = np.array(self._geometry.reach(level)), self._geometry.max_shift
+        first, stop = np.ones(2), 2 * reach
+        if bound is not None:
+            x, y, _ = drift(matrix, self._geometry.shape)
+            still = reach - np.array([y, x]) / 2**level
+            first = np.clip(np.ceil(still - bound / 2**level), first, stop)
+            stop = np.clip(np.floor(still + bound / 2**level) + 1, first, stop)
+        return int(first[0]), int(stop[0]), int(first[1]), int(stop[1])
+
+
+def _spectrum(planes: HostArray, padded: tuple[int, int]) -> HostArray:
+    """The rows of padding are spared the first pass."""
+    return np.asarray(fft.fft(fft.rfft(planes, padded[1]), padded[0], axis=-2, overwrite_x=True))
+
+
+def _shifts(product: HostArray, padded: tuple[int, int], reach: tuple[int, int]) -> HostArray:
+    """The correlation within `reach`, with no shift in the middle. `product` is used up."""
+    down, across = reach
+    rows = fft.ifft(product, axis=-2, overwrite_x=True)
+    rows = np.concatenate([rows[..., padded[0] - down :, :], rows[..., : down + 1, :]], axis=-2)
+    c = fft.irfft(rows, padded[1])
+    return np.concatenate([c[..., padded[1] - across :], c[..., : across + 1]], axis=-1)
+
+
+def _without_stripes(plane: HostArray) -> HostArray:
+    """Less the means of its rows and columns, in which a sensor's unrelated frames agree."""
+    present = ~np.isnan(plane)
+    for axis in (1, 0):
+        totals = np.where(present, plane, 0).sum(axis, keepdims=True)
+        plane = plane - ratio(totals, present.sum(axis, np.float32, keepdims=True))
+    return plane
+
+
+def _figures(c: HostArray, v: HostArray, most: float, box: tuple[int, int, int, int]) -> Floats:
+    if not most > 0 or min(c.shape) < 3:
+        return np.zeros(N_FIGURES)
+    u = c / np.sqrt(v + 0.1 * v.max())
+    sample = np.s_[::_SHIFTS_PER_SAMPLE, ::_SHIFTS_PER_SAMPLE]
+    # Shifts at which nothing overlaps, as with a mask, would make any answer stand out.
+    overlaps = v[sample] > 1e-4 * v.max()
+    near = tuple(slice(side // 2 - 1, side // 2 + 2) for side in c.shape)
+    answer = float(c[near].max())
+    if not (overlaps.any() and answer > 0):
+        return np.zeros(N_FIGURES)
+    noise = _DEVIATIONS_PER_MEDIAN * median(np.abs(u[sample][overlaps])) + 1e-6
+    rival, rival_u, lopsided = other_peaks(c, u, SIGNIFICANT * noise, box)
+    z = u[near].max() / noise
+    return np.array([z, answer / most, rival / answer, rival_u / noise, lopsided / answer])

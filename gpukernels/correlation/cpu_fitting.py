@@ -1,0 +1,175 @@
+"""Gauss-Newton steps on the CPU, for a matrix and for a field.
+
+With t the reference and a the resampled frame, each less its background within their overlap, the
+pull (a grad t - t grad a) / 2 vanishes at the answer whatever the local gain. It and the Hessian
+grad t grad a multiply one image by the other, so that noise biases neither. Cells are weighted by
+the inverse of their misfit, which allows for shot noise and for things that move by themselves.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukernels._arithmetic import ceil_div
+from gpukernels.correlation import cpu_planes
+from gpukernels.correlation.cpu_planes import blurred, median, ratio, resampled, without_background
+from gpukernels.correlation.geometry import (
+    CELL,
+    COUNT,
+    CROSS_XX,
+    CROSS_YY,
+    DIRECTIONS,
+    N_SUMS,
+    OWN_XX,
+    OWN_YY,
+    THEIRS,
+    Floats,
+    Geometry,
+    from_level,
+)
+from gpukernels.correlation.numba_kernels import fitting
+from gpukernels.device.arrays import HostArray
+
+#: Gives the smoothed plane of a level.
+Levels = Callable[[int], HostArray]
+
+BACKGROUND_CELL = 16
+MOST_STEPS, MOST_BENDING_STEPS, CONJUGATE_STEPS = 30, 8, 60
+#: In pixels of the level: at the finest, at the others, and of a field's mean step.
+SETTLED, ROUGHLY_SETTLED, BEND_SETTLED = 0.002, 0.01, 0.01
+FIRST_STRIDE, LEAST_STRIDE, MOST_STRIDE = 0.9, 0.4, 3.0
+FEWEST_PIXELS = 64
+#: A coarser level's answer is kept if the finer one's variance is this many times as large.
+WORSE = 2.0
+#: Of the Hessian's mean diagonal.
+DAMPING, STIFFNESS, ANCHORING = 1e-6, 0.3, 1e-3
+FLOOR = 4.0
+_CORNERS = np.array([[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]], float)
+
+
+class _Cells(NamedTuple):
+    """`agreement` is the correlation of the two gradients, and `gain` their regression."""
+
+    sums: HostArray
+    weights: HostArray
+    agreement: float
+    gain: float
+
+
+def refine(geometry: Geometry, fixed: Levels, moving: Levels, matrix: Floats) -> Floats:
+    """Descend the levels, until one has so much noise that it would spoil the answer."""
+    variance = np.inf
+    for level in geometry.refine_levels:
+        better, agreement = _settle(geometry, fixed(level), moving(level), level, matrix)
+        if agreement > 0:
+            # A level has a quarter of the samples of the next, each of them twice as wide.
+            own = (1 / agreement**2 - 1 + 1e-6) * 16**level
+            if own > WORSE * variance:
+                break
+            matrix, variance = better, min(own, variance)
+    return matrix
+
+
+def bend(geometry: Geometry, fixed: Levels, moving: Levels, matrix: Floats) -> HostArray:
+    """The field that goes with `matrix`."""
+    field, spacing = np.zeros(geometry.field_shape), geometry.node_spacing
+    for level in geometry.bend_levels:
+        for _ in range(MOST_BENDING_STEPS):
+            cells = _compare(fixed(level), resampled(moving(level), matrix, level, field, spacing))
+            if cells is None or cells.agreement <= 0:
+                break
+            step = _field_step(cells, cpu_planes.node_places(level, spacing), field / 2**level)
+            field += step.clip(-1, 1) * 2**level
+            if np.abs(step).mean() < BEND_SETTLED:
+                break
+    return field.astype(np.float32)
+
+
+def _settle(
+    geometry: Geometry, fixed: HostArray, moving: HostArray, level: int, matrix: Floats
+) -> tuple[Floats, float]:
+    """The matrix, and the agreement before the last step. That is 0 if there was no overlap."""
+    to_unit, from_unit = geometry.to_unit @ from_level(level), np.linalg.inv(geometry.to_unit)
+    pixel = to_unit[0, 0]
+    corners = geometry.to_unit @ (_CORNERS * [[geometry.shape[1]], [geometry.shape[0]], [1]])
+    stride, last = FIRST_STRIDE, None
+    for _ in range(MOST_STEPS):
+        cells = _compare(fixed, resampled(moving, matrix, level))
+        if cells is None:
+            return matrix, 0.0
+        change = pixel * _matrix_step(cells, to_unit, DIRECTIONS[geometry.model])
+        moved = change @ corners
+        travel = (moved[:2] - corners[:2] * moved[2]).ravel() / pixel
+        if not (longest := np.abs(travel).max()) > 0:
+            break
+        if last is not None:
+            # What is left of the last step shows by how much the Hessian is off.
+            left_over = travel @ last / (last @ last)
+            stride = min(max(stride / max(1 - left_over, 0.5), LEAST_STRIDE), MOST_STRIDE)
+        stride, last = min(stride, 1 / longest), travel
+        motion = np.eye(3) + stride * change
+        if geometry.model == "rigid":
+            motion[:2, :2] /= np.hypot(*motion[0, :2])
+        matrix = matrix @ from_unit @ motion @ geometry.to_unit
+        matrix /= matrix[2, 2]
+        if longest < (ROUGHLY_SETTLED if level else SETTLED):
+            break
+    return matrix, cells.agreement
+
+
+def _compare(fixed: HostArray, moved: HostArray) -> _Cells | None:
+    if fixed.shape[1] < CELL + 2:
+        return None
+    fixed = fixed + 0 * moved  # NaN spreads, so that both have the background of their overlap.
+    moved += 0 * fixed
+    sums = np.empty((N_SUMS, *(ceil_div(side, CELL) for side in fixed.shape)), np.float32)
+    fitting.sum_products(*(without_background(p, BACKGROUND_CELL) for p in (fixed, moved)), sums)
+    ours, theirs = sums[OWN_XX] + sums[OWN_YY], sums[THEIRS]
+    cross, count = sums[CROSS_XX] + sums[CROSS_YY], sums[COUNT]
+    if count.sum() < FEWEST_PIXELS or not (ours.sum() > 0 and theirs.sum() > 0):
+        return None
+    gain = np.sqrt(theirs.sum() / ours.sum())
+    misfit = ratio(blurred(gain * ours + theirs / gain - 2 * cross), blurred(count)).clip(0)
+    contrast = gain * ours.sum() / count.sum()
+    weights = 1 / (misfit + FLOOR * median(misfit[count > 0]) + 1e-3 * contrast)
+    ours, theirs, cross = ((weights * each).sum(dtype=float) for each in (ours, theirs, cross))
+    return _Cells(sums, weights, min(cross / np.sqrt(ours * theirs), 1.0), cross / ours)
+
+
+def _matrix_step(cells: _Cells, to_unit: Floats, directions: Floats) -> Floats:
+    """The change of a matrix in unit coordinates, per pixel of the level."""
+    # The reference's own Hessian serves where the cross one is not positive.
+    for first, scale in ((CROSS_XX, 1.0), (OWN_XX, cells.gain / cells.agreement or 1.0)):
+        equations = np.zeros((8, 9))
+        fitting.matrix_equations(cells.sums, first, cells.weights, to_unit, equations)
+        hessian = scale * directions @ equations[:, :8] @ directions.T
+        hessian += DAMPING * np.trace(hessian) / len(hessian) * np.eye(len(hessian))
+        if np.linalg.eigvalsh(hessian)[0] > 0:
+            step = -np.linalg.solve(hessian, directions @ equations[:, 8]) @ directions
+            return np.append(step, 0).reshape(3, 3)
+    return np.zeros((3, 3))
+
+
+def _field_step(cells: _Cells, nodes: tuple[float, float], field: Floats) -> Floats:
+    """By conjugate gradients. A node has too few pixels for the cross Hessian to be positive."""
+    hessian, pull = np.zeros((*field.shape[:2], 3, 3, 3)), np.zeros_like(field)
+    fitting.node_equations(cells.sums, cells.weights, nodes, hessian, pull)
+    hessian *= cells.gain / FIRST_STRIDE
+    diagonal = hessian[:, :, 1, 1, ::2].mean()
+    penalties = STIFFNESS * diagonal, ANCHORING * diagonal
+    step, force = np.zeros_like(field), np.empty_like(field)
+    fitting.node_forces(np.zeros_like(hessian), *penalties, field, force)
+    residual = -pull - force
+    direction, size = residual.copy(), (residual**2).sum()
+    enough = 1e-6 * size
+    for _ in range(CONJUGATE_STEPS):
+        if not size > enough:
+            break
+        fitting.node_forces(hessian, *penalties, direction, force)
+        length = size / (direction * force).sum()
+        step += length * direction
+        residual -= length * force
+        size, before = (residual**2).sum(), size
+        direction = residual + size / before * direction
+    return step

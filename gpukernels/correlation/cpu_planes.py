@@ -1,0 +1,151 @@
+"""Operations on one float32 plane, in which NaN marks the pixels that do not count."""
+
+from math import isqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukernels._arithmetic import ceil_div
+from gpukernels._simd import WIDTH
+from gpukernels.correlation.geometry import B_SPLINE, Floats, from_level, to_level
+from gpukernels.correlation.numba_kernels import planes
+from gpukernels.device.arrays import HostArray
+
+BINOMIAL = np.array([1, 4, 6, 4, 1], np.float32) / 16
+NO_FIELD = np.empty((0, 0, 2), np.float32)
+_RGB_WEIGHTS = (0.299, 0.587, 0.114)
+_SAMPLES_FOR_SCALE = 1 << 12
+# Where nearly all pixels are equal, the spread is this many standard deviations.
+_DEVIATIONS_IN_A_SPREAD = 6
+_FARTHEST_SPREADS = 1e6
+_FINE_CELL, _WIDE_CELL = 4, 8
+
+
+class Cleaned(NamedTuple):
+    """A frame as ``(value - centre) / spread``. A blank one has no spread."""
+
+    plane: HostArray
+    centre: float
+    spread: float
+
+
+def clean(frame: HostArray, unused: HostArray | None) -> Cleaned:
+    """Grey, scaled and without hot pixels."""
+    with np.errstate(all="ignore"):
+        grey = _grey(frame)
+        if frame.dtype.kind == "f":
+            grey[np.isinf(grey)] = np.nan
+        if unused is not None:
+            grey[unused] = np.nan
+        centre, spread = _centre_and_spread(grey)
+        padded = np.full((grey.shape[0] + 2, grey.shape[1] + 2), np.nan, np.float32)
+        grey -= centre
+        grey /= spread
+        np.clip(grey, -_FARTHEST_SPREADS, _FARTHEST_SPREADS, out=padded[1:-1, 1:-1])
+    plane = np.empty(grey.shape, np.float32)
+    planes.despike(padded, plane)
+    return Cleaned(plane, centre, spread)
+
+
+def halved(plane: HostArray) -> HostArray:
+    """The next level."""
+    out = np.empty((plane.shape[0] // 2, plane.shape[1] // 2), np.float32)
+    planes.halve(plane, out)
+    return out
+
+
+def blurred(plane: HostArray, taps: HostArray = BINOMIAL, least: float = 0.0) -> HostArray:
+    """NaN where the pixels that count have no more than the weight `least`."""
+    out = np.empty_like(plane)
+    planes.blur(plane, taps, least, np.zeros((2, plane.shape[1] + 4), np.float32), out)
+    return out
+
+
+def local_means(plane: HostArray, cell: int) -> HostArray:
+    """For each cell, the mean around it under a bell whose sigma is about a cell."""
+    sums = np.empty((2, *(ceil_div(side, cell) for side in plane.shape)), np.float32)
+    planes.sum_cells(plane, cell, np.empty((2, plane.shape[1]), np.float32), sums)
+    return ratio(blurred(sums[0]), blurred(sums[1]))
+
+
+def ratio(totals: HostArray, counts: HostArray) -> HostArray:
+    """0 where there is nothing."""
+    return np.divide(totals, counts, out=np.zeros_like(totals), where=counts > 0)
+
+
+def without_background(plane: HostArray, cell: int) -> HostArray:
+    """Less its `local_means`."""
+    background = _spread(local_means(plane, cell), cell, plane.shape)
+    return np.subtract(plane, background, out=background)
+
+
+def whitened(plane: HostArray) -> HostArray:
+    """Its detail over the local contrast, so that area counts and not brightness. NaN become 0."""
+    detail = blurred(plane) - _spread(local_means(plane, _FINE_CELL), _FINE_CELL, plane.shape)
+    missing = np.isnan(plane)
+    detail[missing] = np.nan
+    energy = local_means(detail * detail, _WIDE_CELL)
+    if not (present := energy[energy > 0]).size:
+        return np.zeros_like(plane)
+    energy += median(present) + 0.01 * present.mean()
+    detail *= _spread(1 / np.sqrt(energy), _WIDE_CELL, plane.shape)
+    detail[missing] = 0
+    return detail
+
+
+def resampled(
+    plane: HostArray,
+    matrix: Floats,
+    level: int = 0,
+    field: HostArray = NO_FIELD,
+    spacing: float = 1.0,
+    cubic: HostArray = B_SPLINE,
+    shape: tuple[int, ...] | None = None,
+) -> HostArray:
+    """``plane(matrix @ (p + field(p)))``, for the plane of a level."""
+    shape = shape or plane.shape
+    if min(plane.shape) < len(cubic):
+        return np.full(shape, np.nan, np.float32)
+    out, rows = np.empty(shape, np.float32), np.zeros((3, shape[1] + WIDTH), np.float32)
+    local = to_level(level) @ matrix @ from_level(level)
+    shifts = np.ascontiguousarray(field / 2**level, np.float32)
+    planes.resample(plane, local, shifts, node_places(level, spacing), cubic, rows, out)
+    return out
+
+
+def node_places(level: int, spacing: float) -> tuple[float, float]:
+    """Pixel x of a level lies at the node ``first * x + second``."""
+    return 2**level / spacing, (2**level - 1) / 2 / spacing
+
+
+def median(values: HostArray) -> float:
+    """The upper one of two."""
+    return float(np.partition(values.ravel(), values.size // 2)[values.size // 2])
+
+
+def _spread(grid: HostArray, cell: int, shape: tuple[int, ...]) -> HostArray:
+    out = np.empty(shape, np.float32)
+    planes.spread_cells(grid, cell, np.empty((len(grid), shape[1]), np.float32), out)
+    return out
+
+
+def _grey(frame: HostArray) -> HostArray:
+    """A copy, in a float type that loses nothing."""
+    kind = np.float32 if frame.dtype.itemsize <= 2 else np.float64
+    if frame.shape[2:] in ((), (1,)):
+        return frame.reshape(frame.shape[:2]).astype(kind)
+    red, green, blue = (frame[..., k].astype(kind) * _RGB_WEIGHTS[k] for k in range(3))
+    return np.asarray(red + green + blue)
+
+
+def _centre_and_spread(grey: HostArray) -> tuple[float, float]:
+    """The median of a sample, and the distance between its percentiles 5 and 95."""
+    step = isqrt(grey.size // _SAMPLES_FOR_SCALE) | 1
+    sample = grey[::step, ::step]
+    sample = np.sort(sample[~np.isnan(sample)])
+    if len(sample) and (spread := sample[-1 - len(sample) // 20] - sample[len(sample) // 20]):
+        return float(sample[len(sample) // 2]), float(spread)
+    values = grey[~np.isnan(grey)]
+    if not len(values) or values.min() == values.max():
+        return 0.0, 0.0
+    return median(values), _DEVIATIONS_IN_A_SPREAD * float(values.std(dtype=float))

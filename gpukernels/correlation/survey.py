@@ -1,0 +1,364 @@
+"""Look at a sample of a stack, to choose what its frames are compared with."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, groupby
+from math import ceil, prod
+
+import numpy as np
+
+from gpukernels._arithmetic import ceil_div
+from gpukernels.correlation.correlator import BEYOND_DOUBT, Batch, Correlator, Image
+from gpukernels.correlation.engine import SIGNIFICANT
+from gpukernels.correlation.geometry import Geometry
+from gpukernels.correlation.links import Links, after, copy_motion, inverse, unmoved
+from gpukernels.correlation.template import Template
+from gpukernels.correlation.verdict import is_still
+from gpukernels.device.arrays import HostArray, to_host
+from gpukernels.sift import AlignStatus
+
+#: Frames that are compared in pairs besides the reference, and the most in a template.
+PROBES, MOST_SAMPLES = 8, 200
+_ALL_SAMPLED = 16
+# With this many samples for each unit of noise over signal, the template's noise hardly counts.
+_SAMPLES_PER_NOISE = 24
+_AMPLE_SCORE = 12.0
+_SHARE_OF_USUAL_LIKENESS = 0.75
+_REFERENCE_AS_SEED = 0.8
+_FEWEST_LOST = 2
+_BENDING_PASSES = 3
+# Three templates of three planes each, and the planes of a frame on its way into one.
+_TEMPLATE_PLANES = 3 * 3 + 6
+_COPIES_OF_THE_LINKS = 6
+
+
+@dataclass
+class Survey:
+    """What was learnt of a stack.
+
+    Attributes
+    ----------
+    is_chain
+        Frames are like their neighbours only.
+    has_two_motions
+        Something stays put while the sample moves.
+    clear_likeness
+        For `Correlator.register`.
+    """
+
+    is_chain: bool
+    has_two_motions: bool
+    clear_likeness: float
+    templates: "Templates | None" = None
+
+
+@dataclass
+class Templates:
+    """What frames are registered to, unless they form a chain.
+
+    Attributes
+    ----------
+    seed, rigid
+        The frame that is most like the others, and the template in its coordinates.
+    origin, to_seed
+        The frame that fixes the coordinates, and the link that leads from it to `rigid`.
+    bent, to_bent
+        The template that fields are found against, and the link from the origin to it.
+    image
+        The template in the origin's coordinates and the seed's units.
+    samples, links
+        The frames that were tried for the template, and the links from the origin to them.
+    """
+
+    seed: int
+    rigid: HostArray
+    origin: int
+    to_seed: Links
+    bent: HostArray
+    to_bent: Links
+    image: HostArray
+    samples: HostArray
+    links: Links
+
+
+def survey_bytes(geometry: Geometry, n_frames: int, batch_size: int) -> int:
+    """The most that `survey` needs on the host, besides frames, keypoints and its correlator."""
+    # A probe whose spots were sought keeps a plane, and a batch of means is held twice.
+    planes = min(PROBES + 1, n_frames) + 2 * batch_size + _TEMPLATE_PLANES
+    links = _COPIES_OF_THE_LINKS * min(MOST_SAMPLES, n_frames) + PROBES**2
+    return planes * np.float32().nbytes * prod(geometry.shape) + links * unmoved(geometry).nbytes
+
+
+def frames_surveyed(n_frames: int, reference: int) -> list[int]:
+    """All that `survey` may read."""
+    probes = _probes(n_frames, reference)
+    neighbours = [_neighbour(probe, n_frames) for probe in probes]
+    return sorted({*_candidates(n_frames), *probes, *neighbours})
+
+
+def survey(
+    correlator: Correlator,
+    read: Callable[[int], HostArray],
+    n_frames: int,
+    reference: int = 0,
+    *,
+    choose: bool = True,
+    batch_size: int = 1,
+) -> Survey:
+    """Choose between a chain and a template, and build the template.
+
+    Parameters
+    ----------
+    read
+        Gives a frame. It is asked for each several times.
+    reference
+        The frame that fixes the coordinates, unless it matches no other.
+    choose
+        False only looks for two motions and for the usual likeness.
+    """
+    surveyor = _Surveyor(correlator, read, n_frames, reference, batch_size)
+    seed, is_chain = surveyor.choose_seed() if choose else (surveyor.first_with_features(), False)
+    links = surveyor.links_from(seed)
+    still = links[is_still(correlator.geometry, links["matrix"]) & (links["score"] >= SIGNIFICANT)]
+    n_layered = np.count_nonzero(still["status"] == AlignStatus.TWO_MOTIONS)
+    has_two_motions = 2 * len(still) >= len(links) and 4 * n_layered >= max(len(still), 1)
+    if is_chain or not choose:
+        links = np.concatenate([links, surveyor.near_links()])
+    found = Survey(is_chain, bool(has_two_motions), _clear_likeness(links))
+    if choose and not is_chain:
+        found.templates = surveyor.build(seed)
+        found.clear_likeness = _clear_likeness(found.templates.links)
+    return found
+
+
+def template_registrar(
+    correlator: Correlator, templates: Templates, seed: HostArray, clear_likeness: float
+) -> Callable[[Batch], Links]:
+    """A function that gives the links from the origin to frames that are no samples.
+
+    Keypoints are matched with the pixels of the `seed`.
+    """
+    geometry = correlator.geometry
+    rigid = Batch([Image(seed[None])], _prepared(correlator, [templates.rigid]).planes)
+    bent = _prepared(correlator, [templates.bent]) if geometry.patch else None
+
+    def register(frames: Batch) -> Links:
+        links = correlator.register(rigid, frames, clear_likeness=clear_likeness, bend=False)
+        links = after(geometry, links, templates.to_seed)
+        if bent is not None:
+            correlator.bend(bent, frames, links)
+            links = after(geometry, links, templates.to_bent)
+        return links
+
+    return register
+
+
+class _Surveyor:
+    def __init__(
+        self,
+        correlator: Correlator,
+        read: Callable[[int], HostArray],
+        n_frames: int,
+        reference: int,
+        batch_size: int,
+    ) -> None:
+        self._correlator, self._geometry, self._read = correlator, correlator.geometry, read
+        self._n_frames, self._reference, self._batch_size = n_frames, reference, batch_size
+        self._probes = _probes(n_frames, reference)
+        self._images = {probe: Image(read(probe)[None]) for probe in self._probes}
+        self._links: dict[tuple[int, int], Links] = {}
+
+    def first_with_features(self) -> int:
+        """The reference, unless it is blank."""
+        frames = (self._reference, *self._probes)
+        seen = (k for k in frames if not to_host(self._batch([k]).planes.blank)[0])
+        return next(seen, self._reference)
+
+    def links_from(self, seed: int) -> Links:
+        """To the other probes that are not blank."""
+        links = self._between([(seed, probe) for probe in self._probes if probe != seed])
+        return links[links["status"] != AlignStatus.NO_FEATURES]
+
+    def near_links(self) -> Links:
+        """From each probe to a frame beside it."""
+        return self._between([(k, _neighbour(k, self._n_frames)) for k in self._probes])
+
+    def choose_seed(self) -> tuple[int, bool]:
+        """The probe that is most like the others, and whether a chain would serve better."""
+        first, probes = self.first_with_features(), self._probes
+        scores = _merits(self.links_from(first))
+        if not len(scores) or (scores.min() > SIGNIFICANT and np.median(scores) >= _AMPLE_SCORE):
+            return first, False
+
+        pairs = [(b, a) if b == first else (a, b) for a, b in combinations(probes, 2)]
+        table = np.zeros((len(probes),) * 2)
+        table[np.triu_indices(len(probes), 1)] = _merits(self._between(pairs))
+        table += table.T
+        totals = np.where(table > SIGNIFICANT, table, 0).sum(axis=1)
+        # Bounds that were given are meant from the reference.
+        is_bounded = (self._geometry.max_shift, self._geometry.max_rotation) != (None, None)
+        least = 0 if is_bounded else _REFERENCE_AS_SEED * totals.max()
+        seed = probes.index(first)
+        if totals.any() and totals[seed] <= least:
+            seed = int(totals.argmax())
+
+        near, half = _merits(self.near_links()), ceil_div(len(probes), 2)
+        far = np.diagonal(table, half)
+        if not (near.any() and far.any()):  # Blank frames score 0.
+            return probes[seed], bool((near > SIGNIFICANT).any())
+        usual_near, usual_far = np.median(near[near > 0]), np.median(far[far > 0])
+        fades = usual_far < min(usual_near / 2, _AMPLE_SCORE)
+        fades |= usual_far <= SIGNIFICANT and usual_near >= 1.5 * SIGNIFICANT
+        is_lost = (near >= 1.5 * SIGNIFICANT) & (table[seed] <= SIGNIFICANT)
+        is_lost[seed] = False
+        has_lost = is_lost.sum() >= _FEWEST_LOST
+        return probes[seed], bool(usual_near > SIGNIFICANT and (fades or has_lost))
+
+    def build(self, seed: int) -> Templates:
+        """Align the samples to the seed, and then to the mean of the others."""
+        geometry, probed = self._geometry, self.links_from(seed)
+        likeness = _usual_likeness(probed)
+        wanted = ceil(_SAMPLES_PER_NOISE * (1 - likeness) / likeness)
+        samples = self._samples(wanted)
+        links = self._between([(seed, k) for k in samples], _clear_likeness(probed))
+        at_seed = samples.index(seed)
+        if links["status"][at_seed] != AlignStatus.NO_FEATURES:
+            links["status"][at_seed] = AlignStatus.OK
+        links["matrix"][at_seed] = np.eye(3)
+        for _ in range(1 if likeness >= BEYOND_DOUBT else 2):
+            rigid = self._averaged(samples, links, at_seed)
+            links = self._realigned(samples, links, rigid, at_seed)
+
+        good = [k for k, status in zip(samples, links["status"], strict=True) if status == 0]
+        origin = self._reference if self._reference in good or not good else good[0]
+        own = np.s_[samples.index(origin) : samples.index(origin) + 1]
+        to_seed = inverse(geometry, links[own]) if good else unmoved(geometry)
+        links, bent, to_bent = after(geometry, links, to_seed), np.empty(0), unmoved(geometry)
+        if geometry.patch:
+            for _ in range(_BENDING_PASSES):
+                template = self._averaged(samples, links, at_seed)
+                links, bent = self._bent(samples, links, template), template.mean()
+            to_bent = inverse(geometry, links[own])
+            links = after(geometry, links, to_bent)
+        copy_motion(unmoved(geometry), links[own])
+        image = self._averaged(samples, links, at_seed).image()
+        return Templates(
+            seed, rigid.mean(), origin, to_seed, bent, to_bent, image, np.array(samples), links
+        )
+
+    def _samples(self, wanted: int) -> list[int]:
+        candidates = _candidates(self._n_frames)
+        if len(candidates) > _ALL_SAMPLED:
+            candidates = _evenly(candidates, wanted) if wanted > PROBES else []
+        return sorted({*candidates, *self._probes})
+
+    def _averaged(self, samples: list[int], links: Links, at_seed: int) -> Template:
+        guide = self._read(samples[at_seed]), links[at_seed : at_seed + 1]
+        template = Template(self._geometry, self._correlator.mask, *guide)
+        for at in np.flatnonzero(links["status"] == AlignStatus.OK):
+            template.add(self._read(samples[at]), links[at : at + 1])
+        return template
+
+    def _with_the_others(
+        self, samples: list[int], links: Links, template: Template
+    ) -> Iterator[tuple[list[int], Batch, Batch]]:
+        """Batches of the template's members: their places, the mean without each, and they."""
+        members = np.flatnonzero(links["status"] == AlignStatus.OK).tolist()
+        for places in self._batches(members if len(members) > 1 else []):
+            means = [template.without(self._read(samples[k]), links[k : k + 1]) for k in places]
+            frames = self._batch([samples[k] for k in places])
+            yield places, _prepared(self._correlator, means), frames
+
+    def _realigned(
+        self, samples: list[int], links: Links, template: Template, at_seed: int
+    ) -> Links:
+        """Members start from where they are. The rest may match now that there is less noise."""
+        better = links.copy()
+        for places, means, frames in self._with_the_others(samples, links, template):
+            found = self._correlator.refine(means, frames, links["matrix"][places])
+            for name in ("matches", "inliers", "rms"):
+                found[name] = links[name][places]
+            # Keypoints may have vouched for a frame that is too small to score.
+            is_vouched = (found["status"] == AlignStatus.NO_MATCH) & (found["inliers"] > 0)
+            is_vouched &= links["score"][places] < SIGNIFICANT
+            is_vouched |= np.equal(places, at_seed) & (found["status"] == AlignStatus.NO_MATCH)
+            found["status"][is_vouched], found["polished"][is_vouched] = AlignStatus.OK, True
+            better[places] = found
+        rest = np.flatnonzero(links["status"] > AlignStatus.NO_FEATURES).tolist()
+        if rest and np.count_nonzero(links["status"] == AlignStatus.OK) > 1:
+            planes = _prepared(self._correlator, [template.mean()]).planes
+            mean = Batch([self._images[samples[at_seed]]], planes)
+            for places in self._batches(rest):
+                frames = self._batch([samples[k] for k in places])
+                better[places] = self._correlator.register(
+                    mean, frames, clear_likeness=_clear_likeness(better), bend=False
+                )
+        return better
+
+    def _bent(self, samples: list[int], links: Links, template: Template) -> Links:
+        better = links.copy()
+        for places, means, frames in self._with_the_others(samples, links, template):
+            found = links[places]
+            self._correlator.bend(means, frames, found)
+            # Each moves towards the others while they move towards it.
+            share = 1 / np.count_nonzero(links["status"] == AlignStatus.OK)
+            found["field"] += share * (links["field"][places] - found["field"])
+            better[places] = found
+        return better
+
+    def _between(self, pairs: Sequence[tuple[int, int]], clear: float = BEYOND_DOUBT) -> Links:
+        """The links of (reference, frame) pairs. Each is found once."""
+        wanted = sorted(set(pairs) - self._links.keys())
+        for reference, group in groupby(wanted, key=lambda pair: pair[0]):
+            ours = self._batch([reference])
+            for frames in self._batches([frame for _, frame in group]):
+                theirs = self._batch(frames)
+                links = self._correlator.register(ours, theirs, clear_likeness=clear, bend=False)
+                self._links |= {(reference, k): links[at : at + 1] for at, k in enumerate(frames)}
+        return np.concatenate([unmoved(self._geometry, 0), *(self._links[pair] for pair in pairs)])
+
+    def _batch(self, frames: list[int]) -> Batch:
+        """The probes keep their keypoints."""
+        images, planes = self._correlator.prepare(np.stack([self._read(k) for k in frames]))
+        kept = [self._images.get(k, image) for k, image in zip(frames, images, strict=True)]
+        return Batch(kept, planes)
+
+    def _batches(self, items: list[int]) -> list[list[int]]:
+        return [items[at : at + self._batch_size] for at in range(0, len(items), self._batch_size)]
+
+
+def _prepared(correlator: Correlator, means: list[HostArray]) -> Batch:
+    return correlator.prepare(np.stack(means), masked=False)
+
+
+def _merits(links: Links) -> HostArray:
+    """The scores, with those of flagged frames cut off at the pass mark."""
+    holds = links["status"] == AlignStatus.OK
+    passed = np.maximum(links["score"], SIGNIFICANT + 0.01)
+    return np.where(holds, passed, np.minimum(links["score"], SIGNIFICANT))
+
+
+def _usual_likeness(links: Links) -> float:
+    good = links["likeness"][links["status"] == AlignStatus.OK]
+    return float(np.median(good)) if len(good) else 1.0
+
+
+def _clear_likeness(links: Links) -> float:
+    return min(_SHARE_OF_USUAL_LIKENESS * _usual_likeness(links), BEYOND_DOUBT)
+
+
+def _evenly(items: Sequence[int], count: int) -> list[int]:
+    places = np.linspace(0, len(items) - 1, min(count, len(items)))
+    return [items[round(place)] for place in places]
+
+
+def _candidates(n_frames: int) -> list[int]:
+    return _evenly(range(n_frames), MOST_SAMPLES)
+
+
+def _probes(n_frames: int, reference: int) -> list[int]:
+    return sorted({*_evenly(_candidates(n_frames), PROBES), reference})
+
+
+def _neighbour(frame: int, n_frames: int) -> int:
+    return frame + 1 if frame + 1 < n_frames else max(frame - 1, 0)

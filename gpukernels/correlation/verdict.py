@@ -1,0 +1,58 @@
+"""From an engine's figures to a score and a status."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukernels.correlation.engine import LIKENESS, LOPSIDED, RIVAL, RIVAL_Z, SIGNIFICANT, Z
+from gpukernels.correlation.geometry import Floats, Geometry, drift
+from gpukernels.correlation.links import Links, unmoved
+from gpukernels.sift import AlignStatus
+
+_CLOSE_RIVAL, _TWO_LAYERS = 0.7, 0.5
+_STILL_PIXELS = 1.5
+# z cannot pass the root of the number of independent samples, however alike two small frames are.
+# Fisher's transform of their likeness can. It counts at a discount, and only so far.
+_FISHER_DISCOUNT, _FISHER_MOST, _MOST_LIKENESS = 0.75, 9.0, 0.999
+
+
+def judged(
+    geometry: Geometry, matrices: Floats, figures: Floats, blank: NDArray[np.bool_]
+) -> Links:
+    """The links of these matrices."""
+    links = unmoved(geometry, len(matrices))
+    likeness = figures[:, 0, LIKENESS].clip(1e-6, _MOST_LIKENESS)
+    fisher = _FISHER_DISCOUNT * figures[:, 0, Z] * np.arctanh(likeness) / likeness
+    links["matrix"], links["likeness"] = matrices, likeness
+    links["score"] = np.maximum(figures[..., Z].max(axis=1), fisher.clip(0, _FISHER_MOST))
+
+    best = figures[np.arange(len(figures)), figures[..., Z].argmax(axis=1)]
+    is_beaten = (figures[..., RIVAL] > 1) & (figures[..., RIVAL_Z] > SIGNIFICANT)
+    has_two_layers = figures[..., LOPSIDED].max(axis=1) >= _TWO_LAYERS
+    causes = {
+        AlignStatus.NO_FEATURES: blank,
+        AlignStatus.NO_MATCH: (links["score"] < SIGNIFICANT) | ~within_bounds(geometry, matrices),
+        AlignStatus.TWO_MOTIONS: has_two_layers & is_still(geometry, matrices),
+        AlignStatus.AMBIGUOUS: (best[:, RIVAL] >= _CLOSE_RIVAL) | is_beaten.any(axis=1),
+    }
+    links["status"] = np.select(list(causes.values()), list(causes), AlignStatus.OK)
+    return links
+
+
+def is_still(geometry: Geometry, matrices: Floats) -> NDArray[np.bool_]:
+    """Whether each has hardly moved."""
+    x, y, degrees = drift(matrices, geometry.shape)
+    turn = np.radians(np.abs(degrees)) * min(geometry.shape) / 2
+    return np.asarray(
+        np.maximum(np.hypot(x, y), turn) < _STILL_PIXELS * 2 ** geometry.score_levels[0]
+    )
+
+
+def within_bounds(geometry: Geometry, matrices: Floats) -> NDArray[np.bool_]:
+    """Whether each keeps to the bounds that were given, to within a step of the search."""
+    x, y, degrees = np.abs(drift(matrices, geometry.shape))
+    inside, level = np.ones(len(matrices), bool), geometry.search_level
+    if geometry.max_shift is not None:
+        inside &= np.maximum(x, y) <= geometry.max_shift + 2**level
+    if geometry.max_rotation is not None:
+        inside &= np.radians(degrees - geometry.max_rotation) <= geometry.radians_apart(level)
+    return inside
