@@ -162,7 +162,7 @@ def routes(folder, url, ending):
         parts = PART if ending in STACKS else [slice(n, n + 1) for n in range(len(FRAMES))]
         paths = written(folder / "parts", ending, parts)
         yield "pattern", f"{folder}/parts/run*"
-        yield "list", paths[::-1]
+        yield "list", paths
         yield "URLs", [f"{url}/parts/{path.name}" for path in paths]
         if ending != ".nxs":
             yield from {"folder": folder / "parts", "folder's URL": f"{url}/parts/"}.items()

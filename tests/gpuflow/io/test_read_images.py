@@ -92,7 +92,7 @@ def test_folders_patterns_and_lists(tmp_path, monkeypatch, suffix):
     for stray in (".DS_Store", f"._frame8.{suffix}", "notes.txt"):
         (folder / stray).touch()
     monkeypatch.chdir(folder)
-    for given in (folder, f"*.{suffix}", folder / "*", sorted(path.name for path in paths)):
+    for given in (folder, f"*.{suffix}", folder / "*", [path.name for path in paths]):
         source = open_frames(given)
         assert_holds(source, frames)
         assert source.local_paths() == list(map(str, paths))
@@ -112,6 +112,7 @@ def test_links_are_ordered_by_their_own_names(tmp_path):
     for link, path in zip(links, reversed(paths), strict=True):
         link.symlink_to(path)
     assert_holds(open_frames(links), noise()[::-1])
+    assert_holds(open_frames(tmp_path), noise()[::-1])
 
 
 @pytest.mark.usefixtures("_few_and_many")

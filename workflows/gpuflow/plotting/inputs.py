@@ -10,6 +10,8 @@ from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.interpreting import one_channel
 from gpuflow.io.source import Source
 
+_FILES = "files_sha256"
+
 
 def find_input(result: xr.Dataset, source: SourceLike | None) -> Source | None:
     """`source`, or else the recorded input; None if that is no longer where it was."""
@@ -20,6 +22,8 @@ def find_input(result: xr.Dataset, source: SourceLike | None) -> Source | None:
             stack = one_channel(stack, recorded["channel"])
         if stack.shape != (shape := tuple(recorded["shape"])):
             raise InputError(f"{stack.location} has shape {stack.shape}; give the input, {shape}.")
+        if source is None and stack.fingerprint().get(_FILES) != recorded.get(_FILES):
+            return None  # The folder has other files now, or they are read in another order.
     except GpuflowError:
         if source is None:
             return None

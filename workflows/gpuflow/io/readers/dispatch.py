@@ -15,6 +15,7 @@ from gpuflow.io.paths import PathLike, absolute, is_local
 from gpuflow.io.readers import listing, zarr_store
 from gpuflow.io.readers.binary import open_binary
 from gpuflow.io.readers.cbf import open_cbf
+from gpuflow.io.readers.channel_files import ChannelsSource, by_channel
 from gpuflow.io.readers.diffractometers import open_bruker, open_mar345
 from gpuflow.io.readers.edf import open_edf, open_smv
 from gpuflow.io.readers.formats import (
@@ -34,11 +35,12 @@ from gpuflow.io.readers.mib import open_mib, open_mib_by_header
 from gpuflow.io.readers.mrc import open_mrc
 from gpuflow.io.readers.npy import open_npy
 from gpuflow.io.readers.npz import open_npz
+from gpuflow.io.readers.ordering import numbering_gaps
 from gpuflow.io.readers.pictures import open_picture
 from gpuflow.io.readers.sequence import SequenceSource
 from gpuflow.io.readers.sls import open_raw_set
 from gpuflow.io.readers.tiff import open_tiff
-from gpuflow.io.readers.tiff_sets import open_tiffs
+from gpuflow.io.readers.tiff_sets import is_in_a_set, open_tiffs
 from gpuflow.io.readers.zarr_labels import Labels
 from gpuflow.io.source import Source
 
@@ -113,7 +115,8 @@ def open_frames(
     source
         A path or fsspec URL of a Zarr store, an HDF5, NeXus, npy, npz, TIFF, image or headerless
         binary file, or the master file of an slsDetector raw set; a CBF, EDF, SMV, Bruker, mar345,
-        MRC or MIB file; a folder, glob or list of such files; or a NumPy, Dask, xarray or Zarr
+        MRC or MIB file; a folder or glob of such files, read by the numbers in their
+        names, or a list, read as given; or a NumPy, Dask, xarray or Zarr
         object. ``path::name`` picks an array of a Zarr group or of an HDF5 or npz file, and
         ``path::0`` a series of a TIFF. A `Source` is returned as it is.
     frame_shape, dtype, offset, frame_header
@@ -219,7 +222,7 @@ def _open_path(text: str, binary: _BinaryOptions) -> Source:
 
 def _with_gaps_named(source: Source) -> Source:
     """Of files that were found. A list is the user's own choice."""
-    if isinstance(source, SequenceSource) and (gaps := listing.numbering_gaps(source.files)):
+    if isinstance(source, SequenceSource) and (gaps := numbering_gaps(source.files)):
         source.warnings = [
             *source.warnings,
             f"The numbered files of {source.location} lack {some(gaps)}, so the frames after "
@@ -349,6 +352,13 @@ def _open_found(
             f"{location} mixes formats ({', '.join(f'{n} {form}' for form, n in counts.items())}); "
             f"choose one with a pattern in quotes, such as '{folder}/*.{example.split('.')[-1]}'."
         )
+    # The header of an OME set says which file holds what.
+    is_a_set = forms[files[0]] == "TIFF" and len(files) > 1 and is_in_a_set(files[0])
+    if images and not is_a_set and (channels := by_channel(location, files)):
+        parts = {
+            k: _with_gaps_named(_joined(location, v, binary, name)) for k, v in channels.items()
+        }
+        return ChannelsSource(location, parts)
     return _joined(location, files, binary, name)
 
 
@@ -368,7 +378,14 @@ def _open_list(paths: Sequence[Any], binary: _BinaryOptions) -> Source:
     files = listing.listed_files(paths)
     if not files:
         raise InputError("The list of files is empty; give at least one file that is not hidden.")
-    return _open_sequence(f"{files[0]} ... {listing.name_of(files[-1])}", files, binary)
+    source = _open_sequence(f"{files[0]} ... {listing.name_of(files[-1])}", files, binary)
+    if listing.is_order_an_accident(files):
+        source.warnings = [
+            *source.warnings,
+            f"The list {source.location} is read as given, and that is not the order of its "
+            "numbers; for that order, give the folder or a pattern.",
+        ]
+    return source
 
 
 def _open_sequence(

@@ -4,15 +4,18 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 
 from gpuflow.errors import InputError, StorageError
 from gpuflow.io.paths import PathLike, absolute, filesystem, is_http, is_local
+from gpuflow.io.readers.ordering import by_value
 
 _MAX_NAMES_TO_COMPARE = 20_000
+# Fewer may well be in the order of their folder by chance.
+_FEWEST_SHUFFLED_FILES = 6
 _NO_LISTING = "and if it is a folder that the server does not list, give its files' own URLs"
 
 
@@ -41,41 +44,40 @@ def kind_of(location: str) -> str | None:
 
 
 def in_natural_order(files: Iterable[str]) -> list[str]:
-    """`frame2` before `frame10`, without hidden files."""
-
-    def key(file: str) -> tuple[list[int | str], str]:
-        parts = re.split(r"(\d+)", file.casefold())
-        return [int(part) if i % 2 else part for i, part in enumerate(parts)], file
-
-    return sorted((file for file in files if not name_of(file).startswith(".")), key=key)
+    """By the values of their numbers, without hidden files."""
+    return by_value(_visible(files))
 
 
-def numbering_gaps(files: Sequence[str]) -> list[str]:
-    """What is missing from files in natural order that differ in one number, mostly by one step."""
-    parts = [re.split(r"(\d{1,18})", name_of(file)) for file in files]
-    if len(set(map(len, parts))) != 1:
-        return []
-    varying = [column for column in zip(*parts, strict=True) if len(set(column)) > 1]
-    if len(varying) != 1 or not all(map(str.isdecimal, varying[0])):
-        return []
-    pairs = list(pairwise(map(int, varying[0])))
-    steps = [after - before for before, after in pairs]
-    step = min(steps)
-    # Numbers such as times or temperatures go by uneven steps.
-    if step < 1 or 2 * steps.count(step) < len(steps) or any(each % step for each in steps):
-        return []
-    ends = [(before + step, after - step) for before, after in pairs if after - before > step]
-    return [str(first) if first == last else f"{first} to {last}" for first, last in ends]
+def _visible(files: Iterable[str]) -> list[str]:
+    return [file for file in files if not name_of(file).startswith(".")]
 
 
 def listed_files(paths: Iterable[PathLike]) -> list[str]:
-    """Absolute paths that keep their own names: a link's target may be called anything."""
+    """Absolute paths that keep their order and their own names, without hidden files.
+
+    A link's target may be called anything.
+    """
     folder_of = cache(absolute)
     files = []
     for path in paths:
         folder, name = os.path.split(os.fspath(path))
         files.append(f"{folder_of(folder or '.').rstrip('/')}/{name}")
-    return in_natural_order(files)
+    return _visible(files)
+
+
+def is_order_an_accident(files: list[str]) -> bool:
+    """Whether a list is out of order just as ``sorted`` or ``glob`` would have left it."""
+    if (meant := by_value(files)) in (files, files[::-1]):
+        return False
+    folder = meant[0].rpartition("/")[0] or "/"
+    if files == sorted(files):
+        return True
+    if len(files) < _FEWEST_SHUFFLED_FILES or not is_local(folder):
+        return False
+    names = list(map(name_of, files))
+    with suppress(OSError):
+        return list(filter(set(names).__contains__, os.listdir(folder))) == names  # noqa: PTH208
+    return False
 
 
 def entries(folder: str) -> list[str]:

@@ -174,7 +174,9 @@ def _ome_stack(
     said = ome_tiff.ome_description(images, pages.shape)
     stack = _Stack(files, pages.reshape(-1, 3), axes, said, warnings)
     is_bare = not any(ome_tiff.channel_names(images[0]))
-    if is_bare and ome.root.get("Creator", "").startswith("tifffile"):
+    # Given axes such as TCYX, tifffile writes another order than its default.
+    is_default = images[0].get("DimensionOrder") == "XYCZT"
+    if is_bare and is_default and ome.root.get("Creator", "").startswith("tifffile"):
         _doubt_channels(location, stack, first)
     # Programs that join or extend files copy the first header, which then leaves pages out.
     is_whole_file = number is None and files == [location] and not warnings

@@ -20,7 +20,9 @@ def open_tiffs(
     for file in files:
         if file not in covered:
             leaders.append(file)
-            covered.update([file, *_members(file)])
+            if len(members := _members(file)) > 1:  # A list may repeat any other file.
+                covered.update([file, *members])
+    covered.update(files)
     if len(leaders) == 1 < len(files):
         whole = open_tiff(leaders[0], series)
         is_plain = isinstance(whole, TiffSource) and whole.is_end_to_end(files)
@@ -31,13 +33,18 @@ def open_tiffs(
                 joined.description = whole.description
                 return joined
     source = SequenceSource(location, leaders, open_one)
-    if len(covered) > len(files):
+    if len(covered) > len(set(files)):
         source.warnings = [
             *source.warnings,
             f"{location} is {len(files)} of the {len(covered)} files of an OME-TIFF set, and all "
             "of them are read.",
         ]
     return source
+
+
+def is_in_a_set(file: str) -> bool:
+    """Whether its OME header covers other files too."""
+    return len(_members(file)) > 1
 
 
 def _members(file: str) -> list[str]:
