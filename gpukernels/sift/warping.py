@@ -165,7 +165,7 @@ def spline_bytes(sides: tuple[int, ...], backend: Backend) -> int:
 
 def frame_shape(shape: Any) -> tuple[int, ...]:
     """`shape` as a tuple, if it is that of an image with any number of channels."""
-    if not np.iterable(shape) or len(shape) not in (2, 3):
+    if not isinstance(shape, tuple | list | np.ndarray) or len(shape) not in (2, 3):
         raise ValueError(
             f"An image must have the shape (rows, cols) or (rows, cols, channels), not {shape}."
         )

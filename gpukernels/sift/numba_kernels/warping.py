@@ -350,13 +350,15 @@ def _sample_lanes(
     nearest, beside = simd.gather(image, load(corners, first), 0, 2)
     below, diagonal = simd.gather(image, load(corners, first), image.shape[1], 2)
     across, down = load(fractions, (0, first)), load(fractions, (1, first))
-    if isinstance(image[0, 0], (uint8, uint16, int16)):  # No NaN, and no digits to lose.
+    # Short integers have no NaN, and no digits to lose.
+    if isinstance(image[0, 0], (uint8, uint16, int16)):  # type: ignore[misc]
         upper, lower = _fused(nearest, beside, across), _fused(below, diagonal, across)
         return _as_samples(simd.fma(down, lower - upper, upper), image)
     upper = _between(convert(nearest, float64), convert(beside, float64), across)
     lower = _between(convert(below, float64), convert(diagonal, float64), across)
     value = _between(upper, lower, down)
-    if isinstance(image[0, 0], (int64, uint64)):  # Float64 would round what is only to be copied.
+    # Float64 would round a larger integer that is only to be copied.
+    if isinstance(image[0, 0], (int64, uint64)):  # type: ignore[misc]
         rounded = _as_samples(simd.minimum(value, ceiling), image)
         return select((across < SNAP) & (down < SNAP), nearest, rounded)
     return _as_samples(value, image)
@@ -404,7 +406,7 @@ def _weighted(first: Lanes, second: Lanes, rest: Lanes, fraction: Lanes, image: 
 
 @lean_inline
 def _holds_floats(image: HostArray) -> bool:
-    return isinstance(image.dtype.type(0), (float32, float64))
+    return isinstance(image.dtype.type(0), (float32, float64))  # type: ignore[misc]
 
 
 @lean_inline

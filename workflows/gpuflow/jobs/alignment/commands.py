@@ -118,6 +118,11 @@ def _add_warping(parser: argparse.ArgumentParser, margin: str) -> None:
     add = parser.add_argument
     add("--fill", type=float, metavar="VALUE", help="for pixels outside their frame (default: 0)")
     add("--margin", type=int, metavar="PIXELS", help=f"to add on every side (default: {margin})")
+    add(
+        "--interpolation",
+        choices=("nearest", "linear", "cubic"),
+        help="nearest keeps labels, and cubic fine detail (default: linear)",
+    )
 
 
 def _reference(text: str) -> int | str:

@@ -1,22 +1,29 @@
 """Aligned stacks as TIFF, and transforms and keypoints as CSV."""
 
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuflow.errors import InputError
+from gpuflow.errors import GpuflowWarning, InputError
 from gpuflow.io.exporters.tables import write_columns
 from gpuflow.io.exporters.target import Target, Writer
 from gpuflow.io.exporters.tiff import write_tiff
 from gpuflow.io.result import values_of
+from gpuflow.jobs.alignment.transforms import (
+    BEND_COLUMN,
+    MARGIN_COLUMN,
+    MATRIX_COLUMNS,
+    SIZE_COLUMNS,
+    margin_of,
+    sides_of,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
 
-
-MATRIX_COLUMNS = [f"m{row}{column}" for row in range(3) for column in range(3)]
-_FIGURES = ("status", "reference", "matches", "inliers", "rms", "polished")
+_FIGURES = ("status", "score", "reference", "matches", "inliers", "rms", "polished")
 _DRIFT = ("shift_x", "shift_y", "rotation")
 _KEYPOINT_COLUMNS = ("x", "y", "scale", "angle", "response")
 
@@ -43,7 +50,18 @@ def _write_transforms(result: "xr.Dataset", path: Path) -> None:
     if "polished" in columns:
         columns["polished"] = columns["polished"].astype(int)
     matrices = values_of(result["matrix"]).reshape(-1, 9)
-    write_columns(path, columns | dict(zip(MATRIX_COLUMNS, matrices.T, strict=True)))
+    columns |= dict(zip(MATRIX_COLUMNS, matrices.T, strict=True))
+    shared = dict(zip(SIZE_COLUMNS, sides_of(result) or (), strict=False))
+    shared[MARGIN_COLUMN] = margin_of(result)
+    if "field" in result:
+        shared[BEND_COLUMN] = 1
+        warnings.warn(
+            "A CSV cannot hold the bend that --patch found, so it has the matrices only; give "
+            "gpuflow warp the result itself.",
+            GpuflowWarning,
+            stacklevel=5,
+        )
+    write_columns(path, columns | {name: np.full(len(matrices), n) for name, n in shared.items()})
 
 
 def _write_keypoints(result: "xr.Dataset", path: Path) -> None:

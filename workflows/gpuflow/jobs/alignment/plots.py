@@ -14,6 +14,8 @@ from gpuflow.errors import InputError
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import values_of
 from gpuflow.io.source import Source
+from gpuflow.jobs.alignment.sampling import Stacks, Statuses, curve_of, statuses_of
+from gpuflow.jobs.alignment.transforms import margin_of, node_spacing_of
 from gpuflow.plotting.inputs import checked_frames, find_input
 from gpuflow.plotting.maps import (
     describe_stack,
@@ -23,11 +25,16 @@ from gpuflow.plotting.maps import (
     say,
     whole_ticks,
 )
-from gpukernels.sift import Aligner, SiftOptions, warp
+from gpukernels._arithmetic import ceil_div
+from gpukernels.correlation.engine import SIGNIFICANT
+from gpukernels.sift import Aligner, SiftOptions
 from gpukernels.sift.contrast import grey
 
 _FITTING = ("model", "ratio", "threshold", "min_inliers", "seed")
-_BLUE, _GREEN, _RED, _, _ORANGE = pixel_colours(5)
+_BLUE, _GREEN, _RED, _PINK, _ORANGE, _SKY = pixel_colours(6)
+_STATUS_COLOURS = ("0.4", _SKY, _RED, _PINK, _GREEN)
+_MOST_ARROWS_IN_A_ROW = 20
+_TICK_HEIGHT = 0.08
 _MOST_KEYPOINTS, _MOST_MATCHES, _MOST_AVERAGED, _MOST_PANELS = 300, 150, 50, 6
 
 
@@ -70,7 +77,7 @@ def plot_keypoints(
 def plot_alignment(
     result: xr.Dataset, frames: Sequence[int] | None = None, source: SourceLike | None = None
 ) -> Figure:
-    """Show the mean image before and after, one frame's matches, and the drift over time.
+    """Show the mean image before and after, one frame, and the motion and scores over time.
 
     The means are of up to 50 good frames, evenly spread. Without the input, its frames are
     recovered from the aligned stack.
@@ -78,91 +85,112 @@ def plot_alignment(
     Parameters
     ----------
     frames
-        The one frame whose matches are shown. By default, the last good one.
+        The one frame whose bend, matches or overlay is shown. By default, a good one near the end.
     source
         The job's input, if it has moved or was an array in memory.
     """
     n_frames, rows, cols = result.attrs["input"]["shape"][:3]
     chosen = [] if frames is None else checked_frames(frames, n_frames, _MOST_PANELS)
     if len(chosen) > 1:
-        raise InputError("The picture shows the matches of one frame; give only one.")
-    is_registered = "status" in result
-    good = (
-        np.flatnonzero(values_of(result["status"]) == 0) if is_registered else np.arange(n_frames)
-    )
-    stacks = _Stacks(result, find_input(result, source))
+        raise InputError("The picture shows one frame in detail; give only one.")
+    is_registered, statuses = "status" in result, statuses_of(result)
+    good = statuses.frames.get(0, np.empty(0, int))
+    stacks = Stacks(result, find_input(result, source))
     figure = Figure((13.5, 8.0) if is_registered else (9.5, 5.0), layout="constrained")
-    figure.suptitle(f"{describe_stack(n_frames, rows, cols)}, {len(good):,} aligned")
+    aligned = statuses.counts.get(0, 0)
+    figure.suptitle(f"{describe_stack(n_frames, rows, cols)}, {aligned:,} aligned")
     if not is_registered:
         left, right = figure.subplots(1, 2)
-        _draw_means(left, right, stacks, good)
+        _draw_means(left, right, stacks, good, "")
         return figure
     top, bottom = figure.subplots(2, 3, height_ratios=(5, 3))
-    _draw_means(top[0], top[1], stacks, good)
-    if stacks.can_be_read and len(good):
-        _draw_matches(top[2], result, stacks, good, chosen[0] if chosen else good[-1])
-    else:
+    averaged = good if len(good) else np.sort(np.concatenate(list(statuses.frames.values())))
+    mean = _draw_means(top[0], top[1], stacks, averaged, "" if len(good) else " flagged")
+    if mean is None:
         top[2].set_axis_off()
-    _draw_drift(bottom, result)
+    else:
+        _draw_frame(
+            top[2], result, stacks, averaged, chosen[0] if chosen else int(averaged[-1]), mean
+        )
+    _draw_curves(bottom, result, statuses)
     return figure
 
 
-class _Stacks:
-    """Grey frames before and after alignment, from whichever of the two stacks is at hand."""
-
-    def __init__(self, result: xr.Dataset, source: Source | None) -> None:
-        self._result, self._source = result, source
-        self._matrices = values_of(result["matrix"])
-        self._margin = result.attrs["parameters"].get("margin", 0)
-        self.shape = tuple(result.attrs["input"]["shape"][1:3])
-        self.can_be_read = source is not None or "aligned" in result
-        self.is_recovered = source is None
-
-    def before(self, frame: int) -> NDArray[Any]:
-        if self._source is not None:
-            return _frame(self._source, frame)
-        back = np.linalg.pinv(self._matrices[frame])
-        back[:2] += self._margin * back[2]
-        return _warped(self.after(frame), back, shape=self.shape)
-
-    def after(self, frame: int, before: NDArray[Any] | None = None) -> NDArray[Any]:
-        """NaN outside the frame."""
-        matrix = self._matrices[frame]
-        if self._source is not None and before is not None:
-            return _warped(before, matrix, margin=self._margin)
-        outside = _warped(np.zeros(self.shape), matrix, margin=self._margin)
-        return np.asarray(_grey(values_of(self._result["aligned"][frame])) + outside)
-
-
-def _draw_means(left: Axes, right: Axes, stacks: _Stacks, good: NDArray[Any]) -> None:
-    if not (stacks.can_be_read and len(good)):
-        say(
-            left,
-            "The input was not found;\ngive it as the source" if len(good) else "No good frame",
-        )
+def _draw_means(
+    left: Axes, right: Axes, stacks: Stacks, frames: NDArray[Any], kind: str
+) -> NDArray[Any] | None:
+    """Returns the mean after alignment, if there is a stack to read."""
+    if not stacks.can_be_read:
+        say(left, "The input was not found;\ngive it as the source")
         left.set_axis_off()
         right.set_axis_off()
-        return
-    chosen = good[np.linspace(0, len(good) - 1, min(len(good), _MOST_AVERAGED)).round().astype(int)]
+        return None
+    places = np.linspace(0, len(frames) - 1, min(len(frames), _MOST_AVERAGED))
     sums: list[Any] = [0, 0]
-    for frame in chosen:
+    for frame in frames[places.round().astype(int)]:
         before = stacks.before(frame)
         for k, image in enumerate((before, stacks.after(frame, before))):
             known = np.isfinite(image)
             sums[k] += np.stack([np.where(known, image, 0), known])
     before, after = (np.where(count, total / np.maximum(count, 1), np.nan) for total, count in sums)
+    counted = f"{len(places)}{kind} frame{'s' if len(places) > 1 else ''}"
     note = " (recovered)" if stacks.is_recovered else ""
-    draw_map(left, before, f"Mean of {len(chosen)} frames before{note}", robust_limits(after))
+    draw_map(left, before, f"Mean of {counted} before{note}", robust_limits(after))
     draw_map(right, after, "and after alignment", robust_limits(after))
+    return after
+
+
+def _draw_frame(
+    axes: Axes,
+    result: xr.Dataset,
+    stacks: Stacks,
+    good: NDArray[Any],
+    frame: int,
+    mean: NDArray[Any],
+) -> None:
+    """Its bend or its matches, if it has any. Otherwise how it lies over what it was fitted to."""
+    reference = int(stacks.value("reference", frame))
+    if reference in (-1, frame):
+        reference = int(good[0] if frame != good[0] else good[-1])
+    if "field" in result:
+        _draw_bend(axes, result, stacks, frame)
+    elif "matches" in result and stacks.value("matches", frame):
+        _draw_matches(axes, result, stacks, frame, reference)
+    elif "template" in result:
+        _draw_overlay(axes, stacks.after(frame), mean, f"Frame {frame:,}", "the mean")
+    else:
+        pair = stacks.after(frame), stacks.after(reference)
+        _draw_overlay(axes, *pair, f"Frame {frame:,}", f"frame {reference:,}")
+
+
+def _draw_overlay(axes: Axes, ours: NDArray[Any], theirs: NDArray[Any], *names: str) -> None:
+    """What agrees is grey."""
+    green, magenta = (
+        np.nan_to_num(np.interp(image, robust_limits(image), (0, 1))) for image in (ours, theirs)
+    )
+    title = f"{names[0]} aligned (green) on {names[1]} (magenta)"
+    draw_map(axes, np.dstack([magenta, green, magenta]), title, (0, 1))
+
+
+def _draw_bend(axes: Axes, result: xr.Dataset, stacks: Stacks, frame: int) -> None:
+    """The longest arrow is as long as the gap between two."""
+    field, image = stacks.value("field", frame), stacks.after(frame)
+    longest = float(np.hypot(*field.T).max())
+    title = f"Frame {frame:,} aligned, and its bend of up to {longest:.2g} px"
+    draw_map(axes, image, title, robust_limits(image))
+    every = ceil_div(max(field.shape[:2]), _MOST_ARROWS_IN_A_ROW)
+    shown, gap = field[::every, ::every], every * node_spacing_of(result)
+    y, x = gap * np.indices(shown.shape[:2]) + margin_of(result)
+    axes.set_autoscale_on(False)
+    scale: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": (longest or 1) / gap}
+    axes.quiver(x, y, shown[..., 0], shown[..., 1], color=_ORANGE, **scale)
 
 
 def _draw_matches(
-    axes: Axes, result: xr.Dataset, stacks: _Stacks, good: NDArray[Any], frame: int
+    axes: Axes, result: xr.Dataset, stacks: Stacks, frame: int, reference: int
 ) -> None:
     """Matches are not stored, so they are found again, with the job's options but no mask."""
-    parameters, reference = result.attrs["parameters"], int(values_of(result["reference"])[frame])
-    if reference in (-1, frame):
-        reference = good[0] if frame != good[0] else good[-1]
+    parameters = result.attrs["parameters"]
     names = {*SiftOptions.__annotations__, *_FITTING} & parameters.keys()
     image = stacks.before(frame)
     with Aligner(device="cpu", **{name: parameters[name] for name in names}) as aligner:
@@ -183,28 +211,49 @@ def _draw_matches(
     axes.legend(loc="lower right")
 
 
-def _draw_drift(panels: Sequence[Axes], result: xr.Dataset) -> None:
-    flagged = values_of(result["status"]) != 0
-    style = ".-" if len(flagged) < 100 else "-"
-    curves: dict[str, dict[str, str]] = {
+def _draw_curves(panels: Sequence[Axes], result: xr.Dataset, statuses: Statuses) -> None:
+    """A result without scores shows its pairs of points."""
+    curves = {
         "Shift of the centre (pixels)": {"shift_x": "x", "shift_y": "y"},
-        "Rotation (degrees)": {"rotation": "rotation"},
-        "Pairs of points": {"inliers": "inliers", "matches": "matches"},
+        "Rotation (degrees)": {"rotation": "_rotation"},
     }
+    if "score" in result:
+        curves["Score"] = {"score": "_score"}
+    else:
+        curves["Pairs of points"] = {"inliers": "inliers", "matches": "matches"}
+    style = ".-" if result.sizes["frame"] < 100 else "-"
     for axes, (meaning, labels) in zip(panels, curves.items(), strict=True):
         _timeline(axes, meaning)
         for (name, label), colour in zip(labels.items(), (_BLUE, _ORANGE), strict=False):
-            values = values_of(result[name])
-            values = np.unwrap(values, period=360) if name == "rotation" else values
-            axes.plot(values, style, color=colour, label=label, zorder=2 + (colour == _BLUE))
-        if flagged.any():
-            marks = (np.flatnonzero(flagged), 0, 1)
+            if name in result:
+                curve = curve_of(result[name], period=360 if name == "rotation" else None)
+                axes.plot(*curve, style, color=colour, label=label, zorder=2 + (colour == _BLUE))
+    if "score" in result:
+        panels[-1].axhline(SIGNIFICANT, color="0.3", linestyle="dashed", label="pass mark")
+    _mark_flagged(panels, result["status"], statuses)
+    panels[-1].set_ylim(bottom=min(0, panels[-1].dataLim.y0))
+    for axes in panels:
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(fontsize="small")
+
+
+def _mark_flagged(panels: Sequence[Axes], stored: xr.DataArray, statuses: Statuses) -> None:
+    """Ticks along the foot of every panel, which the last one's legend names."""
+    names = dict(
+        zip(stored.attrs["flag_values"], stored.attrs["flag_meanings"].split(), strict=True)
+    )
+    for status in sorted(statuses.frames.keys() - {0}):
+        label = f"{names[status].replace('_', ' ')} ({statuses.counts[status]:,})"
+        for axes in panels:
             axes.vlines(
-                *marks, "0.3", "dotted", transform=axes.get_xaxis_transform(), label="flagged"
+                statuses.frames[status],
+                0,
+                _TICK_HEIGHT,
+                _STATUS_COLOURS[(status - 1) % len(_STATUS_COLOURS)],
+                transform=axes.get_xaxis_transform(),
+                label=label if axes is panels[-1] else "",
+                linewidth=2,
             )
-        if len(labels) > 1:
-            axes.legend()
-    panels[-1].set_ylim(bottom=0)
 
 
 def _draw_keypoints(
@@ -231,12 +280,5 @@ def _timeline(axes: Axes, meaning: str) -> Axes:
 
 
 def _frame(stack: Source, index: int) -> NDArray[Any]:
-    return _grey(stack.frame(index))
-
-
-def _grey(image: NDArray[Any]) -> NDArray[Any]:
+    image = stack.frame(index)
     return grey(image[..., 0] if image.shape[2:] == (1,) else image).astype(float)
-
-
-def _warped(image: NDArray[Any], matrix: NDArray[Any], **options: Any) -> NDArray[Any]:
-    return np.asarray(warp(image, matrix, fill=np.nan, device="cpu", **options))

@@ -18,7 +18,8 @@ from gpuflow.jobs.alignment.registering import (
     read_of_templates,
     write_links,
 )
-from gpuflow.jobs.alignment.warping import Bend, field_outputs
+from gpuflow.jobs.alignment.transforms import Bend
+from gpuflow.jobs.alignment.warping import field_outputs
 from gpuflow.runtime import (
     Accumulator,
     Arrays,

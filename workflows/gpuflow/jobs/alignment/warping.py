@@ -1,9 +1,8 @@
 """Apply a transform to each frame of a stack."""
 
-import os
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,15 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.passing_on import frame_attributes
-from gpuflow.io.paths import PathLike, absolute
+from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
-from gpuflow.io.result import ResultStore, as_dataset, naming_damage, values_of
+from gpuflow.io.result import ResultStore, values_of
 from gpuflow.io.source import CHUNK_BYTES, COPIES_IN_CODECS, MAX_CHUNK_BYTES, Source
-from gpuflow.io.text import is_table
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.alignment.detection import detection_step, open_stack
-from gpuflow.jobs.alignment.exports import MATRIX_COLUMNS
+from gpuflow.jobs.alignment.transforms import Bend, read_transforms
 from gpuflow.runtime import Context, FrameMap, Memory, Output, Plan, Setting, run
 from gpuflow.runtime.api.frames import frames_worth_a_file
 from gpukernels._checks import require_choice, whole_number
@@ -29,7 +27,6 @@ from gpukernels.sift import checks, warp_batch
 from gpukernels.sift.resampling import HAIR, Interpolation, may_graze_the_edge
 from gpukernels.sift.warping import (
     INTERPOLATIONS,
-    checked_matrices,
     fill_value,
     frame_shape,
     spline_bytes,
@@ -53,6 +50,7 @@ def warp_stack(
     transforms: "xr.Dataset | PathLike | ArrayLike",
     fill: float = 0,
     margin: int | None = None,
+    interpolation: Interpolation = "linear",
     **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
     """Apply stored transforms to a stack, such as the second channel of one that was aligned.
@@ -65,44 +63,30 @@ def warp_stack(
         Where the result goes.
     transforms
         A result of `align_stack` or its path, a CSV file exported from one, or (n, 3, 3) matrices.
+        A result's ``field`` is applied too.
     fill
         The value of pixels that fall outside their frame.
     margin
         Pixels to add on every side. By default that of the alignment, so that the two overlay.
+    interpolation
+        ``"nearest"`` for labels, ``"linear"``, or ``"cubic"`` to keep fine detail and noise.
     options
         See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
     Returns
     -------
     xarray.Dataset
-        ``aligned`` (frame, row, col) in the source's dtype, and ``matrix``. With ``dry_run=True``,
-        the `Plan`.
+        ``aligned`` (frame, row, col) and any channels, in the source's dtype, ``matrix`` and any
+        ``field``. With ``dry_run=True``, the `Plan`.
     """
     source, running = opened(source, options)
     stack = open_stack(source)
-    matrices, stored_margin = _read_transforms(transforms, stack)
-    if matrices.ndim == 3 and len(matrices) != stack.shape[0]:
-        raise InputError(
-            f"There are {len(matrices):,} transforms for the {stack.shape[0]:,} frames of "
-            f"{stack.location}; give a stack with a frame for each."
-        )
-    with as_input_errors():
-        matrices = checked_matrices(matrices, stack.shape[0])
-    job = WarpJob(stack, matrices, fill, stored_margin if margin is None else margin)
+    found = read_transforms(transforms, stack)
+    margin = found.margin if margin is None else margin
+    job = WarpJob(stack, found.matrices, fill, margin, interpolation, found.bend)
+    job.warnings = found.warnings
     job.other_files = files_behind(transforms)
     return run(job, out, **running)
-
-
-class Bend(NamedTuple):
-    """A ``field`` with (rows, columns) of `nodes`, which lie `spacing` pixels apart.
-
-    `values` may be lazy. Without them, the field is in the store that has the matrices.
-    """
-
-    nodes: tuple[int, int]
-    spacing: float
-    values: "xr.DataArray | None" = None
-    digest: str | None = None
 
 
 class WarpJob(FrameMap):
@@ -117,6 +101,7 @@ class WarpJob(FrameMap):
     """
 
     name = "warp"
+    warnings: Sequence[str] = ()
 
     def __init__(
         self,
@@ -232,6 +217,9 @@ class WarpJob(FrameMap):
 
         return resample
 
+    def finish(self, result: ResultStore) -> Sequence[str]:
+        return self.warnings
+
     def _transforms(self, frames: slice) -> tuple[NDArray[Any], Any]:
         """The matrices of some frames, and their field or None."""
         if isinstance(self._matrices, ResultStore):
@@ -268,42 +256,3 @@ def _attributes(source: Source) -> dict[str, Any]:
     """The pixels have moved, so a mask no longer holds. What it hid is marked in each frame."""
     attrs = frame_attributes(source)
     return {name: attrs[name] for name in attrs if name not in ("pixel_mask_applied", "transform")}
-
-
-def _matrices_in_table(path: PathLike) -> NDArray[Any]:
-    """In the order of their ``frame`` column, if there is one."""
-    from gpuflow.io.tables import column_names, read_table
-
-    if "frame" not in (column_names(path, MATRIX_COLUMNS) or ()):
-        return np.asarray(read_table(path, MATRIX_COLUMNS).to_numpy().reshape(-1, 3, 3))
-    table = read_table(path, ["frame", *MATRIX_COLUMNS]).sort_values("frame")
-    numbers = table.pop("frame").to_numpy()
-    # Counting from 1 is as plain, since there must be a row for every frame.
-    expected = np.arange(len(numbers)) + (numbers[:1] == 1)
-    if (wrong := np.flatnonzero(numbers != expected)).size:
-        raise InputError(
-            f"The frame column of {absolute(path)} has {numbers[wrong[0]]:g} where "
-            f"{expected[wrong[0]]} is due; give each frame one row, in any order."
-        )
-    return np.asarray(table.to_numpy().reshape(-1, 3, 3))
-
-
-def _read_transforms(transforms: Any, stack: Source) -> tuple[NDArray[Any], int]:
-    """The matrices, and the margin that goes with them."""
-    if is_table(transforms):
-        return _matrices_in_table(transforms), 0
-    if not isinstance(transforms, str | os.PathLike) and not hasattr(transforms, "data_vars"):
-        with as_input_errors():
-            return np.asarray(transforms, float), 0
-    result = as_dataset(transforms)
-    if "matrix" not in result:
-        raise InputError("The transforms are in a result with no matrix; give that of align.")
-    sides = tuple(result.attrs.get("input", {}).get("shape", stack.shape)[1:3])
-    if sides != stack.shape[1:3]:
-        raise InputError(
-            f"The transforms are for frames of {sides} pixels and {stack.location} has "
-            f"{stack.shape[1:3]}; give a stack of the same size, or scaled matrices."
-        )
-    with naming_damage(result):
-        matrices = values_of(result["matrix"])
-    return matrices, result.attrs.get("parameters", {}).get("margin", 0)
