@@ -17,7 +17,7 @@ from _scaling import model
 
 from gpukernels.device import find_gpus
 
-_NOT_ABOUT_SPEED = ("regions_accuracy", "regions_weights", "sift_quality")
+_NOT_ABOUT_SPEED = ("correlation_quality", "regions_accuracy", "regions_weights", "sift_quality")
 SCRIPTS = {
     path.stem: path
     for path in sorted(Path(__file__).parent.glob("[!_]*.py"))

@@ -30,7 +30,7 @@ from gpukernels.correlation.geometry import (
 from gpukernels.correlation.links import Links, unmoved
 from gpukernels.correlation.verdict import judged, within_bounds
 from gpukernels.device import Backend, Device, select_backend
-from gpukernels.device.arrays import Array, to_host
+from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import thread_count
 from gpukernels.sift import Aligner, AlignStatus, Registration, View
 
@@ -153,23 +153,34 @@ class Correlator(Closing):
         self.geometry = checked_geometry(shape, model, max_shift, max_rotation, patch)
         self.method, self.threads = method, thread_count(threads)
         self.device: Backend = select_backend(device, mask)
-        self.mask = None if mask is None else to_host(real_array("mask", mask, missing="0")) != 0
-        if self.mask is not None and self.mask.shape != self.geometry.shape:
-            raise ValueError(
-                f"mask must have the shape {self.geometry.shape} of a frame, not {self.mask.shape}."
-            )
+        #: What is taken off every frame. It is NaN where they are masked.
+        self.ground: HostArray | None = None
+        if mask is not None:
+            usable = to_host(real_array("mask", mask, missing="0")) != 0
+            if usable.shape != self.geometry.shape:
+                raise ValueError(
+                    f"mask must have the shape {self.geometry.shape} of a frame, not {usable.shape}."
+                )
+            self.ground = np.where(usable, np.float32(0), np.float32(np.nan))
         where: dict[str, Any] = {"device": self.device, "threads": threads}
         self._aligner = aligner or Aligner(model, mask=mask, **where)
-        self._engine = engine_for(self.device, self.geometry, self.mask, self.threads)
+        self._engine = engine_for(self.device, self.geometry, self.threads)
 
-    def prepare(self, frames: ArrayLike | Array, *, masked: bool = True) -> Batch:
-        """Make a stack ready, so that `register` can use it many times."""
+    def take_off(self, pattern: HostArray) -> None:
+        """Subtract a (rows, cols) pattern from the frames that are prepared from now on."""
+        self.ground = np.asarray(pattern if self.ground is None else self.ground + pattern, "f4")
+
+    def prepare(self, frames: ArrayLike | Array, *, is_template: bool = False) -> Batch:
+        """Make a stack ready, so that `register` can use it many times.
+
+        A template has moved against the camera, so neither mask nor pattern applies to it.
+        """
         stack = real_array("frames", frames)
         if checked_geometry(stack.shape[1:]).shape != self.geometry.shape:
             raise ValueError(
                 f"Frames must have {self.geometry.shape} pixels, not {stack.shape[1:3]}."
             )
-        planes = self._engine.prepare(stack, masked=masked)
+        planes = self._engine.prepare(stack, None if is_template else self.ground)
         return Batch([Image(stack, k) for k in range(len(stack))], planes)
 
     def register(
@@ -214,6 +225,12 @@ class Correlator(Closing):
             self.bend(ours, theirs, links)
         return links
 
+    def search(self, references: Batch, frames: Batch, *, thorough: bool = False) -> Links:
+        """Like `register`, by intensity alone, with one try and no bend."""
+        level = self.geometry.score_levels[0] if thorough else self.geometry.search_level
+        starts = self._engine.search(references.planes, frames.planes, level)
+        return self.refine(references, frames, starts)
+
     def refine(self, references: Batch, frames: Batch, starts: Array) -> Links:
         """Like `register`, from matrices that are nearly right, and with no bend."""
         return self._refined(references, frames, starts)[0]
@@ -232,11 +249,10 @@ class Correlator(Closing):
 
     def _by_intensity(self, references: Batch, frames: Batch, clear_likeness: float) -> Links:
         """Each further start is tried only for the frames that are still in doubt."""
-        quick, thorough = self.geometry.search_level, self.geometry.score_levels[0]
-        links = self._searched(references, frames, quick)
+        links = self.search(references, frames)
         unmatched = np.flatnonzero(links["status"] == AlignStatus.NO_MATCH).tolist()
-        if thorough < quick and unmatched:
-            others = self._searched(*_pairs(references, frames, unmatched), thorough)
+        if self.geometry.score_levels[0] < self.geometry.search_level and unmatched:
+            others = self.search(*_pairs(references, frames, unmatched), thorough=True)
             links[unmatched] = _better(links[unmatched], others)
         is_clear = (links["score"] >= _CLEAR_SCORE) & (links["likeness"] >= clear_likeness)
         is_clear &= links["status"] == AlignStatus.OK
@@ -245,10 +261,6 @@ class Correlator(Closing):
             others = self._by_keypoints(*_pairs(references, frames, doubtful))
             links[doubtful] = _better(links[doubtful], others)
         return links
-
-    def _searched(self, references: Batch, frames: Batch, level: int) -> Links:
-        starts = self._engine.search(references.planes, frames.planes, level)
-        return self.refine(references, frames, starts)
 
     def _refined(self, references: Batch, frames: Batch, starts: Array) -> tuple[Links, Floats]:
         matrices = self._engine.refine(references.planes, frames.planes, starts)
@@ -323,7 +335,7 @@ def _pairs(references: Batch, frames: Batch, indices: Sequence[int]) -> tuple[Ba
 
 
 def _better(links: Links, others: Links) -> Links:
-    """A link that holds comes first, and then the higher score."""
+    """A link that holds comes first, and then the greater likeness."""
     held, holds = links["status"] == AlignStatus.OK, others["status"] == AlignStatus.OK
-    is_higher = others["score"] > _MARGIN * links["score"]
+    is_higher = _MARGIN * (1 - others["likeness"]) < 1 - links["likeness"]
     return np.where((holds & ~held) | (is_higher & (holds | ~held)), others, links)

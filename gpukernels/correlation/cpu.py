@@ -13,7 +13,6 @@ from gpukernels.correlation.cpu_planes import (
     clean,
     halved,
     median,
-    ratio,
     resampled,
     whitened,
 )
@@ -37,14 +36,15 @@ T = TypeVar("T")
 _LEAST_BLUR_WEIGHT = 0.7
 _SPLINE_TAPS = np.array([0, *B_SPLINE[0]], np.float32)
 _DEVIATIONS_PER_MEDIAN = 1.4826
-_SHIFTS_PER_SAMPLE = 3
+# The noise is judged from every third shift each way if there are many, and not at all from few.
+_SHIFTS_PER_SAMPLE, _MANY_SHIFTS, _FEWEST_SHIFTS = 3, 100**2, 200
 
 
 class _Pyramid:
     """One frame's levels, and what has been derived from them."""
 
-    def __init__(self, frame: HostArray, unused: HostArray | None, n_levels: int) -> None:
-        plane, _, spread = clean(frame, unused)
+    def __init__(self, frame: HostArray, ground: HostArray | None, n_levels: int) -> None:
+        plane, _, spread = clean(frame, ground)
         self.is_blank = not spread
         self.levels = [plane]
         while len(self.levels) < n_levels:
@@ -56,6 +56,10 @@ class _Pyramid:
         if key not in self._kept:
             self._kept[key] = make()
         return cast(T, self._kept[key])
+
+    def white(self, level: int) -> HostArray:
+        """What the search and the score correlate."""
+        return self.kept(("white", level), lambda: whitened(self.levels[level]))
 
     def moving(self, level: int) -> HostArray:
         """What the refinement resamples."""
@@ -93,15 +97,13 @@ class CpuPlanes:
 class CpuEngine:
     """An `Engine`."""
 
-    def __init__(self, geometry: Geometry, mask: HostArray | None, threads: int) -> None:
+    def __init__(self, geometry: Geometry, threads: int) -> None:
         self._geometry, self._threads = geometry, threads
-        self._unused = None if mask is None else ~mask
 
-    def prepare(self, frames: Array, *, masked: bool = True) -> CpuPlanes:
+    def prepare(self, frames: Array, ground: HostArray | None) -> CpuPlanes:
         """Clean each frame, and bin it."""
-        stack, unused = to_host(frames), self._unused if masked else None
-        n_levels = self._geometry.n_levels
-        return CpuPlanes(self._map(lambda k: _Pyramid(stack[k], unused, n_levels), len(stack)))
+        stack, n_levels = to_host(frames), self._geometry.n_levels
+        return CpuPlanes(self._map(lambda k: _Pyramid(stack[k], ground, n_levels), len(stack)))
 
     def search(self, references: CpuPlanes, frames: CpuPlanes, level: int) -> HostArray:
         """The reference is turned rather than the frame, so that its spectra serve for all."""
@@ -118,7 +120,7 @@ class CpuEngine:
         return self._each_pair(work, references, frames, matrices, matrices.copy())
 
     def score(self, references: CpuPlanes, frames: CpuPlanes, matrices: HostArray) -> HostArray:
-        """The frame is resampled once, at the finest level that is scored."""
+        """Each level is whitened where it lies, and then resampled."""
         figures = np.zeros((len(frames), len(self._geometry.score_levels), N_FIGURES))
         return self._each_pair(self._score, references, frames, matrices, figures)
 
@@ -164,12 +166,11 @@ class CpuEngine:
         geometry = self._geometry
         padded = geometry.padded_shape(level, geometry.max_shift)
         reach = geometry.reach(level, geometry.max_shift)
-        ours = reference.kept(("white", level), lambda: whitened(reference.levels[level]))
-        theirs = _spectrum(whitened(frame.levels[level]), padded)
+        theirs = _spectrum(frame.white(level), padded)
 
         def turned(turn: Floats) -> HostArray:
-            plane = np.nan_to_num(resampled(ours, np.linalg.inv(turn), level, cubic=CATMULL_ROM))
-            return _spectrum(plane, padded).conj()
+            back = np.asarray(np.linalg.inv(turn), float)
+            return _spectrum(_moved_white(reference, back, level), padded).conj()
 
         best, highest = np.eye(3), 0.0
         for index, turn in enumerate(turns):
@@ -186,31 +187,22 @@ class CpuEngine:
         return best
 
     def _score(self, reference: _Pyramid, frame: _Pyramid, matrix: Floats) -> Floats:
-        geometry, levels = self._geometry, self._geometry.score_levels
-
-        def whitened_levels(plane: HostArray) -> list[HostArray]:
-            planes = [plane]
-            while len(planes) < len(levels):
-                planes.append(halved(planes[-1]))
-            return list(map(whitened, planes))
+        geometry, figures = self._geometry, []
 
         def spectra(white: HostArray, level: int) -> HostArray:
             return _spectrum(np.stack([white, white * white]), geometry.padded_shape(level))
 
-        def of_reference() -> list[tuple[HostArray, HostArray]]:
-            plane = resampled(_without_stripes(reference.levels[levels[0]]), np.eye(3))
-            whites = zip(whitened_levels(plane), levels, strict=True)
-            return [(white, spectra(white, level).conj()) for white, level in whites]
+        def of_reference(level: int) -> HostArray:
+            return spectra(reference.white(level), level).conj()
 
-        moved = resampled(_without_stripes(frame.levels[levels[0]]), matrix, levels[0])
-        figures = []
-        for level, (ours, spectrum), theirs in zip(
-            levels, reference.kept("score", of_reference), whitened_levels(moved), strict=True
-        ):
+        for level in geometry.score_levels:
+            ours, theirs = reference.white(level), _moved_white(frame, matrix, level)
             product = spectra(theirs, level)
-            product *= spectrum
+            product *= reference.kept(("spectra", level), partial(of_reference, level))
             c, v = _shifts(product, geometry.padded_shape(level), geometry.reach(level))
-            most = np.sqrt((ours * ours)[theirs != 0].sum() * (theirs * theirs)[ours != 0].sum())
+            most = np.sqrt(
+                (ours * ours * (theirs != 0)).sum() * (theirs * theirs * (ours != 0)).sum()
+            )
             figures.append(_figures(c, v, most, self._allowed(matrix, level)))
         return np.array(figures)
 
@@ -240,12 +232,9 @@ def _shifts(product: HostArray, padded: tuple[int, int], reach: tuple[int, int])
     return np.concatenate([c[..., padded[1] - across :], c[..., : across + 1]], axis=-1)
 
 
-def _without_stripes(plane: HostArray) -> HostArray:
-    """Less the means of its rows and columns, in which a sensor's unrelated frames agree."""
-    present = ~np.isnan(plane)
-    for axis in (1, 0):
-        totals = np.where(present, plane, 0).sum(axis, keepdims=True)
-        plane = plane - ratio(totals, present.sum(axis, np.float32, keepdims=True))
+def _moved_white(pyramid: _Pyramid, matrix: Floats, level: int) -> HostArray:
+    plane = resampled(pyramid.white(level), matrix, level, cubic=CATMULL_ROM)
+    plane[np.isnan(plane)] = 0
     return plane
 
 
@@ -253,12 +242,13 @@ def _figures(c: HostArray, v: HostArray, most: float, box: tuple[int, int, int, 
     if not most > 0 or min(c.shape) < 3:
         return np.zeros(N_FIGURES)
     u = c / np.sqrt(v + 0.1 * v.max())
-    sample = np.s_[::_SHIFTS_PER_SAMPLE, ::_SHIFTS_PER_SAMPLE]
+    step = 1 if c.size < _MANY_SHIFTS else _SHIFTS_PER_SAMPLE
+    sample = np.s_[::step, ::step]
     # Shifts at which nothing overlaps, as with a mask, would make any answer stand out.
     overlaps = v[sample] > 1e-4 * v.max()
     near = tuple(slice(side // 2 - 1, side // 2 + 2) for side in c.shape)
     answer = float(c[near].max())
-    if not (overlaps.any() and answer > 0):
+    if overlaps.sum() < _FEWEST_SHIFTS or not answer > 0:
         return np.zeros(N_FIGURES)
     noise = _DEVIATIONS_PER_MEDIAN * median(np.abs(u[sample][overlaps])) + 1e-6
     rival, rival_u, lopsided = other_peaks(c, u, SIGNIFICANT * noise, box)

@@ -43,8 +43,11 @@ FEWEST_PIXELS = 64
 #: A coarser level's answer is kept if the finer one's variance is this many times as large.
 WORSE = 2.0
 #: Of the Hessian's mean diagonal.
-DAMPING, STIFFNESS, ANCHORING = 1e-6, 0.3, 1e-3
-FLOOR = 4.0
+DAMPING, ANCHORING = 1e-6, 1e-3
+#: Likewise, of the penalty on a field's curvature: with no noise, and what noise alone would add.
+LEAST_STIFFNESS, NOISE_STIFFNESS = 0.03, 2.0
+#: A cell's weight is 1 / (its misfit + so many times the median misfit + so much of the contrast).
+FLOOR, CONTRAST_FLOOR = 4.0, 1e-3
 _CORNERS = np.array([[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]], float)
 
 
@@ -93,11 +96,12 @@ def _settle(
     to_unit, from_unit = geometry.to_unit @ from_level(level), np.linalg.inv(geometry.to_unit)
     pixel = to_unit[0, 0]
     corners = geometry.to_unit @ (_CORNERS * [[geometry.shape[1]], [geometry.shape[0]], [1]])
-    stride, last = FIRST_STRIDE, None
+    stride, last, agreement = FIRST_STRIDE, None, 0.0
     for _ in range(MOST_STEPS):
         cells = _compare(fixed, resampled(moving, matrix, level))
         if cells is None:
             return matrix, 0.0
+        agreement = cells.agreement
         change = pixel * _matrix_step(cells, to_unit, DIRECTIONS[geometry.model])
         moved = change @ corners
         travel = (moved[:2] - corners[:2] * moved[2]).ravel() / pixel
@@ -115,7 +119,7 @@ def _settle(
         matrix /= matrix[2, 2]
         if longest < (ROUGHLY_SETTLED if level else SETTLED):
             break
-    return matrix, cells.agreement
+    return matrix, agreement
 
 
 def _compare(fixed: HostArray, moved: HostArray) -> _Cells | None:
@@ -132,7 +136,7 @@ def _compare(fixed: HostArray, moved: HostArray) -> _Cells | None:
     gain = np.sqrt(theirs.sum() / ours.sum())
     misfit = ratio(blurred(gain * ours + theirs / gain - 2 * cross), blurred(count)).clip(0)
     contrast = gain * ours.sum() / count.sum()
-    weights = 1 / (misfit + FLOOR * median(misfit[count > 0]) + 1e-3 * contrast)
+    weights = 1 / (misfit + FLOOR * median(misfit[count > 0]) + CONTRAST_FLOOR * contrast)
     ours, theirs, cross = ((weights * each).sum(dtype=float) for each in (ours, theirs, cross))
     return _Cells(sums, weights, min(cross / np.sqrt(ours * theirs), 1.0), cross / ours)
 
@@ -157,7 +161,8 @@ def _field_step(cells: _Cells, nodes: tuple[float, float], field: Floats) -> Flo
     fitting.node_equations(cells.sums, cells.weights, nodes, hessian, pull)
     hessian *= cells.gain / FIRST_STRIDE
     diagonal = hessian[:, :, 1, 1, ::2].mean()
-    penalties = STIFFNESS * diagonal, ANCHORING * diagonal
+    stiffness = LEAST_STIFFNESS + NOISE_STIFFNESS * (1 - cells.agreement)
+    penalties = stiffness * diagonal, ANCHORING * diagonal
     step, force = np.zeros_like(field), np.empty_like(field)
     fitting.node_forces(np.zeros_like(hessian), *penalties, field, force)
     residual = -pull - force

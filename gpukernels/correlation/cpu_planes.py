@@ -1,13 +1,20 @@
 """Operations on one float32 plane, in which NaN marks the pixels that do not count."""
 
 from math import isqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpukernels._arithmetic import ceil_div
 from gpukernels._simd import WIDTH
-from gpukernels.correlation.geometry import B_SPLINE, Floats, from_level, to_level
+from gpukernels.correlation.geometry import (
+    B_SPLINE,
+    CATMULL_ROM,
+    Floats,
+    from_level,
+    to_level,
+    translation,
+)
 from gpukernels.correlation.numba_kernels import planes
 from gpukernels.device.arrays import HostArray
 
@@ -18,6 +25,7 @@ _SAMPLES_FOR_SCALE = 1 << 12
 # Where nearly all pixels are equal, the spread is this many standard deviations.
 _DEVIATIONS_IN_A_SPREAD = 6
 _FARTHEST_SPREADS = 1e6
+_RIM = 2
 _FINE_CELL, _WIDE_CELL = 4, 8
 
 
@@ -29,14 +37,14 @@ class Cleaned(NamedTuple):
     spread: float
 
 
-def clean(frame: HostArray, unused: HostArray | None) -> Cleaned:
-    """Grey, scaled and without hot pixels."""
+def clean(frame: HostArray, ground: HostArray | None) -> Cleaned:
+    """Grey, less `ground`, scaled and without hot pixels."""
     with np.errstate(all="ignore"):
         grey = _grey(frame)
         if frame.dtype.kind == "f":
             grey[np.isinf(grey)] = np.nan
-        if unused is not None:
-            grey[unused] = np.nan
+        if ground is not None:
+            grey -= ground
         centre, spread = _centre_and_spread(grey)
         padded = np.full((grey.shape[0] + 2, grey.shape[1] + 2), np.nan, np.float32)
         grey -= centre
@@ -80,7 +88,11 @@ def without_background(plane: HostArray, cell: int) -> HostArray:
 
 
 def whitened(plane: HostArray) -> HostArray:
-    """Its detail over the local contrast, so that area counts and not brightness. NaN become 0."""
+    """Its detail over the local contrast, so that area counts and not brightness. NaN become 0.
+
+    The means of rows and columns are taken off, since a sensor's unrelated frames agree in them.
+    That comes last, lest one bright object leave streaks across the plane.
+    """
     detail = blurred(plane) - _spread(local_means(plane, _FINE_CELL), _FINE_CELL, plane.shape)
     missing = np.isnan(plane)
     detail[missing] = np.nan
@@ -89,6 +101,10 @@ def whitened(plane: HostArray) -> HostArray:
         return np.zeros_like(plane)
     energy += median(present) + 0.01 * present.mean()
     detail *= _spread(1 / np.sqrt(energy), _WIDE_CELL, plane.shape)
+    for axis in (1, 0):
+        detail[missing] = 0
+        counts = plane.shape[axis] - missing.sum(axis, np.float32, keepdims=True)
+        detail -= ratio(detail.sum(axis, keepdims=True), counts)
     detail[missing] = 0
     return detail
 
@@ -113,6 +129,14 @@ def resampled(
     return out
 
 
+def moved(
+    plane: HostArray, matrix: Floats, field: HostArray = NO_FIELD, spacing: float = 1.0
+) -> HostArray:
+    """Like `resampled` at level 0, but sharp, and right up to the plane's edge."""
+    padded, inner = np.pad(plane, _RIM, "edge"), translation((_RIM, _RIM)) @ matrix
+    return resampled(padded, inner, 0, field, spacing, CATMULL_ROM, plane.shape)
+
+
 def node_places(level: int, spacing: float) -> tuple[float, float]:
     """Pixel x of a level lies at the node ``first * x + second``."""
     return 2**level / spacing, (2**level - 1) / 2 / spacing
@@ -131,7 +155,7 @@ def _spread(grid: HostArray, cell: int, shape: tuple[int, ...]) -> HostArray:
 
 def _grey(frame: HostArray) -> HostArray:
     """A copy, in a float type that loses nothing."""
-    kind = np.float32 if frame.dtype.itemsize <= 2 else np.float64
+    kind: Any = np.float32 if frame.dtype.itemsize <= 2 else np.float64
     if frame.shape[2:] in ((), (1,)):
         return frame.reshape(frame.shape[:2]).astype(kind)
     red, green, blue = (frame[..., k].astype(kind) * _RGB_WEIGHTS[k] for k in range(3))

@@ -9,7 +9,7 @@ No bit of a frame's answer may depend on the other frames of its batch.
 """
 
 from collections.abc import Sequence
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.device import Backend
@@ -46,8 +46,12 @@ P = TypeVar("P", bound=Planes)
 class Engine(Protocol[P]):
     """The steps of a registration. A blank plane leaves its matrix as it is, and scores 0."""
 
-    def prepare(self, frames: Array, *, masked: bool = True) -> P:
-        """Grey or RGB frames of any real dtype. A template is not `masked`: it has moved."""
+    def prepare(self, frames: Array, ground: HostArray | None) -> P:
+        """Grey or RGB frames of any real dtype.
+
+        `ground` is float32, is taken off each frame, and is NaN for the pixels to leave out. It
+        never changes, and is the same object from batch to batch.
+        """
 
     def search(self, references: P, frames: P, level: int) -> Array:
         """The matrix of the turn and whole shift at which the two correlate best at `level`."""
@@ -62,10 +66,8 @@ class Engine(Protocol[P]):
         """(n, *field_shape) float32, such that reference(p) is like frame(M (p + field(p)))."""
 
 
-def engine_for(
-    backend: Backend, geometry: Geometry, mask: HostArray | None, threads: int
-) -> Engine:  # type: ignore[type-arg]
-    """The back end's engine. `mask` is true for the pixels to use."""
+def engine_for(backend: Backend, geometry: Geometry, threads: int) -> Engine[Any]:
+    """The back end's engine."""
     from gpukernels.correlation.cpu import CpuEngine  # Numba takes a while to import.
 
-    return CpuEngine(geometry, mask, threads)
+    return CpuEngine(geometry, threads)

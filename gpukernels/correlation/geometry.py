@@ -109,13 +109,13 @@ class Geometry:
     @cached_property
     def centre(self) -> Floats:
         """Its x and y."""
-        return (np.array(self.shape[::-1]) - 1) / 2
+        return np.asarray((np.array(self.shape[::-1]) - 1) / 2)
 
     @cached_property
     def to_unit(self) -> Floats:
         """From pixels to coordinates about the centre, in which the longer side spans -1 to 1."""
         scale = 2 / max(self.shape)
-        return np.array([[scale, 0, 0], [0, scale, 0], [0, 0, 1]]) @ translation(-self.centre)
+        return np.asarray(np.diag([scale, scale, 1]) @ translation(-self.centre))
 
     def level_shape(self, level: int) -> tuple[int, int]:
         """Rows and columns."""

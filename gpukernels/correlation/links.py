@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpukernels.correlation.geometry import Floats, Geometry
 
 #: A structured array of `link_dtype`. One link is an array of length 1.
-Links: TypeAlias = NDArray[np.void]
+Links: TypeAlias = NDArray[Any]
 
 _INVERTING_STEPS = 8
 

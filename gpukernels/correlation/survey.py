@@ -12,6 +12,7 @@ from gpukernels.correlation.correlator import BEYOND_DOUBT, Batch, Correlator, I
 from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import Links, after, copy_motion, inverse, unmoved
+from gpukernels.correlation.pattern import find_pattern
 from gpukernels.correlation.template import Template
 from gpukernels.correlation.verdict import is_still
 from gpukernels.device.arrays import HostArray, to_host
@@ -41,14 +42,18 @@ class Survey:
     is_chain
         Frames are like their neighbours only.
     has_two_motions
-        Something stays put while the sample moves.
+        Something stays put while the sample moves, and is still in the frames.
+    has_pattern, pattern
+        It could be separated, and is to be taken off the frames.
     clear_likeness
         For `Correlator.register`.
     """
 
     is_chain: bool
     has_two_motions: bool
+    has_pattern: bool
     clear_likeness: float
+    pattern: HostArray | None = None
     templates: "Templates | None" = None
 
 
@@ -83,8 +88,8 @@ class Templates:
 
 def survey_bytes(geometry: Geometry, n_frames: int, batch_size: int) -> int:
     """The most that `survey` needs on the host, besides frames, keypoints and its correlator."""
-    # A probe whose spots were sought keeps a plane, and a batch of means is held twice.
-    planes = min(PROBES + 1, n_frames) + 2 * batch_size + _TEMPLATE_PLANES
+    # A probe has a plane for its spots and one for the pattern. A batch of means is held twice.
+    planes = 2 * min(PROBES + 1, n_frames) + 2 * batch_size + _TEMPLATE_PLANES
     links = _COPIES_OF_THE_LINKS * min(MOST_SAMPLES, n_frames) + PROBES**2
     return planes * np.float32().nbytes * prod(geometry.shape) + links * unmoved(geometry).nbytes
 
@@ -117,14 +122,15 @@ def survey(
         False only looks for two motions and for the usual likeness.
     """
     surveyor = _Surveyor(correlator, read, n_frames, reference, batch_size)
+    pattern, has_two_motions = surveyor.look_for_layers()
+    if pattern is not None:
+        correlator.take_off(pattern)
+        surveyor = _Surveyor(correlator, read, n_frames, reference, batch_size)
     seed, is_chain = surveyor.choose_seed() if choose else (surveyor.first_with_features(), False)
     links = surveyor.links_from(seed)
-    still = links[is_still(correlator.geometry, links["matrix"]) & (links["score"] >= SIGNIFICANT)]
-    n_layered = np.count_nonzero(still["status"] == AlignStatus.TWO_MOTIONS)
-    has_two_motions = 2 * len(still) >= len(links) and 4 * n_layered >= max(len(still), 1)
     if is_chain or not choose:
         links = np.concatenate([links, surveyor.near_links()])
-    found = Survey(is_chain, bool(has_two_motions), _clear_likeness(links))
+    found = Survey(is_chain, has_two_motions, pattern is not None, _clear_likeness(links), pattern)
     if choose and not is_chain:
         found.templates = surveyor.build(seed)
         found.clear_likeness = _clear_likeness(found.templates.links)
@@ -177,11 +183,28 @@ class _Surveyor:
     def links_from(self, seed: int) -> Links:
         """To the other probes that are not blank."""
         links = self._between([(seed, probe) for probe in self._probes if probe != seed])
-        return links[links["status"] != AlignStatus.NO_FEATURES]
+        return np.compress(links["status"] != AlignStatus.NO_FEATURES, links)
 
     def near_links(self) -> Links:
         """From each probe to a frame beside it."""
         return self._between([(k, _neighbour(k, self._n_frames)) for k in self._probes])
+
+    def look_for_layers(self) -> tuple[HostArray | None, bool]:
+        """A still layer that can be taken off, and whether there is one that cannot."""
+        first = self.first_with_features()
+        links = self.links_from(first)
+        matched = links[links["score"] >= SIGNIFICANT]
+        stays = is_still(self._geometry, matched["matrix"])
+        in_doubt = np.count_nonzero(stays | (matched["status"] != AlignStatus.OK))
+        if 2 * in_doubt < max(len(links), 1):
+            return None, False
+        others = (k for k in self._probes if k != first)
+        frames = [k for k in others if self._links[first, k]["status"] != AlignStatus.NO_FEATURES]
+        pattern = find_pattern(self._correlator, [self._read(k) for k in (first, *frames)])
+        if pattern is not None:  # Keypoints are found on the frames as they are.
+            return (None, True) if self._correlator.method == "features" else (pattern, False)
+        n_layered = np.count_nonzero(matched["status"] == AlignStatus.TWO_MOTIONS)
+        return None, bool(2 * stays.sum() >= len(links) and 4 * n_layered >= stays.sum())
 
     def choose_seed(self) -> tuple[int, bool]:
         """The probe that is most like the others, and whether a chain would serve better."""
@@ -254,7 +277,7 @@ class _Surveyor:
 
     def _averaged(self, samples: list[int], links: Links, at_seed: int) -> Template:
         guide = self._read(samples[at_seed]), links[at_seed : at_seed + 1]
-        template = Template(self._geometry, self._correlator.mask, *guide)
+        template = Template(self._geometry, self._correlator.ground, *guide)
         for at in np.flatnonzero(links["status"] == AlignStatus.OK):
             template.add(self._read(samples[at]), links[at : at + 1])
         return template
@@ -278,10 +301,10 @@ class _Surveyor:
             found = self._correlator.refine(means, frames, links["matrix"][places])
             for name in ("matches", "inliers", "rms"):
                 found[name] = links[name][places]
-            # Keypoints may have vouched for a frame that is too small to score.
+            # Keypoints may have vouched for a frame too small to score, and all did for the seed.
             is_vouched = (found["status"] == AlignStatus.NO_MATCH) & (found["inliers"] > 0)
             is_vouched &= links["score"][places] < SIGNIFICANT
-            is_vouched |= np.equal(places, at_seed) & (found["status"] == AlignStatus.NO_MATCH)
+            is_vouched |= np.equal(places, at_seed)
             found["status"][is_vouched], found["polished"][is_vouched] = AlignStatus.OK, True
             better[places] = found
         rest = np.flatnonzero(links["status"] > AlignStatus.NO_FEATURES).tolist()
@@ -328,14 +351,14 @@ class _Surveyor:
 
 
 def _prepared(correlator: Correlator, means: list[HostArray]) -> Batch:
-    return correlator.prepare(np.stack(means), masked=False)
+    return correlator.prepare(np.stack(means), is_template=True)
 
 
 def _merits(links: Links) -> HostArray:
     """The scores, with those of flagged frames cut off at the pass mark."""
     holds = links["status"] == AlignStatus.OK
     passed = np.maximum(links["score"], SIGNIFICANT + 0.01)
-    return np.where(holds, passed, np.minimum(links["score"], SIGNIFICANT))
+    return np.asarray(np.where(holds, passed, np.minimum(links["score"], SIGNIFICANT)))
 
 
 def _usual_likeness(links: Links) -> float:

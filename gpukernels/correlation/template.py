@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from gpukernels.correlation.cpu_planes import clean, resampled
-from gpukernels.correlation.geometry import CATMULL_ROM, Geometry, translation
+from gpukernels.correlation.cpu_planes import clean, moved
+from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import Links
 from gpukernels.device.arrays import HostArray
-
-_RIM = 2
 
 
 class Template:
@@ -18,10 +16,10 @@ class Template:
     """
 
     def __init__(
-        self, geometry: Geometry, mask: HostArray | None, guide: HostArray, link: Links
+        self, geometry: Geometry, ground: HostArray | None, guide: HostArray, link: Links
     ) -> None:
-        self._geometry, self._unused = geometry, None if mask is None else ~mask
-        plane, self._centre, self._spread = clean(guide, self._unused)
+        self._geometry, self._ground = geometry, ground
+        plane, self._centre, self._spread = clean(guide, self._ground)
         self._guide = self._moved(plane, link)
         self._total = np.zeros(geometry.shape, np.float32)
         self._count = np.zeros(geometry.shape, np.float32)
@@ -47,7 +45,7 @@ class Template:
             return np.asarray(self.mean().astype(float) * self._spread + self._centre, np.float32)
 
     def _share(self, frame: HostArray, link: Links) -> tuple[HostArray, HostArray]:
-        plane = self._moved(clean(frame, self._unused).plane, link)
+        plane = self._moved(clean(frame, self._ground).plane, link)
         present = ~np.isnan(plane)
         both = present & ~np.isnan(self._guide)
         ours, theirs = self._guide[both], plane[both]
@@ -59,11 +57,8 @@ class Template:
         return plane, present
 
     def _moved(self, plane: HostArray, link: Links) -> HostArray:
-        """The plane is padded, so that the cubic reaches its edge."""
         spacing = self._geometry.node_spacing if self._geometry.patch else 1.0
-        padded = np.pad(plane, _RIM, "edge")
-        matrix = translation((_RIM, _RIM)) @ link["matrix"][0]
-        return resampled(padded, matrix, 0, link["field"][0], spacing, CATMULL_ROM, plane.shape)
+        return moved(plane, link["matrix"][0], link["field"][0], spacing)
 
 
 def _divided(total: HostArray, count: HostArray) -> HostArray:

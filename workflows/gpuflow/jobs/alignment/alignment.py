@@ -1,7 +1,6 @@
 """Align a stack: survey it, register every frame, settle the matrices, and warp."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -15,18 +14,12 @@ from gpuflow.io.readers.interpreting import one_channel, with_nan
 from gpuflow.io.source import Source
 from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.alignment.detection import Detection, open_image, open_stack
-from gpuflow.jobs.alignment.registering import (
-    Fitting,
-    RegisterJob,
-    SurveyJob,
-    read_of_templates,
-    read_survey,
-)
+from gpuflow.jobs.alignment.registering import Fitting, RegisterJob, Surveyed, SurveyJob
 from gpuflow.jobs.alignment.reporting import report
 from gpuflow.jobs.alignment.settling import ChainJob, SettleJob, bend_of
 from gpuflow.jobs.alignment.warping import WarpJob
 from gpuflow.runtime import PENDING, Job, Plan, ResultStore, Stages, Workflow, run
-from gpukernels.correlation.correlator import BEYOND_DOUBT, Method
+from gpukernels.correlation.correlator import Method
 from gpukernels.sift import checks
 from gpukernels.sift.fitting import Model
 from gpukernels.sift.resampling import Interpolation
@@ -145,8 +138,9 @@ def align_stack(
         chosen = reference
     else:
         chosen, image = "image", open_image("reference", reference, stack)
-        has_channel = channel is not None and image.shape[3:] == stack.shape[3:]
-        others["reference"] = one_channel(image, channel) if has_channel else image
+        if channel is not None and image.shape[3:] == stack.shape[3:]:
+            image = one_channel(image, channel)
+        others["reference"] = image
     warping = WarpJob(stack, None, fill, margin, interpolation) if warp else None
     workflow = AlignWorkflow(stack, guide, fitting, chosen, others, warping)
     if not options.get("dry_run"):
@@ -200,34 +194,40 @@ class AlignWorkflow(Workflow):
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """No pixel is read for this. A chain needs no more memory than a template."""
-        unread = None if self._reference == "previous" else np.empty(0)
-        against = PENDING if self._may_choose else unread
-        jobs = [self._survey_job(), RegisterJob(self._seen, self._fitting, against, BEYOND_DOUBT)]
+        register = RegisterJob(self._seen, self._fitting, "template", None)
+        jobs: list[Job] = [self._survey_job(), register]
         return [*jobs, self._warp_job(PENDING)] if self._warping else jobs
 
     def conduct(self, stages: Stages) -> None:
-        surveyed = stages.scratch(self._survey_job())
-        found = read_survey(surveyed)
-        is_chain = found.is_chain or self._reference == "previous"
+        surveyed = Surveyed(stages.scratch(self._survey_job()))
+        is_chain = surveyed.facts.is_chain or self._reference == "previous"
         templates = surveyed if self._may_choose and not is_chain else None
-        against = None if is_chain else templates or self.reference_image()
-        links = stages.scratch(
-            RegisterJob(self._seen, self._fitting, against, found.clear_likeness)
+        against: Any = (
+            "previous" if is_chain else "template" if templates else self.reference_image()
         )
+        links = stages.scratch(RegisterJob(self._seen, self._fitting, against, surveyed))
         if is_chain:
-            links = stages.scratch(ChainJob(self._seen, self._fitting, links, found.clear_likeness))
+            links = stages.scratch(ChainJob(self._seen, self._fitting, links, surveyed))
         origin = self._frame if isinstance(self._reference, int) else -1
-        if (
-            templates
-            and (origin := read_of_templates(templates, "origin")["origin"]) != self._frame
-        ):
+        if templates and (origin := templates.load("origin")["origin"]) != self._frame:
             stages.warn(
                 f"Frame {self._frame} matches no other, so frame {origin} fixes the coordinates."
             )
-        settle = partial(SettleJob, self.source, self._fitting.geometry, links, origin=origin)
-        result = stages.compute(
-            settle(is_chain=is_chain, has_two_motions=found.has_two_motions, templates=templates)
+        if surveyed.facts.has_pattern:
+            stages.warn(
+                "Something stays put, such as dust or a sensor's pattern, while the rest of the "
+                "scene moves; the frames were aligned to what moves."
+            )
+        settling = SettleJob(
+            self.source,
+            self._fitting.geometry,
+            links,
+            origin=origin,
+            is_chain=is_chain,
+            has_two_motions=surveyed.facts.has_two_motions,
+            templates=templates,
         )
+        result = stages.compute(settling)
         if self._warping:
             stages.compute(self._warp_job(result))
         kind = "neighbours" if is_chain else "a template" if templates else "the reference"

@@ -1,11 +1,11 @@
 """The jobs that register frames: a survey of a sample, and then all of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields
 from functools import lru_cache
 from itertools import chain
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,10 +81,11 @@ class Fitting:
         """Frames to register at a time."""
         return self.detection.batch_size(setting) if setting.backend == "gpu" else setting.threads
 
-    def correlator(self, context: Context) -> Correlator:
-        """One for a task, closed with it."""
+    def correlator(self, context: Context, surveyed: "Surveyed | None" = None) -> Correlator:
+        """One for a task, closed with it. It takes off any pattern that the survey found."""
         mask = self.detection.mask
-        options = self._fitting | self.detection.plan_options(context) | {"polish": self.polishes}
+        options = self._fitting | self.detection.plan_options(context)
+        options["polish"] = self.polishes
         correlator = Correlator(
             self.geometry.shape,
             self.geometry.model,
@@ -95,6 +96,8 @@ class Fitting:
             threads=context.threads,
             **self._search,
         )
+        if surveyed and surveyed.facts.has_pattern:
+            correlator.take_off(surveyed.load("pattern")["pattern"])
         return context.resources.enter_context(correlator)
 
     def memory(self, source: Source, setting: Setting, own: dict[str, int], held: int) -> Memory:
@@ -155,24 +158,26 @@ class SurveyJob(MapJob):
                 choose=self._choose,
                 batch_size=self._fitting.batch_size(context),
             )
-            facts = asdict(found)
-            facts |= facts.pop("templates") or {}
-            context.result.pieces.save(_PIECE, {name: np.asarray(facts[name]) for name in facts})
+            facts = vars(found) | vars(found.templates) if found.templates else vars(found)
+            names = (name for name in facts if name != "templates" and facts[name] is not None)
+            context.result.pieces.save(_PIECE, {name: np.asarray(facts[name]) for name in names})
 
         return look
 
 
-def read_survey(store: ResultStore) -> Survey:
-    """What `SurveyJob` has found, without the templates."""
-    names = {field.name for field in fields(Survey)}
-    facts = store.pieces.load(_PIECE, names.__contains__)
-    return Survey(**{name: value.item() for name, value in facts.items()})
+class Surveyed:
+    """What `SurveyJob` has found. The images stay in its store until a worker loads them."""
 
+    def __init__(self, store: ResultStore) -> None:
+        self._store = store
+        self.facts = Survey(
+            **self.load("is_chain", "has_two_motions", "has_pattern", "clear_likeness")
+        )
 
-def read_of_templates(store: ResultStore, *names: str) -> dict[str, Any]:
-    """These attributes of the survey's `Templates`."""
-    arrays = store.pieces.load(_PIECE, names.__contains__)
-    return {name: array if array.ndim else array.item() for name, array in arrays.items()}
+    def load(self, *names: str) -> dict[str, Any]:
+        """These attributes of the `Survey` or of its `Templates`."""
+        arrays = self._store.pieces.load(_PIECE, names.__contains__)
+        return {name: array if array.ndim else array.item() for name, array in arrays.items()}
 
 
 class RegisterJob(FrameMap):
@@ -181,8 +186,10 @@ class RegisterJob(FrameMap):
     Parameters
     ----------
     reference
-        An image, or the store of a survey that has built a template. With None it is the frame
-        before, and the first frame is registered to itself, which tells whether it has features.
+        An image, the survey's ``"template"``, or ``"previous"``. With that last, the first frame is
+        registered to itself, which tells whether it has features.
+    surveyed
+        With None, the job can only be planned.
     """
 
     name = "register"
@@ -192,17 +199,17 @@ class RegisterJob(FrameMap):
         self,
         source: Source,
         fitting: Fitting,
-        reference: NDArray[Any] | ResultStore | None,
-        clear_likeness: float,
+        reference: NDArray[Any] | Literal["template", "previous"],
+        surveyed: Surveyed | None,
     ) -> None:
         super().__init__(source, step_frames=detection_step(source))
-        self._fitting, self._reference, self._clear_likeness = fitting, reference, clear_likeness
+        self._fitting, self._surveyed = fitting, surveyed
+        self._kind = reference if isinstance(reference, str) else "image"
+        self._image = None if isinstance(reference, str) else reference
 
     def parameters(self) -> dict[str, Any]:
         """The survey decides the rest."""
-        if isinstance(self._reference, ResultStore):
-            return {"reference": "template"}
-        return {"reference": digest(self._reference)}
+        return {"reference": self._kind, "image": digest(self._image)}
 
     def cpu_seconds(self) -> float:
         return self.source.shape[0] * self._fitting.seconds_per_frame()
@@ -213,21 +220,23 @@ class RegisterJob(FrameMap):
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """A step of a chain also depends on the frame before it."""
         own, before = super().stamps(group, step), max(step * self.step_frames - 1, 0)
-        return chain(own, self.source.frame_stamps(before)) if self._reference is None else own
+        return chain(own, self.source.frame_stamps(before)) if self._kind == "previous" else own
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """A frame before a task's first, or the seed, is decoded beside the reader."""
         own, geometry = self.reading_memory(parts, setting), self._fitting.geometry
         own["decoding"] += decoding_bytes(self.source)
         own["links"] = COPIES_IN_CODECS * self.batch_frames(setting) * link_dtype(geometry).itemsize
-        if isinstance(self._reference, ResultStore):
+        if self._kind == "template":
             own["the template"] = 3 * np.float32().nbytes * prod(geometry.shape)
         at_once = min(self._fitting.batch_size(setting), self.batch_frames(setting))
         return self._fitting.memory(self.source, setting, own, held=at_once + 2)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
         """The reference is prepared once, and a chain's is kept from step to step."""
-        correlator, at_once = self._fitting.correlator(context), self._fitting.batch_size(context)
+        assert self._surveyed is not None
+        correlator = self._fitting.correlator(context, self._surveyed)
+        at_once, clear = self._fitting.batch_size(context), self._surveyed.facts.clear_likeness
         known: dict[int, Links] = {}
         before: Batch | None = None
 
@@ -235,27 +244,27 @@ class RegisterJob(FrameMap):
             nonlocal before
             assert before is not None
             references, before = before.joined(batch).take(range(len(batch.images))), None
-            links = correlator.register(references, batch, clear_likeness=self._clear_likeness)
+            links = correlator.register(references, batch, clear_likeness=clear)
             before = batch.last()
             return links
 
         def to_image(batch: Batch) -> Links:
-            return correlator.register(image, batch, clear_likeness=self._clear_likeness)
+            return correlator.register(image, batch, clear_likeness=clear)
 
         register: Callable[[Batch], Links] = to_previous
-        if isinstance(self._reference, ResultStore):
+        if self._kind == "template":
             names = (field.name for field in fields(Templates))
-            templates = Templates(**read_of_templates(self._reference, *names))
+            templates = Templates(**self._surveyed.load(*names))
             known = dict(zip(templates.samples.tolist(), templates.links, strict=True))
             seed = self.source.frame(templates.seed)
-            register = template_registrar(correlator, templates, seed, self._clear_likeness)
-        elif self._reference is not None:
-            image, register = correlator.prepare(self._reference[None]), to_image
+            register = template_registrar(correlator, templates, seed, clear)
+        elif self._image is not None:
+            image, register = correlator.prepare(self._image[None]), to_image
 
         def store_links(steps: range, frames: Array) -> None:
             nonlocal before
             place = self.region(parts, steps)[0]
-            if self._reference is None and before is None:
+            if self._kind == "previous" and before is None:
                 before = correlator.prepare(self.source.frame(max(place.start - 1, 0))[None])
             links, due = unmoved(correlator.geometry, len(frames)), []
             for at in range(len(frames)):

@@ -12,10 +12,10 @@ import numpy as np
 from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
 from gpuflow.jobs.alignment.registering import (
     Fitting,
+    Surveyed,
     decoding_bytes,
     link_table,
     read_links,
-    read_of_templates,
     write_links,
 )
 from gpuflow.jobs.alignment.warping import Bend, field_outputs
@@ -142,10 +142,10 @@ class ChainJob(_InTurn):
     name = "chain"
 
     def __init__(
-        self, source: Source, fitting: Fitting, links: ResultStore, clear_likeness: float
+        self, source: Source, fitting: Fitting, links: ResultStore, surveyed: Surveyed
     ) -> None:
         super().__init__(source, fitting.geometry, links)
-        self._fitting, self._clear_likeness = fitting, clear_likeness
+        self._fitting, self._surveyed = fitting, surveyed
 
     def outputs(self) -> Sequence[Output]:
         return [link_table(self._geometry, self.source.shape[0], self.run_frames)]
@@ -156,7 +156,7 @@ class ChainJob(_InTurn):
         return self._fitting.memory(self.source, setting, own, held=3)
 
     def follower(self, context: Context) -> _Follower:
-        correlator = cache(lambda: self._fitting.correlator(context))
+        correlator = cache(lambda: self._fitting.correlator(context, self._surveyed))
 
         @lru_cache(2)
         def neighbours(run: int) -> Links:
@@ -171,7 +171,7 @@ class ChainJob(_InTurn):
                 run, at = divmod(frame, self.run_frames)
                 return neighbours(run)[at : at + 1]
             pair = prepared(reference), prepared(frame)
-            return correlator().register(*pair, clear_likeness=self._clear_likeness)
+            return correlator().register(*pair, clear_likeness=self._surveyed.facts.clear_likeness)
 
         def follow(frames: slice, ends: Links | None) -> Links:
             chain = Chain(self._geometry, self.source.shape[0], link, ends)
@@ -196,7 +196,7 @@ class SettleJob(_InTurn):
     has_two_motions
         No frame's motion can be trusted.
     templates
-        The store of the survey, if that has built one.
+        The survey, if that has built one.
     """
 
     name = "settle"
@@ -211,7 +211,7 @@ class SettleJob(_InTurn):
         origin: int,
         is_chain: bool,
         has_two_motions: bool,
-        templates: ResultStore | None,
+        templates: Surveyed | None,
     ) -> None:
         super().__init__(source, geometry, links)
         self._origin, self._is_chain = origin, is_chain
@@ -273,7 +273,7 @@ class SettleJob(_InTurn):
         for name, values in columns.items():
             result.write(name, (frames,), np.ascontiguousarray(values))
         if self._templates is not None and frames.start == 0:
-            result.write("template", (), read_of_templates(self._templates, "image")["image"])
+            result.write("template", (), self._templates.load("image")["image"])
 
 
 def _hold_last_good(links: Links, before: Links) -> None:
