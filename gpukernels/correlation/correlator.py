@@ -28,7 +28,7 @@ from gpukernels.correlation.geometry import (
     Model,
 )
 from gpukernels.correlation.links import Links, unmoved
-from gpukernels.correlation.verdict import judged, within_bounds
+from gpukernels.correlation.verdict import NOTABLE_RIVAL, judged, within_bounds
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import thread_count
@@ -38,7 +38,7 @@ Method: TypeAlias = Literal["auto", "features", "intensity"]
 METHODS = ("auto", "features", "intensity")
 
 #: With this likeness, no other start could do much better.
-BEYOND_DOUBT = 0.8
+BEYOND_DOUBT = 0.9
 _CLEAR_SCORE = 9.0
 # A symmetric sample fits as well when turned, so a later start must be better by a margin.
 _MARGIN = 1.1
@@ -153,13 +153,15 @@ class Correlator(Closing):
         self.geometry = checked_geometry(shape, model, max_shift, max_rotation, patch)
         self.method, self.threads = method, thread_count(threads)
         self.device: Backend = select_backend(device, mask)
+        #: True if whatever moves over a still scene is known to be small, and so no rival.
+        self.is_scene_still = False
         #: What is taken off every frame. It is NaN where they are masked.
         self.ground: HostArray | None = None
         if mask is not None:
             usable = to_host(real_array("mask", mask, missing="0")) != 0
             if usable.shape != self.geometry.shape:
                 raise ValueError(
-                    f"mask must have the shape {self.geometry.shape} of a frame, not {usable.shape}."
+                    f"mask must have a frame's shape {self.geometry.shape}, not {usable.shape}."
                 )
             self.ground = np.where(usable, np.float32(0), np.float32(np.nan))
         where: dict[str, Any] = {"device": self.device, "threads": threads}
@@ -206,7 +208,8 @@ class Correlator(Closing):
             A record for each frame. ``matrix`` and ``field`` take p of the reference to
             ``matrix @ (p + field(p))`` in the frame, and hold only if ``status`` is 0. ``score``
             says how far the answer stands out among all shifts, and ``likeness`` is the
-            correlation there. ``matches``, ``inliers`` and ``rms`` are those of the keypoints, if
+            correlation there. ``rival`` is the height of any other significant peak, as a share of
+            the answer's. ``matches``, ``inliers`` and ``rms`` are those of the keypoints, if
             they gave the start, and ``polished`` says whether the intensities refined it.
         """
         ours, theirs = (
@@ -255,7 +258,7 @@ class Correlator(Closing):
             others = self.search(*_pairs(references, frames, unmatched), thorough=True)
             links[unmatched] = _better(links[unmatched], others)
         is_clear = (links["score"] >= _CLEAR_SCORE) & (links["likeness"] >= clear_likeness)
-        is_clear &= links["status"] == AlignStatus.OK
+        is_clear &= (links["status"] == AlignStatus.OK) & (links["rival"] < NOTABLE_RIVAL)
         doubtful = np.flatnonzero(~is_clear & (links["status"] != AlignStatus.NO_FEATURES)).tolist()
         if self.method == "auto" and doubtful:
             others = self._by_keypoints(*_pairs(references, frames, doubtful))
@@ -271,7 +274,8 @@ class Correlator(Closing):
     def _scored(self, references: Batch, frames: Batch, matrices: Array) -> tuple[Links, Floats]:
         figures = to_host(self._engine.score(references.planes, frames.planes, matrices))
         blank = to_host(frames.planes.blank)
-        return judged(self.geometry, to_host(matrices), figures, blank), figures
+        links = judged(self.geometry, to_host(matrices), figures, blank, self.is_scene_still)
+        return links, figures
 
     def _by_keypoints(self, references: Batch, frames: Batch) -> Links:
         fits = self._keypoint_fits(references.images, frames.images)
@@ -335,7 +339,8 @@ def _pairs(references: Batch, frames: Batch, indices: Sequence[int]) -> tuple[Ba
 
 
 def _better(links: Links, others: Links) -> Links:
-    """A link that holds comes first, and then the greater likeness."""
+    """A link that holds comes first, and then the greater likeness or score."""
     held, holds = links["status"] == AlignStatus.OK, others["status"] == AlignStatus.OK
     is_higher = _MARGIN * (1 - others["likeness"]) < 1 - links["likeness"]
+    is_higher |= (others["score"] > _MARGIN * links["score"]) & (others["rival"] <= links["rival"])
     return np.where((holds & ~held) | (is_higher & (holds | ~held)), others, links)

@@ -44,10 +44,12 @@ FEWEST_PIXELS = 64
 WORSE = 2.0
 #: Of the Hessian's mean diagonal.
 DAMPING, ANCHORING = 1e-6, 1e-3
-#: Likewise, of the penalty on a field's curvature: with no noise, and what noise alone would add.
-LEAST_STIFFNESS, NOISE_STIFFNESS = 0.03, 2.0
-#: A cell's weight is 1 / (its misfit + so many times the median misfit + so much of the contrast).
-FLOOR, CONTRAST_FLOOR = 4.0, 1e-3
+#: Likewise, the penalty on curvature: with no noise, per unit of disagreement, and at most.
+LEAST_STIFFNESS, NOISE_STIFFNESS, MOST_STIFFNESS = 0.03, 6.0, 1.5
+#: A cell's weight halves at these multiples of the median misfit, and of the usual one.
+FLOOR, OUTLYING = 4.0, 12.0
+#: The least misfit, as a share of the mean contrast.
+CONTRAST_FLOOR = 1e-4
 _CORNERS = np.array([[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]], float)
 
 
@@ -134,9 +136,13 @@ def _compare(fixed: HostArray, moved: HostArray) -> _Cells | None:
     if count.sum() < FEWEST_PIXELS or not (ours.sum() > 0 and theirs.sum() > 0):
         return None
     gain = np.sqrt(theirs.sum() / ours.sum())
-    misfit = ratio(blurred(gain * ours + theirs / gain - 2 * cross), blurred(count)).clip(0)
-    contrast = gain * ours.sum() / count.sum()
-    weights = 1 / (misfit + FLOOR * median(misfit[count > 0]) + CONTRAST_FLOOR * contrast)
+    energy, shared = blurred(gain * ours + theirs / gain), blurred(2 * cross)
+    least = CONTRAST_FLOOR * gain * ours.sum() / count.sum()
+    misfit = ratio(energy - shared, blurred(count)).clip(0) + least
+    # The misfit that is usual where the two agree: by area, so that nothing bright can rule it.
+    votes = ratio(shared, energy + least * CELL**2).clip(0) ** 4 * count + 1e-12
+    usual = np.exp((votes * np.log(misfit)).sum() / votes.sum())
+    weights = 1 / ((misfit + FLOOR * median(misfit[count > 0])) * (1 + misfit / (OUTLYING * usual)))
     ours, theirs, cross = ((weights * each).sum(dtype=float) for each in (ours, theirs, cross))
     return _Cells(sums, weights, min(cross / np.sqrt(ours * theirs), 1.0), cross / ours)
 
@@ -161,7 +167,7 @@ def _field_step(cells: _Cells, nodes: tuple[float, float], field: Floats) -> Flo
     fitting.node_equations(cells.sums, cells.weights, nodes, hessian, pull)
     hessian *= cells.gain / FIRST_STRIDE
     diagonal = hessian[:, :, 1, 1, ::2].mean()
-    stiffness = LEAST_STIFFNESS + NOISE_STIFFNESS * (1 - cells.agreement)
+    stiffness = min(LEAST_STIFFNESS + NOISE_STIFFNESS * (1 - cells.agreement), MOST_STIFFNESS)
     penalties = stiffness * diagonal, ANCHORING * diagonal
     step, force = np.zeros_like(field), np.empty_like(field)
     fitting.node_forces(np.zeros_like(hessian), *penalties, field, force)

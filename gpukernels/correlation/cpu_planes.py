@@ -24,7 +24,8 @@ _RGB_WEIGHTS = (0.299, 0.587, 0.114)
 _SAMPLES_FOR_SCALE = 1 << 12
 # Where nearly all pixels are equal, the spread is this many standard deviations.
 _DEVIATIONS_IN_A_SPREAD = 6
-_FARTHEST_SPREADS = 1e6
+# So that sums of squares fit in float32.
+_FARTHEST_SPREADS = 1e12
 _RIM = 2
 _FINE_CELL, _WIDE_CELL = 4, 8
 
@@ -167,9 +168,16 @@ def _centre_and_spread(grey: HostArray) -> tuple[float, float]:
     step = isqrt(grey.size // _SAMPLES_FOR_SCALE) | 1
     sample = grey[::step, ::step]
     sample = np.sort(sample[~np.isnan(sample)])
-    if len(sample) and (spread := sample[-1 - len(sample) // 20] - sample[len(sample) // 20]):
-        return float(sample[len(sample) // 2]), float(spread)
+    if len(sample) and (spread := _between(sample, 0.05)):
+        # The tails of noiseless spots on a flat ground differ by next to nothing.
+        return float(sample[len(sample) // 2]), max(spread, 1e-3 * _between(sample, 0.002))
     values = grey[~np.isnan(grey)]
     if not len(values) or values.min() == values.max():
         return 0.0, 0.0
     return median(values), _DEVIATIONS_IN_A_SPREAD * float(values.std(dtype=float))
+
+
+def _between(ordered: HostArray, share: float) -> float:
+    """The range of sorted values, without this share of them at each end."""
+    skipped = int(share * len(ordered))
+    return float(ordered[-1 - skipped] - ordered[skipped])

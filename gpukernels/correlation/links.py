@@ -26,6 +26,7 @@ def link_dtype(geometry: Geometry) -> np.dtype[np.void]:
             ("field", "f4", geometry.field_shape),
             ("score", "f4"),
             ("likeness", "f4"),
+            ("rival", "f4"),
             ("matches", "i4"),
             ("inliers", "i4"),
             ("status", "u1"),

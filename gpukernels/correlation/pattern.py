@@ -2,11 +2,12 @@
 
 Frames less their mean have no still layer, so they show roughly how the other one moves. Both
 layers are then fitted by alternating means, and the motion is found again without the still one.
-A crawling cell is a moving layer too, so the layer must fill most of the frame to count as the
+A crawling cell is a moving layer too, so the layer must reach across the frame to count as the
 sample. This is done on the host, for a few frames.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,31 +19,40 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.sift import AlignStatus
 
 _ROUNDS, _ALTERNATIONS = 4, 4
-_FEWEST_MOVING = 2
+_FEWEST_MOVING, _FEWEST_IN_A_PATTERN = 2, 4
 _LEAST_MOTION_PIXELS = 3
 _CELL, _LEAST_PRODUCT, _LEAST_AREA = 8, 0.08, 0.6
+_SPOT_PRODUCT, _LEAST_SPREAD = 0.3, 0.55
 _SIDE_FOR_A_COARSER_LOOK = 160
 
 
-def find_pattern(correlator: Correlator, frames: Sequence[HostArray]) -> HostArray | None:
-    """The still layer in the frames' units, or None if no sample moves under one."""
+class Layers(NamedTuple):
+    """Whether a sample moves under a still layer, and that layer if it could be separated."""
+
+    has_moving_sample: bool
+    pattern: HostArray | None = None
+
+
+def find_layers(correlator: Correlator, frames: Iterable[HostArray]) -> Layers:
+    """The pattern is in the frames' units. Each frame is compared with the first."""
     geometry = correlator.geometry
-    planes = [plane * spread for plane, _, spread in (clean(f, correlator.ground) for f in frames)]
+    cleaned = (clean(frame, correlator.ground) for frame in frames)
+    planes = [plane * spread for plane, _, spread in cleaned if spread]
     pattern = _mean(planes)
-    for _ in range(_ROUNDS):
+    for done in range(_ROUNDS):
         first = correlator.prepare((planes[0] - pattern)[None], is_template=True)
         others = (correlator.prepare((p - pattern)[None], is_template=True) for p in planes[1:])
         links = np.concatenate([unmoved(geometry), *(correlator.search(first, b) for b in others)])
         good = np.flatnonzero(links["status"] == AlignStatus.OK)
         moving = [k for k in good if _has_moved(geometry, links[k])]
-        areas = [
-            _shared_area(geometry, planes[0] - pattern, planes[k] - pattern, links["matrix"][k])
-            for k in moving
-        ]
-        if np.count_nonzero(np.greater_equal(areas, _LEAST_AREA)) < _FEWEST_MOVING:
-            return None
+        rest = planes[0] - pattern
+        n_wide = sum(
+            _is_wide(geometry, rest, planes[k] - pattern, links["matrix"][k]) for k in moving
+        )
+        if n_wide < _FEWEST_MOVING:
+            return Layers(has_moving_sample=done > 0)
         pattern = _still_layer([planes[k] for k in good], links["matrix"][good])
-    return pattern if 2 * len(good) > len(links) else None
+    return Layers(True, pattern if len(good) >= _FEWEST_IN_A_PATTERN else None)
 
 
 def _has_moved(geometry: Geometry, link: Links) -> bool:
@@ -50,20 +60,26 @@ def _has_moved(geometry: Geometry, link: Links) -> bool:
     return bool(np.hypot(x, y) >= _LEAST_MOTION_PIXELS * 2 ** geometry.score_levels[0])
 
 
-def _shared_area(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Floats) -> float:
-    """The share of their overlap in which two planes are alike, at the scale that shows most."""
-    shares = []
+def _is_wide(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Floats) -> bool:
+    """Whether two planes are alike over most of their overlap, or in spots all across it."""
     for level in range(geometry.score_levels[-1] + 1):
         if level in geometry.score_levels:
             local = to_level(level) @ matrix @ from_level(level)
-            products = local_means(whitened(ours) * moved(whitened(theirs), local), _CELL)
-            shares.append(
-                np.mean(products[products != 0] > _LEAST_PRODUCT) if products.any() else 0
-            )
+            overlap = whitened(ours) * np.nan_to_num(moved(whitened(theirs), local))
+            products = local_means(overlap, _CELL)
+            places, values = np.argwhere(products), products[products != 0]
+            spots = places[values > _SPOT_PRODUCT]
+            if len(places) and np.mean(values > _LEAST_PRODUCT) >= _LEAST_AREA:
+                return True
+            if (
+                len(spots)
+                and spots.var(axis=0).sum() >= _LEAST_SPREAD**2 * places.var(axis=0).sum()
+            ):
+                return True
             if min(ours.shape) < _SIDE_FOR_A_COARSER_LOOK:
                 break
         ours, theirs = halved(ours), halved(theirs)
-    return float(max(shares))
+    return False
 
 
 def _still_layer(planes: list[HostArray], matrices: Floats) -> HostArray:

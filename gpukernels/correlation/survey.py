@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import combinations, groupby
 from math import ceil, prod
 
@@ -12,7 +13,7 @@ from gpukernels.correlation.correlator import BEYOND_DOUBT, Batch, Correlator, I
 from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import Links, after, copy_motion, inverse, unmoved
-from gpukernels.correlation.pattern import find_pattern
+from gpukernels.correlation.pattern import find_layers
 from gpukernels.correlation.template import Template
 from gpukernels.correlation.verdict import is_still
 from gpukernels.device.arrays import HostArray, to_host
@@ -24,13 +25,27 @@ _ALL_SAMPLED = 16
 # With this many samples for each unit of noise over signal, the template's noise hardly counts.
 _SAMPLES_PER_NOISE = 24
 _AMPLE_SCORE = 12.0
-_SHARE_OF_USUAL_LIKENESS = 0.75
 _REFERENCE_AS_SEED = 0.8
-_FEWEST_LOST = 2
-_BENDING_PASSES = 3
+_FEWEST_LOST, _FEWEST_TO_SHOW_STILLNESS = 2, 4
+_NEAR_RANKS = (1, 3, 7, 14)
+_LITTLE_NOISE = 0.75
+_PASSES, _BENDING_PASSES = 2, 3
 # Three templates of three planes each, and the planes of a frame on its way into one.
 _TEMPLATE_PLANES = 3 * 3 + 6
 _COPIES_OF_THE_LINKS = 6
+
+
+class Scene(IntEnum):
+    """What stays put in a stack."""
+
+    #: Nothing that is known to matter.
+    PLAIN = 0
+    #: All but small things.
+    STILL = 1
+    #: A pattern that has been separated from the sample.
+    PATTERNED = 2
+    #: Something that could not be, so that no motion can be trusted.
+    TWO_MOTIONS = 3
 
 
 @dataclass
@@ -41,17 +56,14 @@ class Survey:
     ----------
     is_chain
         Frames are like their neighbours only.
-    has_two_motions
-        Something stays put while the sample moves, and is still in the frames.
-    has_pattern, pattern
-        It could be separated, and is to be taken off the frames.
+    scene, pattern
+        What stays put, and the pattern that is to be taken off the frames if there is one.
     clear_likeness
         For `Correlator.register`.
     """
 
     is_chain: bool
-    has_two_motions: bool
-    has_pattern: bool
+    scene: Scene
     clear_likeness: float
     pattern: HostArray | None = None
     templates: "Templates | None" = None
@@ -89,7 +101,9 @@ class Templates:
 def survey_bytes(geometry: Geometry, n_frames: int, batch_size: int) -> int:
     """The most that `survey` needs on the host, besides frames, keypoints and its correlator."""
     # A probe has a plane for its spots and one for the pattern. A batch of means is held twice.
-    planes = 2 * min(PROBES + 1, n_frames) + 2 * batch_size + _TEMPLATE_PLANES
+    planes = (
+        min(2 * (PROBES + 1) + len(_NEAR_RANKS), 2 * n_frames) + 2 * batch_size + _TEMPLATE_PLANES
+    )
     links = _COPIES_OF_THE_LINKS * min(MOST_SAMPLES, n_frames) + PROBES**2
     return planes * np.float32().nbytes * prod(geometry.shape) + links * unmoved(geometry).nbytes
 
@@ -122,19 +136,26 @@ def survey(
         False only looks for two motions and for the usual likeness.
     """
     surveyor = _Surveyor(correlator, read, n_frames, reference, batch_size)
-    pattern, has_two_motions = surveyor.look_for_layers()
-    if pattern is not None:
-        correlator.take_off(pattern)
+    scene, pattern = surveyor.look_for_layers()
+    if scene in (Scene.STILL, Scene.PATTERNED):
+        allow_for(correlator, scene, pattern)
         surveyor = _Surveyor(correlator, read, n_frames, reference, batch_size)
     seed, is_chain = surveyor.choose_seed() if choose else (surveyor.first_with_features(), False)
     links = surveyor.links_from(seed)
     if is_chain or not choose:
         links = np.concatenate([links, surveyor.near_links()])
-    found = Survey(is_chain, has_two_motions, pattern is not None, _clear_likeness(links), pattern)
+    found = Survey(is_chain, scene, _clear_likeness(links), pattern)
     if choose and not is_chain:
         found.templates = surveyor.build(seed)
         found.clear_likeness = _clear_likeness(found.templates.links)
     return found
+
+
+def allow_for(correlator: Correlator, scene: Scene, pattern: HostArray | None) -> None:
+    """Tell a correlator what a survey has found. `survey` does so with its own."""
+    correlator.is_scene_still = scene == Scene.STILL
+    if pattern is not None:
+        correlator.take_off(pattern)
 
 
 def template_registrar(
@@ -189,22 +210,26 @@ class _Surveyor:
         """From each probe to a frame beside it."""
         return self._between([(k, _neighbour(k, self._n_frames)) for k in self._probes])
 
-    def look_for_layers(self) -> tuple[HostArray | None, bool]:
-        """A still layer that can be taken off, and whether there is one that cannot."""
+    def look_for_layers(self) -> tuple[Scene, HostArray | None]:
+        """Where most probes seem still or are in doubt, find out whether a sample moves."""
         first = self.first_with_features()
         links = self.links_from(first)
         matched = links[links["score"] >= SIGNIFICANT]
         stays = is_still(self._geometry, matched["matrix"])
         in_doubt = np.count_nonzero(stays | (matched["status"] != AlignStatus.OK))
         if 2 * in_doubt < max(len(links), 1):
-            return None, False
-        others = (k for k in self._probes if k != first)
-        frames = [k for k in others if self._links[first, k]["status"] != AlignStatus.NO_FEATURES]
-        pattern = find_pattern(self._correlator, [self._read(k) for k in (first, *frames)])
-        if pattern is not None:  # Keypoints are found on the frames as they are.
-            return (None, True) if self._correlator.method == "features" else (pattern, False)
-        n_layered = np.count_nonzero(matched["status"] == AlignStatus.TWO_MOTIONS)
-        return None, bool(2 * stays.sum() >= len(links) and 4 * n_layered >= stays.sum())
+            return Scene.PLAIN, None
+        # A sample that drifts fast is out of sight by the next probe.
+        nearest = sorted(_candidates(self._n_frames), key=lambda frame: abs(frame - first))
+        others = {*self._probes, *(nearest[k] for k in _NEAR_RANKS if k < len(nearest))} - {first}
+        layers = find_layers(self._correlator, map(self._read, (first, *sorted(others))))
+        # Keypoints are found on the frames as they are.
+        if layers.pattern is not None and self._correlator.method != "features":
+            return Scene.PATTERNED, layers.pattern
+        if layers.has_moving_sample:
+            return Scene.TWO_MOTIONS, None
+        is_at_rest = 2 * stays.sum() >= len(links) >= _FEWEST_TO_SHOW_STILLNESS
+        return Scene.STILL if is_at_rest else Scene.PLAIN, None
 
     def choose_seed(self) -> tuple[int, bool]:
         """The probe that is most like the others, and whether a chain would serve better."""
@@ -248,9 +273,12 @@ class _Surveyor:
         if links["status"][at_seed] != AlignStatus.NO_FEATURES:
             links["status"][at_seed] = AlignStatus.OK
         links["matrix"][at_seed] = np.eye(3)
-        for _ in range(1 if likeness >= BEYOND_DOUBT else 2):
-            rigid = self._averaged(samples, links, at_seed)
-            links = self._realigned(samples, links, rigid, at_seed)
+        rigid = self._averaged([seed], links[at_seed : at_seed + 1], 0)
+        # Without much noise a mean gains nothing, and it smears whatever moves by itself.
+        if likeness < _LITTLE_NOISE:
+            for _ in range(_PASSES):
+                rigid = self._averaged(samples, links, at_seed)
+                links = self._realigned(samples, links, rigid, at_seed)
 
         good = [k for k, status in zip(samples, links["status"], strict=True) if status == 0]
         origin = self._reference if self._reference in good or not good else good[0]
@@ -367,7 +395,9 @@ def _usual_likeness(links: Links) -> float:
 
 
 def _clear_likeness(links: Links) -> float:
-    return min(_SHARE_OF_USUAL_LIKENESS * _usual_likeness(links), BEYOND_DOUBT)
+    """Three quarters of the usual likeness, or twice the usual unlikeness."""
+    usual = _usual_likeness(links)
+    return min(max(0.75 * usual, 1 - 2 * (1 - usual)), BEYOND_DOUBT)
 
 
 def _evenly(items: Sequence[int], count: int) -> list[int]:

@@ -9,6 +9,8 @@ from gpukernels.correlation.links import Links, unmoved
 from gpukernels.sift import AlignStatus
 
 _CLOSE_RIVAL, _TWO_LAYERS = 0.7, 0.5
+#: Among a few bright spots one or two always coincide, and leave the others unexplained.
+NOTABLE_RIVAL, _PARTIAL_LIKENESS = 0.35, 0.6
 _STILL_PIXELS = 1.5
 # z cannot pass the root of the number of independent samples, however alike two small frames are.
 # Fisher's transform of their likeness can. It counts at a discount, and only so far.
@@ -16,9 +18,13 @@ _FISHER_DISCOUNT, _FISHER_MOST, _MOST_LIKENESS = 0.75, 9.0, 0.999
 
 
 def judged(
-    geometry: Geometry, matrices: Floats, figures: Floats, blank: NDArray[np.bool_]
+    geometry: Geometry,
+    matrices: Floats,
+    figures: Floats,
+    blank: NDArray[np.bool_],
+    is_scene_still: bool,
 ) -> Links:
-    """The links of these matrices."""
+    """The links of these matrices. In a scene that is known to be still, a cell may crawl."""
     links = unmoved(geometry, len(matrices))
     likeness = figures[:, 0, LIKENESS].clip(1e-6, _MOST_LIKENESS)
     fisher = _FISHER_DISCOUNT * figures[:, 0, Z] * np.arctanh(likeness) / likeness
@@ -27,12 +33,18 @@ def judged(
 
     best = figures[np.arange(len(figures)), figures[..., Z].argmax(axis=1)]
     is_beaten = (figures[..., RIVAL] > 1) & (figures[..., RIVAL_Z] > SIGNIFICANT)
-    has_two_layers = figures[..., LOPSIDED].max(axis=1) >= _TWO_LAYERS
+    links["rival"] = np.where(best[:, RIVAL_Z] > SIGNIFICANT, best[:, RIVAL], 0)
+    is_partial = (links["rival"] >= NOTABLE_RIVAL) & (best[:, LIKENESS] < _PARTIAL_LIKENESS)
+    stays = is_still(geometry, matrices)
+    has_two_layers = stays & (figures[..., LOPSIDED].max(axis=1) >= _TWO_LAYERS)
+    is_in_doubt = is_beaten.any(axis=1) | is_partial
+    if is_scene_still:
+        has_two_layers, is_in_doubt = has_two_layers & ~stays, is_in_doubt & ~stays
     causes = {
         AlignStatus.NO_FEATURES: blank,
         AlignStatus.NO_MATCH: (links["score"] < SIGNIFICANT) | ~within_bounds(geometry, matrices),
-        AlignStatus.TWO_MOTIONS: has_two_layers & is_still(geometry, matrices),
-        AlignStatus.AMBIGUOUS: (best[:, RIVAL] >= _CLOSE_RIVAL) | is_beaten.any(axis=1),
+        AlignStatus.TWO_MOTIONS: has_two_layers,
+        AlignStatus.AMBIGUOUS: (best[:, RIVAL] >= _CLOSE_RIVAL) | is_in_doubt,
     }
     links["status"] = np.select(list(causes.values()), list(causes), AlignStatus.OK)
     return links

@@ -20,6 +20,7 @@ from gpuflow.jobs.alignment.settling import ChainJob, SettleJob, bend_of
 from gpuflow.jobs.alignment.warping import WarpJob
 from gpuflow.runtime import PENDING, Job, Plan, ResultStore, Stages, Workflow, run
 from gpukernels.correlation.correlator import Method
+from gpukernels.correlation.survey import Scene
 from gpukernels.sift import checks
 from gpukernels.sift.fitting import Model
 from gpukernels.sift.resampling import Interpolation
@@ -213,7 +214,7 @@ class AlignWorkflow(Workflow):
             stages.warn(
                 f"Frame {self._frame} matches no other, so frame {origin} fixes the coordinates."
             )
-        if surveyed.facts.has_pattern:
+        if surveyed.facts.scene == Scene.PATTERNED:
             stages.warn(
                 "Something stays put, such as dust or a sensor's pattern, while the rest of the "
                 "scene moves; the frames were aligned to what moves."
@@ -224,7 +225,7 @@ class AlignWorkflow(Workflow):
             links,
             origin=origin,
             is_chain=is_chain,
-            has_two_motions=surveyed.facts.has_two_motions,
+            has_two_motions=surveyed.facts.scene == Scene.TWO_MOTIONS,
             templates=templates,
         )
         result = stages.compute(settling)

@@ -31,6 +31,7 @@ from gpukernels.correlation.survey import (
     PROBES,
     Survey,
     Templates,
+    allow_for,
     frames_surveyed,
     survey,
     survey_bytes,
@@ -82,7 +83,7 @@ class Fitting:
         return self.detection.batch_size(setting) if setting.backend == "gpu" else setting.threads
 
     def correlator(self, context: Context, surveyed: "Surveyed | None" = None) -> Correlator:
-        """One for a task, closed with it. It takes off any pattern that the survey found."""
+        """One for a task, closed with it. It allows for what the survey has found."""
         mask = self.detection.mask
         options = self._fitting | self.detection.plan_options(context)
         options["polish"] = self.polishes
@@ -96,8 +97,8 @@ class Fitting:
             threads=context.threads,
             **self._search,
         )
-        if surveyed and surveyed.facts.has_pattern:
-            correlator.take_off(surveyed.load("pattern")["pattern"])
+        if surveyed:
+            allow_for(correlator, surveyed.facts.scene, surveyed.load("pattern").get("pattern"))
         return context.resources.enter_context(correlator)
 
     def memory(self, source: Source, setting: Setting, own: dict[str, int], held: int) -> Memory:
@@ -170,9 +171,7 @@ class Surveyed:
 
     def __init__(self, store: ResultStore) -> None:
         self._store = store
-        self.facts = Survey(
-            **self.load("is_chain", "has_two_motions", "has_pattern", "clear_likeness")
-        )
+        self.facts = Survey(**self.load("is_chain", "scene", "clear_likeness"))
 
     def load(self, *names: str) -> dict[str, Any]:
         """These attributes of the `Survey` or of its `Templates`."""
