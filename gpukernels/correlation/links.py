@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpukernels.correlation.geometry import Floats, Geometry
 
 #: A structured array of `link_dtype`. One link is an array of length 1.
-Links: TypeAlias = NDArray[np.void]
+Links: TypeAlias = NDArray[Any]
 
 _INVERTING_STEPS = 8
 
@@ -26,6 +26,7 @@ def link_dtype(geometry: Geometry) -> np.dtype[np.void]:
             ("field", "f4", geometry.field_shape),
             ("score", "f4"),
             ("likeness", "f4"),
+            ("rival", "f4"),
             ("matches", "i4"),
             ("inliers", "i4"),
             ("status", "u1"),

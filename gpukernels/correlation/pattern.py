@@ -1,0 +1,99 @@
+"""Separate what stays put, such as a sensor's pattern or dust, from a sample that moves under it.
+
+Frames less their mean have no still layer, so they show roughly how the other one moves. Both
+layers are then fitted by alternating means, and the motion is found again without the still one.
+A crawling cell is a moving layer too, so the layer must reach across the frame to count as the
+sample. This is done on the host, for a few frames.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukernels.correlation.correlator import Correlator
+from gpukernels.correlation.cpu_planes import clean, halved, local_means, moved, ratio, whitened
+from gpukernels.correlation.geometry import Floats, Geometry, drift, from_level, to_level
+from gpukernels.correlation.links import Links, unmoved
+from gpukernels.device.arrays import HostArray
+from gpukernels.sift import AlignStatus
+
+_ROUNDS, _ALTERNATIONS = 4, 4
+_FEWEST_MOVING, _FEWEST_IN_A_PATTERN = 2, 4
+_LEAST_MOTION_PIXELS = 3
+_CELL, _LEAST_PRODUCT, _LEAST_AREA = 8, 0.08, 0.6
+_SPOT_PRODUCT, _LEAST_SPREAD = 0.3, 0.55
+_SIDE_FOR_A_COARSER_LOOK = 160
+
+
+class Layers(NamedTuple):
+    """Whether a sample moves under a still layer, and that layer if it could be separated."""
+
+    has_moving_sample: bool
+    pattern: HostArray | None = None
+
+
+def find_layers(correlator: Correlator, frames: Iterable[HostArray]) -> Layers:
+    """The pattern is in the frames' units. Each frame is compared with the first."""
+    geometry = correlator.geometry
+    cleaned = (clean(frame, correlator.ground) for frame in frames)
+    planes = [plane * spread for plane, _, spread in cleaned if spread]
+    pattern = _mean(planes)
+    for done in range(_ROUNDS):
+        first = correlator.prepare((planes[0] - pattern)[None], is_template=True)
+        others = (correlator.prepare((p - pattern)[None], is_template=True) for p in planes[1:])
+        links = np.concatenate([unmoved(geometry), *(correlator.search(first, b) for b in others)])
+        good = np.flatnonzero(links["status"] == AlignStatus.OK)
+        moving = [k for k in good if _has_moved(geometry, links[k])]
+        rest = planes[0] - pattern
+        n_wide = sum(
+            _is_wide(geometry, rest, planes[k] - pattern, links["matrix"][k]) for k in moving
+        )
+        if n_wide < _FEWEST_MOVING:
+            return Layers(has_moving_sample=done > 0)
+        pattern = _still_layer([planes[k] for k in good], links["matrix"][good])
+    return Layers(True, pattern if len(good) >= _FEWEST_IN_A_PATTERN else None)
+
+
+def _has_moved(geometry: Geometry, link: Links) -> bool:
+    x, y, _ = drift(link["matrix"], geometry.shape)
+    return bool(np.hypot(x, y) >= _LEAST_MOTION_PIXELS * 2 ** geometry.score_levels[0])
+
+
+def _is_wide(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Floats) -> bool:
+    """Whether two planes are alike over most of their overlap, or in spots all across it."""
+    for level in range(geometry.score_levels[-1] + 1):
+        if level in geometry.score_levels:
+            local = to_level(level) @ matrix @ from_level(level)
+            overlap = whitened(ours) * np.nan_to_num(moved(whitened(theirs), local))
+            products = local_means(overlap, _CELL)
+            places, values = np.argwhere(products), products[products != 0]
+            spots = places[values > _SPOT_PRODUCT]
+            if len(places) and np.mean(values > _LEAST_PRODUCT) >= _LEAST_AREA:
+                return True
+            if (
+                len(spots)
+                and spots.var(axis=0).sum() >= _LEAST_SPREAD**2 * places.var(axis=0).sum()
+            ):
+                return True
+            if min(ours.shape) < _SIDE_FOR_A_COARSER_LOOK:
+                break
+        ours, theirs = halved(ours), halved(theirs)
+    return False
+
+
+def _still_layer(planes: list[HostArray], matrices: Floats) -> HostArray:
+    """It starts from nothing, so what could be of either layer goes to the sample."""
+    pattern, backs = np.zeros_like(planes[0]), np.asarray(np.linalg.inv(matrices), float)
+    for _ in range(_ALTERNATIONS):
+        sample = _mean(moved(p - pattern, m) for p, m in zip(planes, matrices, strict=True))
+        pattern = _mean(p - moved(sample, back) for p, back in zip(planes, backs, strict=True))
+    return pattern
+
+
+def _mean(planes: Iterable[HostArray]) -> HostArray:
+    """0 where all are NaN."""
+    total = count = np.float32(0)
+    for plane in planes:
+        total, count = total + np.nan_to_num(plane), count + ~np.isnan(plane)
+    return ratio(np.asarray(total), np.asarray(count))
