@@ -40,7 +40,7 @@ JOBS = {
     "histogram": Job(partial(gpuflow.pixel_histogram, n_bins=8, xmin=0, xmax=256)),
     "keypoints": Job(gpuflow.find_keypoints),
     "align": Job(partial(gpuflow.align_stack, model="translation")),
-    "warp": Job(partial(gpuflow.warp_stack, transforms=SHIFTS)),
+    "warp": Job(partial(gpuflow.warp_stack, transforms=SHIFTS), keeps_channels=True),
     "label": Job(partial(gpuflow.label_regions, threshold=100)),
     "paint": Job(partial(gpuflow.paint_frames, keys={1: np.full((48, 56, 3), 200, "u1")}), 2),
     "score-poses": Job(partial(gpuflow.score_poses, poses=RIG.rest_pose(), **DEPTH)),

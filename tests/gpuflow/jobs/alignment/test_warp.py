@@ -130,7 +130,8 @@ def test_a_csv_keeps_its_frame_size_and_margin_through_a_spreadsheet(found, tmp_
     gpuflow.export(found.drop_vars("field"), path := tmp_path / "a.csv")
     table, stack = pd.read_csv(path), gpuflow.open_frames(CHANNELS)
     assert table.score.tolist() == [30, 2, 20, 9, 25]
-    table.sort_values("score").to_csv(path, sep=";", decimal=",", index=False)
+    edited = table.sort_values("score").rename(columns={"frame_rows": "Frame Rows"})
+    edited.to_csv(path, sep=";", decimal=",", index=False)
     read = read_transforms(path, stack)
     np.testing.assert_allclose(read.matrices, MATRICES, atol=1e-12)
     assert read.margin == 2
@@ -202,7 +203,7 @@ def test_the_picture_shows_the_guiding_channel_the_bend_and_the_scores(found):
     assert legend == ["pass mark", "no match (1)", "ambiguous (1)"]
 
     overlay = gpuflow.plot(found.drop_vars("field"), source=CHANNELS, frames=[2]).axes[2]
-    assert overlay.get_title() == "Frame 2 aligned (green) on frame 0 (magenta)"
+    assert overlay.get_title() == "Frame 2 in green, frame 0 in magenta"
 
 
 def test_the_curves_of_a_long_stack_keep_their_peaks_in_a_fixed_number_of_points():

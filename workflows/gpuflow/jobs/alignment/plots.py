@@ -153,7 +153,7 @@ def _draw_frame(
     if reference in (-1, frame):
         reference = int(good[0] if frame != good[0] else good[-1])
     if "field" in result:
-        _draw_bend(axes, result, stacks, frame)
+        _draw_bend(axes, result, stacks.value("field", frame), frame, mean)
     elif "matches" in result and stacks.value("matches", frame):
         _draw_matches(axes, result, stacks, frame, reference)
     elif "template" in result:
@@ -165,18 +165,21 @@ def _draw_frame(
 
 def _draw_overlay(axes: Axes, ours: NDArray[Any], theirs: NDArray[Any], *names: str) -> None:
     """What agrees is grey."""
-    green, magenta = (
-        np.nan_to_num(np.interp(image, robust_limits(image), (0, 1))) for image in (ours, theirs)
-    )
-    title = f"{names[0]} aligned (green) on {names[1]} (magenta)"
+    both = np.isfinite(ours) & np.isfinite(theirs)
+    if both.any():  # One frame is noisier than a mean, and may have faded.
+        gain = theirs[both].std() / (ours[both].std() or 1)
+        ours = (ours - ours[both].mean()) * gain + theirs[both].mean()
+    green, magenta = np.nan_to_num(np.interp([ours, theirs], robust_limits(theirs), (0, 1)))
+    title = f"{names[0]} in green, {names[1]} in magenta"
     draw_map(axes, np.dstack([magenta, green, magenta]), title, (0, 1))
 
 
-def _draw_bend(axes: Axes, result: xr.Dataset, stacks: Stacks, frame: int) -> None:
+def _draw_bend(
+    axes: Axes, result: xr.Dataset, field: NDArray[Any], frame: int, image: NDArray[Any]
+) -> None:
     """The longest arrow is as long as the gap between two."""
-    field, image = stacks.value("field", frame), stacks.after(frame)
     longest = float(np.hypot(*field.T).max())
-    title = f"Frame {frame:,} aligned, and its bend of up to {longest:.2g} px"
+    title = f"Bend of frame {frame:,}: up to {longest:.2g} px"
     draw_map(axes, image, title, robust_limits(image))
     every = ceil_div(max(field.shape[:2]), _MOST_ARROWS_IN_A_ROW)
     shown, gap = field[::every, ::every], every * node_spacing_of(result)

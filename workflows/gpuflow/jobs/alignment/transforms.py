@@ -132,16 +132,18 @@ def _in_table(path: PathLike) -> Transforms:
     """In the order of their ``frame`` column, if there is one."""
     from gpuflow.io.tables import column_names, read_table
 
-    names = column_names(path, MATRIX_COLUMNS) or ()
+    names = {name.replace(" ", "_"): name for name in column_names(path, MATRIX_COLUMNS) or ()}
     if BEND_COLUMN in names:
         raise InputError(
             f"{absolute(path)} is from an alignment with --patch, and a CSV cannot hold its bend; "
             f"give the result itself, or delete the column {BEND_COLUMN} to do without the bend."
         )
-    shared = [*SIZE_COLUMNS] if set(SIZE_COLUMNS) & set(names) else []
-    shared += [MARGIN_COLUMN] if MARGIN_COLUMN in names else []
+    shared = [MARGIN_COLUMN] if MARGIN_COLUMN in names else []
+    if names.keys() & set(SIZE_COLUMNS):  # Then a missing margin has been lost, and is not 0.
+        shared = [*SIZE_COLUMNS, MARGIN_COLUMN]
     numbered = ["frame"] if "frame" in names else []
-    table = read_table(path, [*numbered, *shared, *MATRIX_COLUMNS])
+    wanted = [*numbered, *shared, *MATRIX_COLUMNS]
+    table = read_table(path, [names.get(name, name) for name in wanted]).set_axis(wanted, axis=1)
     if numbered:
         table = table.sort_values("frame")
         _require_every_frame(path, table["frame"].to_numpy())
