@@ -3,7 +3,7 @@
 import os
 import shlex
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +19,10 @@ from gpuflow.io.paths import zarr_store_at
 from gpuflow.io.readers.labels import DEGREE_NAMES, GRID_MAPPING, SLACK
 from gpuflow.io.source import Source
 
+_MOST_DEGREES_PER_CELL = 0.5
+_OPEN_SEA = (8.5, 4.5)
+_STEEPEST_GROUND = 20
+
 
 @dataclass(frozen=True)
 class Header:
@@ -30,6 +34,7 @@ class Header:
     scale: float = 1.0
     offset: float = 0.0
     in_degrees: bool = False
+    height_unit: str | None = None
 
 
 def zarr_header(location: str) -> Header:
@@ -53,8 +58,8 @@ def labelled_header(array: xr.DataArray) -> Header:
     name = array.attrs.get("grid_mapping", array.encoding.get("grid_mapping", GRID_MAPPING))
     header = header_from(array.attrs, array[name].attrs if name in array.coords else {})
     y, x = array.dims[-2:]
-    if (y, x) == ("x", "y"):
-        raise InputError("The raster's dimensions are (x, y); transpose it to (y, x).")
+    if (y, x) in (("x", "y"), ("lon", "lat"), ("longitude", "latitude")):
+        raise InputError(f"The raster's dimensions are ({y}, {x}); transpose it to ({x}, {y}).")
     if x not in array.coords or y not in array.coords or min(array.shape[-2:]) < 2:
         return header
     in_degrees = any(
@@ -84,9 +89,8 @@ def header_from(attrs: Mapping[str, Any], mapping: Mapping[str, Any]) -> Header:
     marks = (attrs.get(key) for key in ("nodata", "_FillValue", "missing_value"))
     nodata = next((as_number("nodata", mark) for mark in marks if mark is not None), None)
     scale = as_number("scale_factor", attrs.get("scale_factor", 1))
-    return Header(
-        transform, crs, nodata, scale, as_number("add_offset", attrs.get("add_offset", 0))
-    )
+    offset = as_number("add_offset", attrs.get("add_offset", 0))
+    return Header(transform, crs, nodata, scale, offset, height_unit=attrs.get("units"))
 
 
 def _spacing(coordinate: xr.DataArray) -> tuple[float, float]:
@@ -126,19 +130,12 @@ def centred(dx: float, dy: float) -> tuple[float, ...]:
 
 
 def grid_of(stored: Source, header: Header) -> Grid:
-    """The grid that a header describes, unless it is rotated or in degrees."""
+    """The grid that a header describes, unless it is rotated."""
     given = centred(1, 1) if header.transform is None else header.transform
     dx, skew_x, left, skew_y, dy, top = _six_numbers(given).tolist()
     rows, cols = stored.shape[1:]
     name = stored.location if is_geotiff(stored.location) else "dem.tif"
     crs = None if header.crs is None else _parse_crs(header.crs)
-    if header.in_degrees if crs is None else crs.is_geographic:
-        zone = _utm_zone(left + dx * cols / 2, top + dy * rows / 2)
-        raise InputError(
-            f"{stored.location} is in degrees, and slopes need the same unit both ways; reproject "
-            f"it with: gdalwarp -t_srs {zone} -r bilinear -dstnodata -9999 -ot Float32 "
-            f"{shlex.quote(name)} projected.tif"
-        )
     if abs(skew_x * rows) > SLACK * abs(dx) or abs(skew_y * cols) > SLACK * abs(dy):
         raise InputError(
             f"{stored.location} has a rotated transform; make it north-up with: gdalwarp "
@@ -147,7 +144,8 @@ def grid_of(stored: Source, header: Header) -> Grid:
     units = "pixel" if header.transform is None else "map_unit"
     if crs is None or header.transform is None:
         return Grid((rows, cols), (left, top), (dx, dy), None, units)
-    units = {"metre": "m", "meter": "m", "unknown": units}.get(crs.linear_units, crs.linear_units)
+    unit = crs.units_factor[0].lower() if crs.is_geographic else crs.linear_units
+    units = {"metre": "m", "meter": "m", "unknown": units}.get(unit, unit)
     return Grid((rows, cols), (left, top), (dx, dy), crs.to_wkt(), units)
 
 
@@ -161,10 +159,26 @@ def _parse_crs(given: Any) -> Any:
         ) from None
 
 
-def _utm_zone(longitude: float, latitude: float) -> str:
-    if not -80 <= latitude <= 84:  # the polar stereographic grids
-        return "EPSG:3413" if latitude > 0 else "EPSG:3031"
-    return f"EPSG:{(32600 if latitude >= 0 else 32700) + int((longitude + 180) % 360 // 6) + 1}"
+def looks_like_degrees(grid: Grid, typical_step: Callable[[], float]) -> bool:
+    """Whether a grid without a CRS can only be in degrees.
+
+    `typical_step` gives the change in height from cell to cell. It is called only in doubt.
+    """
+    rows, cols = grid.shape
+    x, y = np.abs(grid.to_map(np.array([(0, 0), (cols - 1, rows - 1)]))).T
+    side = grid.pixel_sides[1]
+    if x.max() > 360 + side or y.max() > 90 + side or side > _MOST_DEGREES_PER_CELL:
+        return False
+    seconds = side * 3600
+    parts = 2 * max(seconds, 1 / seconds)
+    is_round = np.isclose(side, float(f"{side:.3g}"), rtol=1e-6, atol=0)
+    if not is_round and np.isclose(parts, round(parts), rtol=1e-5, atol=0):
+        return True
+    # A laboratory measures from its own corner, and on the globe there is only sea near 0, 0.
+    starts_at_origin = x.min() <= 2 * grid.pixel_sides[0] and y.min() <= 2 * side
+    if starts_at_origin or (x.max() < _OPEN_SEA[0] and y.max() < _OPEN_SEA[1]):
+        return False
+    return typical_step() > _STEEPEST_GROUND * side
 
 
 def is_geotiff(given: object) -> bool:

@@ -1,7 +1,6 @@
 """DEMs and masks, with their place on the map."""
 
 import pickle
-import shlex
 
 import fsspec
 import numpy as np
@@ -11,7 +10,6 @@ import xarray as xr
 import zarr
 
 import gpuflow
-from gpuflow.cli import main
 from gpuflow.jobs.terrain.inputs import open_dem, open_mask
 from tests.gpuflow.jobs.terrain.terrain import PLACE, QUIET, write_geotiff
 
@@ -91,15 +89,6 @@ def test_a_raster_of_a_result_is_a_placed_input(tmp_path):
     assert_placed(open_dem(f"{out}::elevation"))
 
 
-def test_degrees_are_refused_with_a_command_that_reprojects(tmp_path, capsys):
-    place = {"transform": (1e-4, 0, 151.2, 0, -1e-4, -33.9), "crs": "EPSG:4326"}
-    path = write_geotiff(tmp_path / "my dem.tif", STORED, **place)
-    assert main(["streamlines", str(path), str(tmp_path / "out.zarr")]) == 2
-    command = shlex.split(capsys.readouterr().err.partition("with: ")[2])
-    assert (command[:3], command[-2]) == (["gdalwarp", "-t_srs", "EPSG:32756"], str(path))
-    assert not (tmp_path / "out.zarr").exists()
-
-
 @pytest.mark.parametrize(
     ("source", "options", "words"),
     [
@@ -115,7 +104,6 @@ def test_degrees_are_refused_with_a_command_that_reprojects(tmp_path, capsys):
         (np.zeros((2, 5, 5)), {}, "one band"),
         (labelled().T, {}, "transpose"),
         (labelled().assign_coords(x=[0, 1, 5]), {}, "not evenly spaced"),
-        (xr.DataArray(STORED, {"lat": [1, 0], "lon": [3, 4, 5]}), {}, "degrees.*EPSG:32631"),
         ("missing.tif", {}, "missing.tif"),
     ],
 )

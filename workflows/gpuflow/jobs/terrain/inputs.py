@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,12 @@ from gpuflow.io.georeferencing import (
     header_from,
     is_geotiff,
     labelled_header,
+    looks_like_degrees,
     zarr_header,
 )
 from gpuflow.io.grids import Grid, load_rasterio
 from gpuflow.io.paths import absolute, filesystem, is_local
+from gpuflow.io.projections import Projection, metres_in
 from gpuflow.io.readers import SourceLike, listing
 from gpuflow.io.readers.dispatch import open_stored
 from gpuflow.io.readers.files import FileSource, reading
@@ -37,6 +40,8 @@ from gpuflow.io.readers.zarr_store import ZarrSource
 from gpuflow.io.source import Region, Source, Stamp
 from gpukernels.streamlines.checks import pixel_sides
 from gpukernels.streamlines.heights import as_heights
+
+_SAMPLED_ROWS = 7
 
 
 class Raster(Source):
@@ -50,9 +55,16 @@ class Raster(Source):
 
     def __init__(self, stored: Source, grid: Grid, header: Header) -> None:
         self._stored, self.grid = stored, grid
-        self._header = Header(nodata=header.nodata, scale=header.scale, offset=header.offset)
+        self._header = replace(header, transform=None, crs=None, in_degrees=False)
         self.location, self.shape, self.chunks = stored.location, stored.shape, stored.chunks
         self.dtype, self.warnings = np.dtype(np.float32), stored.warnings
+
+    @property
+    def metres_per_height(self) -> float:
+        """By the band's unit or the vertical CRS; else feet on a map in feet; else 1."""
+        if stated := metres_in(self._header.height_unit):
+            return stated
+        return Projection(self.grid.crs).metres_per_height if self.grid.crs else 1.0
 
     def block(self, rows: slice, cols: slice) -> NDArray[np.float32]:
         """The values in these rows and columns."""
@@ -134,7 +146,30 @@ def open_dem(
             f"{stored.location} has no transform, so lengths are in pixels; see --pixel-size."
         )
         raster.warnings = [*raster.warnings, unplaced]
+    may_be_degrees = pixel_size is None and raster.grid.units == "map_unit" and not raster.grid.crs
+    if may_be_degrees and (
+        header.in_degrees or looks_like_degrees(raster.grid, partial(_typical_step, raster))
+    ):
+        raster.grid = grid_of(stored, replace(header, crs="EPSG:4326"))
+        assumed = (
+            f"{stored.location} has no CRS, and its coordinates are taken as degrees on WGS 84; "
+            "if they are not, give --crs or --pixel-size."
+        )
+        raster.warnings = [*raster.warnings, assumed]
+    raster.grid.ground_sides()  # It refuses what cannot be measured.
     return raster
+
+
+def _typical_step(dem: Raster) -> float:
+    """The median change in height between neighbours that differ, along a few rows."""
+    rows, cols = dem.grid.shape
+    sampled = np.unique(np.linspace(0, rows - 2, _SAMPLED_ROWS, dtype=int)).tolist()
+    steps = []
+    for row in sampled:
+        pair = dem.block(slice(row, row + 2), slice(0, cols)).astype(np.float64)
+        steps += [np.diff(pair[0]), pair[1] - pair[0]]
+    sizes = np.abs(np.concatenate(steps))
+    return float(np.median(sizes[sizes > 0])) if (sizes > 0).any() else 0.0
 
 
 def open_mask(source: SourceLike, dem: Raster, name: str) -> Raster:
@@ -232,6 +267,7 @@ class _GeoTiff(FileSource):
                 dataset.crs.to_wkt() if dataset.crs else None,
                 scale=dataset.scales[0],
                 offset=dataset.offsets[0],
+                height_unit=dataset.units[0],
             )
         if len(bands) != 1:
             raise InputError(f"{file} has {len(bands)} bands; choose one with --channel, from 0.")

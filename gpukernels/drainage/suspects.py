@@ -1,0 +1,86 @@
+"""Finds the nodata values that a DEM does not declare.
+
+They stand alone beyond its real heights. So it is enough to know the few lowest and highest
+distinct values, and those of the whole DEM are among those of its blocks.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_KEPT = 12
+_MOST_AT_ONE_END = 4
+# No height in any unit reaches this: Olympus Mons has 2.2e7 mm.
+_ABSURD = 1e9
+_CUSTOMARY = np.array(
+    [
+        *(sign * (10**digits - 1) for digits in (4, 5, 6, 7) for sign in (-1, 1)),
+        *(-99, -99.9, -99.99, -999, -999.9, -999.99, -999.999, -9999.9, -9999.99, -9999.999),
+        *(-1000, -10_000, -100_000, -1_000_000, -7777, -8888, -9998, -88_888),
+        *(-32_768, -32_767, -32_766, 32_767, 32_768, -65_535, -65_536, 65_535, 65_536),
+    ],
+    np.float32,
+)
+# A customary value needs a smaller gap from the terrain than any other. Each gap must exceed
+# a height, and a multiple of the terrain's relief or of the steps between its outermost values.
+_CUSTOMARY_GAP, _CUSTOMARY_RELIEFS, _CUSTOMARY_STEPS = 50, 1, 20
+_OTHER_GAP, _OTHER_RELIEFS = 1500, 5
+
+
+def survey(block: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+    """What `impossible_values` needs to know of a block of heights, which has NaN outside."""
+    from gpukernels.drainage.numba_kernels.extremes import extremes  # Numba is slow to import.
+
+    found = np.full((2, _KEPT), np.inf, np.float32)
+    extremes(np.require(block, np.float32, "CW").reshape(-1), found[0], found[1])
+    values = np.concatenate([found[0], -found[1]])
+    return {"extremes": np.unique(values[np.isfinite(values)])}
+
+
+def impossible_values(surveys: Sequence[Mapping[str, Any]]) -> tuple[float, ...]:
+    """The values that cannot be terrain beside the rest, from the `survey` of every block.
+
+    How the DEM was cut into blocks does not matter. 0 is never among them.
+
+    Examples
+    --------
+    >>> impossible_values([survey(np.float32([[310, 312, -9999]])), survey(np.float32([[305]]))])
+    (-9999.0,)
+    """
+    values = np.unique(np.concatenate([[], *(each["extremes"] for each in surveys)]))
+    if len(values) > 2 * _KEPT:
+        values = np.concatenate([values[:_KEPT], values[-_KEPT:]])
+    terrain = _terrain_among(values[np.abs(values) < _ABSURD])
+    return tuple(np.setdiff1d(values, terrain).tolist())
+
+
+def _terrain_among(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The shortest run of the sorted values from which all others stand apart."""
+    if len(values) <= 2 and np.isin(values, _CUSTOMARY).all() and (np.abs(values) > 1000).all():
+        return values[:0]
+    best = values
+    for n_low, n_high in product(range(_MOST_AT_ONE_END + 1), repeat=2):
+        stop = len(values) - n_high
+        if not 0 < stop - n_low < len(best):
+            continue
+        rest = values[n_low:stop]
+        if 0 in values and 0 not in rest:
+            continue
+        low_is_apart = not n_low or _stands_apart(values[n_low - 1], rest)
+        if low_is_apart and (not n_high or _stands_apart(values[stop], rest[::-1])):
+            best = rest
+    return best
+
+
+def _stands_apart(value: float, terrain: NDArray[np.float64]) -> bool:
+    """`terrain` is sorted, and starts with its value that is nearest."""
+    gap, relief = abs(terrain[0] - value), abs(terrain[-1] - terrain[0])
+    if value not in _CUSTOMARY:
+        return bool(len(terrain) > 2 and gap > max(_OTHER_GAP, _OTHER_RELIEFS * relief))
+    steps = np.abs(np.diff(terrain[: _KEPT - _MOST_AT_ONE_END]))
+    step = np.median(steps) if len(steps) else 0
+    least = min(_CUSTOMARY_RELIEFS * relief, _CUSTOMARY_STEPS * step)
+    return bool(gap > max(_CUSTOMARY_GAP, least))
