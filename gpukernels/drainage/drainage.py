@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpukernels._checks import real_array, real_number, whole_number
+from gpukernels._checks import real_array, whole_number
 from gpukernels.device import Device, select_backend
-from gpukernels.device.arrays import Array, HostArray, gpu_holding, is_device_array, to_host
-from gpukernels.drainage.board import MemoryBoard, MemoryShelf
+from gpukernels.device.arrays import Array, gpu_holding, is_device_array, to_host
+from gpukernels.drainage.board import MemoryBoard, MemoryShelf, Piece
 from gpukernels.drainage.engine import Engine, engine_for
 from gpukernels.drainage.filling import FillReport, fill_tiles
 from gpukernels.drainage.flats import FlatDistances, settle_rims
@@ -16,8 +16,6 @@ from gpukernels.drainage.gaps import DEFAULT_MAX_VOID, GapRules, Gaps
 from gpukernels.drainage.ground import Ground
 from gpukernels.drainage.method import Request, marked_heights, run_drainage
 from gpukernels.drainage.tiling import LARGEST_TILE, Tiling
-
-_MOST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,8 @@ class Drainage:
     receiver: Array
     elevation: Array
     fill_depth: Array
-    links: dict[str, HostArray]
-    outlets: dict[str, HostArray] | None
+    links: Piece
+    outlets: Piece | None
     fill: FillReport
     gaps: Gaps
     sca: Array | None = None
@@ -97,7 +95,7 @@ def drain(
     >>> valley = [[9, 9, 9, 9], [5, 2, 3, 1], [9, 9, 9, 9]]
     >>> found = drain(valley, cell_size=10, channel_area=500, device="cpu")
     >>> found.elevation[1], found.area[1], found.order[1]
-    (array([5., 3., 3., 1.], dtype=float32), array([ 300.,  600.,  900., 1200.]), \
+    (array([5., 3., 3., 1.], dtype=float32), array([ 100.,  600.,  900., 1200.]), \
 array([0, 1, 1, 1], dtype=uint8))
     """
     dem = _as_raster("dem", dem)
@@ -105,7 +103,7 @@ array([0, 1, 1, 1], dtype=uint8))
     points = None if outlets is None else to_host(real_array("outlets", outlets)).astype(float)
     request = Request.checked(ground, channel_area, points, snap, breach)
     request = replace(request, with_sca=sca, with_distances=distances)
-    rules = gap_rules(max_void, sea_level)
+    rules = GapRules.checked(max_void, sea_level)
     with gpu_holding(dem):
         board = MemoryBoard(engine_for(select_backend(device, dem)))
         source, n_gaps = _cleaned(dem, "heights", board.engine, rules.sea_level)
@@ -116,15 +114,10 @@ array([0, 1, 1, 1], dtype=uint8))
             for shelf in found.shelves
             for name, raster in cast(MemoryShelf, shelf).rasters.items()
         }
-    links, snapped = dict(found.network.load("links")), found.outlets and dict(found.outlets)
-    return Drainage(**rasters, links=links, outlets=snapped, fill=found.fill, gaps=marked.gaps)
-
-
-def gap_rules(max_void: int, sea_level: float | None) -> GapRules:
-    """From a user's values."""
-    if sea_level is not None:
-        sea_level = real_number("sea_level", sea_level, -_MOST_FLOAT32, _MOST_FLOAT32)
-    return GapRules(whole_number("max_void", max_void, 0), sea_level)
+    links = found.network.load("links")
+    return Drainage(
+        **rasters, links=links, outlets=found.outlets, fill=found.fill, gaps=marked.gaps
+    )
 
 
 def fill(dem: Any, *, tile_size: int | None = None, device: Device = "auto") -> Array:

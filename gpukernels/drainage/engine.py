@@ -95,7 +95,7 @@ class Engine(Protocol):
         """How far `filled` is above `heights`: 0 or more, or NaN where that is not finite."""
 
     def flat_cells(self, filled: Array) -> tuple[HostArray, HostArray]:
-        """With a halo of 2: the tile's flat places, in order, and uint8 bits for what they border."""
+        """With a halo of 2: the tile's flat places, in order, and what they border, as uint8."""
 
     def flat_distances(self, filled: Array, known: Known) -> tuple[Array, Array]:
         """With a halo of 2: the int32 steps to an outlet and from a rim, or 0."""

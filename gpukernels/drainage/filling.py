@@ -101,7 +101,9 @@ class _Levels(Join):
 
 
 @dataclass
-class _Fill(Pass):
+class Fill(Pass):
+    """Fills each window, with its seam at the `levels` if there are several."""
+
     source: Shelf
     original: Shelf
     levels: Shelf | None
@@ -112,10 +114,12 @@ class _Fill(Pass):
     gpu_bytes_per_cell = 40
 
     def rasters(self) -> Mapping[str, str]:
+        """Both are NaN outside."""
         names = ("elevation", "fill_depth") if self.with_depth else ("elevation",)
         return dict.fromkeys(names, "float32")
 
     def __call__(self, step: int, out: Shelf, engine: Engine) -> None:
+        """Fill one tile."""
         tile = self.tiling[step]
         heights = _seamed(self.source, tile, engine)
         if self.levels is not None:
@@ -137,7 +141,7 @@ def fill_tiles(
     levels = None
     if len(tiling) > 1:
         levels = board.run(_Levels(tiling, board.run(_Spills(tiling, source))))
-    return board.run(_Fill(tiling, source, original, levels, with_depth))
+    return board.run(Fill(tiling, source, original, levels, with_depth))
 
 
 def fill_report(filled: Shelf, tiling: Tiling, ground: Ground) -> FillReport:

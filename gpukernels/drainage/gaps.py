@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukernels._checks import real_number, whole_number
 from gpukernels.device.arrays import HostArray
 from gpukernels.drainage.board import Board, Join, Pass, Shelf, every, host_window, inner
 from gpukernels.drainage.codes import offsets
@@ -20,6 +21,7 @@ from gpukernels.drainage.tiling import Tile, Tiling, border
 DEFAULT_MAX_VOID = 10_000
 LEAST_SEA_CELLS = 1000
 
+_MOST_HEIGHT = 1e30
 _EXCLUDED = -1
 _BYTES_PER_RIM_CELL = 160
 
@@ -46,6 +48,14 @@ class GapRules:
     sea_level: float | None = 0.0
     nodata: tuple[float, ...] = ()
 
+    @classmethod
+    def checked(cls, max_void: int, sea_level: float | str | None) -> "GapRules":
+        """From a user's values."""
+        level = None
+        if sea_level is not None and str(sea_level).lower() != "none":
+            level = real_number("sea_level", sea_level, -_MOST_HEIGHT, _MOST_HEIGHT)
+        return cls(whole_number("max_void", max_void, 0), level)
+
 
 class Gaps(NamedTuple):
     """Counts of cells, and of the inner voids that are too large to cross."""
@@ -54,6 +64,7 @@ class Gaps(NamedTuple):
     sea_cells: int = 0
     hollow_cells: int = 0
     hollows: int = 0
+    outside_cells: int = 0  # the sea and the hollows among them
 
 
 class _Patches:
@@ -201,6 +212,7 @@ class _Mark(Pass):
         heights[fate > _Fate.CROSSED] = np.nan
         out.write("heights", tile, engine.plain(heights))
         out.write("hollow", tile, engine.plain(fate == _Fate.HOLLOW))
+        out.save(step, {"outside": np.array(np.count_nonzero(fate > _Fate.CROSSED))})
 
 
 def _components(n_nodes: int, pairs: HostArray) -> HostArray:
@@ -217,4 +229,6 @@ def mark_gaps(board: Board, tiling: Tiling, source: Shelf, rules: GapRules) -> t
     """From a shelf of ``heights`` to one of marked ``heights``, and ``hollow``."""
     decisions = board.run(_Decide(tiling, board.run(_Survey(tiling, source, rules)), rules))
     gaps = Gaps(*decisions.load("gaps")["counts"].tolist())
-    return board.run(_Mark(tiling, source, rules, decisions)), gaps
+    marked = board.run(_Mark(tiling, source, rules, decisions))
+    outside = sum(int(tile["outside"]) for tile in every(marked, tiling))
+    return marked, gaps._replace(outside_cells=outside)

@@ -60,9 +60,11 @@ class Ground:
     def per_width(self) -> HostArray:
         """``(n_rows, 3)``: from a sum of `areas` to area per side crossed, by the kind of step."""
         widths = np.column_stack([self.steps[:, 1], self.steps[:, 0], np.sqrt(self.cell_areas)])
-        return self.area_unit / widths
+        scales: HostArray = self.area_unit / widths
+        return scales
 
 
 def for_rows(table: HostArray, rows: slice, halo: int) -> HostArray:
     """A table's entries for a window. Rows beyond the raster repeat its last."""
-    return table.take(np.arange(rows.start - halo, rows.stop + halo), axis=0, mode="clip")
+    entries: HostArray = table.take(np.arange(rows.start - halo, rows.stop + halo), 0, mode="clip")
+    return entries

@@ -7,17 +7,17 @@ import numpy as np
 
 from gpukernels._checks import positive_number, real_number, whole_number
 from gpukernels.device.arrays import HostArray
-from gpukernels.drainage.board import Board, Piece, Shelf
+from gpukernels.drainage.board import Board, Pass, Piece, Shelf
 from gpukernels.drainage.breaching import Breach, breach_margin
 from gpukernels.drainage.codes import compass_codes
-from gpukernels.drainage.filling import FillReport, fill_report, fill_tiles
+from gpukernels.drainage.filling import Fill, FillReport, fill_report, fill_tiles
 from gpukernels.drainage.flats import settle_rims
 from gpukernels.drainage.gaps import GapRules, Gaps, mark_gaps
 from gpukernels.drainage.ground import Ground
 from gpukernels.drainage.network import Basins, Distances, Drained, solve_network
 from gpukernels.drainage.outlets import MOST_SNAP_CELLS, snap_outlets
 from gpukernels.drainage.routing import Balance, Route, balance, sum_areas
-from gpukernels.drainage.spreading import spread_flow
+from gpukernels.drainage.spreading import SpreadWithinTiles, spread_flow
 from gpukernels.drainage.tiling import Tiling
 
 CHANNEL_CELLS = 1000
@@ -80,6 +80,8 @@ class Outcome(NamedTuple):
         Those with the rasters that a user wants.
     network
         With the pieces ``links`` and ``totals``.
+    valid_area
+        In the units of `balance`.
     """
 
     shelves: list[Shelf]
@@ -87,6 +89,7 @@ class Outcome(NamedTuple):
     outlets: Piece | None
     fill: FillReport
     balance: Balance
+    valid_area: int
 
 
 def marked_heights(
@@ -94,6 +97,18 @@ def marked_heights(
 ) -> Marked:
     """`has_gaps` says whether any height is not finite, is no data, or could be part of a sea."""
     return Marked(*mark_gaps(board, tiling, source, rules)) if has_gaps else Marked(source)
+
+
+def largest_passes(tiling: Tiling, ground: Ground, request: Request, pending: Shelf) -> list[Pass]:
+    """For planning: of those whose size is known beforehand, the ones that need most memory."""
+    drained = Drained(pending, pending, pending, ground)
+    passes: list[Pass] = [Breach(tiling, pending, ground, request.breach)] if request.breach else []
+    return [
+        *passes,
+        Fill(tiling, pending, pending, None, with_depth=True),
+        Distances(tiling, drained, pending),
+        SpreadWithinTiles(tiling, pending, ground),
+    ]
 
 
 def run_drainage(
@@ -126,4 +141,4 @@ def run_drainage(
             f"Only {flows.leaving / valid:.9%} of the area reaches the outside; "
             "please report this with the DEM."
         )
-    return Outcome(shelves, network, outlets, report, flows)
+    return Outcome(shelves, network, outlets, report, flows, valid)

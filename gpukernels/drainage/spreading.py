@@ -30,7 +30,9 @@ def _post(out: Shelf, step: int, tiling: Tiling, mail: Piece, n_left: Sequence[i
 
 
 @dataclass
-class _WithinTiles(Pass):
+class SpreadWithinTiles(Pass):
+    """Does the cells that need nothing from another tile."""
+
     routes: Shelf
     ground: Ground
 
@@ -39,9 +41,11 @@ class _WithinTiles(Pass):
     gpu_bytes_per_cell = 40
 
     def rasters(self) -> Mapping[str, str]:
+        """With one tile, that is all of them."""
         return {"sca" if len(self.tiling) == 1 else "partial_sca": "float32"}
 
     def __call__(self, step: int, out: Shelf, engine: Engine) -> None:
+        """Spread within one tile."""
         tile, (name,) = self.tiling[step], self.rasters()
         direction = window(self.routes, "direction", tile, 1, NOWHERE, engine)
         shares = window(self.routes, "share", tile, 1, 0, engine)
@@ -189,7 +193,7 @@ class _Complete(Pass):
 
 def spread_flow(board: Board, tiling: Tiling, routes: Shelf, ground: Ground) -> Shelf:
     """From ``direction`` and ``share`` to ``sca``."""
-    partial = board.run(_WithinTiles(tiling, routes, ground))
+    partial = board.run(SpreadWithinTiles(tiling, routes, ground))
     if len(tiling) == 1:
         return partial
     backlog = _Backlog()

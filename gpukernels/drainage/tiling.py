@@ -32,21 +32,24 @@ class Tile:
     def cells(self, places: HostArray, halo: int = 0) -> HostArray:
         """From places, which must lie on the raster."""
         rows, cols = np.divmod(places.astype(np.int64), self.shape(halo)[1])
-        cells: HostArray = (rows + self.rows.start - halo) * self.whole[1] + cols
-        return cells + (self.cols.start - halo)
+        corner = (self.rows.start - halo) * self.whole[1] + self.cols.start - halo
+        cells: HostArray = corner + rows * self.whole[1] + cols
+        return cells
 
     def places(self, cells: HostArray, halo: int = 0) -> HostArray:
         """From cells, which must lie in the window."""
         rows, cols = np.divmod(cells, self.whole[1])
-        places: HostArray = (rows - self.rows.start + halo) * self.shape(halo)[1] + cols
-        return places - (self.cols.start - halo)
+        rows, cols = rows - (self.rows.start - halo), cols - (self.cols.start - halo)
+        places: HostArray = rows * self.shape(halo)[1] + cols
+        return places
 
     def holds(self, cells: HostArray, halo: int = 0) -> HostArray:
         """Which cells lie in the window."""
         rows, cols = np.divmod(cells, self.whole[1])
         in_rows = (rows >= self.rows.start - halo) & (rows < self.rows.stop + halo)
-        holds: HostArray = (cols >= self.cols.start - halo) & (cols < self.cols.stop + halo)
-        return holds & in_rows
+        in_cols = (cols >= self.cols.start - halo) & (cols < self.cols.stop + halo)
+        holds: HostArray = in_rows & in_cols
+        return holds
 
     def rim(self) -> HostArray:
         """Its outermost cells, in order."""

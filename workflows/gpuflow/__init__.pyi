@@ -29,6 +29,7 @@ from .jobs.paint.painting import paint_frames as paint_frames
 from .jobs.pose.rigs import load_rig as load_rig
 from .jobs.pose.scoring import score_poses as score_poses
 from .jobs.pose.tracking import track_pose as track_pose
+from .jobs.terrain.drainage import measure_drainage as measure_drainage
 from .jobs.terrain.hillslopes import HillslopeStatus as HillslopeStatus
 from .jobs.terrain.hillslopes import measure_hillslopes as measure_hillslopes
 from .jobs.terrain.results import streamline_paths as streamline_paths

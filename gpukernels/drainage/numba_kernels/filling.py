@@ -157,10 +157,10 @@ def raise_to(heights: HostArray, labels: HostArray, levels: HostArray) -> None:
 def measure_rises(
     filled: HostArray, heights: HostArray, depths: HostArray, counts: HostArray, deepest: HostArray
 ) -> None:
-    """`counts` has a row for the valid cells, those raised, their total and the deepest's column."""
+    """`counts` has a row for each integer of `Rises`."""
     for row in range(len(filled)):
         tops, bottoms, out = filled[row], heights[row], depths[row]
-        n_valid = n_raised = 0
+        n_valid = n_raised = np.int64(0)
         for col in range(len(tops)):
             depth = tops[col] - bottoms[col]
             depth = np.float32(0) if depth < 0 else depth

@@ -13,6 +13,10 @@ def _dem(folder: Path, scale: int) -> str:
     return str(folder / "dem.npy")
 
 
+def drainage(folder: Path, scale: int = 1) -> list[str]:
+    return ["drainage", _dem(folder, scale), "{out}", "--channel-area", "50", "--tile-size", "128"]
+
+
 def streamlines(folder: Path, scale: int = 1) -> list[str]:
     return ["streamlines", _dem(folder, scale), "{out}", "--jitter", "0.1", "--n-paths", "50"]
 
@@ -21,4 +25,4 @@ def hillslopes(folder: Path, scale: int = 1) -> list[str]:
     return ["hillslopes", _dem(folder, scale), "{out}", "--threshold", "100"]
 
 
-CASES = {"streamlines": streamlines, "hillslopes": hillslopes}
+CASES = {"drainage": drainage, "streamlines": streamlines, "hillslopes": hillslopes}

@@ -26,7 +26,7 @@ def _demo(folder: Path, **options: Any) -> tuple[Path, Path]:
 
 
 FAMILY = Family(
-    workflows=("streamlines", "hillslopes"),
+    workflows=("drainage", "streamlines", "hillslopes"),
     add_commands=add_commands,
     plots=_plots,
     exports=_exports,

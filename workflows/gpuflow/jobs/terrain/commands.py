@@ -1,15 +1,21 @@
-"""The ``streamlines`` and ``hillslopes`` commands."""
+"""The ``drainage``, ``streamlines`` and ``hillslopes`` commands."""
 
 import argparse
 
 import gpuflow
-from gpuflow.jobs._arguments import Commands, add_channel, add_job, run_job
+from gpuflow.jobs._arguments import Commands, add_channel, add_job, number_or_text, run_job
 
 
 def add_commands(commands: Commands) -> None:
-    """Add ``streamlines`` and ``hillslopes``."""
+    """Add the three."""
+    add_job(commands, "drainage", _drainage, _add_drainage)
     add_job(commands, "streamlines", _streamlines, _add_streamlines)
     add_job(commands, "hillslopes", _hillslopes, _add_hillslopes)
+
+
+def _drainage(arguments: argparse.Namespace) -> None:
+    """Find a DEM's catchment areas, channel network and basins."""
+    run_job(gpuflow.measure_drainage, arguments.source, arguments)
 
 
 def _streamlines(arguments: argparse.Namespace) -> None:
@@ -20,6 +26,45 @@ def _streamlines(arguments: argparse.Namespace) -> None:
 def _hillslopes(arguments: argparse.Namespace) -> None:
     """Map a DEM's channels, and measure hillslope length from divide to channel."""
     run_job(gpuflow.measure_hillslopes, arguments.source, arguments)
+
+
+def _add_drainage(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--channel-area",
+        type=float,
+        metavar="M2",
+        help="the catchment area from which a cell is channel (default: that of 1,000 cells)",
+    )
+    add("--outlets", metavar="FILE", help="points with a basin each: CSV of x and y, or GeoJSON")
+    add("--snap", type=int, metavar="CELLS", help="how far an outlet may move (default: 5)")
+    add("--breach", type=float, metavar="METRES", help="cut through dams up to this long")
+    _add_dem(parser)
+    add("--tile-size", type=int, metavar="CELLS", help="the side of the part that a worker holds")
+
+
+def _add_dem(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="DEM", help="a raster that GDAL reads, a folder of tiles, Zarr or npy")
+    add_channel(parser)
+    add("out", metavar="OUT", help="the Zarr store to write")
+    add("--mask", metavar="RASTER", help="a basin: its zero cells are outside")
+    add(
+        "--max-void",
+        type=int,
+        metavar="CELLS",
+        help="water crosses inner nodata up to this size (default: 10000)",
+    )
+    add(
+        "--sea-level",
+        type=number_or_text,
+        metavar="HEIGHT",
+        help="a level at this height that touches the border is outside, or 'none' (default: 0)",
+    )
+    add = parser.add_argument_group("in place of what the DEM says").add_argument
+    add("--pixel-size", type=float, nargs="+", metavar="SIZE", help="DX, or DX DY, in map units")
+    add("--crs", help="such as EPSG:32610")
+    add("--nodata", type=float, metavar="VALUE", help="the value of cells that have no data")
 
 
 def _add_streamlines(parser: argparse.ArgumentParser) -> None:
