@@ -153,6 +153,10 @@ class Conductor:
         """Keep facts for the result's attributes."""
         self.account.summary |= facts
 
+    def say(self, message: str) -> None:
+        """Print a line among the progress bars."""
+        self._progress.say(message)
+
     def warn(self, message: str) -> None:
         """Keep a warning for the result's attributes."""
         if message not in self.account.warnings:

@@ -121,3 +121,7 @@ class Conditioning:
         if report.deepest_cell is not None:
             x, y = self.dem.grid.to_map(np.array(report.deepest_cell[::-1]))
             stages.summarise(deepest_fill={"x": x, "y": y})
+            stages.say(
+                f"Filling raised {report.cells_raised:,} cells by a volume of {volume:,.8g}; "
+                f"the most was {report.largest_rise:.4g}, at {x:.10g}, {y:.10g}."
+            )

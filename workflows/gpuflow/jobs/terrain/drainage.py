@@ -31,6 +31,7 @@ from gpuflow.runtime import (
     Workflow,
     run,
 )
+from gpuflow.runtime.planning.resources import counted
 from gpukernels._checks import whole_number
 from gpukernels.drainage.board import Piece, Shelf
 from gpukernels.drainage.codes import compass_codes
@@ -187,9 +188,15 @@ class DrainageWorkflow(Workflow):
             **totals,
         )
         area_units = _area_units(self._grid)
-        if not totals["links"]:
+        if totals["links"]:
+            stages.say(
+                f"Channels begin at {least:,.8g} {area_units}: {counted(totals['links'], 'link')}, "
+                f"up to order {totals['highest_order']}. The largest catchment has "
+                f"{found.balance.largest * unit:,.10g} {area_units}."
+            )
+        else:
             stages.warn(
-                f"No cell drains {least:,.10g} {area_units}, so there are no channels; the most "
+                f"No cell drains {least:,.8g} {area_units}, so there are no channels; the most "
                 f"is {found.balance.largest * unit:,.10g}, so lower --channel-area."
             )
         if marked.gaps.hollows:

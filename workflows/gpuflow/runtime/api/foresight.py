@@ -49,7 +49,7 @@ class _Rehearsal(Generic[AnyJob]):
         pass
 
     scratch = compute
-    store = summarise = warn = ignore
+    store = summarise = say = warn = ignore
 
 
 def foresee(conduct: Callable[[Any], None], fits: Callable[[AnyJob], bool]) -> list[AnyJob]:

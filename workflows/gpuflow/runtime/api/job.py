@@ -184,6 +184,9 @@ class Stages(Protocol):
         A list of dicts with the same keys is a table.
         """
 
+    def say(self, message: str) -> None:
+        """Tell the user something that is no fault, unless the run is quiet."""
+
     def warn(self, message: str) -> None:
         """Record a warning in the result, and give it to the user."""
 
