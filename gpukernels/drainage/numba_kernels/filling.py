@@ -69,22 +69,30 @@ def label_downstream(
 ) -> int:
     """Give each cell labelled -1 the first label downstream, or a new one if it ends without.
 
-    On flat arrays. Returns the next label that is free.
+    On flat arrays. Returns the next label that is free. Until a cell has its label, it holds the
+    complement of a place further down. A sweep each way, with no branch to mispredict, follows
+    every stretch of a path that runs its way, and leaves few jumps for the last.
     """
-    for start in range(len(labels)):
-        if labels[start] >= 0:
-            continue
-        at = np.uint64(start)
-        while labels[at] < 0:
-            if direction[at] >= LEAVES:
-                labels[at] = next_label
-                next_label += 1
-                break
-            at += np.uint64(offsets[direction[at]])
-        label, end, at = labels[at], at, np.uint64(start)
-        while at != end:
-            labels[at] = label
-            at += np.uint64(offsets[direction[at]])
+    for at in range(len(labels)):
+        place, code, label = np.uint64(at), direction[at], labels[at]
+        if label < 0 and code >= LEAVES:
+            labels[place] = next_label
+            next_label += 1
+        elif label < 0:
+            below = at + offsets[code]
+            further = labels[np.uint64(min(below, at))]
+            labels[place] = further if below < at else ~below
+    for at in range(len(labels) - 1, -1, -1):
+        label = labels[np.uint64(at)]
+        labels[np.uint64(at)] = labels[np.uint64(~label if label < 0 else at)]
+    for at in range(len(labels)):
+        ahead = label = labels[at]
+        while label < 0:
+            label = labels[np.uint32(~label)]
+        labels[at] = label
+        while ahead < 0:
+            place = np.uint64(~ahead)
+            ahead, labels[place] = labels[place], label
     return next_label
 
 
