@@ -1,7 +1,7 @@
-"""Finds the nodata values that a DEM does not declare.
+"""Finds what is not terrain in a DEM: nodata values that it does not declare, and shading.
 
-They stand alone beyond its real heights. So it is enough to know the few lowest and highest
-distinct values, and those of the whole DEM are among those of its blocks.
+Such values stand alone beyond the real heights. So it is enough to know the few lowest and
+highest distinct values, and those of the whole DEM are among those of its blocks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,6 +28,10 @@ _CUSTOMARY = np.array(
 # a height, and a multiple of the terrain's relief or of the steps between its outermost values.
 _CUSTOMARY_GAP, _CUSTOMARY_RELIEFS, _CUSTOMARY_STEPS = 50, 1, 20
 _OTHER_GAP, _OTHER_RELIEFS = 1500, 5
+# Over this many cells, heights change far more than between neighbours. Slopes do not.
+_FAR = 16
+_SHADING_ROUGHNESS = 0.2
+_FEWEST_SHADES = 30
 
 
 def survey(block: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
@@ -35,7 +39,7 @@ def survey(block: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
     from gpukernels.drainage.numba_kernels.extremes import extremes  # Numba is slow to import.
 
     found = np.full((2, _KEPT), np.inf, np.float32)
-    extremes(np.require(block, np.float32, "CW").reshape(-1), found[0], found[1])
+    extremes(np.require(block, np.float32, ["C", "W"]).reshape(-1), found[0], found[1])
     values = np.concatenate([found[0], -found[1]])
     return {"extremes": np.unique(values[np.isfinite(values)])}
 
@@ -84,3 +88,18 @@ def _stands_apart(value: float, terrain: NDArray[np.float64]) -> bool:
     step = np.median(steps) if len(steps) else 0
     least = min(_CUSTOMARY_RELIEFS * relief, _CUSTOMARY_STEPS * step)
     return bool(gap > max(_CUSTOMARY_GAP, least))
+
+
+def is_shading(block: NDArray[np.float32]) -> bool:
+    """Whether whole numbers from 0 to 255 vary as those of a hillshade do, and heights do not."""
+    if min(block.shape) <= 2 * _FAR or np.isnan(block).all():
+        return False
+    if np.nanmax(block) - np.nanmin(block) < _FEWEST_SHADES:
+        return False
+    return _variation(block, 1) > _SHADING_ROUGHNESS**2 * _variation(block, _FAR)
+
+
+def _variation(block: NDArray[np.float32], lag: int) -> float:
+    """The mean squared difference over `lag` cells, less the 1 that rounding can cause."""
+    changes = (block[lag:] - block[:-lag], block[:, lag:] - block[:, :-lag])
+    return sum(float(np.mean(np.fmax(np.abs(each) - 1, 0) ** 2)) for each in changes)

@@ -16,7 +16,17 @@ from numpy.typing import NDArray
 from gpuflow.errors import InputError
 from gpuflow.io.grids import Grid, load_rasterio
 from gpuflow.io.paths import zarr_store_at
-from gpuflow.io.readers.labels import DEGREE_NAMES, GRID_MAPPING, SLACK
+from gpuflow.io.placing import (
+    SLACK,
+    Spacing,
+    are_degrees,
+    spacing_of,
+    stated_crs,
+    stated_transform,
+    transform_of,
+)
+from gpuflow.io.projections import metres_in
+from gpuflow.io.readers.labels import GRID_MAPPING
 from gpuflow.io.source import Source
 
 _MOST_DEGREES_PER_CELL = 0.5
@@ -62,30 +72,18 @@ def labelled_header(array: xr.DataArray) -> Header:
         raise InputError(f"The raster's dimensions are ({y}, {x}); transpose it to ({x}, {y}).")
     if x not in array.coords or y not in array.coords or min(array.shape[-2:]) < 2:
         return header
-    in_degrees = any(
-        str(dim).lower() in DEGREE_NAMES or str(array[dim].attrs.get("units")).startswith("degree")
-        for dim in (x, y)
-    )
-    (left, dx), (top, dy) = _spacing(array[x]), _spacing(array[y])
-    transform: Sequence[float] = (dx, 0, left, 0, dy, top)
-    # A stated transform is exact, but is out of date if the array has been cut since.
-    if header.transform is not None:
-        stated = _six_numbers(header.transform)
-        scales = np.array([array.shape[-1], 1, 1, 1, array.shape[-2], 1])
-        if np.abs((stated - transform) * scales).max() <= SLACK * min(abs(dx), abs(dy)):
-            transform = header.transform
-    return replace(header, transform=transform, in_degrees=in_degrees)
+    rows, cols = _spacing(array[y]), _spacing(array[x])
+    transform = transform_of(rows, cols, array.shape[-2:], header.transform)
+    return replace(header, transform=transform, in_degrees=are_degrees((y, x), rows, cols))
 
 
 def header_from(attrs: Mapping[str, Any], mapping: Mapping[str, Any]) -> Header:
     """From an array's attributes, and those of its grid mapping."""
-    transform = attrs.get("transform", attrs.get("spatial:transform"))
-    if "GeoTransform" in mapping:
-        left, dx, skew_x, top, skew_y, dy = _six_numbers(str(mapping["GeoTransform"]).split())
-        transform = (dx, skew_x, left, skew_y, dy, top)
-    crs = mapping.get(
-        "crs_wkt", mapping.get("spatial_ref", attrs.get("crs", attrs.get("proj:code")))
-    )
+    said = {**attrs, **mapping}
+    try:
+        transform, crs = stated_transform(said), stated_crs(said)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The raster's transform must be six finite numbers ({error}).") from None
     marks = (attrs.get(key) for key in ("nodata", "_FillValue", "missing_value"))
     nodata = next((as_number("nodata", mark) for mark in marks if mark is not None), None)
     scale = as_number("scale_factor", attrs.get("scale_factor", 1))
@@ -93,16 +91,9 @@ def header_from(attrs: Mapping[str, Any], mapping: Mapping[str, Any]) -> Header:
     return Header(transform, crs, nodata, scale, offset, height_unit=attrs.get("units"))
 
 
-def _spacing(coordinate: xr.DataArray) -> tuple[float, float]:
-    """The outer edge of the first cell, and the step."""
-    if coordinate.dtype.kind in "iuf":
-        centres = coordinate.to_numpy().astype(np.float64)
-        even, step = np.linspace(centres[0], centres[-1], len(centres), retstep=True)
-        rounding = (
-            np.spacing(np.abs(coordinate.to_numpy()).max()) if coordinate.dtype.kind == "f" else 0
-        )
-        if step and np.abs(centres - even).max() <= SLACK * abs(step) + rounding:
-            return float(centres[0] - step / 2), float(step)
+def _spacing(coordinate: xr.DataArray) -> Spacing:
+    if spacing := spacing_of(coordinate.to_numpy(), str(coordinate.attrs.get("units"))):
+        return spacing
     raise InputError(
         f"The coordinate {coordinate.name} is not evenly spaced; resample the raster to a grid."
     )
@@ -145,7 +136,8 @@ def grid_of(stored: Source, header: Header) -> Grid:
     if crs is None or header.transform is None:
         return Grid((rows, cols), (left, top), (dx, dy), None, units)
     unit = crs.units_factor[0].lower() if crs.is_geographic else crs.linear_units
-    units = {"metre": "m", "meter": "m", "unknown": units}.get(unit, unit)
+    if unit != "unknown":
+        units = "m" if metres_in(unit) == 1 else unit
     return Grid((rows, cols), (left, top), (dx, dy), crs.to_wkt(), units)
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.placing import SLACK
 from gpuflow.io.projections import Projection, load_rasterio
-from gpuflow.io.readers.labels import GRID_MAPPING, SLACK
+from gpuflow.io.readers.labels import GRID_MAPPING
 from gpuflow.io.result import Output
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ def _ground_sides(grid: Grid) -> NDArray[np.float64]:
     if not grid.crs:
         return np.array(grid.pixel_sides)
     projection = Projection(grid.crs)
-    sides = np.array(grid.pixel_sides) * projection.unit_size
+    sides: NDArray[np.float64] = np.array(grid.pixel_sides) * projection.unit_size
     if projection.is_geographic:
         return sides * projection.metres_per_radian(_latitudes(grid, projection))
     if not projection.is_projected:  # a site's own grid

@@ -179,7 +179,7 @@ def _open_part(file: str, binary: _BinaryOptions, name: str | None = None) -> So
     return interpreted(_open_file(file, binary, name))
 
 
-def _split_name(text: str) -> tuple[str, str | None]:
+def split_name(text: str) -> tuple[str, str | None]:
     """Take ``::name`` off a path. Chained URLs, IPv6 hosts and file names may also hold ``::``."""
     path, separator, name = text.rpartition("::")
     if not separator or "://" in name or path.count("[") > path.count("]"):
@@ -192,7 +192,7 @@ def _split_name(text: str) -> tuple[str, str | None]:
 def _open_path(text: str, binary: _BinaryOptions) -> Source:
     if text.startswith(("zip://", "tar://")):
         refuse_unread(text, "archive")
-    text, name = _split_name(text)
+    text, name = split_name(text)
     location = absolute(text)
     if zarr_store.is_zarr(location):
         binary.refuse_for(location)

@@ -16,14 +16,19 @@ from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
 from gpuflow.io.description import Description, PixelSize, Place, Span, in_seconds, marks
+from gpuflow.io.placing import (
+    Spacing,
+    are_degrees,
+    spacing_of,
+    stated_crs,
+    stated_transform,
+    transform_of,
+)
 from gpuflow.io.readers.layout import Layout
 
 #: The coordinate that holds the CRS and transform, as GDAL and rioxarray look for them.
 GRID_MAPPING = "spatial_ref"
 MASK = "pixel_mask"
-# Places that differ by less than this part of a pixel are the same.
-SLACK = 0.01
-DEGREE_NAMES = {"lon", "lat", "longitude", "latitude"}
 
 
 class Coordinate(NamedTuple):
@@ -211,18 +216,9 @@ def _as_seconds(coordinate: Coordinate, name: str) -> tuple[NDArray[Any], str]:
     return seconds, "time" if name.lower() == "t" else name
 
 
-def _spacing(along: Mapping[str, Coordinate]) -> tuple[float, float, str] | None:
-    """The outer edge of the first cell, the step and the unit, if the cells are evenly spaced."""
-    for coordinate in list(along.values())[:1]:
-        values = coordinate.read()
-        if values.dtype.kind in "iuf" and len(values) > 1:
-            centres = values.astype(np.float64)
-            even, step = np.linspace(centres[0], centres[-1], len(centres), retstep=True)
-            rounding = np.spacing(np.abs(values).max()) if values.dtype.kind == "f" else 0
-            if step and np.abs(centres - even).max() <= SLACK * abs(step) + rounding:
-                unit = "".join(_texts(coordinate.attrs.get("units")))
-                return float(centres[0] - step / 2), float(step), unit
-    return None
+def _spacing(along: Mapping[str, Coordinate]) -> Spacing | None:
+    first = next(iter(along.values()), None)
+    return first and spacing_of(first.read(), "".join(_texts(first.attrs.get("units"))))
 
 
 def _pixel_size(
@@ -253,29 +249,16 @@ def _place(
     """From the grid mapping, the attributes or the coordinates."""
     mapping = coordinates.get(str(attrs.get("grid_mapping", GRID_MAPPING)))
     said = {**attrs, **(mapping.attrs if mapping else {})}
-    crs = next((said[k] for k in ("crs_wkt", "spatial_ref", "crs", "proj:code") if k in said), None)
-    transform: tuple[float, ...] | None = None
+    crs, transform = stated_crs(said), None
     with suppress(TypeError, ValueError):  # Other fields use the word for other things.
-        if "GeoTransform" in said:
-            left, dx, skew_x, top, skew_y, dy = map(float, str(said["GeoTransform"]).split())
-            transform = (dx, skew_x, left, skew_y, dy, top)
-        elif len(given := list(said.get("transform", said.get("spatial:transform", ())))) in (6, 9):
-            transform = tuple(map(float, given[:6]))
+        transform = stated_transform(said)
     rows, cols = _spacing(along[1]), _spacing(along[2])
     names = [
         layout.names[axis] if layout.names else "" for axis in layout.axes[1:3] if axis is not None
     ]
-    in_degrees = said.get("transform_unit") == "degree" or bool(
-        DEGREE_NAMES.intersection(names)
-        or any(s and s[2].startswith("degree") for s in (rows, cols))
-    )
+    in_degrees = said.get("transform_unit") == "degree" or are_degrees(names, rows, cols)
     if crs is None and transform is None and not in_degrees:
         return None
     if rows and cols and "pixel" not in (rows[2], cols[2]):
-        # A stated transform is exact, but is out of date if the array has been cut since.
-        found = (cols[1], 0.0, cols[0], 0.0, rows[1], rows[0])
-        reach = np.array([layout.shape[2], 1, 1, 1, layout.shape[1], 1])
-        slack = SLACK * min(abs(rows[1]), abs(cols[1]))
-        if transform is None or np.abs(np.subtract(transform, found) * reach).max() > slack:
-            transform = found
+        transform = transform_of(rows, cols, layout.shape[1:3], transform)
     return Place(transform, None if crs is None else str(crs), in_degrees)

@@ -1,9 +1,6 @@
-"""DEMs and masks, with their place on the map: from GeoTIFF, Zarr, arrays and other files."""
+"""DEMs and masks, with their place on the map: from GDAL's formats, tiles, Zarr and arrays."""
 
-import os
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -21,27 +18,27 @@ from gpuflow.io.georeferencing import (
     centred,
     grid_of,
     header_from,
-    is_geotiff,
     labelled_header,
     looks_like_degrees,
     zarr_header,
 )
-from gpuflow.io.grids import Grid, load_rasterio
-from gpuflow.io.paths import absolute, filesystem, is_local
+from gpuflow.io.grids import Grid
+from gpuflow.io.placing import SLACK
 from gpuflow.io.projections import Projection, metres_in
 from gpuflow.io.readers import SourceLike, listing
 from gpuflow.io.readers.dispatch import open_stored
-from gpuflow.io.readers.files import FileSource, reading
-from gpuflow.io.readers.formats import format_by_content
 from gpuflow.io.readers.interpreting import interpreted, require_one_channel, with_nan
-from gpuflow.io.readers.labels import SLACK
-from gpuflow.io.readers.layout import stack_layout
+from gpuflow.io.readers.map_files import MapFile
+from gpuflow.io.readers.mosaic import Mosaic
+from gpuflow.io.readers.rasters import open_raster
 from gpuflow.io.readers.zarr_store import ZarrSource
 from gpuflow.io.source import Region, Source, Stamp
+from gpukernels.drainage.suspects import is_shading
 from gpukernels.streamlines.checks import pixel_sides
 from gpukernels.streamlines.heights import as_heights
 
 _SAMPLED_ROWS = 7
+_SAMPLED_SIDE = 512
 
 
 class Raster(Source):
@@ -104,13 +101,14 @@ def open_dem(
     crs: Any = None,
     nodata: float | None = None,
 ) -> Raster:
-    """Open a DEM without reading its cells. The options replace what it says about itself.
+    """Open a DEM, reading at most a sample. The options replace what it says about itself.
 
     Parameters
     ----------
     source
-        A GeoTIFF, or one frame of anything that `open_frames` reads. Zarr and xarray inputs are
-        placed by their grid mapping, by ``transform`` and ``crs`` attributes, or by coordinates.
+        A raster that GDAL reads; a folder, pattern, list or zip file of tiles on one grid; or one
+        frame of anything that `open_frames` reads. Zarr and xarray inputs are placed by their grid
+        mapping, by ``transform`` and ``crs`` attributes, or by coordinates.
     transform
         A rasterio ``Affine``, or its first six numbers.
     pixel_size
@@ -141,7 +139,7 @@ def open_dem(
     if nodata is not None:
         header = replace(header, nodata=as_number("nodata", nodata))
     raster = Raster(stored, _traceable_grid(stored, header), header)
-    if header.transform is None and isinstance(stored, _GeoTiff):
+    if header.transform is None and isinstance(stored, MapFile):
         unplaced = (
             f"{stored.location} has no transform, so lengths are in pixels; see --pixel-size."
         )
@@ -157,7 +155,21 @@ def open_dem(
         )
         raster.warnings = [*raster.warnings, assumed]
     raster.grid.ground_sides()  # It refuses what cannot be measured.
+    if isinstance(stored, MapFile | Mosaic) and stored.is_8_bit and header.scale == 1:
+        _check_is_no_picture(raster, stored.has_palette)
     return raster
+
+
+def _check_is_no_picture(dem: Raster, has_palette: bool) -> None:
+    """8 bits can hold the heights of low country, but more often hold a picture of them."""
+    remedy = "give the DEM that it was made from"
+    if has_palette:
+        raise InputError(f"{dem.location} is a colour picture, not heights; {remedy}.")
+    half = _SAMPLED_SIDE // 2
+    middle = (slice(max(0, n // 2 - half), min(n, n // 2 + half)) for n in dem.grid.shape)
+    if "shade" in listing.name_of(dem.location).lower() or is_shading(dem.block(*middle)):
+        doubt = f"{dem.location} has 8 bits and looks like a hillshade; if so, {remedy}."
+        dem.warnings = [*dem.warnings, doubt]
 
 
 def _typical_step(dem: Raster) -> float:
@@ -203,8 +215,8 @@ def _open(source: Any, name: str) -> tuple[Source, Header]:
         grid, stored = source.grid, source._stored
         transform = None if grid.units == "pixel" else grid.transform
         return stored, replace(source._header, transform=transform, crs=grid.crs)
-    if geotiff := _as_geotiff(source):
-        return geotiff, geotiff.header
+    if raster := open_raster(source):
+        return raster, raster.header
     if isinstance(source, xr.Dataset) and "frames" in source:
         mapping = source["frames"].attrs.get("grid_mapping")
         source = source.set_coords([mapping] if mapping in source else [])["frames"]
@@ -220,7 +232,7 @@ def _open(source: Any, name: str) -> tuple[Source, Header]:
     elif isinstance(source, zarr.Array):
         header = header_from(source.attrs, {})
     else:
-        header = _header_of(stored.description)
+        header = replace(_header_of(stored.description), height_unit=stored.attrs.get("units"))
     if header.nodata is None:
         header = replace(header, nodata=stored.invalid_value)
     said = stored.description
@@ -231,63 +243,9 @@ def _open(source: Any, name: str) -> tuple[Source, Header]:
     return stored, header
 
 
-def _as_geotiff(source: Any) -> "_GeoTiff | None":
-    """A TIFF file by any name, also as the only one of a folder, a pattern or a list."""
-    if is_geotiff(source) and listing.kind_of(absolute(source)):
-        return _GeoTiff(absolute(source))
-    if isinstance(source, str | os.PathLike | list | tuple):
-        stored = open_stored(source)
-        files = {stamp.name for stamp in stored.frame_stamps(0, min(2, stored.shape[0]))}
-        if stored.shape[0] == len(files) == 1 and format_by_content(min(files), False) == "TIFF":
-            return _GeoTiff(min(files))
-    return None
-
-
 def _header_of(said: Description) -> Header:
     place, size = said.place or Place(), said.pixel_size
     transform = place.transform
     if transform is None and size and size.unit == "m":
         transform = centred(size.cols, size.rows)
     return Header(transform, place.crs, None, said.scale, said.offset, place.in_degrees)
-
-
-class _GeoTiff(FileSource):
-    """Read through GDAL, which knows the nodata value and any mask band."""
-
-    def __init__(self, file: str) -> None:
-        if listing.kind_of(file) != "file":
-            raise listing.not_found(file)
-        self.file = file
-        with self._opened() as dataset:
-            stored = np.dtype(dataset.dtypes[0].replace("complex_int16", "complex64"))
-            bands = [kind.name for kind in dataset.colorinterp if kind.name != "alpha"]
-            shape, transform = dataset.shape, dataset.transform
-            self.header = Header(
-                None if transform.is_identity else tuple(transform),
-                dataset.crs.to_wkt() if dataset.crs else None,
-                scale=dataset.scales[0],
-                offset=dataset.offsets[0],
-                height_unit=dataset.units[0],
-            )
-        if len(bands) != 1:
-            raise InputError(f"{file} has {len(bands)} bands; choose one with --channel, from 0.")
-        layout = stack_layout(file, shape, stored)
-        super().__init__(file, layout, np.result_type(stored, np.float32))
-
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        rasterio = load_rasterio("Reading GeoTIFF")
-        system, path = filesystem(self.file)
-        opener = {} if is_local(self.file) else {"opener": system}
-        with reading(self.file):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-                dataset = rasterio.open(path, driver="GTiff", **opener)
-            with dataset:
-                yield dataset
-
-    def _read_stored(self, selection: Region, out: NDArray[Any]) -> None:
-        window = tuple((cut.start, cut.stop) for cut in selection)
-        with self._opened() as dataset:
-            out[...] = dataset.read(1, window=window)
-            out[dataset.read_masks(1, window=window) == 0] = np.nan
