@@ -30,7 +30,7 @@ _CUSTOMARY_GAP, _CUSTOMARY_RELIEFS, _CUSTOMARY_STEPS = 50, 1, 20
 _OTHER_GAP, _OTHER_RELIEFS = 1500, 5
 # Over this many cells, heights change far more than between neighbours. Slopes do not.
 _FAR = 16
-_SHADING_ROUGHNESS = 0.2
+_SHADING_ROUGHNESS = 0.12
 _FEWEST_SHADES = 30
 
 

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import fsspec
+import h5py
 import numpy as np
 import pytest
 import rasterio
@@ -156,6 +157,28 @@ def test_a_picture_with_a_world_file():
     Path("dem.pgw").write_text("10\n0\n0\n-10\n500005\n3999995\n")
     np.testing.assert_array_equal(values_of("dem.png"), np.abs(STORED))
     assert open_dem("dem.png", crs="EPSG:32610").grid.transform == TRANSFORM
+
+
+def test_netcdf_with_plain_x_and_y():
+    coords = {"y": 3_999_995.0 - 10 * ROW[:, 0], "x": 500_005.0 + 10 * COL[0]}
+    xr.DataArray(HEIGHTS, coords, ("y", "x"), "z").to_netcdf("dem.nc", engine="scipy")
+    np.testing.assert_array_equal(values_of("dem.nc"), HEIGHTS)
+    assert open_dem("dem.nc").grid.transform == TRANSFORM
+
+
+def test_nan_in_netcdf4_without_a_fill_value():
+    with h5py.File("dem.nc", "w") as file:
+        file["z"] = HEIGHTS
+        for axis, (name, values) in enumerate({"y": -ROW[:, 0], "x": COL[0]}.items()):
+            file[name] = 500_000 + 10.0 * values
+            file[name].make_scale(name)
+            file["z"].dims[axis].attach_scale(file[name])
+    np.testing.assert_array_equal(values_of("dem.nc"), HEIGHTS)
+
+
+def test_a_link_finds_the_sidecars_of_its_target():
+    Path("link.bil").symlink_to(tile("in/dem.bil", driver="EHdr"))
+    assert_is_the_dem("link.bil")
 
 
 def test_a_variable_of_a_netcdf_file():

@@ -37,6 +37,8 @@ _SETTINGS = {
     "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO",
     # The other way to read a raw file takes its missing end for zeros.
     "GDAL_ONE_BIG_READ": "NO",
+    # xarray writes x and y without the attributes that GDAL would ask for.
+    "GDAL_NETCDF_IGNORE_XY_AXIS_NAME_CHECKS": "YES",
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "YES",
 }
 # Web services, and indexes of other rasters whose files could not be stamped.
@@ -81,6 +83,8 @@ class GdalFile(MapFile):
             self.has_palette = dataset.colorinterp[0].name == "palette"
             self._driver, self._variable = dataset.driver, variable
             self._is_masked = [flag.name for flag in dataset.mask_flag_enums[0]] != ["all_valid"]
+            # In netCDF-4 without a fill value, GDAL reads NaN as 0.
+            self.may_lose_nan = stored.kind == "f" and dataset.nodata is None
         self._covered = None if self._is_masked else covered
         if variable is not None:
             self.location = f"{self.location}::{variable}"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError
@@ -13,6 +14,7 @@ from gpuflow.io.readers.dispatch import open_stored, split_name
 from gpuflow.io.readers.files import damaged
 from gpuflow.io.readers.formats import format_by_content, format_by_name, is_unread
 from gpuflow.io.readers.gdal import GdalFile, UnknownFormatError
+from gpuflow.io.readers.layout import some
 from gpuflow.io.readers.map_files import Entry, MapFile, members_of, words
 from gpuflow.io.readers.mosaic import Mosaic
 
@@ -50,15 +52,23 @@ def open_raster(source: Any) -> MapFile | Mosaic | None:
     if name is not None or (kind is None and not listing.is_pattern(text)):
         return None
     found = listing.entries(location) if kind else listing.matches(location)
-    return _joined(location, _tiles_among(map(Entry, found)))
+    tiles = _tiles_among(map(Entry, found))
+    if kind and not tiles and not any(map(format_by_name, found)):
+        held = some(list(map(listing.name_of, found)), 5) or "nothing"
+        raise InputError(
+            f"{location} holds no raster (found: {held}); for tiles in folders below it, give a "
+            f"pattern in quotes, such as '{location}/**/*.tif'."
+        )
+    return _joined(location, tiles)
 
 
 def _with_own_name(text: str, location: str) -> str:
-    """A link's target may be called anything, and its sidecars lie beside the link."""
-    own = listing.listed_files([text])
-    if own and is_local(location) and format_by_content(location) != "TIFF":
-        return own[0]
-    return location
+    """A link's target may be called anything, and the sidecars may lie beside either."""
+    if not Path(text).is_symlink() or format_by_content(location) == "TIFF":
+        return location
+    link = Entry(next(iter(listing.listed_files([text])), location))
+    is_renamed = link.suffix != Entry(location).suffix
+    return link.file if is_renamed or link.beside("hdr") or link.beside("prj") else location
 
 
 def _open_list(paths: Any) -> MapFile | Mosaic | None:
@@ -133,7 +143,8 @@ def _open_hdf5(entry: Entry, name: str | None) -> MapFile | None:
         if place and place.transform and (place.crs or place.in_degrees):
             return None
     with suppress(GpuflowError):
-        if (raster := GdalFile(entry, name)).header.transform is not None:
+        raster = GdalFile(entry, name)
+        if raster.header.transform is not None and not raster.may_lose_nan:
             return raster
     return None
 

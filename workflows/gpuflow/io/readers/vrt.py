@@ -66,7 +66,7 @@ def _source(vrt: str, name: str, is_relative: bool) -> tuple[Entry, str | None]:
             "its sources, and give their folder."
         )
     if is_relative:
-        path = posixpath.join(vrt.rpartition("/")[0], path)
+        path = posixpath.join(absolute(vrt).rpartition("/")[0], path)
     if is_local(vrt) != is_local(path) or not listing.kind_of(path := absolute(path)):
         raise InputError(
             f"{vrt} names {path}, which is missing; restore it, or build the VRT anew."
