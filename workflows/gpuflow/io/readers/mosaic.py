@@ -128,7 +128,7 @@ def _refuse_doubles(tiles: Sequence[MapFile], boxes: NDArray[np.int64]) -> None:
         around[at] = False
         if around.any():
             raise InputError(
-                f"{tiles[at].location} and {tiles[int(around.argmax())].location} cover the same "
+                f"{tiles[int(at)].location} and {tiles[int(around.argmax())].location} cover the same "
                 "ground, so they are not tiles; give one file, or a pattern in quotes."
             )
 
