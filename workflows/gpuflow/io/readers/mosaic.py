@@ -127,8 +127,9 @@ def _refuse_doubles(tiles: Sequence[MapFile], boxes: NDArray[np.int64]) -> None:
         )
         around[at] = False
         if around.any():
+            inner, outer = tiles[int(at)].location, tiles[int(around.argmax())].location
             raise InputError(
-                f"{tiles[int(at)].location} and {tiles[int(around.argmax())].location} cover the same "
+                f"{inner} and {outer} cover the same "
                 "ground, so they are not tiles; give one file, or a pattern in quotes."
             )
 
