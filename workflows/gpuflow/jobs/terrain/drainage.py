@@ -156,6 +156,8 @@ class DrainageWorkflow(Workflow):
         ours: dict[str, Any] = {"channel_area": request.channel_area, "breach": request.breach}
         if request.outlets is not None:
             ours |= {"outlets_sha256": digest(request.outlets), "snap": request.snap}
+        if self.source.metres_per_height != 1:
+            ours["metres_per_height"] = self.source.metres_per_height
         return ours | self._conditioning.parameters()
 
     def other_sources(self) -> Mapping[str, Source]:
