@@ -5,6 +5,7 @@ host's launches. Compilation is excluded.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from _harness import (
 )
 from _sift import dead_leaves, mostly_found, places
 
+from gpukernels.device import Backend
 from gpukernels.device.arrays import HostArray, load_cupy, to_host
-from gpukernels.sift import SiftPlan, match
+from gpukernels.device.transfers import to_device
+from gpukernels.sift import Aligner, Registration, SiftPlan, match
 
 TARGET_MS_AT_1080P = 1.0
-CPU, RESIDENT = "one CPU core", "one frame, on the GPU"
+CPU, RESIDENT, BATCH = "one CPU core", "one frame, on the GPU", "a batch, on the GPU"
 
 
 def waited_for(work: Callable[[], Any], answer: Callable[[Any], Any]) -> Contender:
@@ -47,7 +50,7 @@ def detectors(image: HostArray, batch: int) -> dict[str, tuple[int, Contender]]:
         CPU: (1, lambda: [cpu.keypoints(image)]),
         RESIDENT: (1, lambda: [gpu.keypoints(resident[0])]),
         "one frame, host to host": (1, lambda: [gpu.keypoints(image)]),
-        "a batch, on the GPU": (batch, lambda: gpu.keypoints_batch(resident)),
+        BATCH: (batch, lambda: gpu.keypoints_batch(resident)),
         "a batch, host to host": (batch, lambda: gpu.keypoints_batch(frames)),
     }
 
@@ -86,16 +89,60 @@ def add_details(report: Report, image: HostArray, repeats: int) -> None:
         report.add_row(f"matching, {image.dtype}", **row)
 
 
+def registering(frames: HostArray, device: Backend, polish: bool) -> dict[str, Contender]:
+    """Ways to register each frame to the one before, once their keypoints have been found."""
+    aligner = Aligner(polish=polish, upsample=False, device=device, threads=1)
+    pairs = list(pairwise(aligner.views(to_device(frames) if device == "gpu" else frames)))
+    aligner.close()
+
+    def answer(found: list[Registration]) -> HostArray:
+        return np.array([each.matrix for each in found])
+
+    in_turn = waited_for(lambda: [aligner.register(*pair) for pair in pairs], answer)
+    if device == "cpu":
+        return {CPU: in_turn}
+    at_once = waited_for(lambda: aligner.register_batch(pairs), answer)
+    return {"pair by pair, on the GPU": in_turn, BATCH: at_once}
+
+
+def add_registration(report: Report, frames: HostArray, polish: bool, repeats: int) -> None:
+    """The time of matching and fitting, and of polishing planes that are already prepared."""
+    contenders = registering(frames, "cpu", polish) | registering(frames, "gpu", polish)
+    timings = race(contenders, repeats, same_motions)
+    for name, timing in timings.items():
+        report.add_row(
+            "matching, fitting and polishing" if polish else "matching and fitting",
+            contender=name,
+            pairs_per_second=(len(frames) - 1) / timing.median,
+            speed_up_over_cpu=timings[CPU].median / timing.median,
+        )
+
+
+def same_motions(ours: HostArray, theirs: HostArray) -> bool:
+    """Whether both found the drift. The back ends' keypoints differ slightly."""
+    return np.allclose(ours, theirs, atol=0.05) and np.allclose(ours[:, :2, 2], -1, atol=0.5)
+
+
+def drifting(side: int, count: int) -> HostArray:
+    """Square frames that move by a pixel each."""
+    scene = dead_leaves(side + count, side + count)
+    return np.stack([scene[k : k + side, k : k + side] for k in range(count)])
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
-    parser = argument_parser(__doc__, rows=1080, cols=1920, batch=16, repeats=15)
+    parser = argument_parser(
+        __doc__, rows=1080, cols=1920, batch=16, side=512, pairs=32, repeats=15
+    )
     parser.add_argument("--check", action="store_true", help="compare tiny frames; give no times")
     options = parser.parse_args(argv)
     gpu = gpu_or_exit(parser, options.check)
     if options.check:
         options.rows, options.cols, options.batch, options.repeats = 32, 40, 2, 1
+        options.side, options.pairs = 40, 2
 
-    sizes = {name: getattr(options, name) for name in ("rows", "cols", "batch", "repeats")}
+    names = ("rows", "cols", "batch", "side", "pairs", "repeats")
+    sizes = {name: getattr(options, name) for name in names}
     title = "SIFT on the GPU" + (": a check, with no times" if options.check else "")
     report = Report(title, {"gpu": gpu.name, **describe_machine()}, sizes)
     scene = dead_leaves(options.rows, options.cols)
@@ -107,6 +154,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             report.add_row(str(image.dtype), contender=name, **({} if options.check else figures))
         if image.shape == (1080, 1920):
             report.at_most(f"ms a {image.dtype} frame", milliseconds[RESIDENT], TARGET_MS_AT_1080P)
+    frames = drifting(options.side, options.pairs + 1)
+    for polish in (False, True):
+        timed = Report("", {}, {}) if options.check else report
+        add_registration(timed, frames, polish, max(options.repeats // 5, 1))
     report.publish(options.json)
 
 

@@ -1,6 +1,9 @@
-"""Matching on the GPU: the host side of ``matching.cu``."""
+"""Matching on the GPU, for many pairs of sets at once: the host side of ``matching.cu``."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,35 +12,101 @@ from gpukernels.device.arrays import Array, DeviceArray, load_cupy, to_host
 from gpukernels.device.launcher import device_limits
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.transfers import to_device
+from gpukernels.sift.records import KEYPOINT, Keypoints, gathered
+from gpukernels.sift.scale_space import DESCRIPTOR_LENGTH
 
 MODULE = CudaModule(
-    Path(__file__).with_name("matching.cu"), {"two_nearest": [()], "accept_matches": [()]}
+    Path(__file__).with_name("matching.cu"),
+    {name: [()] for name in ("two_nearest", "accept_matches", "pair_places")},
 )
 
 _TILE, _BLOCK = 64, 256
 _BLOCKS_PER_MULTIPROCESSOR = 4
+_MOST_MULTIPROCESSORS = 256
 _MAX_SHARES = 16
+_NEAREST_BYTES = 12
+_DESCRIPTOR_WORDS = DESCRIPTOR_LENGTH // 4
+
+#: For a keypoint of a batch: its record, and its descriptor and place apart.
+BYTES_PER_KEYPOINT = KEYPOINT.itemsize + DESCRIPTOR_LENGTH + 8
+#: For a keypoint of a pair: its nearest both ways, its match, its hash cells and its two points.
+BYTES_PER_SLOT = (_NEAREST_BYTES + 8) + (16 + 4) + 8 + 32
+
+
+class SetPairs:
+    """Where each pair of sets lies among the keypoints of a batch, as in ``set_pairs.cuh``."""
+
+    def __init__(self, queries: Sequence[range], candidates: Sequence[range]) -> None:
+        *self.slots, self.n_slots = accumulate(map(len, queries), initial=0)
+        *candidate_slots, self.n_candidate_slots = accumulate(map(len, candidates), initial=0)
+        rows = [
+            (ours.start, len(ours), theirs.start, len(theirs), *slots)
+            for ours, theirs, *slots in zip(
+                queries, candidates, self.slots, candidate_slots, strict=True
+            )
+        ]
+        self.table = to_device(np.array(rows, np.uint64))
+        self.most_queries = max(map(len, queries))
+        self.most_candidates = max(map(len, candidates))
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+
+class PointPairs(NamedTuple):
+    """Pair k of `sets` has ``counts[k]`` rows of `points` from its slot on: source, then target."""
+
+    sets: SetPairs
+    points: DeviceArray
+    counts: DeviceArray
 
 
 def match_descriptors(
     ours: Array, theirs: Array, ratio: float, mutual: bool
 ) -> tuple[DeviceArray, DeviceArray]:
     """The accepted pairs, and their distances."""
+    sets = SetPairs([range(len(ours))], [range(len(theirs))])
+    pairs, distances, counts = _match(sets, _words(ours), _words(theirs), ratio, mutual)
+    n_matches = int(to_host(counts)[0])
+    return pairs[:n_matches], distances[:n_matches]
+
+
+def match_places(pairs: Sequence[tuple[Keypoints, Keypoints]], ratio: float) -> PointPairs:
+    """Queue the mutual matching of each pair of sets, with one match for each place of the first.
+
+    A set that is in several pairs is copied once.
+    """
     cupy = load_cupy()
-    ours, theirs = _words(ours), _words(theirs)
-    forward = _two_nearest(ours, theirs)
-    reverse = _two_nearest(theirs, ours) if mutual else forward[:0]
-    pairs, distances = cupy.empty((len(ours), 2), np.int64), cupy.empty((len(ours),), np.float32)
-    count = cupy.empty((1,), np.uint32)
-    MODULE.kernel("accept_matches").launch(
-        *(forward, len(forward), len(ours), reverse, len(reverse), len(theirs), ratio),
-        *(pairs, distances, count),
-        blocks=1,
-        block=min(ceil_div(len(ours), 32) * 32, 1024),
+    distinct = {id(points): points for pair in pairs for points in pair}
+    ends = pairwise(accumulate(map(len, distinct.values()), initial=0))
+    spans = {key: range(*span) for key, span in zip(distinct, ends, strict=True)}
+    sets = SetPairs(*([spans[id(points)] for points in side] for side in zip(*pairs, strict=True)))
+    descriptors, places = _descriptors_and_places(list(distinct.values()))
+    matches, _, n_matches = _match(sets, descriptors, descriptors, ratio, mutual=True)
+    firsts = cupy.empty((sets.n_slots, 2), np.uint32)
+    points, counts = cupy.empty((sets.n_slots, 4), float), cupy.empty((len(sets),), np.uint32)
+    MODULE.kernel("pair_places").launch(
+        *(sets.table, places, matches, n_matches, firsts, points, counts),
+        blocks=len(sets),
+        block=_listing_block(sets),
         stream=cupy.cuda.get_current_stream(),
     )
-    n_matches = int(to_host(count)[0])
-    return pairs[:n_matches], distances[:n_matches]
+    return PointPairs(sets, points, counts)
+
+
+def shared_search_bytes(n_slots: int) -> int:
+    """The most that a batch too small to fill any GPU takes beyond `BYTES_PER_SLOT`."""
+    filling = _BLOCKS_PER_MULTIPROCESSOR * _MOST_MULTIPROCESSORS * _TILE
+    return _NEAREST_BYTES * min((_MAX_SHARES - 1) * n_slots, filling)
+
+
+def _descriptors_and_places(sets: Sequence[Keypoints]) -> tuple[DeviceArray, DeviceArray]:
+    """A record starts with its x and y, and ends with its descriptor."""
+    cupy, records = load_cupy(), gathered(sets)
+    descriptors = cupy.empty((len(records), _DESCRIPTOR_WORDS), np.uint32)
+    cupy.copyto(descriptors, records[:, -_DESCRIPTOR_WORDS:])
+    places = cupy.ascontiguousarray(records[:, :2]).view(np.float32)
+    return descriptors, places
 
 
 def _words(descriptors: Array) -> DeviceArray:
@@ -49,17 +118,38 @@ def _words(descriptors: Array) -> DeviceArray:
     return plain.view(np.uint32)
 
 
-def _two_nearest(queries: DeviceArray, candidates: DeviceArray) -> DeviceArray:
-    """With too few queries to fill the GPU, several blocks share the candidates of each."""
+def _match(
+    sets: SetPairs, queries: DeviceArray, candidates: DeviceArray, ratio: float, mutual: bool
+) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
+    """The accepted indices and distances by slot, and how many each pair of sets has."""
     cupy = load_cupy()
-    tiles = ceil_div(len(queries), _TILE)
-    filling = _BLOCKS_PER_MULTIPROCESSOR * device_limits(queries.device.id).multiprocessors
-    shares = min(ceil_div(filling, tiles), ceil_div(len(candidates), _TILE), _MAX_SHARES)
-    nearest = cupy.empty((shares, len(queries), 3), np.uint32)
+    stream, shares = cupy.cuda.get_current_stream(), _shares(sets, queries.device.id)
+    nearest = cupy.empty((shares, sets.n_slots, 3), np.uint32)
+    reverse = cupy.zeros((sets.n_candidate_slots if mutual else 0,), np.uint64)
     MODULE.kernel("two_nearest").launch(
-        *(queries, len(queries), candidates, len(candidates), nearest),
-        blocks=(tiles, shares),
+        *(sets.table, queries, candidates, nearest, sets.n_slots, mutual, reverse),
+        blocks=(ceil_div(sets.most_queries, _TILE), shares, len(sets)),
         block=_BLOCK,
-        stream=cupy.cuda.get_current_stream(),
+        stream=stream,
     )
-    return nearest
+    pairs = cupy.empty((sets.n_slots, 2), np.int64)
+    distances, counts = cupy.empty((sets.n_slots,), np.float32), cupy.empty((len(sets),), np.uint32)
+    MODULE.kernel("accept_matches").launch(
+        *(sets.table, nearest, shares, sets.n_slots, mutual, reverse, ratio),
+        *(pairs, distances, counts),
+        blocks=len(sets),
+        block=_listing_block(sets),
+        stream=stream,
+    )
+    return pairs, distances, counts
+
+
+def _shares(sets: SetPairs, device_id: int) -> int:
+    """With too few queries to fill the GPU, several blocks share the candidates of each."""
+    filling = _BLOCKS_PER_MULTIPROCESSOR * device_limits(device_id).multiprocessors
+    tiles = max(ceil_div(sets.n_slots, _TILE), 1)
+    return min(ceil_div(filling, tiles), ceil_div(sets.most_candidates, _TILE), _MAX_SHARES)
+
+
+def _listing_block(sets: SetPairs) -> int:
+    return min(max(ceil_div(sets.most_queries, 32), 1) * 32, 1024)

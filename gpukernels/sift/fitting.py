@@ -1,4 +1,4 @@
-"""Fit a transform to point pairs, some of them wrong. This is small work, and stays on the host."""
+"""Fit a transform to point pairs, some of them wrong. ``fitting.cu`` follows it step for step."""
 
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 MINIMAL_PAIRS = dict(zip(get_args(Model), (1, 2, 2, 3, 4), strict=True))
 
 _CONFIDENCE = 0.9999
-_MAX_TRIALS = 20_000
+MAX_TRIALS = 20_000
 _RESIDUALS_AT_A_TIME = 1 << 16
 _REFITS = 5
 # Points nearly on a line, or a map that nearly flattens the plane, fix nothing.
@@ -46,6 +46,28 @@ class Fit(NamedTuple):
     source: Floats
     target: Floats
     distances: Floats
+
+
+class FitSummary(NamedTuple):
+    """A `Fit` without its points. `median` and `rms` are of the inliers' distances."""
+
+    matrix: Floats
+    matches: int
+    inliers: int
+    rms: float
+    median: float
+
+    @classmethod
+    def of(cls, fit: Fit) -> "FitSummary":
+        """The summary of `fit`."""
+        near = fit.distances[fit.inliers]
+        median = float(np.median(near)) if len(near) else float("nan")
+        return cls(fit.matrix, len(fit.inliers), len(near), fit.rms, median)
+
+    @property
+    def standard_error(self) -> float:
+        """Roughly how far off the matrix is, in pixels. It needs an inlier."""
+        return float(self.median / np.sqrt(self.inliers))
 
 
 def fit_transform(
@@ -136,7 +158,7 @@ def _consensus(
     """The best of many minimal fits, by the sum of squared distances cut off at the threshold."""
     size, n_pairs = MINIMAL_PAIRS[model], len(source)
     best, lowest = np.full((3, 3), np.nan), n_pairs * threshold**2
-    done, needed = 0, min(_MAX_TRIALS, 10 * n_pairs**size) if n_pairs >= size else 0
+    done, needed = 0, min(MAX_TRIALS, 10 * n_pairs**size) if n_pairs >= size else 0
     while done < needed:
         at_once = max(16, min(done, _RESIDUALS_AT_A_TIME // n_pairs))
         samples = random.integers(n_pairs, size=(at_once, size))

@@ -11,6 +11,8 @@ shift of one pixel and a rough gain could explain. Noise alone would be too stri
 ground, where it would drop the very beads that tell the motion.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -20,21 +22,16 @@ from numpy.typing import ArrayLike
 from gpukernels._checks import as_array, positive_number, require_choice
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, to_host
-from gpukernels.sift import checks, contrast
-from gpukernels.sift.cuda_polishing import CudaPixels
-from gpukernels.sift.fitting import MINIMAL_PAIRS, Floats, Model, transform_points
-from gpukernels.sift.scale_space import POLISH_TERMS
+from gpukernels.sift import checks
+from gpukernels.sift.cuda_polishing import CudaPolisher
+from gpukernels.sift.fitting import MINIMAL_PAIRS, Floats, Model
+from gpukernels.sift.polish_tasks import POLISH_TERMS, PolishTask
 from gpukernels.sift.warping import checked_matrices
 
 if TYPE_CHECKING:
-    from gpukernels.sift.cpu_polishing import CpuPixels
+    from gpukernels.sift.cpu_polishing import CpuPolisher
 
-_MAX_STEPS = 20
-_SETTLED_PIXELS = 1e-3
-_FEWEST_PIXELS = 100
-_LEAST_CORRELATION = 0.25
-_TUKEY = 5.0
-_LONGEST_STRIDE = 20
+_SHORTEST_SIDE = 10
 _SAMPLES_FOR_SCALE = 1 << 13
 # Directions in the affine numbers (xx, xy, x shift, yx, yy, y shift) that each model may move in.
 _SHIFTS = [(0, 0, 1, 0, 0, 0), (0, 0, 0, 0, 0, 1)]
@@ -91,9 +88,8 @@ def polish(
         mask = checks.checked_mask(mask, checks.image_shape(each.shape))
     max_shift = positive_number("max_shift", max_shift)
     polisher = Polisher(model, mask, select_backend(device, *images))
-    return polisher.refine(
-        polisher.prepare(images[0]), polisher.prepare(images[1]), start, max_shift
-    )
+    reference_plane, plane = map(polisher.prepare, images)
+    return polisher.refine([PolishTask(reference_plane, plane, start, max_shift)])[0]
 
 
 def require_polishable(model: str) -> None:
@@ -110,90 +106,29 @@ class Polisher:
 
     def __init__(self, model: Model, mask: Array | None, backend: Backend) -> None:
         motions = np.array(_DIRECTIONS[model], float)
-        self._basis = np.zeros((len(motions) + 2, POLISH_TERMS - 1))
-        self._basis[:-2, :6], self._basis[-2:, 6:] = motions, np.eye(2)
-        self._is_rigid = model == "rigid"
-        self._pixels: CpuPixels | CudaPixels
+        basis = np.zeros((len(motions) + 2, POLISH_TERMS - 1))
+        basis[:-2, :6], basis[-2:, 6:] = motions, np.eye(2)
+        self._steps: CpuPolisher | CudaPolisher
         if backend == "gpu":
-            self._pixels = CudaPixels(mask)
+            self._steps = CudaPolisher(basis, model == "rigid", mask)
         else:
             from gpukernels.sift import cpu_polishing  # Numba takes a while to import.
 
-            self._pixels = cpu_polishing.CpuPixels(mask)
+            self._steps = cpu_polishing.CpuPolisher(basis, model == "rigid", mask)
 
     def prepare(self, image: Array) -> Array:
         """A float32 plane without hot pixels, whose bulk has mean 0 and deviation 1."""
         step = max(1, int((prod(image.shape[:2]) / _SAMPLES_FOR_SCALE) ** 0.5))
-        plain = image[..., 0] if image.shape[2:] == (1,) else image
-        sample = contrast.grey(to_host(plain[::step, ::step])).astype(float)
-        sample = np.sort(sample[np.isfinite(sample)])
-        if not len(sample):
-            return self._pixels.despike(plain, 0.0, 1.0)
-        bulk = sample.clip(sample[len(sample) // 20], sample[-1 - len(sample) // 20])
-        is_flat = bulk[0] == bulk[-1]
-        return self._pixels.despike(plain, bulk.mean(), 1.0 if is_flat else 1 / bulk.std())
+        return self._steps.prepare(image[..., 0] if image.shape[2:] == (1,) else image, step)
 
-    def refine(
-        self, reference: Array, image: Array, start: Floats, max_shift: float
-    ) -> Floats | None:
-        """`polish` for two prepared planes."""
-        height, width = reference.shape
-        if min(*reference.shape, *image.shape) < 10:
-            return None
-        corners = [(0, 0), (width - 1, 0), (0, height - 1), (width - 1, height - 1)]
-        fixed = self._pixels.resampler(reference, reference.shape)(np.eye(3))
-        resample = self._pixels.resampler(image, reference.shape)
-        sum_products = self._pixels.product_summer(fixed)
-        matrix, gain, offset, noise = start, 1.0, 0.0, 1.0
-        stride, last_travel = 1.0, np.zeros(8)
-        for done in range(_MAX_STEPS):
-            sums = sum_products(resample(matrix), gain, offset, noise)
-            solution = self._solve(sums + np.triu(sums, 1).T)
-            if solution is None:
-                return None
-            step, deviation, gained = solution
-            change = -step[:6].reshape(2, 3)
-            travel = (
-                transform_points(self._motion(change, (height, width)), corners) - corners
-            ).ravel()
-            if done > 1:
-                # Noise in the gradients shortens every step alike. Two in a row show by how much.
-                left_over = float(travel @ last_travel / (last_travel @ last_travel))
-                stride = np.clip(stride / max(1 - left_over, 0.25), 1, _LONGEST_STRIDE)
-            matrix, last_travel = matrix @ self._motion(stride * change, (height, width)), travel
-            gain, offset, noise = gain + step[6], offset + step[7], max(_TUKEY * deviation, 1e-3)
-            so_far = transform_points(matrix, corners) - transform_points(start, corners)
-            if gain <= 0 or np.abs(so_far).max() > max_shift:
-                return None
-            is_lost_in_noise = done > 1 and stride * gained < deviation**2
-            if is_lost_in_noise or (done and stride * np.abs(travel).max() < _SETTLED_PIXELS):
-                return matrix if _correlation(sums, gain) > _LEAST_CORRELATION else None
-        return None
-
-    def _solve(self, sums: Floats) -> tuple[Floats, float, float] | None:
-        """The step, the deviation of the residuals after it, and the fall in their squares."""
-        normal, right = self._basis @ sums[:-1, :-1] @ self._basis.T, self._basis @ sums[:-1, -1]
-        weight, scales = sums[-2, -2], np.sqrt(np.diag(normal))
-        if not (weight > _FEWEST_PIXELS and np.isfinite(sums).all() and scales.all()):
-            return None
-        scaled = normal / np.outer(scales, scales)
-        if np.linalg.cond(scaled) > 1e6:  # Stripes, say, fix the motion in only one direction.
-            return None
-        step = np.linalg.solve(scaled, right / scales) / scales
-        gained = float(step @ right)
-        return step @ self._basis, float(np.sqrt(max(sums[-1, -1] - gained, 0) / weight)), gained
-
-    def _motion(self, change: Floats, shape: tuple[int, int]) -> Floats:
-        """The matrix of a small change about the centre."""
-        motion, centre = np.eye(3), (np.array(shape[::-1]) - 1) / 2
-        motion[:2] += change
-        if self._is_rigid:
-            motion[:2, :2] /= np.hypot(*motion[0, :2])
-        motion[:2, 2] += centre - motion[:2, :2] @ centre
-        return motion
-
-
-def _correlation(sums: Floats, gain: float) -> float:
-    """Of the two images, over the pixels that counted. It is near 0 if only noise did."""
-    of_sum = 4 * gain**2 * (sums[6, 6] - sums[6, 7] ** 2 / sums[7, 7])
-    return float((of_sum - sums[8, 8]) / (of_sum + sums[8, 8]))
+    def refine(self, tasks: Sequence[PolishTask]) -> list[Floats | None]:
+        """`polish` for pairs of prepared planes. A GPU takes all of the same shapes at once."""
+        by_shapes = defaultdict(list)
+        for index, task in enumerate(tasks):
+            shapes = (*task.reference.shape, *task.image.shape)
+            if min(shapes) >= _SHORTEST_SIDE:
+                by_shapes[shapes].append(index)
+        found: dict[int, Floats | None] = {}
+        for indices in by_shapes.values():
+            found |= zip(indices, self._steps.refine([tasks[k] for k in indices]), strict=True)
+        return [found.get(index) for index in range(len(tasks))]

@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpukernels.device.arrays import DeviceArray, HostArray, to_host
+from gpukernels.device.arrays import DeviceArray, HostArray, load_cupy, require_gpu, to_host
+from gpukernels.sift.cuda_frames import upload
 from gpukernels.sift.scale_space import DESCRIPTOR_LENGTH, SCALES, SIGMA
 
 _NUMBERS = ("x", "y", "scale", "angle", "response")
@@ -50,6 +51,23 @@ class DeviceKeypoints:
 
 
 Keypoints: TypeAlias = HostArray | DeviceKeypoints
+
+
+def gathered(sets: Sequence[Keypoints]) -> DeviceArray:
+    """The records of `sets` as rows of words on the current GPU. The copies are only queued."""
+    cupy = load_cupy()
+    words = cupy.empty((sum(map(len, sets)), KEYPOINT.itemsize // 4), np.uint32)
+    start = 0
+    for points in filter(len, sets):
+        part = words[start : start + len(points)]
+        if isinstance(points, DeviceKeypoints):
+            require_gpu("the keypoints", points._words, words.device.id)
+            cupy.copyto(part, points._words)
+        else:
+            records = np.ascontiguousarray(points, KEYPOINT)
+            upload(part, records.view(np.uint32), cupy.cuda.get_current_stream())
+        start += len(points)
+    return words
 
 
 def on_host(points: Keypoints) -> HostArray:

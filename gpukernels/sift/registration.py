@@ -1,9 +1,11 @@
 """From two images to the transform between them: detect, match, fit and polish."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,24 +15,29 @@ from gpukernels._closing import Closing
 from gpukernels._needs import Needs
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, to_host
-from gpukernels.sift import checks
+from gpukernels.sift import checks, cuda_fitting, cuda_matching, cuda_polishing
 from gpukernels.sift.fitting import (
     MINIMAL_PAIRS,
     Fit,
+    FitSummary,
     Floats,
     Model,
     fit_transform,
+    positions,
     transform_points,
 )
 from gpukernels.sift.matching import match
 from gpukernels.sift.plan import SiftPlan, keypoint_bytes
+from gpukernels.sift.polish_tasks import PolishTask
 from gpukernels.sift.polishing import Polisher, require_polishable
-from gpukernels.sift.records import Keypoints
+from gpukernels.sift.records import KEYPOINT, Keypoints, on_host
 from gpukernels.sift.scale_space import Settings
 
 # With fewer inliers than this, the pattern of the spots may say more than their descriptors did.
 _CONVINCING_INLIERS = 50
 _LEASH_ERRORS, _LEAST_LEASH_PIXELS = 20, 0.5
+# A block fits a pair, so this fills a GPU. More would only take more memory.
+_GPU_PAIRS_AT_ONCE = 256
 
 # Besides a batch's: the reference's, the copies that are matched, and their positions.
 _FURTHER_KEYPOINT_SETS = 4
@@ -38,7 +45,8 @@ _FURTHER_KEYPOINT_SETS = 4
 _FITTING_BYTES = 8 << 20
 # The float planes of the polish, and on the host those of the search for spots too.
 _HOST_BYTES_PER_PIXEL = 48
-_GPU_BYTES_PER_PIXEL = 24
+# On a GPU a pair has its view's plane, a copy in the batch, that moved, and a smoothed reference.
+_GPU_PLANES_PER_PAIR = 4
 
 
 class AlignStatus(IntEnum):
@@ -81,7 +89,7 @@ class View:
     @cached_property
     def positions(self) -> Floats:
         """The x and y of the keypoints."""
-        return np.column_stack([to_host(self.points[axis]) for axis in "xy"]).astype(float)
+        return positions(self.points)
 
     @cached_property
     def plane(self) -> Array:
@@ -93,10 +101,14 @@ class View:
         """Patterns of points to know the image by: bright spots, and strong keypoints."""
         from gpukernels.sift import spots  # SciPy takes a while to import.
 
-        plane, responses = to_host(self.plane), to_host(self.points["response"])
-        strong = self.positions[responses >= 0.5 * responses[:1].sum()][: 4 * spots.MOST_SPOTS]
+        plane, points = to_host(self.plane), on_host(self.points)
+        responses = points["response"]
+        strong = positions(points[responses >= 0.5 * responses[:1].sum()][: 4 * spots.MOST_SPOTS])
         bright = [spots.find_spots(plane, sigma) for sigma in spots.SPOT_SIGMAS]
         return [*bright, spots.distinct(strong)[: spots.MOST_SPOTS]]
+
+
+_Image: TypeAlias = View | ArrayLike | Array
 
 
 class Aligner(Closing):
@@ -158,6 +170,7 @@ class Aligner(Closing):
         self._where: dict[str, Any] = {"device": backend, "threads": threads}
         self._detector = {"root_sift": True, **detector}
         self._polisher = Polisher(model if polish else "affine", self._mask, backend)
+        self._cuda_fitter = cuda_fitting.CudaFitter(model, self._threshold, self._seed)
         self._plan: SiftPlan | None = None
 
     @property
@@ -175,47 +188,84 @@ class Aligner(Closing):
         found = self._plan.keypoints_batch(stack, self._mask)
         return [View(stack[k], points, self._polisher) for k, points in enumerate(found)]
 
-    def register(
-        self, reference: View | ArrayLike | Array, image: View | ArrayLike | Array
-    ) -> Registration:
+    def register(self, reference: _Image, image: _Image) -> Registration:
         """The transform from `reference` to `image`, each an image or one of `views`."""
-        ours, theirs = self._view(reference), self._view(image)
-        fit = self.fit(ours, theirs)
-        figures = (len(fit.inliers), int(fit.inliers.sum()), fit.rms)
-        if fit.inliers.sum() < self._min_inliers:
-            status = (
-                AlignStatus.TOO_FEW_INLIERS
-                if self._has_features(theirs)
-                else AlignStatus.NO_FEATURES
-            )
-            return Registration(np.eye(3), status, *figures, polished=False)
-        better = None
-        if self._polish:
-            # A polish that strays far beyond the fit's own error has been misled.
-            leash = max(_LEAST_LEASH_PIXELS, _LEASH_ERRORS * _standard_error(fit))
-            better = self._polisher.refine(ours.plane, theirs.plane, fit.matrix, leash)
-        matrix = fit.matrix if better is None else better
-        return Registration(matrix, AlignStatus.OK, *figures, polished=better is not None)
+        return self.register_batch([(reference, image)])[0]
+
+    def register_batch(self, pairs: Iterable[tuple[_Image, _Image]]) -> list[Registration]:
+        """What `register` gives for each (reference, image), however the pairs are batched.
+
+        A GPU takes up to 256 pairs at once. Given `views` of CuPy frames, the host then waits once
+        for all the fits and once for all the polishing. Only a pair with few inliers is fetched,
+        to try the pattern of its spots.
+        """
+        at_once = _GPU_PAIRS_AT_ONCE if self._backend == "gpu" else 1
+        views = ((self._view(reference), self._view(image)) for reference, image in pairs)
+        found: list[Registration] = []
+        while batch := list(islice(views, at_once)):
+            found += self._register(batch)
+        return found
 
     def fit(self, reference: View, image: View) -> Fit:
         """The fit that `register` starts from, with its pairs of points."""
-        options = {"mutual": True, **self._where}
-        pairs = to_host(match(reference.points, image.points, self._ratio, **options).pairs)
-        source, target = reference.positions[pairs[:, 0]], image.positions[pairs[:, 1]]
-        # A place with several angles counts once.
-        once = np.sort(np.unique(source @ [1, 1j], return_index=True)[1])
-        how: dict[str, Any] = {"threshold": self._threshold, "seed": self._seed}
-        fit = fit_transform(source[once], target[once], self._model, **how)
-        if fit.inliers.sum() >= max(_CONVINCING_INLIERS, self._min_inliers):
-            return fit
-        return self._best(fit, self._pattern_fits(reference, image))
+        (summary,), fetch = self._keypoint_fits([(reference, image)])
+        if self._is_convincing(summary):
+            return fetch(0)
+        return self._best(fetch(0), self._pattern_fits(reference, image))
 
     def close(self) -> None:
         """Release the detector's buffers. A later call allocates them again."""
         if self._plan is not None:
             self._plan.close()
 
-    def _view(self, image: View | ArrayLike | Array) -> View:
+    def _register(self, pairs: Sequence[tuple[View, View]]) -> list[Registration]:
+        fits = self._fits(pairs)
+        trusted = [k for k, fit in enumerate(fits) if fit.inliers >= self._min_inliers]
+        polished: dict[int, Floats | None] = {}
+        if self._polish:
+            tasks = [_polish_task(*pairs[k], fits[k]) for k in trusted]
+            polished = dict(zip(trusted, self._polisher.refine(tasks), strict=True))
+        return [self._judged(fit, pairs[k][1], polished.get(k)) for k, fit in enumerate(fits)]
+
+    def _judged(self, fit: FitSummary, image: View, polished: Floats | None) -> Registration:
+        figures = (fit.matches, fit.inliers, fit.rms)
+        if fit.inliers >= self._min_inliers:
+            matrix = fit.matrix if polished is None else polished
+            return Registration(matrix, AlignStatus.OK, *figures, polished=polished is not None)
+        has_features = self._has_features(image)
+        status = AlignStatus.TOO_FEW_INLIERS if has_features else AlignStatus.NO_FEATURES
+        return Registration(np.eye(3), status, *figures, polished=False)
+
+    def _fits(self, pairs: Sequence[tuple[View, View]]) -> list[FitSummary]:
+        summaries, fetch = self._keypoint_fits(pairs)
+        for k, pair in enumerate(pairs):
+            if not self._is_convincing(summaries[k]):
+                summaries[k] = FitSummary.of(self._best(fetch(k), self._pattern_fits(*pair)))
+        return summaries
+
+    def _keypoint_fits(
+        self, pairs: Sequence[tuple[View, View]]
+    ) -> tuple[list[FitSummary], Callable[[int], Fit]]:
+        """The summary of each pair's fit, and a way to fetch any one with its points."""
+        if self._backend == "cpu":
+            fits = [self._fit_on_cpu(*pair) for pair in pairs]
+            return list(map(FitSummary.of, fits)), fits.__getitem__
+        sets = [(reference.points, image.points) for reference, image in pairs]
+        batch = self._cuda_fitter.fit(cuda_matching.match_places(sets, self._ratio))
+        return list(batch.summaries), batch.fetch
+
+    def _fit_on_cpu(self, reference: View, image: View) -> Fit:
+        pairs = match(reference.points, image.points, self._ratio, mutual=True, **self._where).pairs
+        source, target = reference.positions[pairs[:, 0]], image.positions[pairs[:, 1]]
+        # A place with several angles counts once.
+        once = np.sort(np.unique(source @ [1, 1j], return_index=True)[1])
+        how: dict[str, Any] = {"threshold": self._threshold, "seed": self._seed}
+        return fit_transform(source[once], target[once], self._model, **how)
+
+    def _is_convincing(self, fit: FitSummary) -> bool:
+        return fit.inliers >= max(_CONVINCING_INLIERS, self._min_inliers)
+
+    def _view(self, image: _Image) -> View:
         return image if isinstance(image, View) else self.views(as_array("image", image)[None])[0]
 
     def _has_features(self, view: View) -> bool:
@@ -249,13 +299,29 @@ class Aligner(Closing):
 def aligner_memory(settings: Settings) -> Needs:
     """What an `Aligner` needs besides its plan, by purpose: on the host, and on any GPU.
 
-    That is to register a batch of views to one reference, dropping each once it has served.
+    That is to register `batch_size` views at once, to one reference or each to the one before.
     """
-    pixels = settings.shape[0] * settings.shape[1]
-    keypoints = (settings.batch_size + _FURTHER_KEYPOINT_SETS) * keypoint_bytes(settings)
+    pixels, n_pairs = settings.shape[0] * settings.shape[1], settings.batch_size
+    keypoints = (n_pairs + _FURTHER_KEYPOINT_SETS) * keypoint_bytes(settings)
+    # The search for spots fetches one plane at a time, and keeps only the spots.
     host = {"matching": keypoints + _FITTING_BYTES, "polishing": _HOST_BYTES_PER_PIXEL * pixels}
-    return Needs(host, {"matching": keypoints, "polishing": _GPU_BYTES_PER_PIXEL * pixels})
+    per_set = keypoint_bytes(settings) // KEYPOINT.itemsize
+    sets = (n_pairs + 1) * per_set * (KEYPOINT.itemsize + cuda_matching.BYTES_PER_KEYPOINT)
+    slots = n_pairs * per_set * (cuda_matching.BYTES_PER_SLOT + cuda_fitting.BYTES_PER_SLOT)
+    per_pair = _GPU_PLANES_PER_PAIR * pixels + settings.shape[0] * cuda_polishing.PRODUCTS
+    gpu = {
+        "matching": sets + slots + cuda_matching.shared_search_bytes(n_pairs * per_set),
+        "fitting": cuda_fitting.FIXED_BYTES,
+        "polishing": np.dtype(np.float32).itemsize * (n_pairs * per_pair + pixels),
+    }
+    return Needs(host, gpu)
+
+
+def _polish_task(reference: View, image: View, fit: FitSummary) -> PolishTask:
+    # A polish that strays far beyond the fit's own error has been misled.
+    leash = max(_LEAST_LEASH_PIXELS, _LEASH_ERRORS * fit.standard_error)
+    return PolishTask(reference.plane, image.plane, fit.matrix, leash)
 
 
 def _standard_error(fit: Fit) -> float:
-    return float(np.median(fit.distances[fit.inliers]) / np.sqrt(fit.inliers.sum()))
+    return FitSummary.of(fit).standard_error

@@ -22,8 +22,6 @@ ORIENTATION_BINS = 36
 MAX_ANGLES = ORIENTATION_BINS // 2
 DESCRIPTOR_LENGTH = 128
 MAX_RADIUS = 13
-#: Per pixel; `polishing` describes them.
-POLISH_TERMS = 9
 
 #: A refined extremum, in the pixels of its octave. `cell` is the index in the pyramid of the
 #: sample it settled on, which identifies it and breaks ties in sorting.

@@ -56,11 +56,11 @@ def test_advancing_lines_checks_only_whether_they_resume(checked, monkeypatch):
     assert checked["vectors"] == checked["turns"] == 1
 
 
-def test_a_step_of_the_polish_checks_only_what_it_has_fitted(checked):
+def test_a_step_of_the_polish_checks_only_its_number(checked):
     start = motion((32, 39), shift=(-1.3, -1.7))
     assert sift.polish(SCENE[:-2, :-1], SCENE[2:, 1:], start, device="gpu") is not None
-    assert checked["gain"] > 2
-    assert (checked["sums"], checked["out"]) == (1, 2)
+    assert checked["done"] > 2
+    assert (checked["row_sums"], checked["out"]) == (2, 2)
 
 
 def test_a_later_batch_of_sift_checks_only_its_frames_and_mask(checked):

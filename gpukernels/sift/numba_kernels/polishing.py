@@ -7,7 +7,7 @@ from gpukernels._jit import lean_kernel
 from gpukernels._simd import Lanes, lane_numbers, load, select, store, total
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.numba_kernels import fast_inline, fast_kernel
-from gpukernels.sift.scale_space import POLISH_TERMS
+from gpukernels.sift.polish_tasks import POLISH_TERMS
 
 _SPIKE = 4
 _GAIN_SLACK = 0.4

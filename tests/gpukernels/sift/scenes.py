@@ -63,6 +63,14 @@ def beads(matrix, shape, count, sigma, random, noise=5.0):
     return 100 + 3000 * down.T @ across + random.normal(0, noise, shape)
 
 
+def waves(matrix, shape):
+    """A smooth scene that can be evaluated anywhere, as `matrix` has moved it."""
+    y, x = np.indices(shape)
+    places = np.tensordot(np.linalg.inv(matrix)[:2], [x, y, np.ones(shape)], 1)
+    frequencies = np.random.default_rng(0).uniform(-0.6, 0.6, (12, 2))
+    return 3000 + 100 * np.sin(np.tensordot(frequencies, places, 1)).sum(axis=0)
+
+
 def corner_error(found, truth, shape):
     """The mean distance between where two matrices put the corners."""
     corners = np.array([(x, y, 1) for x in (0, shape[1] - 1) for y in (0, shape[0] - 1)]).T

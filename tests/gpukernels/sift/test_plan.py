@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -98,13 +99,14 @@ def test_the_aligners_estimate_covers_the_search_for_spots_and_the_polish():
 @pytest.mark.cuda
 @pytest.mark.emulator
 def test_the_aligners_gpu_estimate_covers_the_peak(held):
-    scene = texture((60, 64), sigma=2.5)
-    frames = np.stack([scene[2:, 3:], scene[:-2, :-3]])
-    with Aligner("translation", polish=True, upsample=False, device="gpu") as aligner:
-        assert aligner.register(*aligner.views(frames)).polished
-    settings = checked_settings(frames.shape[1:], frames.dtype, upsample=False)
+    scene, options = texture((62, 66), sigma=2.5), {"upsample": False, "batch_size": 2}
+    frames = np.stack([scene[k : k + 58, k : k + 61] for k in (4, 2, 0)])
+    with Aligner("affine", polish=True, device="gpu", **options) as aligner:
+        found = aligner.register_batch(pairwise(aligner.views(frames)))
+        assert all(each.polished for each in found)
+    settings = checked_settings(frames.shape[1:], frames.dtype, **options)
     estimate = memory_needed(settings, "gpu", 1).total + sum(aligner_memory(settings)[1].values())
-    assert 1 <= estimate / (max(held) - held[0]) < 2
+    assert 1 <= estimate / (max(held) - held[0]) < 1.3
 
 
 @pytest.mark.cuda

@@ -11,6 +11,7 @@ from tests.gpukernels.sift.scenes import (
     moved,
     photograph,
     texture,
+    waves,
     with_hot_pixels,
 )
 
@@ -101,14 +102,6 @@ def test_unrelated_images_are_not_registered(unrelated, model):
     for blank in (np.zeros(shape), np.full(shape, np.nan)):
         assert aligner.register(unrelated[0], blank).status == AlignStatus.NO_FEATURES
     assert aligner.register(np.eye(3), np.eye(3)).status == AlignStatus.NO_FEATURES
-
-
-def waves(matrix, shape):
-    """A smooth scene that can be evaluated anywhere, as `matrix` has moved it."""
-    y, x = np.indices(shape)
-    places = np.tensordot(np.linalg.inv(matrix)[:2], [x, y, np.ones(shape)], 1)
-    frequencies = np.random.default_rng(0).uniform(-0.6, 0.6, (12, 2))
-    return 3000 + 100 * np.sin(np.tensordot(frequencies, places, 1)).sum(axis=0)
 
 
 @pytest.mark.parametrize(
