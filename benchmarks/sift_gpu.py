@@ -139,7 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     gpu = gpu_or_exit(parser, options.check)
     if options.check:
         options.rows, options.cols, options.batch, options.repeats = 32, 40, 2, 1
-        options.side, options.pairs = 40, 2
+        options.side, options.pairs = 64, 1
 
     names = ("rows", "cols", "batch", "side", "pairs", "repeats")
     sizes = {name: getattr(options, name) for name in names}
@@ -155,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if image.shape == (1080, 1920):
             report.at_most(f"ms a {image.dtype} frame", milliseconds[RESIDENT], TARGET_MS_AT_1080P)
     frames = drifting(options.side, options.pairs + 1)
-    for polish in (False, True):
+    for polish in [True] if options.check else [False, True]:
         timed = Report("", {}, {}) if options.check else report
         add_registration(timed, frames, polish, max(options.repeats // 5, 1))
     report.publish(options.json)

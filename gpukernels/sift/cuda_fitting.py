@@ -18,10 +18,11 @@ _SUMMARY = np.dtype([("matrix", "f8", (3, 3)), *((name, "f8") for name in FitSum
 # The last round may overshoot the most trials by half, and a few words are skipped.
 _WORDS_PER_POINT = 2 * MAX_TRIALS
 
-#: The random words of the model with the largest samples.
-FIXED_BYTES = 4 * _WORDS_PER_POINT * max(MINIMAL_PAIRS.values())
-#: For a keypoint of a pair: its distance from the fit.
-BYTES_PER_SLOT = 8
+
+def memory_needed(n_pairs: int, n_keypoints: int) -> int:
+    """The bytes of the distances and summaries, and of the random words for any model."""
+    words = np.dtype(np.uint32).itemsize * _WORDS_PER_POINT * max(MINIMAL_PAIRS.values())
+    return words + n_pairs * (n_keypoints * np.dtype(float).itemsize + _SUMMARY.itemsize)
 
 
 class CudaFits:

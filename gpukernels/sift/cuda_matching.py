@@ -24,13 +24,11 @@ _TILE, _BLOCK = 64, 256
 _BLOCKS_PER_MULTIPROCESSOR = 4
 _MOST_MULTIPROCESSORS = 256
 _MAX_SHARES = 16
-_NEAREST_BYTES = 12
 _DESCRIPTOR_WORDS = DESCRIPTOR_LENGTH // 4
 
-#: For a keypoint of a batch: its record, and its descriptor and place apart.
-BYTES_PER_KEYPOINT = KEYPOINT.itemsize + DESCRIPTOR_LENGTH + 8
-#: For a keypoint of a pair: its nearest both ways, its match, its hash cells and its two points.
-BYTES_PER_SLOT = (_NEAREST_BYTES + 8) + (16 + 4) + 8 + 32
+# For a keypoint of a batch: its record, and then its descriptor and place apart.
+_BYTES_PER_KEYPOINT = KEYPOINT.itemsize + DESCRIPTOR_LENGTH + 8
+_BYTES_PER_SLOT = {"nearest": 12, "reverse": 8, "matches": 20, "firsts": 8, "points": 32}
 
 
 class SetPairs:
@@ -94,10 +92,15 @@ def match_places(pairs: Sequence[tuple[Keypoints, Keypoints]], ratio: float) -> 
     return PointPairs(sets, points, counts)
 
 
-def shared_search_bytes(n_slots: int) -> int:
-    """The most that a batch too small to fill any GPU takes beyond `BYTES_PER_SLOT`."""
-    filling = _BLOCKS_PER_MULTIPROCESSOR * _MOST_MULTIPROCESSORS * _TILE
-    return _NEAREST_BYTES * min((_MAX_SHARES - 1) * n_slots, filling)
+def memory_needed(n_pairs: int, n_keypoints: int) -> int:
+    """The most bytes that `match_places` takes on any GPU, for pairs among one more set."""
+    n_slots, filling = n_pairs * n_keypoints, _BLOCKS_PER_MULTIPROCESSOR * _MOST_MULTIPROCESSORS
+    further_shares = min((_MAX_SHARES - 1) * n_slots, filling * _TILE)
+    return (
+        (n_pairs + 1) * n_keypoints * _BYTES_PER_KEYPOINT
+        + n_slots * sum(_BYTES_PER_SLOT.values())
+        + further_shares * _BYTES_PER_SLOT["nearest"]
+    )
 
 
 def _descriptors_and_places(sets: Sequence[Keypoints]) -> tuple[DeviceArray, DeviceArray]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,8 @@ MODULE = CudaModule(
     {name: [()] for name in ("measure_bulk", "despike", "resample", "sum_products", "advance")},
 )
 
-#: Per row of a pair: the upper triangle of the products of the terms.
-PRODUCTS = POLISH_TERMS * (POLISH_TERMS + 1) // 2
+# Per row of a pair: the upper triangle of the products of the terms.
+_PRODUCTS = POLISH_TERMS * (POLISH_TERMS + 1) // 2
 _STATE = np.dtype(
     [
         *((name, "f8", (2, 3)) for name in ("matrix", "start")),
@@ -33,6 +34,8 @@ _STATE = np.dtype(
 _SETTLED = 1
 _WARP, _PIXEL_BLOCK, _ROWS_PER_THREAD = 32, (32, 8), 4
 _SAMPLES_PER_THREAD = 8
+# The smoothed reference, the image in the batch, and that moved.
+_PLANES_PER_PAIR = 3
 
 
 class CudaPolisher:
@@ -84,7 +87,7 @@ class CudaPolisher:
         images = self._stacked([task.image for task in tasks])
         height, width = fixed.shape[1:]
         moved = self._cupy.empty((len(tasks), height, width), np.float32)
-        row_sums = self._cupy.empty((len(tasks), height - 2, PRODUCTS), np.float32)
+        row_sums = self._cupy.empty((len(tasks), height - 2, _PRODUCTS), np.float32)
         resample = bind_resampling(images, states, moved)
         sum_products = bind_summing(fixed, moved, states, row_sums)
         advance = MODULE.kernel("advance").bind(
@@ -113,6 +116,14 @@ class CudaPolisher:
         for index, plane in enumerate(planes):
             self._cupy.copyto(stack[index], to_device(plane))
         return stack
+
+
+def memory_needed(shape: tuple[int, ...], dtype: np.dtype[Any], n_pairs: int) -> int:
+    """The most bytes that it takes to prepare one image more than `n_pairs`, and refine those."""
+    pixels, word = prod(shape[:2]), np.dtype(np.float32).itemsize
+    preparing = prod(shape) * dtype.itemsize + pixels * np.dtype(float).itemsize
+    per_pair = word * (_PLANES_PER_PAIR * pixels + shape[0] * _PRODUCTS) + _STATE.itemsize
+    return (n_pairs + 1) * word * pixels + max(preparing, n_pairs * per_pair)
 
 
 def first_states(starts: Sequence[Floats]) -> HostArray:

@@ -113,7 +113,7 @@ smoothed_at(const float* plane, i32 height, i32 width, double x, double y) {
 }
 
 // out(p) = plane(M p), smoothed, for pair blockIdx.z. A thread takes a few pixels of one column.
-__global__ void __launch_bounds__(256, 2) resample(
+__global__ void __launch_bounds__(256, 4) resample(
     const float* __restrict__ planes, i32 height, i32 width, const double* __restrict__ states,
     float* __restrict__ out, i32 out_height, i32 out_width
 ) {

@@ -45,8 +45,6 @@ _FURTHER_KEYPOINT_SETS = 4
 _FITTING_BYTES = 8 << 20
 # The float planes of the polish, and on the host those of the search for spots too.
 _HOST_BYTES_PER_PIXEL = 48
-# On a GPU a pair has its view's plane, a copy in the batch, that moved, and a smoothed reference.
-_GPU_PLANES_PER_PAIR = 4
 
 
 class AlignStatus(IntEnum):
@@ -303,16 +301,13 @@ def aligner_memory(settings: Settings) -> Needs:
     """
     pixels, n_pairs = settings.shape[0] * settings.shape[1], settings.batch_size
     keypoints = (n_pairs + _FURTHER_KEYPOINT_SETS) * keypoint_bytes(settings)
-    # The search for spots fetches one plane at a time, and keeps only the spots.
     host = {"matching": keypoints + _FITTING_BYTES, "polishing": _HOST_BYTES_PER_PIXEL * pixels}
     per_set = keypoint_bytes(settings) // KEYPOINT.itemsize
-    sets = (n_pairs + 1) * per_set * (KEYPOINT.itemsize + cuda_matching.BYTES_PER_KEYPOINT)
-    slots = n_pairs * per_set * (cuda_matching.BYTES_PER_SLOT + cuda_fitting.BYTES_PER_SLOT)
-    per_pair = _GPU_PLANES_PER_PAIR * pixels + settings.shape[0] * cuda_polishing.PRODUCTS
+    views = (n_pairs + 1) * keypoint_bytes(settings)
     gpu = {
-        "matching": sets + slots + cuda_matching.shared_search_bytes(n_pairs * per_set),
-        "fitting": cuda_fitting.FIXED_BYTES,
-        "polishing": np.dtype(np.float32).itemsize * (n_pairs * per_pair + pixels),
+        "matching": views + cuda_matching.memory_needed(n_pairs, per_set),
+        "fitting": cuda_fitting.memory_needed(n_pairs, per_set),
+        "polishing": cuda_polishing.memory_needed(settings.shape, settings.dtype, n_pairs),
     }
     return Needs(host, gpu)
 

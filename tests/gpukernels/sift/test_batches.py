@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 from gpukernels.device.transfers import to_device
-from gpukernels.sift import KEYPOINT, Aligner, AlignStatus, DeviceKeypoints, View, transform_points
+from gpukernels.sift import (
+    KEYPOINT,
+    Aligner,
+    AlignStatus,
+    DeviceKeypoints,
+    View,
+    cuda_matching,
+    cuda_polishing,
+    transform_points,
+)
 from gpukernels.sift.polish_tasks import PolishTask
 from gpukernels.sift.polishing import Polisher
 from tests.gpukernels.sift.scenes import beads, corner_error, motion, waves
@@ -163,6 +172,26 @@ def test_the_host_waits_once_for_the_fits_and_once_for_the_polish(monkeypatch, p
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours.status, ours.inliers, ours.polished) == (AlignStatus.OK, 52, polish)
         assert corner_error(ours.matrix, theirs.matrix, (30, 34)) < 1e-4  # float32 planes
+
+
+@pytest.mark.cuda
+@pytest.mark.emulator
+def test_the_estimate_for_polishing_is_within_a_tenth_of_the_peak(held):
+    frames = np.stack([waves(motion((24, 60), k / 2), (24, 60)) for k in range(4)])
+    polisher = Polisher("rigid", None, "gpu")
+    polisher.refine(
+        [PolishTask(*pair, np.eye(3), 3) for pair in pairwise(map(polisher.prepare, frames))]
+    )
+    estimate = cuda_polishing.memory_needed(frames.shape[1:], frames.dtype, 3)
+    assert 1 <= estimate / (max(held) - held[0]) < 1.1
+
+
+@pytest.mark.cuda
+@pytest.mark.emulator
+def test_the_estimate_for_matching_covers_the_peak(held):
+    sets = [each for k in (1, 2) for each in noisy_sets(np.eye(3), 70 - k, k)]
+    cuda_matching.match_places(list(pairwise(sets)), 0.8)
+    assert 1 <= cuda_matching.memory_needed(3, 70) / (max(held) - held[0]) < 2
 
 
 @pytest.mark.cuda

@@ -1,6 +1,5 @@
 """The plan's memory, refusals, device arrays and conversions."""
 
-import gc
 import tracemalloc
 from itertools import pairwise
 
@@ -29,22 +28,6 @@ STAGES = {"contrast", "pyramid", "extrema", "sorting", "orientation", "descripto
 
 def small_plan(device, **options):
     return SiftPlan(IMAGE.shape, IMAGE.dtype, device=device, **{"upsample": False, **options})
-
-
-@pytest.fixture
-def held(monkeypatch):
-    """The emulated GPU's bytes in use: at the start, and after each allocation."""
-    from gpu_emulator import memory
-
-    gc.collect()  # An earlier test's arrays must not be freed during this one.
-    sizes, allocate = [memory.bytes_used[0]], memory.Allocation.__init__
-
-    def watched(*arguments):
-        allocate(*arguments)
-        sizes.append(memory.bytes_used[0])
-
-    monkeypatch.setattr(memory.Allocation, "__init__", watched)
-    return sizes
 
 
 @pytest.mark.parametrize(("side", "n_octaves"), [(12, 0), (13, 1), (512, 6), (2048, 8)])
