@@ -106,7 +106,7 @@ def test_a_word_that_numpy_skips_as_biased_is_skipped():
     seed, count = 285_262, 114  # It is the fourth word.
     words = np.random.default_rng(seed).integers(1 << 32, size=8)
     assert (np.random.default_rng(seed).integers(count, size=8) != words * count >> 32).any()
-    fits(rivals(count, 6), "rigid", seed=seed)
+    fits(rivals(count, 3), "rigid", seed=seed)
 
 
 @pytest.mark.cuda
@@ -196,17 +196,22 @@ def test_the_estimate_for_matching_covers_the_peak(held):
 
 @pytest.mark.cuda
 def test_each_pair_of_a_batch_is_polished_as_on_the_cpu_and_as_alone():
-    shape, random = (28, 30), np.random.default_rng(0)
+    shape = (28, 30)
+    noise = np.random.default_rng(2).normal(size=(2, *shape))
     truth = motion(shape, 2, (0.8, -0.5), 1.01)
     scene, moved = waves(np.eye(3), shape), waves(truth, shape)
-    stripes, start = np.tile(scene[0], (28, 1)), truth @ motion(shape, shift=(0.5, 0.3))
+    stripes, start = (
+        np.sin(np.indices(shape).sum(axis=0) / 3),
+        truth @ motion(shape, shift=(0.5, 0.3)),
+    )
     cases = [
-        (scene, moved + random.normal(0, 90, shape), start, 3),
-        (stripes, stripes, np.eye(3), 3),
+        (scene + 400 * noise[0], moved + 400 * noise[1], start, 3),  # It needs long strides.
+        (*[stripes + 1e-3 * noise[0]] * 2, np.eye(3), 3),
         (scene, moved, start, 0.2),
         (scene, moved[:-2], start, 3),
         (scene, 0 * moved, start, 3),
         (scene[:9], moved, start, 3),
+        (*noise, np.eye(3), 9),  # It settles, on nothing.
         (moved, 5 * scene, np.linalg.inv(start), 3),
     ]
 
@@ -218,7 +223,7 @@ def test_each_pair_of_a_batch_is_polished_as_on_the_cpu_and_as_alone():
         return polisher.refine(tasks)
 
     found = refined("gpu", cases)
-    assert [k for k, matrix in enumerate(found) if matrix is not None] == [0, 3, 6]
+    assert [k for k, matrix in enumerate(found) if matrix is not None] == [0, 3, 7]
     for ours, theirs in zip(found, refined("cpu", cases), strict=True):
         assert ours is theirs or corner_error(ours, theirs, shape) < 1e-4  # float32 planes
     assert refined("gpu", cases[-1:])[0].tobytes() == found[-1].tobytes()
