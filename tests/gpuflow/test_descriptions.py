@@ -89,7 +89,9 @@ def test_the_names_of_the_axes(run):
 def test_channels(run, name):
     both = np.stack([255 - FRAMES, FRAMES], axis=1)
     array = xr.DataArray(both, {"channel": ["DAPI", "GFP"]}, ("frame", "channel", "row", "col"))
-    assert_same_values(run(array, channel="GFP"), run(FRAMES))
+    chosen = run(array, channel="GFP")
+    # That one channel steers an alignment, which moves both.
+    assert_same_values(chosen.sel(channel="GFP") if name == "align" else chosen, run(FRAMES))
     if JOBS[name].keeps_channels:
         assert run(array)["channel"].values.tolist() == ["DAPI", "GFP"]
     else:

@@ -163,12 +163,11 @@ def test_the_tiff_holds_the_aligned_stack(aligned, tmp_path):
 
 
 def test_the_picture_shows_the_means_and_the_drift(drift, aligned):
-    before, after, matches, shifts, *_ = gpuflow.plot(aligned, source=drift[0]).axes
+    before, after, _, shifts, *_ = gpuflow.plot(aligned, source=drift[0]).axes
     np.testing.assert_allclose(before.images[0].get_array(), drift[0].mean(axis=0))
     middle = np.s_[20:-20, 20:-20]
     expected = aligned["aligned"].values.mean(axis=0)[middle]
     np.testing.assert_allclose(after.images[0].get_array()[middle], expected, atol=0.5)
-    assert matches.lines[0].get_label() == f"{int(aligned['inliers'][-1])} inliers"
     np.testing.assert_array_equal(shifts.lines[0].get_ydata(), aligned["shift_x"])
 
     recovered = gpuflow.plot(aligned).axes[0]
@@ -177,6 +176,13 @@ def test_the_picture_shows_the_means_and_the_drift(drift, aligned):
     assert np.median(abs(ratio - 1)) < 0.01
     with pytest.raises(gpuflow.InputError, match="from 0 to 7"):
         gpuflow.plot(aligned, frames=[8])
+
+
+def test_the_picture_of_a_keypoint_fit_shows_its_matches_and_needs_no_score(drift, tmp_path):
+    result = align_stack(drift[0][:2], tmp_path / "out", method="features", warp=False, **HERE)
+    axes = gpuflow.plot(result.drop_vars("score"), source=drift[0][:2]).axes
+    assert axes[2].lines[0].get_label() == f"{int(result['inliers'][-1])} inliers"
+    np.testing.assert_array_equal(axes[5].lines[0].get_ydata(), result["inliers"])
 
 
 @pytest.mark.parametrize(
