@@ -75,7 +75,7 @@ def _spline_of(image: HostArray, threads: int) -> HostArray:
     rows, cols = len(image) + 3, ceil_div(image.shape[1] + 3, WIDTH) * WIDTH
     before = SPLINE_RADIUS + 1
     pads = ((before, before + 1), (before, cols - image.shape[1] - 1 + SPLINE_RADIUS))
-    values: HostArray = np.pad(image, pads, mode="reflect").astype(float, copy=False)
+    values: HostArray = np.pad(image, pads, mode="reflect").astype(float, "C", copy=False)
     for stride, n_rows in ((1, len(values)), (cols, rows)):
         filtered = np.empty((n_rows, cols))
         work = partial(warping.filter_rows, values, stride, spline_taps(), filtered)

@@ -13,7 +13,7 @@ from gpukernels import _simd as simd
 from gpukernels._jit import lean_helper, lean_inline, lean_kernel
 from gpukernels._simd import WIDTH, Lanes, convert, load, select, store
 from gpukernels.device.arrays import HostArray
-from gpukernels.sift.resampling import HAIR, SNAP
+from gpukernels.sift.resampling import HAIR, SNAP, SPLINE_RADIUS
 
 #: One frame's matrix and field, the spacing of its nodes, and the margin.
 Motion: TypeAlias = tuple[HostArray, HostArray, float, int]
@@ -204,22 +204,32 @@ def cubic_rows(
 def filter_rows(
     values: HostArray, stride: int, taps: HostArray, out: HostArray, start: int, stop: int
 ) -> None:
-    """Filter along samples `stride` apart. `values` is longer than `out` by the filter's reach.
-
-    The last finite value on the way out stands in for one that is not, so a gap stays its size.
-    """
+    """Filter along samples `stride` apart. `values` is longer than `out` by the filter's reach."""
     for row in range(start, stop):
         for first in range(0, out.shape[1], WIDTH):
-            centre = first + (len(taps) - 1) * stride
-            before = after = load(values, (row, centre))
-            total = taps[0] * before
-            for k in range(1, len(taps)):
-                earlier = load(values, (row, centre - k * stride))
-                later = load(values, (row, centre + k * stride))
-                before = select(simd.absolute(earlier) < inf, earlier, before)
-                after = select(simd.absolute(later) < inf, later, after)
-                total += taps[k] * (before + after)
+            centre = row * values.shape[1] + first + SPLINE_RADIUS * stride
+            total = _filtered(values, centre, stride, taps, False)
+            if simd.bits(simd.absolute(total) < inf) != _ALL_LANES:
+                total = _filtered(values, centre, stride, taps, True)
             store(out, (row, first), total)
+
+
+@lean_inline
+def _filtered(
+    values: HostArray, centre: int, stride: int, taps: HostArray, has_gaps: bool
+) -> Lanes:
+    """The last finite value on the way out stands in for a gap, which so stays its size."""
+    before = after = load(values, (0, centre))
+    total = taps[0] * before
+    for k in range(1, SPLINE_RADIUS + 1):
+        earlier, later = (
+            load(values, (0, centre - k * stride)),
+            load(values, (0, centre + k * stride)),
+        )
+        before = select(simd.absolute(earlier) < inf, earlier, before) if has_gaps else earlier
+        after = select(simd.absolute(later) < inf, later, after) if has_gaps else later
+        total += taps[k] * (before + after)
+    return total
 
 
 @lean_inline
