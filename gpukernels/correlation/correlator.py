@@ -257,6 +257,10 @@ class Correlator(Closing):
         if self.geometry.score_levels[0] < self.geometry.search_level and unmatched:
             others = self.search(*_pairs(references, frames, unmatched), thorough=True)
             links[unmatched] = _better(links[unmatched], others)
+        # One bright thing that moves by itself can outweigh a still scene in the search.
+        if torn := np.flatnonzero(links["status"] == AlignStatus.AMBIGUOUS).tolist():
+            still = unmoved(self.geometry, len(torn))["matrix"].copy()
+            links[torn] = _better(links[torn], self.refine(*_pairs(references, frames, torn), still))
         is_clear = (links["score"] >= _CLEAR_SCORE) & (links["likeness"] >= clear_likeness)
         is_clear &= (links["status"] == AlignStatus.OK) & (links["rival"] < NOTABLE_RIVAL)
         doubtful = np.flatnonzero(~is_clear & (links["status"] != AlignStatus.NO_FEATURES)).tolist()
@@ -305,7 +309,7 @@ class Correlator(Closing):
                 for image, view in zip(images, views, strict=True):
                     image.view = view
         pairs = ((ours[k % len(ours)].view, image.view) for k, image in enumerate(theirs))
-        return [self._aligner.register(*pair) for pair in pairs]
+        return self._aligner.register_batch(pairs)
 
     def _is_small_but_sure(self, link: Links, fit: Registration, figures: Floats) -> bool:
         """A small frame cannot score high, so its inliers are held against chance instead."""

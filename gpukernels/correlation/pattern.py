@@ -15,6 +15,7 @@ from gpukernels.correlation.correlator import Correlator
 from gpukernels.correlation.cpu_planes import clean, halved, local_means, moved, ratio, whitened
 from gpukernels.correlation.geometry import Floats, Geometry, drift, from_level, to_level
 from gpukernels.correlation.links import Links, unmoved
+from gpukernels.correlation.verdict import is_still
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift import AlignStatus
 
@@ -38,21 +39,34 @@ def find_layers(correlator: Correlator, frames: Iterable[HostArray]) -> Layers:
     geometry = correlator.geometry
     cleaned = (clean(frame, correlator.ground) for frame in frames)
     planes = [plane * spread for plane, _, spread in cleaned if spread]
-    pattern = _mean(planes)
-    for done in range(_ROUNDS):
-        first = correlator.prepare((planes[0] - pattern)[None], is_template=True)
-        others = (correlator.prepare((p - pattern)[None], is_template=True) for p in planes[1:])
-        links = np.concatenate([unmoved(geometry), *(correlator.search(first, b) for b in others)])
-        good = np.flatnonzero(links["status"] == AlignStatus.OK)
-        moving = [k for k in good if _has_moved(geometry, links[k])]
-        rest = planes[0] - pattern
-        n_wide = sum(
-            _is_wide(geometry, rest, planes[k] - pattern, links["matrix"][k]) for k in moving
+    # A scene that only trembles leaves its gradient behind, which might pass for a second layer.
+    links = _to_the_first(correlator, planes)
+    steadied = [
+        moved(plane, matrix) if stays else plane
+        for plane, matrix, stays in zip(
+            planes, links["matrix"], is_still(geometry, links["matrix"]), strict=True
         )
+    ]
+    pattern = _mean(steadied)
+    rests = [plane - pattern for plane in steadied]
+    del steadied
+    for done in range(_ROUNDS):
+        links = _to_the_first(correlator, rests)
+        good = np.flatnonzero(links["status"] == AlignStatus.OK)
+        moving = (k for k in good if _has_moved(geometry, links[k]))
+        n_wide = sum(_is_wide(geometry, rests[0], rests[k], links["matrix"][k]) for k in moving)
         if n_wide < _FEWEST_MOVING:
             return Layers(has_moving_sample=done > 0)
         pattern = _still_layer([planes[k] for k in good], links["matrix"][good])
+        rests = [plane - pattern for plane in planes]
     return Layers(True, pattern if len(good) >= _FEWEST_IN_A_PATTERN else None)
+
+
+def _to_the_first(correlator: Correlator, planes: list[HostArray]) -> Links:
+    first = correlator.prepare(planes[0][None], is_template=True)
+    others = (correlator.prepare(plane[None], is_template=True) for plane in planes[1:])
+    links = (correlator.search(first, other) for other in others)
+    return np.concatenate([unmoved(correlator.geometry), *links])
 
 
 def _has_moved(geometry: Geometry, link: Links) -> bool:
@@ -65,7 +79,10 @@ def _is_wide(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Flo
     for level in range(geometry.score_levels[-1] + 1):
         if level in geometry.score_levels:
             local = to_level(level) @ matrix @ from_level(level)
-            overlap = whitened(ours) * np.nan_to_num(moved(whitened(theirs), local))
+            white, other = whitened(ours), whitened(theirs)
+            overlap = white * np.nan_to_num(moved(other, local))
+            if overlap.sum() < -(white * other).sum():  # Only the rim of a trough at no shift.
+                return False
             products = local_means(overlap, _CELL)
             places, values = np.argwhere(products), products[products != 0]
             spots = places[values > _SPOT_PRODUCT]

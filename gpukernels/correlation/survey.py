@@ -100,10 +100,9 @@ class Templates:
 
 def survey_bytes(geometry: Geometry, n_frames: int, batch_size: int) -> int:
     """The most that `survey` needs on the host, besides frames, keypoints and its correlator."""
-    # A probe has a plane for its spots and one for the pattern. A batch of means is held twice.
-    planes = (
-        min(2 * (PROBES + 1) + len(_NEAR_RANKS), 2 * n_frames) + 2 * batch_size + _TEMPLATE_PLANES
-    )
+    # A probe has a plane for its spots, and three while layers are sought. Means are held twice.
+    planes = min(PROBES + 1, n_frames) + 3 * min(PROBES + 1 + len(_NEAR_RANKS), n_frames)
+    planes += 2 * batch_size + _TEMPLATE_PLANES
     links = _COPIES_OF_THE_LINKS * min(MOST_SAMPLES, n_frames) + PROBES**2
     return planes * np.float32().nbytes * prod(geometry.shape) + links * unmoved(geometry).nbytes
 
@@ -226,7 +225,8 @@ class _Surveyor:
         # Keypoints are found on the frames as they are.
         if layers.pattern is not None and self._correlator.method != "features":
             return Scene.PATTERNED, layers.pattern
-        if layers.has_moving_sample:
+        is_disturbed = (links["status"] != AlignStatus.OK).any() or layers.pattern is not None
+        if layers.has_moving_sample and is_disturbed:
             return Scene.TWO_MOTIONS, None
         is_at_rest = 2 * stays.sum() >= len(links) >= _FEWEST_TO_SHOW_STILLNESS
         return Scene.STILL if is_at_rest else Scene.PLAIN, None
@@ -334,6 +334,8 @@ class _Surveyor:
             is_vouched &= links["score"][places] < SIGNIFICANT
             is_vouched |= np.equal(places, at_seed)
             found["status"][is_vouched], found["polished"][is_vouched] = AlignStatus.OK, True
+            if self._correlator.is_scene_still:  # A smeared cell must not draw a frame away.
+                found = np.where(is_still(self._geometry, found["matrix"]), found, links[places])
             better[places] = found
         rest = np.flatnonzero(links["status"] > AlignStatus.NO_FEATURES).tolist()
         if rest and np.count_nonzero(links["status"] == AlignStatus.OK) > 1:

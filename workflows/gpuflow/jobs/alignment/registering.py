@@ -108,6 +108,9 @@ class Fitting:
         if self.method == "intensity":
             return Memory(host | self.detection.mask_memory(), gpu)
         matching = aligner_memory(self.detection.settings(setting))
+        if not self.polishes:  # The search for spots needs such planes on the host too.
+            matching.host["finding spots"] = matching.host.pop("polishing")
+            matching.gpu["finding spots"] = matching.gpu.pop("polishing")
         return self.detection.memory(setting, host | matching.host, gpu | matching.gpu)
 
 
