@@ -38,7 +38,7 @@ Method: TypeAlias = Literal["auto", "features", "intensity"]
 METHODS = ("auto", "features", "intensity")
 
 #: With this likeness, no other start could do much better.
-BEYOND_DOUBT = 0.9
+BEYOND_DOUBT = 0.85
 _CLEAR_SCORE = 9.0
 # A symmetric sample fits as well when turned, so a later start must be better by a margin.
 _MARGIN = 1.1
@@ -260,7 +260,9 @@ class Correlator(Closing):
         # One bright thing that moves by itself can outweigh a still scene in the search.
         if torn := np.flatnonzero(links["status"] == AlignStatus.AMBIGUOUS).tolist():
             still = unmoved(self.geometry, len(torn))["matrix"].copy()
-            links[torn] = _better(links[torn], self.refine(*_pairs(references, frames, torn), still))
+            links[torn] = _better(
+                links[torn], self.refine(*_pairs(references, frames, torn), still)
+            )
         is_clear = (links["score"] >= _CLEAR_SCORE) & (links["likeness"] >= clear_likeness)
         is_clear &= (links["status"] == AlignStatus.OK) & (links["rival"] < NOTABLE_RIVAL)
         doubtful = np.flatnonzero(~is_clear & (links["status"] != AlignStatus.NO_FEATURES)).tolist()

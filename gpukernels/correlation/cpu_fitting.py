@@ -34,7 +34,7 @@ from gpukernels.device.arrays import HostArray
 #: Gives the smoothed plane of a level.
 Levels = Callable[[int], HostArray]
 
-BACKGROUND_CELL = 16
+BACKGROUND_CELL = 4
 MOST_STEPS, MOST_BENDING_STEPS, CONJUGATE_STEPS = 30, 8, 60
 #: In pixels of the level: at the finest, at the others, and of a field's mean step.
 SETTLED, ROUGHLY_SETTLED, BEND_SETTLED = 0.002, 0.01, 0.01

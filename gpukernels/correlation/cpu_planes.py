@@ -134,7 +134,8 @@ def moved(
     plane: HostArray, matrix: Floats, field: HostArray = NO_FIELD, spacing: float = 1.0
 ) -> HostArray:
     """Like `resampled` at level 0, but sharp, and right up to the plane's edge."""
-    padded, inner = np.pad(plane, _RIM, "edge"), translation((_RIM, _RIM)) @ matrix
+    padded = np.pad(plane, _RIM, "reflect", reflect_type="odd")
+    inner = translation((_RIM, _RIM)) @ matrix
     return resampled(padded, inner, 0, field, spacing, CATMULL_ROM, plane.shape)
 
 

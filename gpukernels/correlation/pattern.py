@@ -6,7 +6,7 @@ A crawling cell is a moving layer too, so the layer must reach across the frame 
 sample. This is done on the host, for a few frames.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -40,31 +40,28 @@ def find_layers(correlator: Correlator, frames: Iterable[HostArray]) -> Layers:
     cleaned = (clean(frame, correlator.ground) for frame in frames)
     planes = [plane * spread for plane, _, spread in cleaned if spread]
     # A scene that only trembles leaves its gradient behind, which might pass for a second layer.
-    links = _to_the_first(correlator, planes)
-    steadied = [
-        moved(plane, matrix) if stays else plane
-        for plane, matrix, stays in zip(
-            planes, links["matrix"], is_still(geometry, links["matrix"]), strict=True
-        )
-    ]
-    pattern = _mean(steadied)
-    rests = [plane - pattern for plane in steadied]
-    del steadied
+    trembling = _to_the_first(correlator, planes.__getitem__, len(planes))["matrix"]
+    steadying = {k: trembling[k] for k in np.flatnonzero(is_still(geometry, trembling))}
+    pattern = np.zeros_like(planes[0])
+
+    def rest(k: int) -> HostArray:
+        return (moved(planes[k], steadying[k]) if k in steadying else planes[k]) - pattern
+
+    pattern = _mean(map(rest, range(len(planes))))
     for done in range(_ROUNDS):
-        links = _to_the_first(correlator, rests)
-        good = np.flatnonzero(links["status"] == AlignStatus.OK)
+        links = _to_the_first(correlator, rest, len(planes))
+        good = np.flatnonzero(links["status"] == AlignStatus.OK).tolist()
         moving = (k for k in good if _has_moved(geometry, links[k]))
-        n_wide = sum(_is_wide(geometry, rests[0], rests[k], links["matrix"][k]) for k in moving)
+        n_wide = sum(_is_wide(geometry, rest(0), rest(k), links["matrix"][k]) for k in moving)
         if n_wide < _FEWEST_MOVING:
             return Layers(has_moving_sample=done > 0)
-        pattern = _still_layer([planes[k] for k in good], links["matrix"][good])
-        rests = [plane - pattern for plane in planes]
+        pattern, steadying = _still_layer([planes[k] for k in good], links["matrix"][good]), {}
     return Layers(True, pattern if len(good) >= _FEWEST_IN_A_PATTERN else None)
 
 
-def _to_the_first(correlator: Correlator, planes: list[HostArray]) -> Links:
-    first = correlator.prepare(planes[0][None], is_template=True)
-    others = (correlator.prepare(plane[None], is_template=True) for plane in planes[1:])
+def _to_the_first(correlator: Correlator, plane: Callable[[int], HostArray], count: int) -> Links:
+    first = correlator.prepare(plane(0)[None], is_template=True)
+    others = (correlator.prepare(plane(k)[None], is_template=True) for k in range(1, count))
     links = (correlator.search(first, other) for other in others)
     return np.concatenate([unmoved(correlator.geometry), *links])
 

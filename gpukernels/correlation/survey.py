@@ -10,6 +10,7 @@ import numpy as np
 
 from gpukernels._arithmetic import ceil_div
 from gpukernels.correlation.correlator import BEYOND_DOUBT, Batch, Correlator, Image
+from gpukernels.correlation.cpu_planes import clean
 from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import Links, after, copy_motion, inverse, unmoved
@@ -28,10 +29,11 @@ _AMPLE_SCORE = 12.0
 _REFERENCE_AS_SEED = 0.8
 _FEWEST_LOST, _FEWEST_TO_SHOW_STILLNESS = 2, 4
 _NEAR_RANKS = (1, 3, 7, 14)
-_LITTLE_NOISE = 0.75
+_LITTLE_NOISE, _NEARLY_ONE = 0.75, 0.998
 _PASSES, _BENDING_PASSES = 2, 3
 # Three templates of three planes each, and the planes of a frame on its way into one.
 _TEMPLATE_PLANES = 3 * 3 + 6
+_PLANES_BESIDE_LAYERS = 10
 _COPIES_OF_THE_LINKS = 6
 
 
@@ -100,9 +102,9 @@ class Templates:
 
 def survey_bytes(geometry: Geometry, n_frames: int, batch_size: int) -> int:
     """The most that `survey` needs on the host, besides frames, keypoints and its correlator."""
-    # A probe has a plane for its spots, and three while layers are sought. Means are held twice.
-    planes = min(PROBES + 1, n_frames) + 3 * min(PROBES + 1 + len(_NEAR_RANKS), n_frames)
-    planes += 2 * batch_size + _TEMPLATE_PLANES
+    layers = min(PROBES + 1 + len(_NEAR_RANKS), n_frames) + _PLANES_BESIDE_LAYERS
+    templates = 2 * batch_size + _TEMPLATE_PLANES  # A batch of means is held twice.
+    planes = min(PROBES + 1, n_frames) + max(layers, templates)  # A probe keeps one for its spots.
     links = _COPIES_OF_THE_LINKS * min(MOST_SAMPLES, n_frames) + PROBES**2
     return planes * np.float32().nbytes * prod(geometry.shape) + links * unmoved(geometry).nbytes
 
@@ -139,14 +141,14 @@ def survey(
     if scene in (Scene.STILL, Scene.PATTERNED):
         allow_for(correlator, scene, pattern)
         surveyor = _Surveyor(correlator, read, n_frames, reference, batch_size)
-    seed, is_chain = surveyor.choose_seed() if choose else (surveyor.first_with_features(), False)
+    seed, is_chain = surveyor.choose_seed() if choose else (surveyor.first, False)
     links = surveyor.links_from(seed)
     if is_chain or not choose:
         links = np.concatenate([links, surveyor.near_links()])
-    found = Survey(is_chain, scene, _clear_likeness(links), pattern)
+    found = Survey(is_chain, scene, surveyor.clear_likeness(links), pattern)
     if choose and not is_chain:
         found.templates = surveyor.build(seed)
-        found.clear_likeness = _clear_likeness(found.templates.links)
+        found.clear_likeness = surveyor.clear_likeness(found.templates.links)
     return found
 
 
@@ -193,8 +195,24 @@ class _Surveyor:
         self._probes = _probes(n_frames, reference)
         self._images = {probe: Image(read(probe)[None]) for probe in self._probes}
         self._links: dict[tuple[int, int], Links] = {}
+        self.first = self._first_with_features()
+        may_turn = correlator.method == "auto" and self._geometry.model != "translation"
+        self._is_round = may_turn and self._matches_its_half_turn(self.first)
 
-    def first_with_features(self) -> int:
+    def clear_likeness(self, links: Links) -> float:
+        """Three quarters of the usual likeness, or twice the usual unlikeness."""
+        if self._is_round and (links["inliers"][links["status"] == AlignStatus.OK] > 0).any():
+            return _NEARLY_ONE
+        usual = _usual_likeness(links)
+        return min(max(0.75 * usual, 1 - 2 * (1 - usual)), BEYOND_DOUBT)
+
+    def _matches_its_half_turn(self, frame: int) -> bool:
+        """A round outline fits at any angle, so only keypoints can tell how far it has turned."""
+        plane = clean(self._read(frame), self._correlator.ground).plane
+        both = (_prepared(self._correlator, [each]) for each in (plane, plane[::-1, ::-1]))
+        return bool(self._correlator.search(*both)["status"][0] == AlignStatus.OK)
+
+    def _first_with_features(self) -> int:
         """The reference, unless it is blank."""
         frames = (self._reference, *self._probes)
         seen = (k for k in frames if not to_host(self._batch([k]).planes.blank)[0])
@@ -211,7 +229,7 @@ class _Surveyor:
 
     def look_for_layers(self) -> tuple[Scene, HostArray | None]:
         """Where most probes seem still or are in doubt, find out whether a sample moves."""
-        first = self.first_with_features()
+        first = self.first
         links = self.links_from(first)
         matched = links[links["score"] >= SIGNIFICANT]
         stays = is_still(self._geometry, matched["matrix"])
@@ -233,7 +251,7 @@ class _Surveyor:
 
     def choose_seed(self) -> tuple[int, bool]:
         """The probe that is most like the others, and whether a chain would serve better."""
-        first, probes = self.first_with_features(), self._probes
+        first, probes = self.first, self._probes
         scores = _merits(self.links_from(first))
         if not len(scores) or (scores.min() > SIGNIFICANT and np.median(scores) >= _AMPLE_SCORE):
             return first, False
@@ -268,7 +286,7 @@ class _Surveyor:
         likeness = _usual_likeness(probed)
         wanted = ceil(_SAMPLES_PER_NOISE * (1 - likeness) / likeness)
         samples = self._samples(wanted)
-        links = self._between([(seed, k) for k in samples], _clear_likeness(probed))
+        links = self._between([(seed, k) for k in samples], self.clear_likeness(probed))
         at_seed = samples.index(seed)
         if links["status"][at_seed] != AlignStatus.NO_FEATURES:
             links["status"][at_seed] = AlignStatus.OK
@@ -344,7 +362,7 @@ class _Surveyor:
             for places in self._batches(rest):
                 frames = self._batch([samples[k] for k in places])
                 better[places] = self._correlator.register(
-                    mean, frames, clear_likeness=_clear_likeness(better), bend=False
+                    mean, frames, clear_likeness=self.clear_likeness(better), bend=False
                 )
         return better
 
@@ -359,8 +377,10 @@ class _Surveyor:
             better[places] = found
         return better
 
-    def _between(self, pairs: Sequence[tuple[int, int]], clear: float = BEYOND_DOUBT) -> Links:
+    def _between(self, pairs: Sequence[tuple[int, int]], clear: float | None = None) -> Links:
         """The links of (reference, frame) pairs. Each is found once."""
+        if clear is None:
+            clear = _NEARLY_ONE if self._is_round else BEYOND_DOUBT
         wanted = sorted(set(pairs) - self._links.keys())
         for reference, group in groupby(wanted, key=lambda pair: pair[0]):
             ours = self._batch([reference])
@@ -394,12 +414,6 @@ def _merits(links: Links) -> HostArray:
 def _usual_likeness(links: Links) -> float:
     good = links["likeness"][links["status"] == AlignStatus.OK]
     return float(np.median(good)) if len(good) else 1.0
-
-
-def _clear_likeness(links: Links) -> float:
-    """Three quarters of the usual likeness, or twice the usual unlikeness."""
-    usual = _usual_likeness(links)
-    return min(max(0.75 * usual, 1 - 2 * (1 - usual)), BEYOND_DOUBT)
 
 
 def _evenly(items: Sequence[int], count: int) -> list[int]:

@@ -43,8 +43,8 @@ _GPU_PAIRS_AT_ONCE = 256
 _FURTHER_KEYPOINT_SETS = 4
 # RANSAC's residuals, and the scratch of the search for the nearest descriptors.
 _FITTING_BYTES = 8 << 20
-# The float planes of the polish, and on the host those of the search for spots too.
-_HOST_BYTES_PER_PIXEL = 48
+# The float planes of the search for spots on the host, and those that the polish adds.
+_SPOT_BYTES_PER_PIXEL, _POLISH_BYTES_PER_PIXEL = 32, 16
 
 
 class AlignStatus(IntEnum):
@@ -297,21 +297,26 @@ class Aligner(Closing):
         return min(patterns, key=_standard_error, default=fit)
 
 
-def aligner_memory(settings: Settings) -> Needs:
+def aligner_memory(settings: Settings, polish: bool = True) -> Needs:
     """What an `Aligner` needs besides its plan, by purpose: on the host, and on any GPU.
 
     That is to register `batch_size` views at once, to one reference or each to the one before.
     """
     pixels, n_pairs = settings.shape[0] * settings.shape[1], settings.batch_size
     keypoints = (n_pairs + _FURTHER_KEYPOINT_SETS) * keypoint_bytes(settings)
-    host = {"matching": keypoints + _FITTING_BYTES, "polishing": _HOST_BYTES_PER_PIXEL * pixels}
+    host = {"matching": keypoints + _FITTING_BYTES, "spots": _SPOT_BYTES_PER_PIXEL * pixels}
     per_set = keypoint_bytes(settings) // KEYPOINT.itemsize
     views = (n_pairs + 1) * keypoint_bytes(settings)
     gpu = {
         "matching": views + cuda_matching.memory_needed(n_pairs, per_set),
         "fitting": cuda_fitting.memory_needed(n_pairs, per_set),
-        "polishing": cuda_polishing.memory_needed(settings.shape, settings.dtype, n_pairs),
     }
+    if polish:
+        host["polishing"] = _POLISH_BYTES_PER_PIXEL * pixels
+        gpu["polishing"] = cuda_polishing.memory_needed(settings.shape, settings.dtype, n_pairs)
+    else:  # Each view may keep the plane that its spots were sought in.
+        preparing = cuda_polishing.memory_needed(settings.shape, settings.dtype, 0)
+        gpu["spots"] = preparing + n_pairs * np.dtype(np.float32).itemsize * pixels
     return Needs(host, gpu)
 
 

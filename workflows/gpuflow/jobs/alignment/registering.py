@@ -107,10 +107,7 @@ class Fitting:
         host |= own | {"the reference": _COPIES_OF_THE_REFERENCE * source.frame_nbytes}
         if self.method == "intensity":
             return Memory(host | self.detection.mask_memory(), gpu)
-        matching = aligner_memory(self.detection.settings(setting))
-        if not self.polishes:  # The search for spots needs such planes on the host too.
-            matching.host["finding spots"] = matching.host.pop("polishing")
-            matching.gpu["finding spots"] = matching.gpu.pop("polishing")
+        matching = aligner_memory(self.detection.settings(setting), self.polishes)
         return self.detection.memory(setting, host | matching.host, gpu | matching.gpu)
 
 

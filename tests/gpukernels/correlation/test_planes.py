@@ -1,0 +1,92 @@
+"""The CPU's steps against SciPy and plain NumPy."""
+
+import numpy as np
+import pytest
+from scipy import ndimage, signal
+
+from gpukernels.correlation import cpu, cpu_planes, geometry
+from gpukernels.correlation.geometry import Geometry
+from gpukernels.correlation.links import after, inverse, unmoved
+from gpukernels.correlation.numba_kernels import fitting
+from tests.gpukernels.correlation.scenes import texture
+from tests.gpukernels.sift.scenes import motion
+
+SHAPE = (37, 45)
+PLANE = texture(SHAPE, 1).astype(np.float32)
+
+
+def test_resampling_is_a_cubic_b_spline_through_the_field_and_then_the_matrix():
+    matrix = motion(SHAPE, 8, (1.3, -2.6))
+    matrix[2, :2] = 1e-3, -5e-4
+    field = np.random.default_rng(0).normal(size=(6, 7, 2)).astype(np.float32)
+    y, x = np.indices(SHAPE)
+    dx, dy = (ndimage.map_coordinates(field[..., k], [y / 8, x / 8], order=1) for k in range(2))
+    u, v, w = np.tensordot(matrix, [x + dx, y + dy, np.ones(SHAPE)], 1)
+    u, v = u / w, v / w
+    expected = ndimage.map_coordinates(PLANE, [v, u], prefilter=False)
+    expected[(u < 1) | (v < 1) | (u >= SHAPE[1] - 2) | (v >= SHAPE[0] - 2)] = np.nan
+    found = cpu_planes.resampled(PLANE, matrix, 0, field, 8)
+    np.testing.assert_allclose(found, expected, atol=1e-4)  # float32 coordinates
+
+
+def test_blurring_and_binning_leave_out_what_is_missing():
+    plane = PLANE.copy()
+    plane[5:12, 7:20] = np.nan
+    present, taps = ~np.isnan(plane), np.outer(*[cpu_planes.BINOMIAL] * 2)
+    total, weight = (signal.convolve2d(a, taps, "same") for a in (np.nan_to_num(plane), present))
+    expected = np.where(weight > 0.7, total / weight.clip(0.1), np.nan)
+    np.testing.assert_allclose(cpu_planes.blurred(plane, least=0.7), expected, atol=1e-6)
+    blocks = np.ma.masked_invalid(plane[:36, :44]).reshape(18, 2, 22, 2).mean(axis=(1, 3))
+    np.testing.assert_allclose(cpu_planes.halved(plane), blocks.filled(np.nan), atol=1e-6)
+
+
+def test_hot_pixels_go_even_in_pairs_and_lone_photons_stay():
+    frame = 100 + PLANE
+    frame[9, 9:11] = frame[0, 20] = 1e4
+    plane, centre, spread = cpu_planes.clean(frame, None)
+    assert abs(plane * spread + centre - 100 - PLANE).max() < 3
+    sparse = np.random.default_rng(0).random(SHAPE) < 0.02
+    plane, centre, spread = cpu_planes.clean(sparse, None)
+    np.testing.assert_allclose(plane * spread + centre, sparse, atol=1e-6)
+
+
+def test_each_pixel_is_summed_once_in_its_own_cell():
+    other = texture(SHAPE, 1, seed=1).astype(np.float32)
+    other[20, 30] = np.nan
+    (ty, tx), (ay, ax) = np.gradient(PLANE), np.gradient(other)
+    terms = [(other * tx - PLANE * ax) / 2, (other * ty - PLANE * ay) / 2]
+    terms += [tx * ax, (tx * ay + ty * ax) / 2, ty * ay, tx * tx, tx * ty, ty * ty, ax**2 + ay**2]
+    terms = np.array([*terms, np.ones(SHAPE)])
+    terms[:, np.isnan(terms).any(axis=0)] = 0
+    padded = np.pad(terms[:, 1:-1, 1:-1], [(0, 0), (1, 4), (1, 4)])
+    sums = np.empty((geometry.N_SUMS, 5, 6), np.float32)
+    fitting.sum_products(PLANE, other, sums)
+    np.testing.assert_allclose(sums, padded.reshape(-1, 5, 8, 6, 8).sum(axis=(2, 4)), atol=1e-4)
+
+
+@pytest.mark.parametrize("bound", [None, 0, 5, 1000])
+def test_no_shift_within_reach_wraps_around(bound):
+    other, sizes = texture(SHAPE, 1, seed=1).astype(np.float32), Geometry(SHAPE)
+    padded, (down, across) = sizes.padded_shape(0, bound), sizes.reach(0, bound)
+    product = cpu._spectrum(other, padded) * cpu._spectrum(PLANE, padded).conj()
+    full = signal.correlate2d(other, PLANE)
+    expected = full[36 - down : 37 + down, 44 - across : 45 + across]
+    np.testing.assert_allclose(cpu._shifts(product, padded, (down, across)), expected, atol=1e-3)
+
+
+def test_links_compose_and_invert_as_their_motions_do():
+    sizes = Geometry((129, 129), patch=32)
+    y, x = np.indices(sizes.field_shape[:2]) * 16.0
+    links = unmoved(sizes, 2)
+    links["matrix"] = [motion(sizes.shape, 4, (3, -2)), motion(sizes.shape, -7, (1, 2), 1.02)]
+    # Fields that are linear, so that interpolating them loses nothing.
+    links["field"] = [np.stack([0.02 * y, 0.01 * x], -1), np.stack([1 - 0.01 * x, 0.02 * y], -1)]
+    first = links["matrix"][0] @ [[1, 0.02, 0], [0.01, 1, 0], [0, 0, 1]]
+    second = links["matrix"][1] @ [[0.99, 0, 1], [0, 1.02, 0], [0, 0, 1]]
+    for link, whole in [
+        (after(sizes, links[1:], links[:1])[0], second @ first),
+        (inverse(sizes, links[:1])[0], np.linalg.inv(first)),
+    ]:
+        bent = [x + link["field"][..., 0], y + link["field"][..., 1], np.ones(x.shape)]
+        gaps = np.tensordot(link["matrix"], bent, 1) - np.tensordot(whole, [x, y, bent[2]], 1)
+        assert abs(gaps[:, 1:-1, 1:-1]).max() < 1e-4
