@@ -35,7 +35,7 @@ class Breach(Pass):
 
     name = "breach"
     host_bytes_per_cell = 20
-    gpu_bytes_per_cell = 16
+    gpu_bytes_per_cell = 30
 
     def rasters(self) -> Mapping[str, str]:
         """In place of the source's."""

@@ -74,7 +74,10 @@ class Engine(Protocol):
         """``codes[direction]``, for 16 uint8 codes."""
 
     def clean(self, heights: Array, sea_level: float) -> tuple[Array, int]:
-        """A copy with NaN for infinities and 0 for what is negligible; its NaN and sea cells."""
+        """A copy with NaN for infinities and 0 for what is negligible; its NaN and sea cells.
+
+        Cells at sea level need not be counted if they are too few for a sea.
+        """
 
     def breach(self, heights: Array, steps: HostArray, reach: float, margin: int) -> Array:
         """A copy with a cut from each pit that is more than `margin` from the window's border.
@@ -168,6 +171,10 @@ class Engine(Protocol):
 
 def engine_for(backend: Backend) -> Engine:
     """Numba and CuPy take a while to import, so only the one that is used is."""
+    if backend == "gpu":
+        from gpukernels.drainage.cuda import CudaEngine
+
+        return CudaEngine()
     from gpukernels.drainage.cpu import CpuEngine
 
     return CpuEngine()

@@ -56,7 +56,7 @@ class _Spills(Pass):
 
     name = "spills"
     host_bytes_per_cell = 36
-    gpu_bytes_per_cell = 40
+    gpu_bytes_per_cell = 12
 
     def __call__(self, step: int, out: Shelf, engine: Engine) -> None:
         tile = self.tiling[step]
@@ -111,7 +111,7 @@ class Fill(Pass):
 
     name = "fill"
     host_bytes_per_cell = 36
-    gpu_bytes_per_cell = 40
+    gpu_bytes_per_cell = 13
 
     def rasters(self) -> Mapping[str, str]:
         """Both are NaN outside."""

@@ -53,7 +53,7 @@ class _FirstRound(Pass):
 
     name = "flats"
     host_bytes_per_cell = 44
-    gpu_bytes_per_cell = 20
+    gpu_bytes_per_cell = 15
 
     def __call__(self, step: int, out: Shelf, engine: Engine) -> None:
         tile = self.tiling[step]
@@ -114,7 +114,7 @@ class FlatDistances(Pass):
 
     name = "flat distances"
     host_bytes_per_cell = 44
-    gpu_bytes_per_cell = 32
+    gpu_bytes_per_cell = 18
 
     def rasters(self) -> Mapping[str, str]:
         """Both are 0 off flats."""

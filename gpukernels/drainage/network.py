@@ -57,7 +57,7 @@ class _Nodes(Pass):
 
     name = "links"
     host_bytes_per_cell = 40
-    gpu_bytes_per_cell = 32
+    gpu_bytes_per_cell = 36
 
     def __call__(self, step: int, out: Shelf, engine: Engine) -> None:
         tile, drained = self.tiling[step], self.drained
@@ -208,7 +208,7 @@ class Distances(Pass):
 
     name = "distances"
     host_bytes_per_cell = 32
-    gpu_bytes_per_cell = 56
+    gpu_bytes_per_cell = 36
 
     def rasters(self) -> Mapping[str, str]:
         """See `Engine.measure`."""

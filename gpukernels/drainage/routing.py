@@ -43,7 +43,7 @@ class Route(Pass):
 
     name = "receivers"
     host_bytes_per_cell = 44
-    gpu_bytes_per_cell = 32
+    gpu_bytes_per_cell = 16
 
     def rasters(self) -> Mapping[str, str]:
         """In the codes of `codes`."""
@@ -72,7 +72,7 @@ class _Outflows(Pass):
 
     name = "outflows"
     host_bytes_per_cell = 18
-    gpu_bytes_per_cell = 32
+    gpu_bytes_per_cell = 26
 
     def __call__(self, step: int, out: Shelf, engine: Engine) -> None:
         tile = self.tiling[step]
@@ -119,7 +119,7 @@ class _Areas(Pass):
 
     name = "area"
     host_bytes_per_cell = 24
-    gpu_bytes_per_cell = 40
+    gpu_bytes_per_cell = 26
 
     def rasters(self) -> Mapping[str, str]:
         return {"area": "float64", "channel": "bool"}

@@ -38,7 +38,7 @@ class SpreadWithinTiles(Pass):
 
     name = "sca"
     host_bytes_per_cell = 64
-    gpu_bytes_per_cell = 40
+    gpu_bytes_per_cell = 28
 
     def rasters(self) -> Mapping[str, str]:
         """With one tile, that is all of them."""

@@ -44,6 +44,7 @@ VALUES = {
     "r = __float_as_int(-one);": 0xBF800000 - 2**32,
     "r = __uint_as_float(0x40000000u + (t << 23));": 2.0 ** (T + 1),
     "r = __int_as_float(0x3f000000 - (t << 23));": 0.5 ** (T + 1),
+    "r = __longlong_as_double((0x400ll + t) << 52);": 2.0 ** (T + 1),
     "r = __float2int_rn(t - 31.5f);": (T - 31) // 2 * 2,
     "r = __float2int_rd(t - 31.5f);": T - 32,
     # (1 + e)(1 - e) rounds to 1, where a fused multiply-add keeps the -e^2.

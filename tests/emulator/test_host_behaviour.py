@@ -55,6 +55,21 @@ def test_views_share_memory(cupy):
     assert array.view("uint32")[1, 2].get() == 2**32 - 1
 
 
+def test_a_view_can_be_filled_and_assigned_to(cupy):
+    array = cupy.zeros((2, 3), "float32")
+    array[:, 2:].fill(np.nan)
+    array[1:, :2] = cupy.asarray(np.float32([[1, 2, 3, 4]]))[:, ::2]
+    assert array.get().tobytes() == np.float32([[0, 0, np.nan], [1, 3, np.nan]]).tobytes()
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_astype_keeps_the_order(cupy, order):
+    host = np.array([[1, 2, 3], [4, 5, 6]], "int16", order=order)
+    array = cupy.asarray(host).astype("float32")
+    assert array.flags.c_contiguous == (order == "C")
+    np.testing.assert_array_equal(array.get(), host.astype("float32"), strict=True)
+
+
 def test_asarray_keeps_fortran_order_and_no_other_layout(cupy):
     host = np.arange(24, dtype="int32").reshape(2, 3, 4)
     for given, is_fortran in [

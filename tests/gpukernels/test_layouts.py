@@ -7,7 +7,7 @@ families' own tests hold the answers for C order against independent ones.
 import numpy as np
 import pytest
 
-from gpukernels import histogram, pose, regions, sift, streamlines
+from gpukernels import drainage, histogram, pose, regions, sift, streamlines
 from gpukernels.device.arrays import load_cupy, to_host
 from tests.gpukernels.sift.scenes import motion, texture
 
@@ -151,6 +151,14 @@ def tracing(host, either, device):
     return [part for lines in traced for part in (*lines.columns(), lines.sca)]
 
 
+def draining(host, either, device):
+    sides = host(1 + DEM[:, :2])
+    found = drainage.drain(
+        either(DEM % 3), sides, outlets=either(SEEDS), channel_area=9, device=device
+    )
+    return found.elevation, found.area, found.sca, found.basin, found.distance_to_outlet
+
+
 CASES = [
     *(
         drawing,
@@ -163,7 +171,7 @@ CASES = [
         labelling,
         shift_search,
     ),
-    *(sampling, detecting, matching, warping, polishing, tracing),
+    *(sampling, detecting, matching, warping, polishing, tracing, draining),
 ]
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from gpukernels import histogram, pose, sift, streamlines
+from gpukernels import drainage, histogram, pose, sift, streamlines
 from gpukernels.device.signature import Parameter
 from gpukernels.device.transfers import to_device
 from gpukernels.histogram.cuda import CudaCounter, LaunchShape
@@ -54,6 +54,13 @@ def test_advancing_lines_checks_only_whether_they_resume(checked, monkeypatch):
     streamlines.trace(field, [[1, 1]], device="gpu")
     assert checked["resumes"] > 5
     assert checked["vectors"] == checked["turns"] == 1
+
+
+def test_crossing_a_flat_checks_only_the_turn(checked):
+    lake = np.pad(np.ones((1, 200)), ((1, 1), (1, 0)), constant_values=2)
+    drainage.flat_distances(lake, device="gpu")
+    assert checked["turn"] > 5
+    assert checked["listed_in"] == 2
 
 
 def test_a_step_of_the_polish_checks_only_what_it_has_fitted(checked):

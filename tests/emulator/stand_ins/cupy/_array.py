@@ -48,6 +48,19 @@ class ndarray:
         index = index if isinstance(index, tuple) else (index,)
         return self._sharing(self._view[index if ... in index else (*index, ...)])
 
+    def __setitem__(self, index, values):
+        copyto(self[index], values, "unsafe")
+
+    def fill(self, value):
+        _compute(self, self[:0], lambda _: value)
+
+    def astype(self, dtype):
+        is_fortran = self.flags.fnc  # which CuPy keeps
+        copy = ndarray(self.shape[::-1] if is_fortran else self.shape, dtype)
+        copy = copy._sharing(copy._view.T) if is_fortran else copy
+        copyto(copy, self, "unsafe")
+        return copy
+
     def reshape(self, *shape):
         view = self._view.reshape(*shape)
         if view.size and not np.may_share_memory(view, self._view):

@@ -187,6 +187,7 @@ inline unsigned __float_as_uint(float value) { return emu::bits_as<unsigned>(val
 inline int __float_as_int(float value) { return emu::bits_as<int>(value); }
 inline float __uint_as_float(unsigned bits) { return emu::bits_as<float>(bits); }
 inline float __int_as_float(int bits) { return emu::bits_as<float>(bits); }
+inline double __longlong_as_double(long long bits) { return emu::bits_as<double>(bits); }
 inline int __float2int_rn(float value) { return int(rintf(value)); }
 inline int __float2int_rd(float value) { return int(floorf(value)); }
 inline float __fmul_rn(float a, float b) { return emu::rounded(a * b); }
