@@ -33,9 +33,9 @@ __global__ void clean(const float* heights, i32 n, float sea_level, float* out, 
     if (threadIdx.x == 0 && n_level) atomicAdd(counts + 1, n_level);
 }
 
-// One thread per cell, which it links to its lowest neighbour. Of equal heights the earlier counts
-// as lower, so no two pits touch, and each can take the number of its square of 2 x 2 cells.
-// With more than one drain, each cell of the border is its own.
+// One thread per cell, which it links to its lowest neighbour. Pits that touch are level, so each
+// can take the number of its square of 2 x 2 cells. With several drains, each cell of the border
+// is its own.
 __global__ void point_down(const float* __restrict__ heights, i32 n_rows, i32 n_cols, i32 n_drains,
                            i32* labels) {
     const Cell cell(thread_number(), n_rows, n_cols);
@@ -55,7 +55,7 @@ __global__ void point_down(const float* __restrict__ heights, i32 n_rows, i32 n_
         const i32 other = cell.beside(code);
         const float height = heights[other];
         is_outside |= height != height;
-        if (height < lowest || (height == lowest && other < best)) {
+        if (height < lowest) {
             lowest = height;
             best = other;
         }

@@ -87,6 +87,17 @@ def test_heights_at_the_ends_of_float32():
     heights = [np.inf, -np.inf, -np.nan, 3e38, -3e38, 1e-39, -1e-21, -0.0, 2e-20, 3e-20, 1, 1, 1]
     dem = np.random.default_rng(1).choice(np.float32(heights), (14, 15))
     assert_drains_alike(dem, channel_area=3, breach=2)
+    assert_same_bits(fill(dem, device="gpu"), fill(dem, device="cpu"))
+
+
+def test_on_slivers_nearly_all_flow_goes_aside():
+    rows, cols = np.indices((5, 6))
+    assert_drains_alike(480 * rows + cols, (1, 400), distances=False)
+
+
+def test_flats_without_a_rim_and_without_an_outlet():
+    for dem in (np.ones((6, 7)), np.pad(np.ones((4, 5)), 1, constant_values=2)):
+        assert_same_bits(flat_distances(dem, device="gpu"), flat_distances(dem, device="cpu"))
 
 
 def test_a_sea_is_outside():
