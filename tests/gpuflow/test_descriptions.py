@@ -45,6 +45,7 @@ JOBS = {
     "paint": Job(partial(gpuflow.paint_frames, keys={1: np.full((48, 56, 3), 200, "u1")}), 2),
     "score-poses": Job(partial(gpuflow.score_poses, poses=RIG.rest_pose(), **DEPTH)),
     "track-pose": Job(partial(gpuflow.track_pose, scale=1, generations=2, **DEPTH)),
+    "drainage": Job(partial(gpuflow.measure_drainage, channel_area=20), 1),
     "streamlines": Job(partial(gpuflow.trace_streamlines, n_paths=0, direction="down"), 1),
     "hillslopes": Job(partial(gpuflow.measure_hillslopes, threshold=20), 1),
 }

@@ -17,6 +17,7 @@ FUNCTIONS = {
     "fit-scurves": "fit_scurves",
     "score-poses": "score_poses",
     "track-pose": "track_pose",
+    "drainage": "measure_drainage",
     "streamlines": "trace_streamlines",
     "hillslopes": "measure_hillslopes",
     "keypoints": "find_keypoints",

@@ -49,6 +49,7 @@ COMMANDS = {
     "paint": "paint lines out --keys A1.png",
     "score-poses": "score-poses depth.npy out --rig rig.npz --pixel-size 2 --poses poses.npy",
     "track-pose": "track-pose depth.npy out --rig rig.npz --pixel-size 2 --generations 2",
+    "drainage": "drainage dem.npy out --channel-area 20",
     "streamlines": "streamlines dem.npy out",
     "hillslopes": "hillslopes dem.npy out --threshold 10",
 }

@@ -1,4 +1,4 @@
-"""Flow lines on a DEM, and the channels and hillslopes that they reveal."""
+"""A DEM's drainage and flow lines, and the channels and hillslopes that they reveal."""
 
 from pathlib import Path
 from typing import Any
@@ -8,18 +8,32 @@ from gpuflow.jobs.terrain.commands import add_commands
 
 
 def _plots() -> Handlers:
-    from gpuflow.jobs.terrain import plots
+    from gpuflow.jobs.terrain import drainage_plots, plots
 
-    return {"streamlines": plots.plot_streamlines, "hillslopes": plots.plot_hillslopes}
+    return {
+        "drainage": drainage_plots.plot_drainage,
+        "streamlines": plots.plot_streamlines,
+        "hillslopes": plots.plot_hillslopes,
+    }
 
 
 def _exports() -> Handlers:
-    from gpuflow.jobs.terrain import exports
+    from gpuflow.jobs.terrain import drainage_exports, exports
 
-    return {"streamlines": exports.export_streamlines, "hillslopes": exports.export_streamlines}
+    return {
+        "drainage": drainage_exports.export_drainage,
+        "streamlines": exports.export_streamlines,
+        "hillslopes": exports.export_streamlines,
+    }
 
 
-def _demo(folder: Path, **options: Any) -> tuple[Path, Path]:
+def _drainage_demo(folder: Path, **options: Any) -> tuple[Path, Path]:
+    from gpuflow.jobs.terrain.drainage_demo import demo
+
+    return demo(folder, **options)
+
+
+def _streamlines_demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     from gpuflow.jobs.terrain.demo import demo
 
     return demo(folder, **options)
@@ -30,6 +44,6 @@ FAMILY = Family(
     add_commands=add_commands,
     plots=_plots,
     exports=_exports,
-    demos={"streamlines": _demo},
+    demos={"drainage": _drainage_demo, "streamlines": _streamlines_demo},
     rank=3,
 )

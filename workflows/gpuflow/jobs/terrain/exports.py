@@ -1,10 +1,8 @@
 """Streamlines and hillslopes for a GIS: GeoTIFF rasters, GeoJSON lines and CSV tables."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,17 +10,16 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from gpuflow.errors import InputError
+from gpuflow.io.exporters.geojson import Feature, Geometries, write_features
+from gpuflow.io.exporters.geotiff import write_geotiff
 from gpuflow.io.exporters.tables import write_table
 from gpuflow.io.exporters.target import Target
-from gpuflow.io.grids import Grid, load_rasterio
+from gpuflow.io.grids import Grid
 from gpuflow.io.result import flag_names
 from gpuflow.jobs.terrain.results import streamline_paths, streamline_summary
 
 _FORMATS = {".tif": "tif", ".tiff": "tif", ".geojson": "geojson", ".json": "geojson", ".csv": "csv"}
 _MAIN_RASTER = {"streamlines": "sca", "hillslopes": "hillslope_length"}
-_TIFF_TILE = 512
-# Of degrees: about a millimetre.
-_DECIMALS = 8
 # A table is made in memory, and no spreadsheet or GIS opens a longer one anyway.
 _MOST_ROWS = 20_000_000
 
@@ -42,7 +39,7 @@ def export_streamlines(
     arrays = [arrays] if isinstance(arrays, str) else arrays
     if unknown := [name for name in arrays or () if name not in rasters]:
         raise InputError(f"There is no raster {unknown[0]!r}; choose from {', '.join(rasters)}.")
-    kind = _chosen_kind(result, target, format)
+    kind = chosen_kind(result, target, format)
     if arrays and kind not in (None, "tif"):
         raise InputError("arrays chooses rasters, which only GeoTIFF holds; leave it out.")
 
@@ -66,9 +63,10 @@ def _has_lines(result: xr.Dataset) -> bool:
     return bool(result.attrs["workflow"] == "streamlines")
 
 
-def _chosen_kind(result: xr.Dataset, target: Target, format: str | None) -> str | None:
+def chosen_kind(result: xr.Dataset, target: Target, format: str | None) -> str | None:
     """The kind of file that the target's suffix or else `format` asks for, if either does."""
-    offered = {s: kind for s, kind in _FORMATS.items() if kind != "geojson" or _has_lines(result)}
+    has_shapes = result.attrs["workflow"] != "hillslopes"
+    offered = {s: kind for s, kind in _FORMATS.items() if kind != "geojson" or has_shapes}
     if target.suffix:
         if target.suffix not in offered:
             raise target.unknown_format(*offered, "")
@@ -113,89 +111,22 @@ def _bands(result: xr.Dataset, names: Sequence[str]) -> dict[str, xr.DataArray]:
 
 
 def _write_geotiff(result: xr.Dataset, bands: dict[str, xr.DataArray], path: Path) -> None:
-    rasterio, grid = load_rasterio("Writing GeoTIFF"), Grid.of_result(result)
-    dtype = np.result_type(np.uint8, *(band.dtype for band in bands.values()))
-    rows, cols = grid.shape
-    is_real = dtype.kind == "f"
-    with rasterio.open(
-        path,
-        "w",
-        driver="GTiff",
-        height=rows,
-        width=cols,
-        count=len(bands),
-        dtype=dtype,
-        crs=grid.crs,
-        transform=rasterio.Affine(*grid.transform),
-        nodata=np.nan if is_real else None,
-        tiled=True,
-        blockxsize=_TIFF_TILE,
-        blockysize=_TIFF_TILE,
-        interleave="band",
-        photometric="minisblack",
-        compress="deflate",
-        predictor=3 if is_real else 1,
-        bigtiff="if_safer",
-    ) as file:
-        for number, (name, band) in enumerate(bands.items(), start=1):
-            file.set_band_description(number, name)
-            file.set_band_unit(number, band.attrs.get("units", ""))
-            for top in range(0, rows, _TIFF_TILE):
-                values = band[top : top + _TIFF_TILE].to_numpy().astype(dtype)
-                file.write(values, number, window=((top, top + len(values)), (0, cols)))
+    write_geotiff(path, Grid.of_result(result), bands)
 
 
 def _write_geojson(result: xr.Dataset, path: Path) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.write('{"type":"FeatureCollection","features":[')
-        for number, feature in enumerate(_features(result)):
-            text = json.dumps(feature, separators=(",", ":"), allow_nan=False)
-            file.write(f"{',' if number else ''}\n{text}")
-        file.write("\n]}\n")
+    write_features(path, _features(result))
 
 
-def _features(result: xr.Dataset) -> Iterator[dict[str, Any]]:
-    geometry = _geometry_maker(Grid.of_result(result))
+def _features(result: xr.Dataset) -> Iterator[Feature]:
+    geometries = Geometries(Grid.of_result(result))
     for direction in result["direction"].to_numpy().tolist():
         paths, kept = streamline_paths(result, direction), result["path_seed"].to_numpy()
         table = _lines_table(result.sel(direction=[direction]).isel(seed=kept), kept)
         rows = table[["direction", "seed", "length", "steps", "status"]].itertuples(index=False)
         for row, points in zip(rows, paths, strict=True):
-            # A line string needs two positions, even for a line with no steps.
-            line = points if len(points) > 1 else points[[0, 0]]
-            shape = None if row.status == "bad_seed" else geometry(line)
-            yield {"type": "Feature", "properties": row._asdict(), "geometry": shape}
-
-
-def _geometry_maker(grid: Grid) -> Callable[[NDArray[np.float64]], Any]:
-    """In longitude and latitude if the CRS allows, and otherwise in map coordinates."""
-    decimals = 4 - int(np.floor(np.log10(min(grid.pixel_sides))))
-    if grid.crs is not None:
-        rasterio = load_rasterio("Writing GeoJSON")
-        ours, world = rasterio.crs.CRS.from_wkt(grid.crs), rasterio.crs.CRS.from_epsg(4326)
-        if ours.is_projected:
-            to_degrees = partial(rasterio.warp.transform, ours, world)
-            return lambda points: _geometry(_cut(np.transpose(to_degrees(*points.T))), _DECIMALS)
-    return lambda points: _geometry([points], decimals)
-
-
-def _cut(points: NDArray[np.float64]) -> list[NDArray[np.float64]]:
-    """Split a line where it crosses the antimeridian, as RFC 7946 asks."""
-    parts = np.split(points, np.flatnonzero(np.abs(np.diff(points[:, 0])) > 180) + 1)
-    for i in range(len(parts) - 1):
-        before, after = parts[i][-1], parts[i + 1][0]
-        gaps = 180 - np.abs([before[0], after[0]])
-        latitude = before[1] + (after[1] - before[1]) * gaps[0] / (gaps.sum() or 1)
-        parts[i] = np.vstack([parts[i], (np.copysign(180, before[0]), latitude)])
-        parts[i + 1] = np.vstack([(np.copysign(180, after[0]), latitude), parts[i + 1]])
-    return parts
-
-
-def _geometry(parts: Sequence[NDArray[np.float64]], decimals: int) -> dict[str, Any]:
-    lines = [points.round(decimals).tolist() for points in parts]
-    if len(lines) == 1:
-        return {"type": "LineString", "coordinates": lines[0]}
-    return {"type": "MultiLineString", "coordinates": lines}
+            is_bad = row.status == "bad_seed"
+            yield row._asdict(), None if is_bad else geometries.line(geometries.positions(points))
 
 
 def _lines_table(result: xr.Dataset, seeds: NDArray[np.int64]) -> pd.DataFrame:

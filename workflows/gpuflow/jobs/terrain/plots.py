@@ -132,15 +132,23 @@ class _Maps:
         dx, dy = self._grid.pixel_size
         # Matplotlib takes rows to run south, as they do on the screen for an unplaced raster.
         south = dy if self._grid.units == "pixel" else -dy
-        along, across = np.gradient(
-            heights.astype(np.float64), south * self._factors["y"], dx * self._factors["x"]
-        )
-        slopes = np.hypot(along, across)
-        steep = np.nanpercentile(slopes, 95) if np.isfinite(slopes).any() else 0
-        normals = np.stack([-across, along, np.full_like(along, 1.5 * steep or 1)], axis=2)
-        normals /= np.linalg.norm(normals, axis=2, keepdims=True)
-        shade: NDArray[Any] = normals @ LightSource(azdeg=315, altdeg=45).direction
-        return np.where(np.isnan(heights), np.nan, np.nan_to_num(shade, nan=0.7))
+        return hillshade(heights, dx * self._factors["x"], south * self._factors["y"])
+
+
+def hillshade(heights: NDArray[Any], east: float, south: float) -> NDArray[Any]:
+    """Lit from the north-west. A column lies `east` of the last, and a row `south` of the last."""
+    along, across = (
+        np.gradient(heights.astype(np.float64), step, axis=axis)
+        if heights.shape[axis] > 1
+        else np.zeros(heights.shape)
+        for axis, step in enumerate((south, east))
+    )
+    slopes = np.hypot(along, across)
+    steep = np.nanpercentile(slopes, 95) if np.isfinite(slopes).any() else 0
+    normals = np.stack([-across, along, np.full_like(along, 1.5 * steep or 1)], axis=2)
+    normals /= np.linalg.norm(normals, axis=2, keepdims=True)
+    shade: NDArray[Any] = normals @ LightSource(azdeg=315, altdeg=45).direction
+    return np.where(np.isnan(heights), np.nan, np.nan_to_num(shade, nan=0.7))
 
 
 def _draw_lines(axes: Axes, result: xr.Dataset, directions: list[str]) -> None:
