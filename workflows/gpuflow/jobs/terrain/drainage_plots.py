@@ -10,7 +10,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
-from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
+from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 from gpuflow.io.grids import Grid
@@ -62,7 +62,7 @@ def plot_drainage(result: xr.Dataset) -> Figure:
         for name in ("order", "length", "drop", "area")
     }
     from_order = np.bincount(links["order"], links["length"] * every, 2)[::-1].cumsum()[::-1]
-    too_many = np.count_nonzero(from_order > _MOST_CHANNEL * max(width, height))
+    too_many = int(np.count_nonzero(from_order > _MOST_CHANNEL * max(width, height)))
     least_order = max(1, min(too_many, summary["highest_order"]))
     _draw_map(on_map, result, grid, least_order)
     on_map.set_box_aspect(aspect)
