@@ -1,7 +1,7 @@
 """Streamlines on one core, against VTK's second-order Runge-Kutta stream tracer.
 
 Both follow the same unit field with a step of half a pixel, and are compared in steps a second.
-VTK gets a share of the seeds, and keeps each line's points. gpukernels also rescues lines, adds up
+VTK gets a share of the seeds, and keeps each line's points. gpukernels also follows valleys, adds up
 both rasters and allocates them. Compilation and building the field are excluded.
 """
 
@@ -20,7 +20,7 @@ AIM = 35
 OURS, PEER = "gpukernels", "VTK, RK2"
 
 _SEEDS_PER_PEER_SEED = 40
-# VTK has no rescue, so the two can be compared only before a line meets a channel.
+# VTK follows only the field, so the two can be compared only before a line meets a channel.
 _COMPARED_LENGTH, _MOST_MEDIAN_DISTANCE = 5.0, 0.05
 
 

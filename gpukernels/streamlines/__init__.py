@@ -1,6 +1,7 @@
 """Flow lines down and up a DEM, free of the eight directions of a grid."""
 
 from gpukernels.streamlines.field import FlowField, LazyField
+from gpukernels.streamlines.flats import level_distances
 from gpukernels.streamlines.heights import Filled, fill_depressions
 from gpukernels.streamlines.layout import LineStatus
 from gpukernels.streamlines.lines import Lines
@@ -23,5 +24,6 @@ __all__ = [
     "Tracer",
     "fill_depressions",
     "grid_seeds",
+    "level_distances",
     "trace",
 ]

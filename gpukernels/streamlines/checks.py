@@ -21,6 +21,18 @@ def pixel_sides(pixel_size: Any) -> tuple[float, float]:
     return dx, dy
 
 
+def sides_by_row(pixel_size: Any, n_rows: int) -> NDArray[np.float64]:
+    """``(n_rows, 2)`` without signs, from one number, ``(dx, dy)``, or such a pair for each row."""
+    if np.ndim(pixel_size) < 2:
+        return np.tile(np.abs(pixel_sides(pixel_size)), (n_rows, 1))
+    sides = np.abs(maskable_array("pixel_size", pixel_size).astype(np.float64))
+    if sides.shape != (n_rows, 2):
+        raise ValueError(f"pixel_size must have shape {(n_rows, 2)}, not {sides.shape}.")
+    if not (sides.min() > 1e-30 and sides.max() < 1e30):
+        raise ValueError("pixel_size must be finite and not 0 in every row.")
+    return sides
+
+
 def raster_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """`shape`, if a raster can have it."""
     if len(shape) != 2 or min(shape) < 2:

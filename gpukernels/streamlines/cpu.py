@@ -54,7 +54,8 @@ class CpuEngine:
             scratch = aligned_zeros((1,), FLIGHT_DTYPE)
             sums = take_sums() if deposit else _NO_SUMS
             outputs = (sums, _NO_DELTAS if deltas is None else deltas, scratch)
-            advance(some, origin, window.vectors, window.cells, self._rules, *outputs)
+            field = (origin, window.vectors, window.cells, window.scales)
+            advance(some, *field, self._rules, *outputs)
             if deposit:
                 idle_sums.append(sums)
             return len(some)

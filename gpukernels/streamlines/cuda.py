@@ -28,7 +28,6 @@ from gpukernels.streamlines.lines import (
     RESULT_LAYOUT,
     Lines,
     Measure,
-    raster_scales,
 )
 
 MODULE = CudaModule(
@@ -59,6 +58,7 @@ class CudaEngine:
         self._no_deltas = workspace.zeros((2,), np.int8, "a placeholder")
         self._vectors: DeviceArray = None
         self._cells: DeviceArray = None
+        self._scales: DeviceArray = None
         self._sums: DeviceArray = None
 
     @property
@@ -73,6 +73,7 @@ class CudaEngine:
         self._origin = ((window.col - HALO) * ONE, (window.row - HALO) * ONE)
         self._vectors = self._workspace.upload(window.vectors, "the field (see tile_size)")
         self._cells = self._workspace.upload(window.cells, "the field's cells (see tile_size)")
+        self._scales = self._workspace.upload(window.scales, "the sides of the rows")
 
     def trace(
         self,
@@ -154,14 +155,12 @@ class CudaEngine:
             copy_to_host(sums, self._live_sums(), self._workspace.stream)
         return sums
 
-    def rasters(
-        self, pixel_size: tuple[float, float], area_per_seed: float
-    ) -> tuple[DeviceArray, DeviceArray]:
+    def rasters(self, sca_scales: HostArray, mean_scale: float) -> tuple[DeviceArray, DeviceArray]:
         """Specific catchment area and mean length, on the device, for the caller to keep."""
         rows, cols = (n - 2 * HALO for n in self._cells.shape[:2])
         inputs = (self._live_sums(), self._cells, rows, cols)
-        scales = raster_scales(pixel_size, area_per_seed)
         with self._workspace.callers_stream() as stream:
+            scales = (to_device(sca_scales), mean_scale)
             sca, mean_length = (load_cupy().empty((rows, cols), np.float32) for _ in range(2))
             kernel = MODULE.kernel("make_rasters")
             kernel.launch(*inputs, *scales, sca, mean_length, threads=rows * cols, stream=stream)
@@ -175,12 +174,13 @@ class CudaEngine:
     def unload(self) -> None:
         """Let go of the window and its sums."""
         self._workspace.stream.synchronize()
-        self._vectors = self._cells = self._sums = None
+        self._vectors = self._cells = self._scales = self._sums = None
 
     def close(self) -> None:
         """Wait for the GPU and release everything held on it."""
         self._workspace.close()
-        self._vectors = self._cells = self._sums = self._held = self._counters = None
+        self._vectors = self._cells = self._scales = self._sums = None
+        self._held = self._counters = None
 
     def _live_sums(self) -> DeviceArray:
         if self._sums is None:
@@ -198,7 +198,7 @@ class CudaEngine:
         kernel = MODULE.kernel("advance_lines")
         blocks = min(self._most_blocks, ceil_div(len(lines), _BLOCK))
         work = (lines, len(lines), self._held, self._counters)
-        window = (self._vectors, self._cells, *self._cells.shape[:2], *self._origin)
+        window = (self._vectors, self._cells, self._scales, *self._cells.shape[:2], *self._origin)
         sums = (self._sums if deposit else self._no_sums, deposit)
         paths = (self._no_deltas if deltas is None else deltas, deltas is not None)
         arguments = (*work, LATER, TURNS_PER_LAUNCH, *window, *self._rules, *sums, *paths)

@@ -8,27 +8,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels.device.arrays import HostArray
-from gpukernels.streamlines.checks import as_mask, maskable_array, pixel_sides, raster_shape
+from gpukernels.streamlines.checks import (
+    as_mask,
+    maskable_array,
+    pixel_sides,
+    raster_shape,
+    sides_by_row,
+)
+from gpukernels.streamlines.flats import level_distances
 from gpukernels.streamlines.heights import as_heights, fill_depressions
 from gpukernels.streamlines.layout import (
     BESIDE_BLOCKED,
     BESIDE_SHIFT,
     BEYOND_EDGE,
     BLOCKED,
+    DOWN_SHIFT,
     HALO,
+    N_DISTANCES,
     NEGLIGIBLE,
     NO_DATA,
-    NO_NEIGHBOUR,
+    NO_WAY,
+    REACH,
     STOP,
     UP_SHIFT,
     Window,
 )
+from gpukernels.streamlines.lines import largest_sides
 
 #: Gives the cells of a raster within these rows and columns.
 BlockReader: TypeAlias = Callable[[slice, slice], HostArray]
 
-#: What a window holds, and the most that building one takes besides.
-FIELD_BYTES_PER_CELL, BUILDING_BYTES_PER_CELL = 16, 12
+#: What a window holds, and the most that it takes while it is built.
+FIELD_BYTES_PER_CELL, BUILDING_BYTES_PER_CELL = 16, 40
 
 _INNER = (slice(HALO, -HALO),) * 2
 
@@ -42,15 +53,18 @@ class FlowField:
 
     Attributes
     ----------
+    row_sides
+        ``(rows, 2)``: dx and dy of each row's cells, in the unit of all lengths.
     pixel_size
-        ``(dx, dy)`` in map units.
+        The largest dx and dy.
     has_heights
-        Whether it came from a DEM, so that lines can be rescued.
+        Whether it came from a DEM, so that every line on it ends.
     cells_raised, largest_rise
         What filling changed.
     """
 
     _whole: Window = field(repr=False)
+    row_sides: NDArray[np.float64] = field(repr=False)
     pixel_size: tuple[float, float]
     has_heights: bool
     cells_raised: int = 0
@@ -60,7 +74,7 @@ class FlowField:
     def from_dem(
         cls,
         dem: Any,
-        pixel_size: float | tuple[float, float] = (1.0, 1.0),
+        pixel_size: Any = (1.0, 1.0),
         fill: bool = True,
         *,
         nodata: float | None = None,
@@ -68,21 +82,26 @@ class FlowField:
     ) -> Self:
         """The direction of steepest descent, by central differences.
 
+        Level ground leads from the higher ground beside it to the lower.
+
         Parameters
         ----------
         dem
             ``(rows, cols)`` of any real dtype, taken as float32. NaN, infinite and masked cells
             are outside.
         pixel_size
-            ``(dx, dy)`` in map units. Their signs do not matter.
+            ``(dx, dy)`` in map units, or ``(rows, 2)`` where they change from row to row, as
+            in degrees. Their signs do not matter.
         fill
-            Apply `fill_depressions` first, so that every downslope line reaches the outside.
+            Apply `fill_depressions` first, so that every downslope line reaches the outside,
+            and let upslope lines pass over small summits.
         nodata
             A further value that is outside.
         mask
             ``(rows, cols)``, true inside the basin.
         """
-        shape, sides = raster_shape(np.shape(dem)), pixel_sides(pixel_size)
+        shape = raster_shape(np.shape(dem))
+        sides = sides_by_row(pixel_size, shape[0])
         changes: tuple[Any, ...] = ()
         if fill:
             heights, *report = fill_depressions(dem, nodata=nodata, mask=mask)
@@ -90,8 +109,15 @@ class FlowField:
         else:
             heights = as_heights(dem, nodata, mask)
         _require_inside(~np.isnan(heights))
-        lazy = LazyField(shape, sides, lambda rows, cols: heights[rows, cols])
-        return cls(lazy.window(*_all_of(shape)), lazy.pixel_size, True, *changes)
+        flats = level_distances(heights, fill)
+        lazy = LazyField(
+            shape,
+            sides,
+            lambda rows, cols: heights[rows, cols],
+            read_flats=lambda layer, rows, cols: flats[layer][rows, cols],
+            skip_specks=fill,
+        )
+        return cls(lazy.window(*_all_of(shape)), sides, lazy.pixel_size, True, *changes)
 
     @classmethod
     def from_vectors(
@@ -130,10 +156,12 @@ class FlowField:
         np.divide(moves, norm, out=vectors, where=np.abs(moves) > NEGLIGIBLE * norm)
         vectors = np.pad(vectors, ((HALO, HALO), (HALO, HALO), (0, 0)), mode="edge")
         cells = np.zeros(vectors.shape, np.int32)
-        cells[..., 1] = NO_NEIGHBOUR | NO_NEIGHBOUR << UP_SHIFT
-        kinds = np.pad(np.uint16(NO_DATA) * ~inside, HALO, constant_values=BEYOND_EDGE)
+        cells[..., 1] = NO_WAY << DOWN_SHIFT | NO_WAY << UP_SHIFT
+        kinds = np.pad(np.uint8(NO_DATA) * ~inside, HALO, constant_values=BEYOND_EDGE)
         _flag(cells, kinds)
-        return cls(Window(0, 0, vectors, cells), (abs(dx), abs(dy)), False)
+        sides = sides_by_row((dx, dy), shape[0])
+        window = Window(0, 0, vectors, cells, _scales(sides, slice(0, shape[0])))
+        return cls(window, sides, largest_sides(sides), False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -157,7 +185,7 @@ class FlowField:
     def with_stop_mask(self, stop_mask: Any) -> Self:
         """The same field, on which lines end as they enter a true cell of `stop_mask`."""
         cells = self._whole.cells.copy()
-        kinds = (cells[..., 1] & (BEYOND_EDGE | NO_DATA)).astype(np.uint16)
+        kinds = (cells[..., 1] & (BEYOND_EDGE | NO_DATA)).astype(np.uint8)
         kinds[_INNER][as_mask("stop_mask", stop_mask, self.shape) & self.inside] = STOP
         _flag(cells, kinds)
         return replace(self, _whole=self._whole._replace(cells=cells))
@@ -165,8 +193,9 @@ class FlowField:
     def window(self, rows: slice, cols: slice) -> Window:
         """The part that the kernels need to trace within these rows and columns."""
         around = slice(rows.start, rows.stop + 2 * HALO), slice(cols.start, cols.stop + 2 * HALO)
-        vectors, cells = self._whole.vectors[around], self._whole.cells[around]
-        return Window(rows.start, cols.start, *map(np.ascontiguousarray, (vectors, cells)))
+        vectors = np.ascontiguousarray(self._whole.vectors[around])
+        cells = np.ascontiguousarray(self._whole.cells[around])
+        return Window(rows.start, cols.start, vectors, cells, self._whole.scales[around[0]])
 
 
 class LazyField:
@@ -175,11 +204,16 @@ class LazyField:
     Parameters
     ----------
     shape, pixel_size
-        ``(rows, cols)`` and ``(dx, dy)``.
+        ``(rows, cols)`` and ``(dx, dy)``, or such a pair for each row.
     read_heights
         Given slices of rows and columns, returns their heights: filled already, NaN outside.
     read_stops
         Likewise for a stop mask.
+    read_flats
+        Likewise for one of the `level_distances`, given its number first. Without them, lines end
+        on level ground.
+    skip_specks
+        Let upslope lines pass over small summits.
     """
 
     has_heights = True
@@ -187,24 +221,28 @@ class LazyField:
     def __init__(
         self,
         shape: tuple[int, int],
-        pixel_size: float | tuple[float, float],
+        pixel_size: Any,
         read_heights: BlockReader,
         read_stops: BlockReader | None = None,
+        *,
+        read_flats: Callable[[int, slice, slice], HostArray] | None = None,
+        skip_specks: bool = False,
     ) -> None:
-        dx, dy = pixel_sides(pixel_size)
-        self.shape, self.pixel_size = raster_shape(shape), (abs(dx), abs(dy))
+        self.shape = raster_shape(shape)
+        self.row_sides = sides_by_row(pixel_size, self.shape[0])
+        self.pixel_size = largest_sides(self.row_sides)
         self._read_heights, self._read_stops = read_heights, read_stops
+        self._read_flats, self._skips_specks = read_flats, bool(skip_specks)
 
     def load(self) -> FlowField:
         """The whole field, in memory."""
-        return FlowField(self.window(*_all_of(self.shape)), self.pixel_size, True)
+        return FlowField(self.window(*_all_of(self.shape)), self.row_sides, self.pixel_size, True)
 
     def window(self, rows: slice, cols: slice) -> Window:
         """The part that the kernels need to trace within these rows and columns."""
-        from gpukernels.streamlines.numba_kernels.terrain import describe_terrain
+        from gpukernels.streamlines.numba_kernels.terrain import find_vectors, find_ways
 
-        # The halo's own vectors need one more cell of heights.
-        reach = HALO + 1
+        reach = HALO + REACH
         known, place = zip(
             *(_clip(cut, reach, n) for cut, n in zip((rows, cols), self.shape, strict=True)),
             strict=True,
@@ -213,21 +251,41 @@ class LazyField:
         heights = np.full(size, np.nan, np.float32)
         heights[place] = self._read_heights(*known)
         heights[np.isinf(heights)] = np.nan
-        kinds = np.full(size, BEYOND_EDGE, np.uint16)
+        kinds = np.full(size, BEYOND_EDGE, np.uint8)
         kinds[place] = 0
         if self._read_stops is not None:
             kinds[place][as_mask("stop_mask", self._read_stops(*known), kinds[place].shape)] = STOP
         kinds[place][np.isnan(heights[place])] = NO_DATA
+        flats = np.zeros((N_DISTANCES, *size), np.int32)
+        if self._read_flats is not None:
+            for layer in range(N_DISTANCES):
+                flats[layer][place] = self._read_flats(layer, *known)
 
-        vectors = np.empty((size[0] - 2, size[1] - 2, 2), np.float32)
-        cells = np.empty(vectors.shape, np.int32)
-        describe_terrain(heights, *self.pixel_size, vectors, cells)
-        del heights
-        _flag(cells, kinds[1:-1, 1:-1])
+        sides = _around(self.row_sides, rows, reach)
+        vectors, cells = np.zeros((*size, 2), np.float32), np.zeros((*size, 2), np.int32)
+        find_vectors(heights, flats, sides, vectors, cells)
+        find_ways(heights, flats, sides, vectors, 1, False, cells)
+        find_ways(heights, flats, sides, vectors, -1, self._skips_specks, cells)
+        del heights, flats
+        _flag(cells, kinds)
         for lines, within in zip((vectors, vectors.swapaxes(0, 1)), place, strict=True):
-            first, stop = max(0, within.start - 1), min(len(lines), within.stop - 1)
-            lines[:first], lines[stop:] = lines[first], lines[stop - 1]
-        return Window(rows.start, cols.start, vectors, cells)
+            lines[: within.start], lines[within.stop :] = (
+                lines[within.start],
+                lines[within.stop - 1],
+            )
+        kept = (slice(REACH, -REACH),) * 2
+        vectors = vectors[kept].copy()
+        scales = _scales(self.row_sides, rows)
+        return Window(rows.start, cols.start, vectors, cells[kept].copy(), scales)
+
+
+def _around(row_sides: HostArray, rows: slice, reach: int) -> HostArray:
+    return row_sides.take(np.arange(rows.start - reach, rows.stop + reach), axis=0, mode="clip")
+
+
+def _scales(row_sides: HostArray, rows: slice) -> HostArray:
+    scales: HostArray = (_around(row_sides, rows, HALO) / row_sides.max()).astype(np.float32)
+    return scales
 
 
 def _all_of(shape: tuple[int, int]) -> tuple[slice, slice]:
@@ -241,7 +299,7 @@ def _clip(cut: slice, reach: int, length: int) -> tuple[slice, slice]:
     return slice(start, stop), slice(start - first, stop - first)
 
 
-def _flag(cells: HostArray, kinds: NDArray[np.uint16]) -> None:
+def _flag(cells: HostArray, kinds: NDArray[np.uint8]) -> None:
     """Set the bits that say what blocks each cell, and what blocks its neighbours."""
     across = kinds.copy()
     across[:, 1:] |= kinds[:, :-1]

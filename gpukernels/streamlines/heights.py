@@ -5,12 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels.drainage import fill
 from gpukernels.streamlines.checks import as_mask, maskable_array, raster_shape
-
-#: The flood numbers cells, its rim included, with 32 bits.
-MOST_CELLS_TO_FILL = 2**32 - 1
-# The heights, two masks, the queue and the heap. Little of the last two is usually touched.
-_FILL_BYTES_PER_CELL = 4 + 2 + 4 + 8
 
 
 class Filled(NamedTuple):
@@ -46,11 +42,10 @@ def as_heights(dem: Any, nodata: float | None = None, mask: Any = None) -> NDArr
 
 
 def fill_depressions(dem: Any, *, nodata: float | None = None, mask: Any = None) -> Filled:
-    """Raise pits and flats until every cell drains to the outside.
+    """Raise each depression to the height at which it spills, and say what that has changed.
 
-    A priority flood (Barnes, Lehman and Mulla, 2014) from all cells that border the outside.
-    A cell no higher than the one it is reached from becomes the next float32 above that one.
-    This runs on the host.
+    This is `gpukernels.drainage.fill` on the host. `FlowField.from_dem` leads lines across the
+    flats that it leaves.
 
     Parameters
     ----------
@@ -65,42 +60,11 @@ def fill_depressions(dem: Any, *, nodata: float | None = None, mask: Any = None)
     --------
     >>> filled = fill_depressions([[5, 5, 5], [5, 1, 3], [5, 5, 5]])
     >>> filled.heights[1], filled.cells_raised
-    (array([5.       , 3.0000002, 3.       ], dtype=float32), 1)
+    (array([5., 3., 3.], dtype=float32), 1)
     """
-    rimmed = rimmed_raster(raster_shape(np.shape(dem)))
-    rimmed[1:-1, 1:-1] = as_heights(dem, nodata, mask)
-    return fill_within_rim(rimmed)
-
-
-def can_be_filled(shape: tuple[int, int]) -> bool:
-    """Whether the flood can number the cells of a raster."""
-    return _cells_with_rim(shape) <= MOST_CELLS_TO_FILL
-
-
-def bytes_to_fill(shape: tuple[int, int]) -> int:
-    """What a `rimmed_raster` and `fill_within_rim` need together."""
-    return _cells_with_rim(shape) * _FILL_BYTES_PER_CELL
-
-
-def rimmed_raster(shape: tuple[int, int]) -> NDArray[np.float32]:
-    """NaN, with room for heights of `shape` inside a rim of one cell."""
-    rows, cols = shape
-    if not can_be_filled(shape):
-        raise ValueError(
-            f"A DEM of {rows:,} x {cols:,} cells is too large to fill; fill it with another "
-            "program, or trace one basin at a time."
-        )
-    return np.full((rows + 2, cols + 2), np.nan, np.float32)
-
-
-def fill_within_rim(rimmed: NDArray[np.float32]) -> Filled:
-    """Fill a `rimmed_raster` in place."""
-    from gpukernels.streamlines.numba_kernels.flood import flood  # Numba takes a while to import.
-
-    flat = rimmed.reshape(-1)
-    cells_raised, largest_rise = flood(flat, np.isnan(flat), rimmed.shape[1])
-    return Filled(rimmed[1:-1, 1:-1], cells_raised, largest_rise)
-
-
-def _cells_with_rim(shape: tuple[int, int]) -> int:
-    return (shape[0] + 2) * (shape[1] + 2)
+    raster_shape(np.shape(dem))
+    heights = as_heights(dem, nodata, mask)
+    filled = fill(heights, device="cpu")
+    is_raised = filled > heights
+    rises = filled[is_raised].astype(np.float64) - heights[is_raised]
+    return Filled(filled, len(rises), float(rises.max(initial=0)))

@@ -84,25 +84,30 @@ def finish_lines(lines: HostArray, seeds: HostArray, measure: Measure, out: Line
 
 
 def rasters_from_sums(
-    sums: HostArray, inside: HostArray, pixel_size: tuple[float, float], area_per_seed: float
+    sums: HostArray, inside: HostArray, sca_scales: HostArray, mean_scale: float
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Specific catchment area and mean length, in map units, from `Tracer.sums`.
+    """Specific catchment area and mean length, from rows of `Tracer.sums` and of `raster_scales`.
 
     Both are NaN where `inside` is false, and mean length also where no line passed.
     """
-    sca_scale, mean_scale = raster_scales(pixel_size, area_per_seed)
     weights = sums[..., 0].astype(np.float64)
-    sca = (weights * sca_scale).astype(np.float32)
+    sca = (weights * sca_scales[:, None]).astype(np.float32)
     weights[weights == 0] = np.nan
     mean_length = (sums[..., 1] / weights * mean_scale).astype(np.float32)
     sca[~inside] = mean_length[~inside] = np.nan
     return sca, mean_length
 
 
-def raster_scales(pixel_size: tuple[float, float], area_per_seed: float) -> tuple[float, float]:
-    """What turns a cell's sum of lengths into sca, and its ratio of sums into mean length."""
-    unit = length_unit(pixel_size)
-    return unit * area_per_seed / (pixel_size[0] * pixel_size[1]), unit * 2**layout.MOMENT_SHIFT
+def raster_scales(row_sides: HostArray, area_per_seed: float) -> tuple[HostArray, float]:
+    """What turns each row's sums of lengths into sca, and a ratio of sums into mean length."""
+    unit = length_unit(largest_sides(row_sides))
+    return unit * area_per_seed / row_sides.prod(axis=1), unit * 2**layout.MOMENT_SHIFT
+
+
+def largest_sides(row_sides: HostArray) -> tuple[float, float]:
+    """The pixel that lengths and the seeds' weights are measured against."""
+    dx, dy = row_sides.max(axis=0).tolist()
+    return dx, dy
 
 
 def length_unit(pixel_size: tuple[float, float]) -> float:

@@ -3,6 +3,7 @@
 //   lines    (n_lines, LINE_WORDS)  all that is needed to resume a line
 //   vectors  (rows, cols, 2)        unit vectors; rows and cols count the halo
 //   cells    (rows, cols, 2)        height as an ordered integer, and flags
+//   scales   (rows, 2)              the sides of each row's pixels, over the longest
 //   sums     (rows, cols, 2)        line length in each cell, and its moment about the seed
 //
 // Near a divide one bit picks the valley, so the arithmetic is that of the Numba kernels,
@@ -14,12 +15,15 @@ constexpr i32 HALO = 2, PATH_SHIFT = FRACTION_BITS - 7, MOMENT_SHIFT = 20;
 
 enum LineStatus { RUNNING = -1, EDGE, NODATA, PIT, PEAK, STOP_MASK, MAX_LENGTH, BAD_SEED };
 enum Word { X, Y, LENGTH, STEPS, STATUS, INDEX, MARK, COUNTDOWN, AIM_X, AIM_Y, PATH, PATH_END,
-            LINE_WORDS };
+            WEIGHT, DOUBLINGS, LINE_WORDS };
+constexpr i32 MOST_DOUBLINGS = 24, STEP_COST = 1024;
 
-constexpr i32 NO_NEIGHBOUR = 0b0101, UP_SHIFT = 4;
-constexpr i32 BEYOND_EDGE = 1 << 8, NO_DATA = 1 << 9, STOP = 1 << 10;
-constexpr i32 BLOCKED = BEYOND_EDGE | NO_DATA | STOP;
-constexpr i32 BESIDE_SHIFT = 3, BESIDE_BLOCKED = BLOCKED << BESIDE_SHIFT;
+constexpr i32 BEYOND_EDGE = 1, NO_DATA = 2, STOP = 4, BLOCKED = BEYOND_EDGE | NO_DATA | STOP;
+constexpr i32 BESIDE_SHIFT = 3, BESIDE_BLOCKED = BLOCKED << BESIDE_SHIFT, LEVEL = 1 << 6;
+constexpr i32 BESIDE_OUTSIDE = (BEYOND_EDGE | NO_DATA) << BESIDE_SHIFT;
+constexpr i32 DOWN_SHIFT = 8, UP_SHIFT = 19, WAY_BITS = 5;
+constexpr i32 WAY_ZERO = 1 << (WAY_BITS - 1), WAY_MASK = (1 << WAY_BITS) - 1;
+constexpr i32 NO_WAY = WAY_ZERO << WAY_BITS | WAY_ZERO, GUIDED = 1 << 2 * WAY_BITS;
 
 // A sample whose squared length is below this has no direction.
 constexpr float VANISHING = 0x1p-80f;
@@ -28,16 +32,20 @@ constexpr i32 NO_LINE = -1;
 struct Rules {
     float step;
     i32 sign, check_interval;
-    float x_scale, y_scale;
+    float least_sum, weight_scale;
     i64 max_length;
+    bool thins;
     float jitter;
     u64 random_key;
+
+    __device__ i32 way(i32 flags) const { return flags >> (sign > 0 ? DOWN_SHIFT : UP_SHIFT); }
 };
 
 // Loads go through the read-only cache. Texture filtering would round the weights to 8 bits.
 struct Window {
     const float2* vectors;
     const int2* cells;
+    const float2* scales;
     i32 rows, cols;
     i64 origin_x, origin_y;
 
@@ -45,6 +53,7 @@ struct Window {
         return (y >> FRACTION_BITS) * cols + (x >> FRACTION_BITS);
     }
     __device__ int2 cell(i32 x, i32 y) const { return __ldg(cells + index(x, y)); }
+    __device__ float2 scale(i32 y) const { return __ldg(scales + (y >> FRACTION_BITS)); }
     __device__ bool holds(i32 x, i32 y) const {
         return u32(x - HALO * ONE) < u32(cols - 2 * HALO) * ONE
             && u32(y - HALO * ONE) < u32(rows - 2 * HALO) * ONE;
@@ -53,7 +62,7 @@ struct Window {
 
 struct Line {
     i32 x, y, aim_x, aim_y, countdown, mark, flags, status;
-    u32 steps;
+    u32 steps, weight, doublings;
     i64 length;
     u64 key;
 };
@@ -71,11 +80,12 @@ struct Deposit {
         atomicAdd(sums + 2 * u64(cell) + 1, moment);
         length = moment = 0;
     }
-    __device__ void add(u64* sums, u32 middle_cell, u32 piece, u64 length_before) {
+    __device__ void add(u64* sums, u32 middle_cell, u32 piece, const Line& line) {
         if (middle_cell != cell) flush(sums);
         cell = middle_cell;
-        length += piece;
-        moment += (piece * (2 * length_before + piece) + (1 << MOMENT_SHIFT)) >> (MOMENT_SHIFT + 1);
+        const u64 share = (u64(piece) * line.weight + HALF) >> FRACTION_BITS << line.doublings;
+        length += share;
+        moment += (share * (2 * line.length + piece) + (1 << MOMENT_SHIFT)) >> (MOMENT_SHIFT + 1);
     }
 };
 
@@ -122,23 +132,28 @@ __device__ int2 rounded(float x, float y) {
     return make_int2(__float2int_rn(x), __float2int_rn(y));
 }
 
-// Heun's step or a piece of a rescue. A rescue with nowhere to go gives no move.
+__device__ i32 to_centre(i32 way, i32 position) {
+    return ((way & WAY_MASK) - WAY_ZERO) * ONE + HALF - (position & (ONE - 1));
+}
+
+// Heun's step or a piece of a way. A line that needs a way and has none gives no move.
 __device__ __forceinline__ int2 choose_move(const Window& window, const Rules& rules, Line& line) {
-    if (line.countdown) {
+    const i32 way = rules.way(line.flags);
+    if (line.countdown && !(way & GUIDED)) {
         const float2 first = sample(window, rules, line, line.x, line.y, 0);
         const int2 probe = rounded(first.x * rules.step, first.y * rules.step);
         const float2 second = sample(window, rules, line, line.x + probe.x, line.y + probe.y, 1);
         const float u = first.x + second.x, v = first.y + second.y;
-        if (u * u + v * v >= 1) {
-            line.countdown -= line.countdown > 0;
+        if (u * u + v * v >= rules.least_sum) {
+            const i32 cost = line.flags & LEVEL ? 1 : STEP_COST;
+            if (line.countdown > 0) line.countdown = max(line.countdown - cost, 0);
             return rounded(u * (rules.step * 0.5f), v * (rules.step * 0.5f));
         }
-        line.countdown = 0;
     }
-    const i32 neighbour = line.flags >> (rules.sign > 0 ? 0 : UP_SHIFT) & 15;
-    if (!(line.aim_x | line.aim_y) && neighbour != NO_NEIGHBOUR) {
-        line.aim_x = (neighbour & 3) * ONE - HALF - (line.x & (ONE - 1));
-        line.aim_y = (neighbour >> 2) * ONE - HALF - (line.y & (ONE - 1));
+    line.countdown = 0;
+    if (!(line.aim_x | line.aim_y) && (way & (2 * GUIDED - 1)) != NO_WAY) {
+        line.aim_x = to_centre(way, line.x);
+        line.aim_y = to_centre(way >> WAY_BITS, line.y);
     }
     const float to_x = float(line.aim_x), to_y = float(line.aim_y);
     const float distance = sqrtf(to_x * to_x + to_y * to_y);
@@ -190,9 +205,14 @@ __device__ __forceinline__ u32 settle(
     if (next_flags & BESIDE_BLOCKED)
         if (const i32 obstacle = cut_at_obstacle(window, line.x, line.y, move))
             line.status = status_at(obstacle);
-    const float across = float(move.x) * rules.x_scale, along = float(move.y) * rules.y_scale;
+    const float2 scale = window.scale(line.y);
+    const float across = float(move.x) * scale.x, along = float(move.y) * scale.y;
     const i32 piece = __float2int_rn(sqrtf(across * across + along * along));
-    const i64 left = rules.max_length - line.length;
+    i64 left = (rules.max_length << line.doublings) - line.length;
+    // Each thinning takes the next bit of the line's key.
+    while (rules.thins && piece >= left && line.doublings < MOST_DOUBLINGS
+           && line.key >> (32 + line.doublings) & 1)
+        left = (rules.max_length << ++line.doublings) - line.length;
     if (piece < left || (piece == left && line.status != RUNNING)) return piece;
     line.status = MAX_LENGTH;
     move = part_of(move, i32(left), piece);
@@ -211,6 +231,12 @@ __device__ __forceinline__ bool enter(
         words[STATUS] = cell.y & NO_DATA ? BAD_SEED : STOP_MASK;
         return false;
     }
+    if (!line.steps) {
+        const float2 scale = window.scale(line.y);
+        words[WEIGHT] = __float2int_rn(scale.x * scale.y * rules.weight_scale);
+    }
+    line.weight = u32(words[WEIGHT]);
+    line.doublings = u32(words[DOUBLINGS]);
     line.mark = line.steps ? i32(words[MARK]) : cell.x * rules.sign;
     line.countdown = line.steps ? i32(words[COUNTDOWN]) : rules.check_interval;
     line.aim_x = i32(words[AIM_X]);
@@ -232,6 +258,7 @@ __device__ __forceinline__ void leave(const Window& window, const Line& line, i6
     words[COUNTDOWN] = line.countdown;
     words[AIM_X] = line.aim_x;
     words[AIM_Y] = line.aim_y;
+    words[DOUBLINGS] = line.doublings;
 }
 
 // Differences of rounded positions, so that decoding never drifts.
@@ -249,12 +276,15 @@ __device__ void record(const Line& line, int2 move, const i64* words, char2* del
 __global__ void __launch_bounds__(256, 4) advance_lines(
     i64* __restrict__ lines, u32 n_lines, i32* __restrict__ held, u64* __restrict__ counters,
     bool resumes, u32 turns, const float* __restrict__ vectors, const i32* __restrict__ cells,
-    i32 rows, i32 cols, i64 origin_x, i64 origin_y, float step, i32 sign, i32 check_interval,
-    float x_scale, float y_scale, i64 max_length, float jitter, u64 random_key,
-    u64* __restrict__ sums, bool deposits, i8* __restrict__ deltas, bool records) {
+    const float* __restrict__ scales, i32 rows, i32 cols, i64 origin_x, i64 origin_y, float step,
+    i32 sign, i32 check_interval, float least_sum, float weight_scale, i64 max_length, bool thins,
+    float jitter, u64 random_key, u64* __restrict__ sums, bool deposits, i8* __restrict__ deltas,
+    bool records) {
     const Window window{reinterpret_cast<const float2*>(vectors),
-                        reinterpret_cast<const int2*>(cells), rows, cols, origin_x, origin_y};
-    const Rules rules{step, sign, check_interval, x_scale, y_scale, max_length, jitter, random_key};
+                        reinterpret_cast<const int2*>(cells),
+                        reinterpret_cast<const float2*>(scales), rows, cols, origin_x, origin_y};
+    const Rules rules{step,       sign,  check_interval, least_sum, weight_scale,
+                      max_length, thins, jitter,         random_key};
     const auto words = [&](i32 row) { return lines + i64(row) * LINE_WORDS; };
 
     Line line{};
@@ -280,7 +310,7 @@ __global__ void __launch_bounds__(256, 4) advance_lines(
         const u32 piece = settle(window, rules, line, next_cell.y, move);
         if (deposits) {
             const u32 middle = window.index(line.x + (move.x >> 1), line.y + (move.y >> 1));
-            deposit.add(sums, middle, piece, line.length);
+            deposit.add(sums, middle, piece, line);
         }
         if (records) record(line, move, words(row), reinterpret_cast<char2*>(deltas));
 
@@ -289,10 +319,14 @@ __global__ void __launch_bounds__(256, 4) advance_lines(
         line.length += piece;
         line.steps += (move.x | move.y) != 0;
         line.flags = next_cell.y;
-        const bool check_is_due = !(line.countdown | line.aim_x | line.aim_y);
+        // A line on its way aims anew from each lower cell of a valley, which rounds its corners.
+        const bool check_is_due = !(line.aim_x | line.aim_y) || rules.way(line.flags) & GUIDED;
         if (check_is_due && next_cell.x * sign < line.mark) {
+            line.aim_x = line.aim_y = 0;
             line.mark = next_cell.x * sign;
-            line.countdown = check_interval;
+            // It also stays on the ways to leave the DEM, or it might turn within its last cell.
+            if (line.countdown > 0 || !(line.flags & BESIDE_OUTSIDE))
+                line.countdown = check_interval;
         }
         if (line.status != RUNNING || !window.holds(line.x, line.y)) {
             leave(window, line, words(row));
@@ -342,13 +376,14 @@ __global__ void finish_lines(
 // One thread per cell of the raster. Here rows and cols leave out the halo.
 __global__ void make_rasters(
     const u64* __restrict__ sums, const i32* __restrict__ cells, u32 rows, u32 cols,
-    double sca_scale, double mean_scale, float* __restrict__ sca, float* __restrict__ mean_length) {
+    const double* __restrict__ sca_scales, double mean_scale, float* __restrict__ sca,
+    float* __restrict__ mean_length) {
     const u64 cell = global_thread_index();
     if (cell >= u64(rows) * cols) return;
     const u64 at = 2 * ((cell / cols + HALO) * (cols + 2 * HALO) + cell % cols + HALO);
     const bool inside = !(cells[at + 1] & NO_DATA);
     const double weight = double(sums[at]);
-    sca[cell] = inside ? float(weight * sca_scale) : not_a_number();
+    sca[cell] = inside ? float(weight * sca_scales[cell / cols]) : not_a_number();
     mean_length[cell] =
         inside && weight ? float(double(sums[at + 1]) / weight * mean_scale) : not_a_number();
 }

@@ -61,8 +61,9 @@ def trace(
 ) -> Streamlines:
     """Trace a line from each seed, by Heun's method with a fixed step.
 
-    A line that stalls, or is no lower after four pixels, is *rescued*: it goes from cell to
-    steepest neighbour until it is. So every line on a DEM ends. A last step is cut where it
+    On a valley's floor, where it turns sharply, or if it is no lower after three pixels, a line
+    takes shortcuts along the path of steepest neighbours. So none zigzags, and every line on a DEM
+    ends. A last step is cut where it
     would leave the data, enter `stop_mask` or pass `max_length`. Both back ends give the same bits.
 
     Parameters
@@ -89,7 +90,8 @@ def trace(
     sums
         False leaves out `sca` and `mean_length`.
     area_per_seed
-        The area that each seed drains. By default the seeds share the valid area equally.
+        The area that a seed drains, in a cell of the field's `pixel_size`; in smaller cells it
+        drains as much less. By default the seeds share the valid cells equally.
     progress
         Called every so often with the number of lines that have ended since. It may raise.
     tile_size, device, threads, gpu_memory_share

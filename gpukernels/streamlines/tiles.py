@@ -25,13 +25,13 @@ _SIDE_PER_MARGIN = 8
 
 
 def visits(
-    lines: HostArray, shape: tuple[int, int], tile_size: int, rules: Rules
+    lines: HostArray, shape: tuple[int, int], tile_size: int, rules: Rules, least_scales: HostArray
 ) -> Iterator[tuple[slice, slice, NDArray[np.intp]]]:
     """Yield a tile's rows and columns and the lines waiting there, until no line is running.
 
     The caller advances those lines, in place, before it asks for the next tile. Upstream tiles
     come first, so that the lines bound for a tile have gathered by the time it is loaded. A tile
-    is cut down to what its lines can reach within their `max_length`.
+    is cut down to what its lines can reach within their `max_length`, where pixels are smallest.
     """
     margins = [0 if n <= tile_size else tile_size // _SIDE_PER_MARGIN for n in shape]
     sides = [tile_size - 2 * margin for margin in margins]
@@ -58,10 +58,13 @@ def visits(
             slice(max(0, at * side - margin), min(n, (at + 1) * side + margin))
             for at, side, margin, n in zip(divmod(tile, across), sides, margins, shape, strict=True)
         )
+        if rules.thins:
+            yield row_span, col_span, moved
+            continue
         left = int(rules.max_length - lines[moved, LENGTH].min())
         yield (
-            _within_reach(row_span, lines[moved, Y], left / float(rules.y_scale)),
-            _within_reach(col_span, lines[moved, X], left / float(rules.x_scale)),
+            _within_reach(row_span, lines[moved, Y], left / float(least_scales[1])),
+            _within_reach(col_span, lines[moved, X], left / float(least_scales[0])),
             moved,
         )
 

@@ -22,7 +22,7 @@ from gpukernels.streamlines.field import (
     FlowField,
     LazyField,
 )
-from gpukernels.streamlines.layout import HALO, LARGEST_WINDOW, LineStatus
+from gpukernels.streamlines.layout import HALO, LARGEST_WINDOW, REACH, LineStatus
 from gpukernels.streamlines.lines import (
     BYTES_PER_SEED,
     RESULT_LAYOUT,
@@ -31,6 +31,7 @@ from gpukernels.streamlines.lines import (
     Measure,
     finish_lines,
     length_unit,
+    raster_scales,
     rasters_from_sums,
     start_lines,
 )
@@ -66,7 +67,9 @@ def memory_needed(
     field = "a tile of the field" if tile_size else "the field"
     one_sums = sums_bytes(shape, tile_size) if sums else 0
     lines = n_seeds * BYTES_PER_SEED
-    host = {field: cells * (FIELD_BYTES_PER_CELL + BUILDING_BYTES_PER_CELL)}
+    building = _window_cells(shape, tile_size, HALO + REACH) * BUILDING_BYTES_PER_CELL
+    # The sums come only once the field is built, and take the room that building it did.
+    host = {field: max(cells * FIELD_BYTES_PER_CELL, building - one_sums)}
     if sums:
         host["sums"] = one_sums * threads if backend == "cpu" else one_sums
     host["lines"] = 2 * lines if tile_size else lines  # A tile works on a copy of its lines.
@@ -79,9 +82,8 @@ def sums_bytes(shape: tuple[int, int], tile_size: int | None = None) -> int:
     return _window_cells(shape, tile_size) * SUMS_BYTES_PER_CELL
 
 
-def _window_cells(shape: tuple[int, int], tile_size: int | None) -> int:
-    """With the halo, and the cells beyond it whose heights are read."""
-    return prod(min(n, tile_size or n) + 2 * (HALO + 1) for n in shape)
+def _window_cells(shape: tuple[int, int], tile_size: int | None, halo: int = HALO) -> int:
+    return prod(min(n, tile_size or n) + 2 * halo for n in shape)
 
 
 def _ignore(count: int) -> None:
@@ -127,7 +129,7 @@ class Tracer(Closing):
             raise TypeError(
                 f"field must be a FlowField, not {type(field).__name__}; see FlowField.from_dem."
             )
-        self._rules = rules = settings.rules(field.pixel_size, field.has_heights)
+        self._rules = rules = settings.rules(field.row_sides, field.has_heights)
         threads = thread_count(threads)
         if positive_number("gpu_memory_share", gpu_memory_share) > 1:
             raise ValueError(f"gpu_memory_share must be at most 1, not {gpu_memory_share}.")
@@ -219,12 +221,12 @@ class Tracer(Closing):
     def rasters(self, area_per_seed: float) -> tuple[Array, Array]:
         """Specific catchment area and mean length so far: CuPy arrays if the latest seeds were."""
         field, engine = self._field, self._engine
-        area_per_seed = positive_number("area_per_seed", area_per_seed)
+        scales = raster_scales(field.row_sides, positive_number("area_per_seed", area_per_seed))
         stays = self._results_on_device and self._deposits and not self._is_tiled
         if stays and isinstance(engine, CudaEngine):
-            return engine.rasters(field.pixel_size, area_per_seed)
+            return engine.rasters(*scales)
         inside = (field if isinstance(field, FlowField) else field.load()).inside
-        sca, mean_length = rasters_from_sums(self.sums(), inside, field.pixel_size, area_per_seed)
+        sca, mean_length = rasters_from_sums(self.sums(), inside, *scales)
         return self._as_result(sca), self._as_result(mean_length)
 
     def close(self) -> None:
@@ -253,7 +255,9 @@ class Tracer(Closing):
             return
         ended = np.count_nonzero(lines[:, layout.STATUS] != layout.RUNNING)
         progress(int(ended))
-        for rows, cols, waiting in visits(lines, self._field.shape, self._tile_size, self._rules):
+        shape, sides = self._field.shape, self._field.row_sides
+        least = sides.min(axis=0) / sides.max()
+        for rows, cols, waiting in visits(lines, shape, self._tile_size, self._rules, least):
             engine.load(self._field.window(rows, cols))
             some = lines[waiting]
             engine.advance(some, deposit, deltas, lambda left_tile: progress(0))

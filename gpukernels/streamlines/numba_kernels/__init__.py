@@ -1,1 +1,1 @@
-"""Numba kernels: filling (`flood`), building the field (`terrain`) and tracing (`advance`)."""
+"""Numba kernels: building the field (`flats`, `terrain`) and tracing (`advance`)."""

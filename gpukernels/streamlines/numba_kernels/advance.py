@@ -2,7 +2,7 @@
 
 A line is one long chain of dependent operations, so `N_LANES` of them advance together, a *turn*
 at a time. A turn is a few short passes over the lanes, which the processor can overlap. No pass
-branches on what a line is doing: every lane works out both a Heun step and a piece of a rescue,
+branches on what a line is doing: every lane works out both a Heun step and a piece of a way,
 and keeps one. Lanes from `live` up are idle, and stay where they are.
 """
 
@@ -17,6 +17,7 @@ from gpukernels._simd import (
     gather,
     load,
     lowest_bit,
+    maximum,
     round_to_even,
     select,
     sqrt,
@@ -25,17 +26,25 @@ from gpukernels._simd import (
 from gpukernels.device.arrays import HostArray
 from gpukernels.streamlines.layout import (
     BESIDE_BLOCKED,
+    BESIDE_OUTSIDE,
     BLOCKED,
+    DOWN_SHIFT,
     FRACTION_BITS,
+    GUIDED,
     HALF,
     HALO,
+    LEVEL,
     MOMENT_SHIFT,
-    NO_NEIGHBOUR,
+    NO_WAY,
     ONE,
     PATH_SHIFT,
     RUNNING,
     STATUS,
+    STEP_COST,
     UP_SHIFT,
+    WAY_BITS,
+    WAY_MASK,
+    WAY_ZERO,
     Rules,
 )
 from gpukernels.streamlines.numba_kernels.flight import N_LANES, Flight, enter, leave, settle
@@ -50,6 +59,7 @@ def advance(
     origin: tuple[int, int],
     vectors: HostArray,
     cells: HostArray,
+    scales: HostArray,
     rules: Rules,
     sums: HostArray,
     deltas: HostArray,
@@ -67,7 +77,7 @@ def advance(
     while True:
         while live < N_LANES and waiting < len(lines):
             line = lines[waiting]
-            if line[STATUS] == RUNNING and enter(lanes, live, line, origin, cells, rules):
+            if line[STATUS] == RUNNING and enter(lanes, live, line, origin, cells, scales, rules):
                 lanes.line[live] = waiting
                 live += 1
             waiting += 1
@@ -79,9 +89,9 @@ def advance(
             if stage == 0:
                 _probe(lanes, live, vectors, rules)
         _choose_moves(lanes, live, vectors, rules)
-        doubtful = _look_ahead(lanes, live, cells, rules)
+        doubtful = _look_ahead(lanes, live, cells, scales, rules)
         while doubtful:
-            settle(lanes, int(int64(lowest_bit(doubtful))), cells, rules)
+            settle(lanes, int(int64(lowest_bit(doubtful))), cells, scales, rules)
             doubtful &= doubtful - uint64(1)
         if len(deltas):
             _record(lanes, live, deltas)
@@ -99,7 +109,7 @@ def advance(
                 if lane < live:
                     last = lines[lanes.line[live]]
                     leave(lanes, live, last, origin)
-                    enter(lanes, lane, last, origin, cells, rules)
+                    enter(lanes, lane, last, origin, cells, scales, rules)
                     lanes.line[lane] = lanes.line[live]
                 lanes.status[live] = 0
 
@@ -120,45 +130,49 @@ def _probe(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
 
 @lean_inline
 def _choose_moves(lanes: Flight, live: int, vectors: HostArray, rules: Rules) -> None:
-    """Heun's step or a piece of a rescue. A rescue with nowhere to go gives no move."""
-    neighbour_shift = 0 if rules.sign > 0 else UP_SHIFT
+    """Heun's step or a piece of a way. A line that needs a way and has none gives no move."""
+    way_shift = DOWN_SHIFT if rules.sign > 0 else UP_SHIFT
     for at in range(0, live, WIDTH):
         x, y, countdown = load(lanes.x, at), load(lanes.y, at), load(lanes.countdown, at)
         u = load(lanes.first_u, at) + load(lanes.u, at)
         v = load(lanes.first_v, at) + load(lanes.v, at)
-        rescuing = (countdown == 0) | (u * u + v * v < 1)
+        flags = load(lanes.flags, at)
+        way = flags >> way_shift
+        on_way = (countdown == 0) | (way & GUIDED > 0) | (u * u + v * v < rules.least_sum)
 
         aim_x, aim_y = load(lanes.aim_x, at), load(lanes.aim_y, at)
-        neighbour = load(lanes.flags, at) >> neighbour_shift & 15
-        has_neighbour = (neighbour < NO_NEIGHBOUR) | (neighbour > NO_NEIGHBOUR)
-        takes_aim = rescuing & ((aim_x | aim_y) == 0) & has_neighbour
-        aim_x = select(takes_aim, ((neighbour & 3) << FRACTION_BITS) - HALF - (x & ONE - 1), aim_x)
-        aim_y = select(takes_aim, (neighbour >> 2 << FRACTION_BITS) - HALF - (y & ONE - 1), aim_y)
+        takes_aim = ((aim_x | aim_y) == 0) & ((way ^ NO_WAY) & 2 * GUIDED - 1 > 0)
+        aim_x = select(takes_aim, _to_centre(way, x), aim_x)
+        aim_y = select(takes_aim, _to_centre(way >> WAY_BITS, y), aim_y)
         to_x, to_y = _real(aim_x), _real(aim_y)
         distance = sqrt(to_x * to_x + to_y * to_y)
         share = select(distance > rules.step, rules.step / distance, 1)
 
         half_step = rules.step * float32(0.5)
         running = load(lanes.status, at) == RUNNING
-        move_x = select(running, _nearest(select(rescuing, to_x * share, u * half_step)), 0)
-        move_y = select(running, _nearest(select(rescuing, to_y * share, v * half_step)), 0)
+        move_x = select(running, _nearest(select(on_way, to_x * share, u * half_step)), 0)
+        move_y = select(running, _nearest(select(on_way, to_y * share, v * half_step)), 0)
         store(lanes.move_x, at, move_x)
         store(lanes.move_y, at, move_y)
-        store(lanes.aim_x, at, select(rescuing, aim_x - move_x, 0))
-        store(lanes.aim_y, at, select(rescuing, aim_y - move_y, 0))
+        store(lanes.aim_x, at, select(on_way, aim_x - move_x, 0))
+        store(lanes.aim_y, at, select(on_way, aim_y - move_y, 0))
         # A negative countdown, as on a field without heights, never reaches a check.
-        store(lanes.countdown, at, select(rescuing, 0, select(countdown > 0, countdown - 1, -1)))
+        left = maximum(select(flags & LEVEL > 0, countdown - 1, countdown - STEP_COST), 0)
+        store(lanes.countdown, at, select(on_way, 0, select(countdown > 0, left, -1)))
         store(lanes.next_pair, at, _pair(x + move_x, y + move_y, vectors))
 
 
 @lean_inline
-def _look_ahead(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
+def _look_ahead(
+    lanes: Flight, live: int, cells: HostArray, scales: HostArray, rules: Rules
+) -> uint64:
     """Measure each move and read the cell it ends in. Returns the lanes to `settle`, as bits."""
     doubtful = uint64(0)
     for at in range(0, live, WIDTH):
         x, y = load(lanes.x, at), load(lanes.y, at)
         move_x, move_y = load(lanes.move_x, at), load(lanes.move_y, at)
-        across, along = _real(move_x) * rules.x_scale, _real(move_y) * rules.y_scale
+        x_scale, y_scale = gather(scales, y >> FRACTION_BITS << 1, 0, 2)
+        across, along = _real(move_x) * x_scale, _real(move_y) * y_scale
         piece = _nearest(sqrt(across * across + along * along))
         height, flags = gather(cells, load(lanes.next_pair, at), 0, 2)
         store(lanes.piece, at, piece)
@@ -174,7 +188,8 @@ def _look_ahead(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uin
 
 @lean_inline
 def _move(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
-    """Move, and check the height where that is due. Returns the lanes that are done, as bits."""
+    """Move, and see who has got lower. Returns the lanes that are done, as bits."""
+    guided = GUIDED << (DOWN_SHIFT if rules.sign > 0 else UP_SHIFT)
     done = uint64(0)
     right, bottom = (cells.shape[1] - HALO) * ONE, (cells.shape[0] - HALO) * ONE
     for at in range(0, live, WIDTH):
@@ -193,10 +208,16 @@ def _move(lanes: Flight, live: int, cells: HostArray, rules: Rules) -> uint64:
 
         countdown, mark = load(lanes.countdown, at), load(lanes.mark, at)
         height = load(lanes.next_height, at)
-        due = (countdown | load(lanes.aim_x, at) | load(lanes.aim_y, at)) == 0
+        aim_x, aim_y = load(lanes.aim_x, at), load(lanes.aim_y, at)
+        # A line on its way aims anew from each lower cell of a valley, which rounds its corners.
+        due = ((aim_x | aim_y) == 0) | (load(lanes.next_flags, at) & guided > 0)
         lower = due & (height < mark)
+        store(lanes.aim_x, at, select(lower, 0, aim_x))
+        store(lanes.aim_y, at, select(lower, 0, aim_y))
         store(lanes.mark, at, select(lower, height, mark))
-        store(lanes.countdown, at, select(lower, rules.check_interval, countdown))
+        # It also stays on the ways to leave the DEM, or it might turn within its last cell.
+        is_free = lower & ((countdown > 0) | (load(lanes.next_flags, at) & BESIDE_OUTSIDE == 0))
+        store(lanes.countdown, at, select(is_free, rules.check_interval, countdown))
 
         away = (x < HALO * ONE) | (y < HALO * ONE) | (x >= right) | (y >= bottom)
         done |= uint64(bits(away | (load(lanes.status, at) > RUNNING))) << uint64(at)
@@ -209,8 +230,10 @@ def _deposit(lanes: Flight, live: int, sums: HostArray) -> None:
     if len(sums):
         for lane in range(uint64(live)):
             piece, cell = uint64(lanes.piece[lane]), uint64(lanes.middle_cell[lane])
-            moment = piece * (uint64(2 * lanes.length[lane]) + piece)
-            sums[cell, 0] += piece
+            share = piece * uint64(lanes.weight[lane]) + uint64(HALF) >> uint64(FRACTION_BITS)
+            share <<= uint64(lanes.doublings[lane])
+            moment = share * (uint64(2 * lanes.length[lane]) + piece)
+            sums[cell, 0] += share
             sums[cell, 1] += moment + uint64(1 << MOMENT_SHIFT) >> uint64(MOMENT_SHIFT + 1)
     for lane in range(uint64(live)):
         lanes.length[lane] += lanes.piece[lane]
@@ -269,6 +292,11 @@ def _scramble(word: Lanes) -> Lanes:
     word = (word ^ word >> 16 & 0xFFFF) * 0x85EBCA6B
     word = (word ^ word >> 13 & 0x7FFFF) * 0xC2B2AE35
     return word ^ word >> 16 & 0xFFFF
+
+
+@lean_inline
+def _to_centre(way: Lanes, position: Lanes) -> Lanes:
+    return ((way & WAY_MASK) - WAY_ZERO << FRACTION_BITS) + HALF - (position & ONE - 1)
 
 
 @lean_inline

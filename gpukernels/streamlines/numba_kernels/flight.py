@@ -18,11 +18,13 @@ from gpukernels.streamlines.layout import (
     BEYOND_EDGE,
     BLOCKED,
     COUNTDOWN,
+    DOUBLINGS,
     FRACTION_BITS,
     HALF,
     INDEX,
     LENGTH,
     MARK,
+    MOST_DOUBLINGS,
     NO_DATA,
     PATH,
     PATH_END,
@@ -30,6 +32,7 @@ from gpukernels.streamlines.layout import (
     STATUS,
     STEPS,
     STOP,
+    WEIGHT,
     LineStatus,
     Rules,
     X,
@@ -43,7 +46,7 @@ _COLUMNS = {
     "int64": "line length path path_end",
     "int32": "x y aim_x aim_y countdown mark flags room status probe_x probe_y "
     "move_x move_y piece next_height next_flags corner next_pair middle_cell",
-    "uint32": "steps key_low key_high",
+    "uint32": "steps key_low key_high weight doublings",
     "float32": "u v first_u first_v",
 }
 #: One record holds all lanes, so that every column lies at a fixed offset from one pointer.
@@ -64,6 +67,7 @@ def enter(
     line: HostArray,
     origin: tuple[int, int],
     cells: HostArray,
+    scales: HostArray,
     rules: Rules,
 ) -> bool:
     """Put a running `line` in a lane. False if it ends where it was seeded."""
@@ -77,6 +81,7 @@ def enter(
             )
             return False
         line[MARK], line[COUNTDOWN] = cells[row, col, 0] * rules.sign, rules.check_interval
+        line[WEIGHT] = np.rint(scales[row, 0] * scales[row, 1] * rules.weight_scale)
     lanes.x[lane], lanes.y[lane], lanes.flags[lane] = x, y, flags
     corner = (y - HALF >> FRACTION_BITS) * cells.shape[1] + (x - HALF >> FRACTION_BITS)
     lanes.corner[lane] = 2 * corner
@@ -84,7 +89,8 @@ def enter(
     lanes.path[lane], lanes.path_end[lane] = line[PATH], line[PATH_END]
     lanes.mark[lane], lanes.countdown[lane] = line[MARK], line[COUNTDOWN]
     lanes.aim_x[lane], lanes.aim_y[lane] = line[AIM_X], line[AIM_Y]
-    lanes.room[lane] = min(rules.max_length - line[LENGTH], _MOST_ROOM)
+    lanes.weight[lane], lanes.doublings[lane] = line[WEIGHT], line[DOUBLINGS]
+    lanes.room[lane] = min(_length_left(lanes, lane, rules), _MOST_ROOM)
     lanes.status[lane] = RUNNING
     key = _split_mix(rules.random_key + uint64(line[INDEX]) * uint64(0x9E3779B97F4A7C15))
     lanes.key_low[lane], lanes.key_high[lane] = key, key >> uint64(32)
@@ -98,11 +104,11 @@ def leave(lanes: Flight, lane: int, line: HostArray, origin: tuple[int, int]) ->
     line[LENGTH], line[STEPS] = lanes.length[lane], lanes.steps[lane]
     line[MARK], line[COUNTDOWN] = lanes.mark[lane], lanes.countdown[lane]
     line[AIM_X], line[AIM_Y] = lanes.aim_x[lane], lanes.aim_y[lane]
-    line[STATUS] = lanes.status[lane]
+    line[STATUS], line[DOUBLINGS] = lanes.status[lane], lanes.doublings[lane]
 
 
 @lean_helper
-def settle(lanes: Flight, lane: int, cells: HostArray, rules: Rules) -> None:
+def settle(lanes: Flight, lane: int, cells: HostArray, scales: HostArray, rules: Rules) -> None:
     """Look closely at a move that may end its line: shorten it and set the status if it does."""
     move_x, move_y = int64(lanes.move_x[lane]), int64(lanes.move_y[lane])
     if move_x == 0 and move_y == 0:
@@ -114,14 +120,30 @@ def settle(lanes: Flight, lane: int, cells: HostArray, rules: Rules) -> None:
     if obstacle:
         lanes.status[lane] = _status_at(obstacle)
         move_x, move_y = _part(move_x, share, whole), _part(move_y, share, whole)
-    across, along = float32(move_x) * rules.x_scale, float32(move_y) * rules.y_scale
+    row = lanes.y[lane] >> FRACTION_BITS
+    across, along = float32(move_x) * scales[row, 0], float32(move_y) * scales[row, 1]
     piece = int64(np.rint(np.sqrt(across * across + along * along)))
-    left = rules.max_length - lanes.length[lane]
+    left = _length_left(lanes, lane, rules)
+    while rules.thins and piece >= left and _survives(lanes, lane):
+        lanes.doublings[lane] += 1
+        left = _length_left(lanes, lane, rules)
     if piece > left or (piece == left and not obstacle):
         lanes.status[lane] = LineStatus.MAX_LENGTH.value
         move_x, move_y, piece = _part(move_x, left, piece), _part(move_y, left, piece), left
     lanes.move_x[lane], lanes.move_y[lane], lanes.piece[lane] = move_x, move_y, piece
     lanes.room[lane] = min(left, _MOST_ROOM)
+
+
+@lean_helper
+def _length_left(lanes: Flight, lane: int, rules: Rules) -> int:
+    return int((rules.max_length << int64(lanes.doublings[lane])) - lanes.length[lane])
+
+
+@lean_helper
+def _survives(lanes: Flight, lane: int) -> bool:
+    """Each thinning takes the next bit of the line's key."""
+    doublings = int64(lanes.doublings[lane])
+    return bool(doublings < MOST_DOUBLINGS and int64(lanes.key_high[lane]) >> doublings & 1)
 
 
 @lean_helper

@@ -2,7 +2,8 @@
 
 That holds while the command gives the same parameters, inputs and stage keys, so a job leaves a
 new option out of them when it has the value that behaves as before. released_results.json has
-what version 0.1 stored. Add entries for new workflows, and change none.
+what version 0.1 stored. Add entries for new workflows. Change one only where its values have
+changed, together with a key in its parameters that tells the two apart.
 """
 
 import json

@@ -1,7 +1,6 @@
 """Independent answers in plain float64, and the terrain that the tests share."""
 
 import heapq
-import math
 
 import numpy as np
 from scipy import ndimage
@@ -36,7 +35,7 @@ def flood(dem):
         level, row, col = heapq.heappop(heap)
         for i, j in ((row + i, col + j) for i, j in AROUND):
             if not seen[i, j]:
-                seen[i, j], z[i, j] = True, max(z[i, j], np.nextafter(level, np.float32("inf")))
+                seen[i, j], z[i, j] = True, max(z[i, j], level)
                 heapq.heappush(heap, (z[i, j], i, j))
     return z[1:-1, 1:-1]
 
@@ -49,55 +48,32 @@ def unit_field(z, dx=1.0, dy=1.0):
     return np.divide(field, norm, out=np.zeros_like(field), where=norm > 0)
 
 
-def follow(z, seed, dx=1.0, dy=1.0):
-    """The points of one downslope line with a step of 0.5, on a DEM without holes."""
-    field = np.pad(unit_field(z, dx, dy), ((2, 2), (2, 2), (0, 0)), mode="edge")
-    z = np.pad(z.astype(float), 1, constant_values=np.nan)
-    far = np.array(z.shape[::-1]) - 2.5
+def follow(z, seed):
+    """The points of a downslope line by Heun's method alone, with a step of 0.5, to the edge."""
+    field = np.pad(unit_field(z), ((2, 2), (2, 2), (0, 0)), mode="edge")
+    far = np.array(z.shape[::-1]) - 0.5
     points = [np.array(seed, float)]
 
     def direction(point):
         (col, row), (a, b) = np.floor(point).astype(int) + 2, point % 1
         mixed = np.einsum("i,j,ijk->k", [1 - b, b], [1 - a, a], field[row : row + 2, col : col + 2])
-        return mixed / (np.hypot(*mixed) or 1)
+        return mixed / np.hypot(*mixed)
 
-    def cell():
-        return tuple(np.floor(points[-1] + 1.5).astype(int)[::-1])
-
-    def go(move):
-        """False at the edge."""
-        room = np.where(move > 0, far - points[-1], points[-1] + 0.5)
-        share = min([r / abs(m) for r, m in zip(room, move, strict=True) if m], default=2)
-        points.append(points[-1] + move * min(share, 1))
-        return share > 1
-
-    mark, count = z[cell()], 0
     while True:
         first = direction(points[-1])
         move = (first + direction(points[-1] + first / 2)) / 4
-        if np.hypot(*move) >= 0.25:
-            if not go(move):
-                return np.array(points)
-            count += 1
-            if count < 8:
-                continue
-            if z[cell()] < mark:
-                mark, count = z[cell()], 0
-                continue
-        while True:
-            row, col = cell()
-            falls = [
-                (z[row, col] - z[row + i, col + j]) / math.hypot(i * dy, j * dx) for i, j in AROUND
-            ]
-            if not np.nanmax(falls) > 0:
-                return np.array(points)
-            i, j = AROUND[np.nanargmax(falls)]
-            target = np.array([col + j, row + i]) - 1.0
-            while (distance := np.hypot(*(target - points[-1]))) > 1e-9:
-                go((target - points[-1]) * min(1, 0.5 / distance))
-            if z[cell()] < mark:
-                mark, count = z[cell()], 0
-                break
+        room = np.where(move > 0, far - points[-1], points[-1] + 0.5)
+        share = min(r / abs(m) for r, m in zip(room, move, strict=True) if m)
+        points.append(points[-1] + move * min(share, 1))
+        if share <= 1:
+            return np.array(points)
+
+
+def turned(shape, degrees, origin=(0, 0)):
+    """Each cell's distance along and across an axis through the column and row `origin`."""
+    row, col = np.indices(shape) - np.reshape(origin[::-1], (2, 1, 1))
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    return col * cos + row * sin, row * cos - col * sin
 
 
 def length_of(points, dx=1.0, dy=1.0):

@@ -39,10 +39,9 @@ def test_int16_terraces_with_nodata(device):
     dem[[0, -1]] = dem[:, 0] = -32768
     lines = trace(FlowField.from_dem(dem, nodata=-32768), device=device)
     assert len(lines) == 10 * 15
-    assert set(lines.status) == {LineStatus.EDGE, LineStatus.NODATA}
+    assert (lines.status == LineStatus.EDGE).all()
     np.testing.assert_array_equal(np.isnan(lines.sca), dem == -32768)
-    at_outlet = (abs(lines.end - (8, 5.5)) >= (6.5, 4)).any(axis=1)
-    assert at_outlet.all()
+    np.testing.assert_allclose(lines.end[:, 0], 15.5)
 
 
 def test_lines_are_cut_at_a_hole(device):
@@ -161,8 +160,16 @@ def test_every_line_on_real_lidar_reaches_the_edge(sample_data):
 
     with rasterio.open(sample_data("streamlines/gabilan_1m.tif")) as file:
         field = FlowField.from_dem(file.read(1))
-    assert field.cells_raised / 791_139 == pytest.approx(0.0022, abs=0.00005)
+    assert field.cells_raised == 1249
     assert field.largest_rise == pytest.approx(1.26, abs=0.005)
     lines = trace(field, grid_seeds(field.inside)[::37])
     assert (lines.status == LineStatus.EDGE).all()
-    assert lines.length.mean() == pytest.approx(530, rel=0.02)
+    # No line crosses a cell twice. Three steps of 0.5 fit a diagonal.
+    paths = trace(field, grid_seeds(field.inside)[::997], n_paths="all", area_per_seed=1)
+    lines_in_cell = np.zeros(field.shape)
+    for points in paths.paths:
+        cols, rows = np.floor((points[1:] + points[:-1]) / 2 + 0.5).astype(int).T
+        lines_in_cell[rows.clip(0, field.shape[0] - 1), cols.clip(0, field.shape[1] - 1)] += 1
+    is_river = lines_in_cell >= 50
+    assert is_river.sum() > 1000
+    assert (paths.sca[is_river] / lines_in_cell[is_river]).max() < 1.6

@@ -14,7 +14,6 @@ from tests.gpukernels.streamlines.reference import (
     X,
     Y,
     follow,
-    hills,
     length_of,
 )
 
@@ -25,14 +24,14 @@ def unfilled(dem, pixel_size=1.0):
     return FlowField.from_dem(dem, pixel_size, fill=False)
 
 
-# On the cone and in the bowl, the errors are those of the method itself: see the next test.
+# On the cone, the errors are those of the method itself: see the next test.
 @pytest.mark.parametrize(
     ("dem", "seed", "length", "end", "status", "length_error", "end_error"),
     [
         (PLANE, (20, 30), 180.5, (200.5, 30), LineStatus.EDGE, 0, 0),
         (TILTED, (20, 30), 208.4234, (200.5, 134.2117), LineStatus.EDGE, 0.001, 0.001),
         (CONE, (112, 105), 95.875, (200.5, 141.875), LineStatus.EDGE, 0.016, 0.05),
-        (-CONE, (130, 140), 50, (100, 100), LineStatus.PIT, 0.135, 0.34),
+        (-CONE, (130, 140), 50, (100, 100), LineStatus.PIT, 0.001, 0),
         (SADDLE, (110, 180), 132.2614, (200.5, 107.9602), LineStatus.EDGE, 0.0004, 0.001),
         (0 * R, (20.2, 30), 0, (20.2, 30), LineStatus.PIT, 0, 1e-5),
     ],
@@ -49,32 +48,15 @@ def test_exact_lines(device, dem, seed, length, end, status, length_error, end_e
     assert up.status[0] == (LineStatus.PEAK if status == LineStatus.PIT else status)
 
 
-@pytest.mark.parametrize(("dem", "seed"), [(CONE, (112, 105)), (-CONE, (130, 140))])
+@pytest.mark.parametrize(("dem", "seed"), [(CONE, (112, 105)), (SADDLE, (110, 180))])
 def test_fixed_point_adds_next_to_nothing_to_the_methods_error(dem, seed):
     line, expected = trace(unfilled(dem), [seed]), follow(dem, seed)
     assert line.length[0] == pytest.approx(length_of(expected), abs=0.002)
     np.testing.assert_allclose(line.end[0], expected[-1], atol=0.002)
 
 
-@pytest.mark.parametrize("pixel_size", [(1, 1), (1, 2)])
-def test_rough_ground_with_rescues_against_float64(device, pixel_size):
-    dem, seeds = hills(), np.random.default_rng(1).uniform(0, 22, (40, 2))
-    lines = trace(unfilled(dem, pixel_size), seeds, n_paths="all", device=device)
-    expected = [follow(dem, seed, *pixel_size) for seed in seeds]
-    # Lines that dither in a channel magnify rounding, so a few may part ways.
-    close = [
-        ours.shape == theirs.shape and np.abs(ours - theirs).max() < 0.02
-        for ours, theirs in zip(lines.paths, expected, strict=True)
-    ]
-    assert np.mean(close) >= 0.85
-    lengths = np.array([length_of(points, *pixel_size) for points in expected])
-    np.testing.assert_allclose(lines.length[close], lengths[close], atol=0.03)
-    rescued = [(points[1:] % 1 == 0).all(axis=1).any() for points in expected]
-    assert np.sum(np.logical_and(close, rescued)) >= 5
-
-
 @pytest.mark.parametrize("step", [0.5, 0.2, 0.03])
-def test_a_short_step_needs_no_rescue_on_a_plane(device, step):
+def test_a_short_step_keeps_to_the_field_on_a_plane(device, step):
     line = trace(unfilled(TILTED[:30, :30]), [(2, 3)], step=step, device=device)
     np.testing.assert_allclose(line.end[0], (29.5, 3 + 27.5 * np.tan(np.pi / 6)), atol=0.01)
     assert line.steps[0] == np.ceil(27.5 / np.cos(np.pi / 6) / step)

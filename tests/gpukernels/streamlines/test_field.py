@@ -2,28 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, arrays
 
 from gpukernels.streamlines import FlowField, LazyField, fill_depressions, grid_seeds
+from gpukernels.streamlines.flats import level_distances
 from gpukernels.streamlines.heights import as_heights
 from tests.gpukernels.streamlines.reference import flood, hills, unit_field
-
-TINY = np.finfo(np.float32).smallest_subnormal
-LEVELS = st.sampled_from([np.nan, -2.0, -TINY, -0.0, 0.0, TINY, 1.0, 1.0000001, 1.0000002, 3.0])
-
-
-@settings(max_examples=60)
-@given(
-    arrays(
-        np.float32,
-        array_shapes(min_dims=2, max_dims=2, min_side=2, max_side=12),
-        elements=LEVELS.map(np.float32),
-    )
-)
-def test_filling_is_the_textbook_flood_among_ties_and_denormals(dem):
-    np.testing.assert_array_equal(fill_depressions(dem).heights, flood(dem))
 
 
 @pytest.mark.parametrize("holes", [False, True])
@@ -77,14 +60,20 @@ def test_nodata_is_compared_in_the_dems_own_type(dtype, value, nodata, outside):
     assert np.isnan(as_heights(np.full((1, 1), value, dtype), nodata)[0, 0]) == outside
 
 
-@pytest.mark.parametrize("box", [(0, 4, 0, 31), (1, 9, 29, 30), (7, 22, 2, 14), (22, 23, 30, 31)])
-def test_a_window_built_alone_is_that_of_the_whole(box):
-    dem, rows, cols = hills(holes=True), slice(*box[:2]), slice(*box[2:])
-    stops = dem < 2
-    lazy = LazyField(dem.shape, (1, 2), lambda *cut: dem[cut], lambda *cut: stops[cut])
-    whole = FlowField.from_dem(dem, (1, 2), fill=False).with_stop_mask(stops).window(rows, cols)
+@pytest.mark.parametrize("box", [(0, 4, 0, 61), (1, 9, 59, 60), (20, 26, 25, 34), (46, 47, 60, 61)])
+@pytest.mark.parametrize("rounded", [np.asarray, np.rint])
+def test_a_window_built_alone_is_that_of_the_whole(box, rounded):
+    dem = fill_depressions(rounded(hills((47, 61), holes=True))).heights
+    rows, cols, stops, flats = slice(*box[:2]), slice(*box[2:]), dem < 2, level_distances(dem, True)
+    sides = np.linspace((1, 2), (1.5, 2), len(dem))
+    readers = lambda *cut: dem[cut], lambda *cut: stops[cut]
+    lazy = LazyField(
+        dem.shape, sides, *readers, read_flats=lambda i, *cut: flats[i][cut], skip_specks=True
+    )
+    whole = FlowField.from_dem(dem, sides).with_stop_mask(stops).window(rows, cols)
     alone = lazy.window(rows, cols)
     np.testing.assert_array_equal(alone.vectors, whole.vectors)
+    np.testing.assert_array_equal(alone.scales, whole.scales)
     # No step reaches the outer ring of cells.
     np.testing.assert_array_equal(alone.cells[1:-1, 1:-1], whole.cells[1:-1, 1:-1])
 
@@ -108,7 +97,8 @@ def test_grid_seeds_are_spread_evenly_over_valid_cells():
         (np.zeros((3, 3)), {"pixel_size": (1, 0)}, "not 0"),
         (np.zeros((3, 3)), {"pixel_size": np.nan}, "finite"),
         (np.zeros((3, 3)), {"pixel_size": "1 m"}, r"\(dx, dy\)"),
-        (np.broadcast_to(np.float32(0), (70_000, 70_000)), {}, "too large to fill"),
+        (np.zeros((3, 3)), {"pixel_size": np.ones((2, 2))}, r"shape \(3, 2\)"),
+        (np.zeros((3, 3)), {"pixel_size": np.eye(3, 2)}, "every row"),
     ],
 )
 def test_bad_rasters_are_refused(dem, options, words):

@@ -6,8 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from gpukernels.streamlines import LazyField, Tracer, TraceSettings, fill_depressions, trace
-from gpukernels.streamlines.heights import bytes_to_fill, fill_within_rim, rimmed_raster
+from gpukernels.streamlines import LazyField, Tracer, TraceSettings, trace
 from gpukernels.streamlines.lines import RASTERS_BYTES_PER_CELL, rasters_from_sums
 from gpukernels.streamlines.seeds import bytes_to_choose, choose
 from gpukernels.streamlines.tracer import memory_needed
@@ -22,7 +21,6 @@ OBJECTS = 16 << 10
 
 @pytest.fixture(scope="module", autouse=True)
 def _compiled():
-    fill_depressions(DEM[:5, :5])
     trace(FIELD.load(), [(1, 1)], device="cpu")
 
 
@@ -39,15 +37,6 @@ def random_seeds(count):
     return np.random.default_rng(0).uniform(0, DEM.shape[::-1], (count, 2)) - 0.5
 
 
-def test_filling():
-    def fill():
-        rimmed = rimmed_raster(DEM.shape)
-        rimmed[1:-1, 1:-1] = DEM
-        fill_within_rim(rimmed)
-
-    assert 1 <= bytes_to_fill(DEM.shape) / peak_of(fill) < 1.1
-
-
 @pytest.mark.parametrize("count", [20_000, 20_001, 900_000], ids=["few", "shuffled", "most"])
 def test_choosing(count):
     assert peak_of(lambda: choose(10**6, count, 1)) <= bytes_to_choose(10**6, count)
@@ -55,7 +44,7 @@ def test_choosing(count):
 
 def test_making_rasters():
     sums, inside = np.ones((*DEM.shape, 2), np.uint64), np.ones(DEM.shape, bool)
-    peak = peak_of(lambda: rasters_from_sums(sums, inside, (1, 1), 1))
+    peak = peak_of(lambda: rasters_from_sums(sums, inside, np.ones(len(DEM)), 1))
     assert 1 <= RASTERS_BYTES_PER_CELL * DEM.size / peak < 1.5
 
 

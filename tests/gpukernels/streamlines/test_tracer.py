@@ -30,7 +30,9 @@ each_option = pytest.mark.parametrize("options", OPTIONS, ids=["plain", "up", "l
 
 @pytest.fixture(scope="module")
 def field():
-    return FlowField.from_dem(DEM, (1.5, 1))
+    return FlowField.from_dem(
+        np.where(DEM < 3, np.rint(DEM), DEM), np.linspace((1.5, 1), (1, 1.1), 15)
+    )
 
 
 @each_option
@@ -58,12 +60,24 @@ def test_tiles_change_no_bit(device, field, options):
         assert sum(ended) == len(whole)
 
 
+def test_thinned_lines_are_the_same_on_any_device_and_in_tiles(device, field, monkeypatch):
+    monkeypatch.setattr(cuda, "TURNS_PER_LAUNCH", 7)
+    sums = []
+    for how in ({"device": "cpu"}, {"device": device, "tile_size": 12}):
+        with Tracer(field, TraceSettings(max_length=0.3, thin=True), **how) as tracer:
+            lines = tracer.trace(grid_seeds(field.inside))
+            sums.append(tracer.sums().copy())
+    np.testing.assert_array_equal(*sums)
+    assert lines.steps.max() > 8
+
+
 def test_a_tile_is_cut_down_to_what_its_lines_can_reach():
     dem, read = hills((200, 300)), []
     lazy = LazyField(dem.shape, (1, 2), lambda *cut: read.append(dem[cut]) or dem[cut])
     with Tracer(lazy, TraceSettings(max_length=10), sums=False, tile_size=256) as tracer:
         line = tracer.trace([(100, 100)])
-    assert [block.shape for block in read] == [(2 * (5 + 4) + 1, 2 * (10 + 4) + 1)]
+    halo = 1 + layout.HALO + layout.REACH
+    assert [block.shape for block in read] == [(2 * (5 + halo) + 1, 2 * (10 + halo) + 1)]
     expected = trace(FlowField.from_dem(dem, (1, 2), fill=False), [(100, 100)], max_length=10)
     np.testing.assert_array_equal(line.end, expected.end)
 

@@ -5,7 +5,9 @@ import numpy as np
 
 from tests.gpukernels.streamlines.reference import hills
 
-DEM = hills((22, 27), holes=True)
+DEM = hills((22, 27))
+# Nodata that reaches the border is outside, as it is for the kernels.
+DEM[8:11, :14] = DEM[17:, 20] = DEM[0, 5] = np.nan
 #: Pixels of 2 x 3 m in UTM zone 10 north.
 PLACE = {"transform": (2, 0, 500_000, 0, -3, 4_000_000), "crs": "EPSG:32610"}
 QUIET = {"workers": 0, "quiet": True}

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import rasterio
+from scipy import ndimage
 from scipy.integrate import quad
 
 import gpuflow
@@ -66,14 +67,53 @@ def test_against_the_kernels_whole_and_in_tiles(tmp_path):
         ("up", 9, "ridge", "divide"),
     ]:
         expected = trace(field, grid_seeds(field.inside, 2), direction).sca >= least
+        if mask == "channel":  # It is carried on.
+            assert result.channel.values[expected].all()
+            expected = result.channel.values
         np.testing.assert_array_equal(result[mask], expected)
         lengths = trace(field, direction=direction, stop_mask=expected).length.astype(np.float32)
         np.testing.assert_array_equal(result[f"distance_to_{name}"].values[field.inside], lengths)
     np.testing.assert_array_equal(result.status == HillslopeStatus.OUTSIDE, ~field.inside)
-    assert len(np.unique(result.status)) == len(HillslopeStatus)
+    assert set(np.unique(result.status)) == set(HillslopeStatus) - {HillslopeStatus.LAKE}
 
     options |= {"tile_size": 20, "seed_chunk": 1200, **QUIET}
     assert_same_result(measure_hillslopes(DEM, tmp_path / "tiled.zarr", **options), result)
+
+
+def test_a_channel_runs_on_across_a_fan_to_the_edge(tmp_path):
+    """A valley opens onto a cone, where its lines spread until no cell reaches the threshold."""
+    cone = -0.2 * np.hypot(ROW - 30.2, COL - 55)
+    dem = np.where(COL < 60, 0.004 * (ROW - 30.2) ** 2 - 0.2 * (COL - 55), cone)
+    result = loaded(measure_hillslopes(dem, tmp_path / "out.zarr", threshold=120, **QUIET))
+    reached = result.sca.values[0] >= 120
+    assert reached.any()
+    assert not reached[:, -1].any()
+    assert result.channel[:, -1].any()
+    pieces, count = ndimage.label(result.channel, np.ones((3, 3)))
+    assert {*pieces[:, -1], *pieces[0], *pieces[-1]} == set(range(count + 1))
+
+
+def test_max_length_takes_no_channel_away(tmp_path):
+    dem = 2 * abs(ROW - 30.0) - 0.2 * COL
+    options = {"threshold": 4000, "max_length": 20, **QUIET}
+    result = measure_hillslopes(dem, tmp_path / "out.zarr", **options)
+    # Each column adds 61 cells, so 4,000 have gathered by column 67. The lines are a sample.
+    river = result.channel.values[30]
+    assert river.argmax() == pytest.approx(67, abs=7)
+    assert river[river.argmax() :].all()
+
+
+def test_slopes_end_at_the_shore_of_a_lake(tmp_path):
+    dem = (100 + 2 * abs(ROW - 30) - 0.21 * COL).astype("f4")
+    water = ((ROW - 30) / 15) ** 2 + ((COL - 70) / 30) ** 2 < 1
+    dem[water] = dem[30, 100]
+    result = loaded(measure_hillslopes(dem, tmp_path / "out.zarr", threshold=1500, **QUIET))
+    is_lake = result.status.values == HillslopeStatus.LAKE
+    assert is_lake[ndimage.binary_erosion(water)].all()
+    assert np.isnan(result.hillslope_length.values[is_lake]).all()
+    assert result.attrs["summary"]["cells"]["lake"] == is_lake.sum() <= water.sum()
+    assert result.distance_to_channel[5, 70] == pytest.approx(10.5, abs=0.2)
+    assert gpuflow.plot(result).axes[1].get_legend().texts[-1].get_text() == "lake"
 
 
 def test_a_threshold_that_finds_no_channel_is_reported(tmp_path):
@@ -84,10 +124,20 @@ def test_a_threshold_that_finds_no_channel_is_reported(tmp_path):
 
 
 def test_export_and_plot(valleys, tmp_path):
-    gpuflow.export(valleys, tmp_path / "all", arrays=["channel", "hillslope_length"])
-    for name in ("channel", "hillslope_length"):
-        with rasterio.open(tmp_path / f"all/{name}.tif") as file:
-            np.testing.assert_array_equal(file.read(1), valleys[name])
+    whole = valleys.hillslope_length.where(valleys.status == HillslopeStatus.COMPLETE)
+    assert whole.count() < valleys.hillslope_length.count()
+    gpuflow.export(valleys, tmp_path / "all")
+    gpuflow.export(valleys, tmp_path / "one.tif")
+    reaches = valleys.status != HillslopeStatus.NO_CHANNEL
+    for name, expected in {
+        "all/channel": valleys.channel,
+        "all/hillslope_length": whole,
+        "all/distance_to_channel": valleys.distance_to_channel.where(reaches),
+        "all/distance_to_divide": valleys.distance_to_divide.where(whole.notnull()),
+        "one": whole,
+    }.items():
+        with rasterio.open(tmp_path / f"{name}.tif") as file:
+            np.testing.assert_array_equal(file.read(1), expected)
     gpuflow.export(valleys, tmp_path / "cells.csv")
     row = pd.read_csv(tmp_path / "cells.csv").set_index(["x", "y"]).loc[(140, 50)]
     assert row.hillslope_length == pytest.approx(valleys.hillslope_length[25, 70].item())
@@ -96,5 +146,5 @@ def test_export_and_plot(valleys, tmp_path):
         gpuflow.export(valleys, tmp_path / "lines.geojson")
 
     _, lengths, _, channels = gpuflow.plot(valleys).axes[1].images
-    np.testing.assert_array_equal(lengths.get_array().filled(np.nan), valleys.hillslope_length)
+    np.testing.assert_array_equal(lengths.get_array().filled(np.nan), whole)
     np.testing.assert_array_equal(~channels.get_array().mask, valleys.channel)

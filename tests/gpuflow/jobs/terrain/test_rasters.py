@@ -85,8 +85,9 @@ def test_arrays_take_options():
 
 def test_a_raster_of_a_result_is_a_placed_input(tmp_path):
     out = tmp_path / "out.zarr"
-    gpuflow.trace_streamlines(HEIGHTS, out, direction="up", n_paths=0, **PLACE, **QUIET)
-    assert_placed(open_dem(f"{out}::elevation"))
+    heights = HEIGHTS.clip(max=9)  # A run would take 32767 for nodata.
+    gpuflow.trace_streamlines(heights, out, direction="up", n_paths=0, **PLACE, **QUIET)
+    assert_placed(open_dem(f"{out}::elevation"), heights)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import zarr
 import gpuflow
 from gpuflow import streamline_paths, streamline_summary, trace_streamlines
 from gpuflow.cli import main
-from gpuflow.jobs.terrain import elevation, tiled
+from gpuflow.jobs.terrain import tiled
 from gpuflow.jobs.terrain.inputs import open_dem
 from gpuflow.jobs.terrain.seeds import open_seeds
 from gpukernels.streamlines import FlowField, LineStatus, fill_depressions, grid_seeds, trace
@@ -24,6 +24,8 @@ from tests.gpukernels.streamlines.reference import hills
 
 FIELD = FlowField.from_dem(DEM, (2, 3))
 HOW = {"jitter": 0.3, "n_paths": 12}
+# Reading, three stages for the nodata, filling, and the flats.
+PREPARING = 6
 
 
 @pytest.fixture(scope="module")
@@ -96,21 +98,21 @@ def test_the_gpu_changes_no_bit(tmp_path):
         assert_same_result(on_gpu, on_cpu)
 
 
-def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_path, monkeypatch):
+def test_a_dem_too_large_for_the_worker_is_tiled(tmp_path, monkeypatch):
     dem = hills((1030, 530))  # three chunks by two
     dem[500:530, 400:600] = np.nan
     options = {"n_seeds": 200, "direction": "down", "n_paths": 3, **QUIET}
     roomy = trace_streamlines(dem, tmp_path / "roomy.zarr", **options)
 
     # Memory is scaled, since Python alone needs more than this DEM does.
-    monkeypatch.setattr("gpukernels.streamlines.heights._FILL_BYTES_PER_CELL", 800)
-    monkeypatch.setattr("gpukernels.streamlines.tracer.FIELD_BYTES_PER_CELL", 500)
+    monkeypatch.setattr("gpukernels.streamlines.flats.CountAcrossFlats.host_bytes_per_cell", 500)
+    monkeypatch.setattr("gpukernels.streamlines.tracer.FIELD_BYTES_PER_CELL", 700)
     monkeypatch.setattr(tiled, "_ENTRIES_PER_PIECE", 5000)
     options |= {"memory_limit": "800MiB", "seed_chunk": 50}
     plan = trace_streamlines(dem, tmp_path / "tight.zarr", dry_run=True, **options)
     assert "a tile of the field" in plan.host_memory
     assert "gather sums" in plan.stages
-    monkeypatch.setattr(elevation.FillJob, "mapper", None)  # No worker may fill.
+    assert "level ground" in plan.stages
     assert_same_result(trace_streamlines(dem, tmp_path / "tight.zarr", **options), roomy)
 
     field = FlowField.from_dem(dem)
@@ -123,19 +125,18 @@ def test_a_dem_too_large_for_the_worker_is_tiled_and_filled_by_the_client(tmp_pa
 def test_a_step_in_tiles_may_span_chunks(tmp_path):
     options = {"direction": "down", "n_seeds": 64, "n_paths": 0, "jitter": 0.3, **QUIET}
     result = trace_streamlines(DEM, tmp_path / "out.zarr", tile_size=26, seed_chunk=2, **options)
-    assert result.attrs["units"] == 1 + 1 + 16 + 1
+    assert result.attrs["units"] == PREPARING + 1 + 16 + 1
     expected = trace(FlowField.from_dem(DEM), result.seeds.values, jitter=0.3)
     np.testing.assert_array_equal(result.sca[0], expected.sca)
 
 
-def test_a_dem_too_large_to_fill_says_what_to_do(tmp_path):
+def test_a_dem_of_any_size_is_planned_in_tiles(tmp_path):
     dem = zarr.create_array(
         tmp_path / "dem.zarr", shape=(70_000, 70_000), chunks=(7000,) * 2, dtype="f4"
     )
-    with pytest.raises(gpuflow.PlanError, match="--no-fill"):
-        trace_streamlines(dem, tmp_path / "out.zarr", dry_run=True, **QUIET)
-    options = {"fill": False, "max_length": 1000, "memory_limit": "4GiB", "dry_run": True}
-    assert "gather sums" in trace_streamlines(dem, tmp_path / "out.zarr", **options, **QUIET).stages
+    options = {"max_length": 1000, "memory_limit": "4GiB", "dry_run": True}
+    plan = trace_streamlines(dem, tmp_path / "out.zarr", **options, **QUIET)
+    assert {"fill", "gather sums"} <= set(plan.stages)
 
 
 def test_a_failed_tiled_run_resumes_and_counts_nothing_twice(whole, tmp_path, monkeypatch):
@@ -159,7 +160,7 @@ def test_a_failed_tiled_run_resumes_and_counts_nothing_twice(whole, tmp_path, mo
         with pytest.raises(RuntimeError, match="a fault"):
             trace_streamlines(DEM, tmp_path / "out.zarr", **options)
     result = trace_streamlines(DEM, tmp_path / "out.zarr", **options)
-    assert result.attrs["units_reused"] == 4  # filling, seeding and two chunks
+    assert result.attrs["units_reused"] == PREPARING + 3  # seeding and two chunks
     assert_same_result(result, whole)
 
 
@@ -219,6 +220,57 @@ def test_other_seeds_are_refused_for_a_finished_result(tmp_path):
         trace_streamlines(DEM, tmp_path / "out.zarr", seeds=[(3, 3)], pixel_size=2, **options)
 
 
+ROW, COL = np.mgrid[:41, :100]
+VALLEY = (100 + 2 * abs(ROW - 20.3) - 0.2 * COL).astype("f4")
+DOWN = {"direction": "down", "n_paths": 0, **QUIET}
+
+
+def test_a_river_crosses_a_small_void_and_a_large_one_is_reported(tmp_path):
+    dem = VALLEY.copy()
+    dem[19:22, 50:53] = np.nan
+    result = trace_streamlines(dem, tmp_path / "crossed.zarr", **DOWN)
+    assert float(result.flow_length[0, 20, 5]) == pytest.approx(94.5, rel=0.01)
+    for name, remedy, option in [
+        ("large", "raise --max-void", {"max_void": 8}),
+        ("unfilled", "fill the DEM", {"fill": False}),
+    ]:
+        with pytest.warns(gpuflow.GpuflowWarning, match=f"of 4,091 .* voids inside .* {remedy}"):
+            result = trace_streamlines(dem, tmp_path / name, **option, **DOWN)
+        assert float(result.flow_length[0, 20, 5]) == pytest.approx(44.5, rel=0.01)
+
+
+def test_a_river_ends_at_the_coast(tmp_path):
+    dem = np.where(COL < 70, VALLEY, 0)
+    with pytest.warns(gpuflow.GpuflowWarning, match="taken as sea"):
+        result = trace_streamlines(dem, tmp_path / "sea.zarr", **DOWN)
+    assert float(result.flow_length[0, 20, 5]) == pytest.approx(64.5, rel=0.01)
+    result = trace_streamlines(dem, tmp_path / "land.zarr", sea_level="none", **DOWN)
+    assert float(result.flow_length[0, 20, 5]) == pytest.approx(94.5, rel=0.01)
+
+
+# On WGS 84, a degree at 60 north is 55,800 m along the parallel and 111,412 m along the meridian.
+@pytest.mark.parametrize(
+    ("crs", "cell", "corner", "sides", "is_metres"),
+    [
+        ("EPSG:4326", 1e-4, (8, 60.002), (5.58, 11.1412), True),
+        ("EPSG:3857", 10, (1e6, 8_399_940), (5.0126, 5.0042), True),
+        ("EPSG:2227", 10, (6e6, 2.1e6), (10, 10), False),
+    ],
+    ids=["degrees", "mercator", "feet"],
+)
+def test_lengths_are_on_the_ground(tmp_path, crs, cell, corner, sides, is_metres):
+    place = {"crs": crs, "transform": (cell, 0, corner[0], 0, -cell, corner[1])}
+    (dx, dy), limit = sides, 60 * sides[0]
+    plane = 100 - 0.3 * COL - 0.15 * ROW * (dy / dx) ** 2  # It falls two columns to a row.
+    result = loaded(trace_streamlines(plane, tmp_path / "out", max_length=limit, **place, **DOWN))
+    assert result.flow_length[0, 0, 80] == pytest.approx(19.5 * np.hypot(dx, dy / 2), rel=1e-3)
+    assert result.flow_length[0, 0, 0] == pytest.approx(limit)
+    assert result.sca[0, 20:, 20].mean() == pytest.approx(20.5 * np.hypot(dx, dy / 2), rel=0.03)
+    units = {result[name].units for name in ("length", "sca", "mean_length", "flow_length")}
+    assert units == {"m" if is_metres else result.x.units}
+    assert result.end.units == result.x.units
+
+
 def test_pits_are_counted_in_a_warning(tmp_path):
     with pytest.warns(gpuflow.GpuflowWarning, match="12 downslope lines end in pits"):
         result = trace_streamlines(np.zeros((5, 6)), tmp_path / "out.zarr", fill=False, **QUIET)
@@ -238,6 +290,7 @@ def test_pits_are_counted_in_a_warning(tmp_path):
         ({"n_seeds": 0}, "n_seeds"),
         ({"fill": "no"}, "True or False"),
         ({"tile_size": 2}, "tile_size"),
+        ({"max_void": -1}, "max_void"),
         ({"seeds": [(1, 1)], "density": 2}, "either seeds or a density"),
         ({"seeds": np.zeros((4, 3))}, r"\(n, 2\)"),
         ({"seeds": []}, r"\(n, 2\)"),

@@ -88,7 +88,7 @@ def _add_hillslopes(parser: argparse.ArgumentParser) -> None:
         type=float,
         required=True,
         metavar="SCA",
-        help="the specific catchment area, in map units, from which a cell is channel",
+        help="the specific catchment area, a length, from which a cell is channel",
     )
     parser.add_argument(
         "--ridge-threshold",
@@ -101,24 +101,22 @@ def _add_hillslopes(parser: argparse.ArgumentParser) -> None:
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="DEM", help="a GeoTIFF, or a Zarr or npy array, in a projected CRS")
-    add_channel(parser)
-    add("out", metavar="OUT", help="the Zarr store to write")
     add(
         "--fill",
         action=argparse.BooleanOptionalAction,
         help="fill depressions first (default: yes)",
     )
     add("--step", type=float, metavar="PIXELS", help="from 0.001 to 0.5 (default: 0.5)")
-    add("--max-length", type=float, metavar="LENGTH", help="of a line, in map units")
+    add(
+        "--max-length",
+        type=float,
+        metavar="LENGTH",
+        help="of a line, in the result's units",
+    )
     add("--density", type=int, metavar="K", help="K x K seeds per cell (default: 1)")
     add("--jitter", type=float, metavar="J", help="noise in direction (default: 0)")
     add("--rng-seed", type=int, metavar="N", help="for all that is random (default: 1)")
-    add("--mask", metavar="RASTER", help="a basin: its zero cells are outside")
-    add = parser.add_argument_group("in place of what the DEM says").add_argument
-    add("--pixel-size", type=float, nargs="+", metavar="SIZE", help="DX, or DX DY, in map units")
-    add("--crs", help="such as EPSG:32610")
-    add("--nodata", type=float, metavar="VALUE", help="the value of cells that are outside")
+    _add_dem(parser)
     add = parser.add_argument_group("dividing the work, which changes no result").add_argument
     add("--seed-chunk", type=int, metavar="N", help="seeds per work unit")
     add("--tile-size", type=int, metavar="CELLS", help="the side of the part that a worker holds")

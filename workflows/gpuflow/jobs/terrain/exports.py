@@ -16,7 +16,7 @@ from gpuflow.io.exporters.tables import write_table
 from gpuflow.io.exporters.target import Target
 from gpuflow.io.grids import Grid, load_rasterio
 from gpuflow.io.result import flag_names
-from gpuflow.jobs.terrain.results import streamline_paths, streamline_summary
+from gpuflow.jobs.terrain.results import streamline_paths, streamline_summary, whole_lengths
 
 _FORMATS = {".tif": "tif", ".tiff": "tif", ".geojson": "geojson", ".json": "geojson", ".csv": "csv"}
 _MAIN_RASTER = {"streamlines": "sca", "hillslopes": "hillslope_length"}
@@ -108,7 +108,7 @@ def _bands(result: xr.Dataset, names: Sequence[str]) -> dict[str, xr.DataArray]:
         if "direction" in result[name].dims:
             bands |= {f"{name}_{band.direction.item()}": band for band in result[name]}
         else:
-            bands[name] = result[name]
+            bands[name] = whole_lengths(result, name)
     return bands
 
 
@@ -173,7 +173,7 @@ def _geometry_maker(grid: Grid) -> Callable[[NDArray[np.float64]], Any]:
     if grid.crs is not None:
         rasterio = load_rasterio("Writing GeoJSON")
         ours, world = rasterio.crs.CRS.from_wkt(grid.crs), rasterio.crs.CRS.from_epsg(4326)
-        if ours.is_projected:
+        if ours.is_projected or ours.is_geographic:
             to_degrees = partial(rasterio.warp.transform, ours, world)
             return lambda points: _geometry(_cut(np.transpose(to_degrees(*points.T))), _DECIMALS)
     return lambda points: _geometry([points], decimals)

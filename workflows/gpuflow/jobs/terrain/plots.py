@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from gpuflow.io.grids import Grid
-from gpuflow.jobs.terrain.results import streamline_paths
+from gpuflow.jobs.terrain.results import streamline_paths, whole_lengths
 from gpukernels._arithmetic import ceil_div
 
 _MOST_CELLS_A_SIDE = 1200
@@ -23,7 +23,7 @@ _PANEL_INCHES = 5.0
 _LONGEST_ASPECT = 2.5
 _LINE_COLOURS = {"down": "#0050a0", "up": "#d55e00"}
 _SCA_COLOURS = {"down": "Blues", "up": "Oranges"}
-_MASK_COLOURS = {"channel": _LINE_COLOURS["down"], "ridge": "#6b2400"}
+_MASK_COLOURS = {"channel": _LINE_COLOURS["down"], "ridge": "#6b2400", "lake": "#7fc4e8"}
 
 
 def plot_streamlines(result: xr.Dataset) -> Figure:
@@ -43,14 +43,17 @@ def plot_hillslopes(result: xr.Dataset) -> Figure:
     """Catchment area, and hillslope length between the channels and ridges."""
     maps = _Maps(result, 2)
     maps.draw_sca("down")
-    axes, lengths = maps.panel(), maps.shrunk(result["hillslope_length"], "mean")
+    axes, lengths = maps.panel(), maps.shrunk(whole_lengths(result, "hillslope_length"), "mean")
     longest = np.nanpercentile(lengths, 99) if np.isfinite(lengths).any() else 0
     image = maps.show(axes, lengths, cmap="YlGn", norm=Normalize(0, longest or 1), alpha=0.85)
     maps.add_bar(axes, image, "Hillslope length")
-    for name in reversed(_MASK_COLOURS):
+    masks = {name: colour for name, colour in _MASK_COLOURS.items() if name in result}
+    if "lake" in masks and not result["lake"].any():
+        del masks["lake"]
+    for name in reversed(masks):
         mask = np.where(maps.shrunk(result[name], "max"), 1.0, np.nan)
         maps.show(axes, mask, cmap=ListedColormap([_MASK_COLOURS[name]]))
-    _add_legend(axes, _MASK_COLOURS)
+    _add_legend(axes, masks)
     axes.set_title("From divide to channel")
     threshold = result.attrs["parameters"]["threshold"]
     maps.figure.suptitle(f"Hillslopes on {maps.size}, with channels from an sca of {threshold:g}")
@@ -62,7 +65,8 @@ class _Maps:
 
     def __init__(self, result: xr.Dataset, n_panels: int) -> None:
         self._result, self._grid = result, Grid.of_result(result)
-        (rows, cols), (dx, dy) = self._grid.shape, self._grid.pixel_size
+        rows, cols = self._grid.shape
+        dx, dy = self._sides = self._grid.ground_sides()[rows // 2]
         self.size = f"{rows:,} \N{MULTIPLICATION SIGN} {cols:,} cells"
         self._units = self._grid.units.replace("map_unit", "map units")
         self._factors = {
@@ -124,12 +128,13 @@ class _Maps:
         axes.set_title(f"Density of {direction}slope lines")
 
     def add_bar(self, axes: Axes, image: Any, label: str) -> None:
-        label = f"{label} ({self._units})"
+        units = self._result["sca"].attrs["units"].replace("map_unit", "map units")
+        label = f"{label} ({units})"
         place: dict[str, Any] = {"location": "bottom", "shrink": 0.8, "pad": 0.02, "panchor": False}
         self.figure.colorbar(image, ax=axes, label=label, **place)
 
     def _hillshade(self, heights: NDArray[Any]) -> NDArray[Any]:
-        dx, dy = self._grid.pixel_size
+        dx, dy = np.copysign(self._sides, self._grid.pixel_size)
         # Matplotlib takes rows to run south, as they do on the screen for an unplaced raster.
         south = dy if self._grid.units == "pixel" else -dy
         along, across = np.gradient(

@@ -11,12 +11,27 @@ from gpuflow.errors import InputError
 from gpuflow.io.grids import Grid
 from gpuflow.io.paths import PathLike
 from gpuflow.io.result import as_dataset
+from gpuflow.jobs.terrain.hillslopes import HillslopeStatus
 from gpukernels.streamlines import Paths
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _LINES_PER_READ = 4096
+_EITHER_END = (HillslopeStatus.NO_CHANNEL, HillslopeStatus.NO_DIVIDE)
+# For each length, the statuses with which it may be cut. One status can hide the later ones.
+_CUT_WITH = {
+    "hillslope_length": _EITHER_END,
+    "distance_to_channel": (HillslopeStatus.NO_CHANNEL,),
+    "distance_to_divide": (*_EITHER_END, HillslopeStatus.CHANNEL, HillslopeStatus.LAKE),
+}
+
+
+def whole_lengths(result: "xr.Dataset", name: str) -> "xr.DataArray":
+    """A raster for a map: a hillslope's length is NaN wherever it may be only a lower bound."""
+    if name not in _CUT_WITH:
+        return result[name]
+    return result[name].where(~result["status"].isin(_CUT_WITH[name]))
 
 
 def streamline_summary(result: "xr.Dataset | PathLike") -> pd.DataFrame:

@@ -83,6 +83,18 @@ class Seeds:
         return Output(name, dims, shape, dtype, chunks, attrs)
 
 
+@dataclass(frozen=True)
+class Cells:
+    """A stage's mask ``cells``, and for each row the number of true cells in those above."""
+
+    store: ResultStore
+    cells_before: NDArray[np.int64]
+
+    def inside(self, rows: slice) -> NDArray[np.bool_]:
+        """Some rows of the mask."""
+        return self.store.read("cells", (rows,))
+
+
 class SeedsJob(TerrainJob, MapJob):
     """Writes ``seeds``.
 
@@ -94,6 +106,8 @@ class SeedsJob(TerrainJob, MapJob):
         The user's seeds, in place of ``density x density`` in each valid cell.
     n_seeds
         Keep only this many, chosen at random.
+    cells
+        The only cells to seed.
     """
 
     name = "seeds"
@@ -108,10 +122,13 @@ class SeedsJob(TerrainJob, MapJob):
         density: int = 1,
         given: Source | None = None,
         n_seeds: int | None = None,
+        cells: Cells | None = None,
     ) -> None:
         super().__init__(terrain)
         self.given, self._density, self._rng_seed = given, density, how.rng_seed
-        self._offered = terrain.n_valid * density**2 if given is None else given.shape[1]
+        self._cells = cells or terrain
+        n_cells = int(self._cells.cells_before[-1])
+        self._offered = n_cells * density**2 if given is None else given.shape[1]
         self.count = min(self._offered, n_seeds or self._offered)
         chunk = chunk or _default_chunk(self.count, terrain.steps_per_line(how))
         self._chunk = min(chunk, self.count)
@@ -170,7 +187,7 @@ class SeedsJob(TerrainJob, MapJob):
 
     def _valid_cells(self, top: int) -> NDArray[np.intp]:
         """The numbers, in the whole raster, of the valid cells in the band from this row."""
-        inside = self.terrain.inside(slice(top, top + CHUNK))
+        inside = self._cells.inside(slice(top, top + CHUNK))
         cells = np.flatnonzero(inside)
         cells += top * inside.shape[1]
         return cells
@@ -181,7 +198,7 @@ class SeedsJob(TerrainJob, MapJob):
         """The seeds of these ascending numbers, as `grid_seeds` orders them."""
         cells, places = np.divmod(numbers, self._density**2)
         points = offsets_in_cell(places, self._density)
-        before, (n_rows, n_cols) = self.terrain.cells_before, self.terrain.grid.shape
+        before, (n_rows, n_cols) = self._cells.cells_before, self.terrain.grid.shape
         for band in spans(n_rows):
             start, stop = np.searchsorted(cells, before[[band.start, band.stop]])
             if start < stop:

@@ -8,6 +8,7 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs._reading import JobOptions, opened
+from gpuflow.jobs.terrain.conditioning import Conditioning
 from gpuflow.jobs.terrain.elevation import Preparation
 from gpuflow.jobs.terrain.inputs import open_dem, open_mask
 from gpuflow.jobs.terrain.paths import MOST_PATHS, PathsJob
@@ -19,6 +20,7 @@ from gpuflow.jobs.terrain.tracing import Tracing
 from gpuflow.jobs.terrain.workflow import Division, TracingWorkflow
 from gpuflow.runtime import PENDING, Job, Output, Plan, ResultStore, Stages, run
 from gpukernels._checks import whole_number
+from gpukernels.drainage.gaps import DEFAULT_MAX_VOID, GapRules
 from gpukernels.streamlines import Direction, TraceSettings
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ def trace_streamlines(
     n_paths: int | Literal["all"] = 1000,
     jitter: float = 0.0,
     rng_seed: int = 1,
+    max_void: int = DEFAULT_MAX_VOID,
+    sea_level: float | Literal["none"] | None = 0.0,
     mask: SourceLike | None = None,
     stop_mask: SourceLike | None = None,
     transform: Sequence[float] | None = None,
@@ -62,8 +66,7 @@ def trace_streamlines(
     Parameters
     ----------
     source
-        The DEM: a GeoTIFF, a Zarr or npy array, or a NumPy, Dask or xarray array. It must be in
-        a projected CRS and not rotated. Nodata, NaN and infinite cells are outside.
+        The DEM: a raster that GDAL reads, a folder or list of tiles, Zarr, or an array.
     out
         Where the result goes.
     direction
@@ -73,7 +76,8 @@ def trace_streamlines(
     step
         In pixels, from 0.001 to 0.5.
     max_length
-        In map units.
+        Like all lengths: in map units, or in metres on the ground if the DEM is in degrees or
+        its projection distorts, as Web Mercator does.
     density
         ``density x density`` seeds in each valid cell.
     seeds
@@ -87,6 +91,8 @@ def trace_streamlines(
         Adds ``jitter * uniform(-0.5, 0.5)`` to each component of each sample of the field.
     rng_seed
         Decides all that is random.
+    max_void, sea_level
+        As for `measure_drainage`. Without `fill`, lines end at every void.
     mask, stop_mask
         Rasters on the DEM's grid. Cells where `mask` is zero are outside, and lines end as they
         enter a cell where `stop_mask` is not.
@@ -115,13 +121,14 @@ def trace_streamlines(
     with as_input_errors():
         how = TraceSettings("down", max_length, step, jitter, rng_seed)
         division = Division.checked(density, seed_chunk, tile_size)
+        rules = GapRules.checked(max_void, sea_level)
         n_seeds = None if n_seeds is None else whole_number("n_seeds", n_seeds)
         kept = None if n_paths == "all" else whole_number("n_paths", n_paths, 0, MOST_PATHS)
     dem = open_dem(source, transform=transform, pixel_size=pixel_size, crs=crs, nodata=nodata)
     basin = None if mask is None else open_mask(mask, dem, "mask")
     stops = None if stop_mask is None else open_mask(stop_mask, dem, "stop mask")
     given = None if seeds is None else open_seeds(seeds, dem.grid)
-    preparation = Preparation(dem, basin, stops, fill)
+    preparation = Preparation(Conditioning(dem, basin, rules), stops, fill, division.tile_size)
     workflow = StreamlinesWorkflow(preparation, how, division, direction, given, n_seeds, kept)
     return run(workflow, out, **running)
 
@@ -144,7 +151,7 @@ class StreamlinesWorkflow(TracingWorkflow):
         super().__init__(preparation, how, division)
         self._direction, self._given = direction, given
         self._n_seeds, self._n_paths = n_seeds, n_paths
-        stop = "stop_mask" if "stop_mask" in preparation.masks else None
+        stop = ("stop_mask",) if "stop_mask" in preparation.masks else ()
         self._stops = dict.fromkeys(_DIRECTIONS[direction], stop)
 
     def parameters(self) -> dict[str, Any]:
@@ -158,10 +165,10 @@ class StreamlinesWorkflow(TracingWorkflow):
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """As if every cell were valid."""
-        elevation, terrain = self._preparation.job(fits), self._preparation.foreseen()
+        terrain = self._preparation.foreseen()
         seeding = self._seeding(terrain)
         tracing = self._tracing(terrain, seeding.stored_in(PENDING), self._stops, fits)
-        jobs = [elevation, seeding, *outline_tracing(tracing)]
+        jobs = [*self._preparation.outline(fits), seeding, *outline_tracing(tracing)]
         if seeding.one_per_cell:
             jobs.append(FlowLengthJob(tracing, PENDING))
         if kept := self._kept(seeding):
@@ -193,7 +200,7 @@ class StreamlinesWorkflow(TracingWorkflow):
 
     def _summarise(self, stages: Stages, tracing: Tracing, lines: ResultStore) -> int:
         """Returns the steps of the longest line."""
-        pixel = max(tracing.terrain.grid.pixel_sides)
+        pixel = float(tracing.terrain.row_sides.max())
         rows, endings = [], []
         for direction in tracing.directions:
             statistics = lines.pieces.load(direction)
@@ -201,7 +208,7 @@ class StreamlinesWorkflow(TracingWorkflow):
             endings.append({"direction": direction, **status_counts(statistics)})
         stages.summarise(area_per_seed=tracing.area_per_seed, measures=rows, endings=endings)
         if "down" in tracing.directions:
-            self._warn_of_pits(stages, lines)
+            self._warn_of_dead_ends(stages, tracing.terrain, lines)
         if bad := endings[0]["bad_seed"]:
             stages.warn(
                 f"{bad:,} of {tracing.seeds.count:,} seeds are outside the DEM and have no line; "
@@ -222,8 +229,8 @@ class FlowLengthJob(BandJob):
         self._n_directions = len(tracing.stops)
 
     def outputs(self) -> Sequence[Output]:
-        grid = self.terrain.grid
-        attrs = {"long_name": "length of the line from the cell's centre", "units": grid.units}
+        grid, units = self.terrain.grid, self.terrain.units
+        attrs = {"long_name": "length of the line from the cell's centre", "units": units}
         return [raster_output("flow_length", grid, "float32", self._n_directions, **attrs)]
 
     def fill_band(self, rows: slice, result: ResultStore) -> None:

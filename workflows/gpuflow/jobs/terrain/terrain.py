@@ -5,21 +5,38 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpuflow.io.grids import Grid
+from gpuflow.io.projections import Projection
 from gpuflow.io.readers.labels import GRID_MAPPING
 from gpuflow.io.source import Source, Stamp
 from gpuflow.runtime import Context, Job, MapJob, Memory, Output, ResultStore, Setting
+from gpukernels.drainage.gaps import Gaps
 from gpukernels.streamlines import FlowField, LazyField, TraceSettings
+from gpukernels.streamlines.flats import DISTANCES
 
 #: The side of a chunk of every raster. A *band* is one row of chunks.
 CHUNK = 512
 #: For `BandJob.spread` and the writing of its band: heights, mask, values, and their copies.
 SPREADING_BYTES_PER_CELL = 40
+
+#: The rasters of the result that lines end on.
+Stops: TypeAlias = tuple[str, ...]
+
+
+def measured_sides(grid: Grid) -> tuple[NDArray[np.float64], str]:
+    """Each row's cell sides, and their unit: the map's if it is true to the ground, else metres."""
+    sides = grid.ground_sides()
+    if grid.crs:
+        projection = Projection(grid.crs)
+        is_true = np.allclose(sides / projection.unit_size, grid.pixel_sides, rtol=1e-9, atol=0)
+        if is_true and not projection.is_geographic:
+            return np.tile(grid.pixel_sides, (len(sides), 1)), grid.units
+    return sides, grid.ground_units
 
 
 def spans(length: int, size: int = CHUNK) -> list[slice]:
@@ -45,15 +62,25 @@ class Terrain:
 
     Attributes
     ----------
+    store, flats
+        The result, and the store of the distances across level ground.
     cells_before
         For each row, and for one past the last, the valid cells in the rows above.
+    row_sides, units
+        From `measured_sides`. All lengths are in these units.
     """
 
     source: Source
     grid: Grid
     store: ResultStore
+    flats: ResultStore
+    is_filled: bool
     cells_before: NDArray[np.int64]
-    _loaded: dict[str | None, FlowField] = field(default_factory=dict)
+    gaps: Gaps = field(default_factory=Gaps)
+    _loaded: dict[Stops, FlowField] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.row_sides, self.units = measured_sides(self.grid)
 
     def __getstate__(self) -> dict[str, Any]:
         # Workers read only the store, and a DEM given as an array must not travel to them.
@@ -73,20 +100,25 @@ class Terrain:
         """A guess, for planning: a line crosses about two thirds of the raster."""
         pixels: float = 0.7 * prod(self.grid.shape) ** 0.5
         if how.max_length is not None:
-            pixels = min(pixels, how.max_length / min(self.grid.pixel_sides))
+            pixels = min(pixels, how.max_length / float(self.row_sides.min()))
         return max(1.0, pixels / how.step)
 
     def band_bytes(self, per_cell: int) -> int:
         """The size of one band."""
         return min(CHUNK, self.grid.shape[0]) * self.grid.shape[1] * per_cell
 
-    def lazy_field(self, stops: str | None) -> LazyField:
-        """The field, with the result's raster `stops` as its stop mask."""
-        read_stops = None if stops is None else partial(self._read, stops)
-        heights = partial(self._read, "elevation")
-        return LazyField(self.grid.shape, self.grid.pixel_size, heights, read_stops)
+    def lazy_field(self, stops: Stops) -> LazyField:
+        """The field, with the union of `stops` as its stop mask."""
+        return LazyField(
+            self.grid.shape,
+            self.row_sides,
+            partial(self._read, "elevation"),
+            partial(self._read_any, stops) if stops else None,
+            read_flats=lambda layer, *block: self.flats.read(DISTANCES[layer], block),
+            skip_specks=self.is_filled,
+        )
 
-    def whole_field(self, stops: str | None) -> FlowField:
+    def whole_field(self, stops: Stops) -> FlowField:
         """The same in memory. A worker builds it once for all its tasks of a stage."""
         if stops not in self._loaded:
             self.release()
@@ -96,6 +128,9 @@ class Terrain:
     def release(self) -> None:
         """Let go of the field."""
         self._loaded.clear()
+
+    def _read_any(self, names: Stops, rows: slice, cols: slice) -> NDArray[Any]:
+        return np.asarray(np.any([self._read(name, rows, cols) for name in names], axis=0))
 
     def _read(self, name: str, rows: slice, cols: slice) -> NDArray[Any]:
         return self.store.read(name, (rows, cols))

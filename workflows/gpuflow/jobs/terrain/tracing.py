@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpuflow.jobs.terrain.seeds import Seeds
 from gpuflow.jobs.terrain.statistics import merge_tallies, tally
-from gpuflow.jobs.terrain.terrain import Terrain, TerrainJob, raster_output, spans
+from gpuflow.jobs.terrain.terrain import Stops, Terrain, TerrainJob, raster_output, spans
 from gpuflow.runtime import (
     Accumulator,
     Arrays,
@@ -26,7 +26,12 @@ from gpukernels._arithmetic import ceil_div
 from gpukernels._needs import Needs
 from gpukernels.device import Backend
 from gpukernels.streamlines import Direction, LineStatus, Tracer, TraceSettings
-from gpukernels.streamlines.lines import RASTERS_BYTES_PER_CELL, rasters_from_sums
+from gpukernels.streamlines.lines import (
+    RASTERS_BYTES_PER_CELL,
+    largest_sides,
+    raster_scales,
+    rasters_from_sums,
+)
 from gpukernels.streamlines.tracer import SumsSink, memory_needed, sums_bytes
 
 #: Turning sums into the two rasters, and then the heights that mask those and their encoding.
@@ -48,7 +53,7 @@ class Tracing:
     Attributes
     ----------
     stops
-        For each direction, in order, the result's raster that its lines end on, if any.
+        For each direction, in order, what its lines end on.
     options
         Their direction is not used.
     tile_size
@@ -57,7 +62,7 @@ class Tracing:
 
     terrain: Terrain
     seeds: Seeds
-    stops: Mapping[Direction, str | None]
+    stops: Mapping[Direction, Stops]
     options: TraceSettings
     sums: bool = True
     tile_size: int | None = None
@@ -69,8 +74,9 @@ class Tracing:
 
     @property
     def area_per_seed(self) -> float:
-        """The seeds share the valid area equally."""
-        return self.terrain.n_valid / self.seeds.count * self.terrain.grid.cell_area
+        """For a seed in the largest cell. The seeds share the valid cells equally."""
+        dx, dy = largest_sides(self.terrain.row_sides)
+        return self.terrain.n_valid / self.seeds.count * (dx * dy)
 
     def parameters(self) -> dict[str, Any]:
         """What tells one tracing stage from another."""
@@ -107,12 +113,13 @@ class Tracing:
     def raster_outputs(self) -> list[Output]:
         """``sca`` and ``mean_length``."""
         grid, n_directions = self.terrain.grid, len(self.stops)
+        units = self.terrain.units
         described = {
             "sca": "specific catchment area: area per seed x line length in cell / cell area",
             "mean_length": "mean distance from the seed, weighted by line length in cell",
         }
         return [
-            raster_output(name, grid, "float32", n_directions, long_name=text, units=grid.units)
+            raster_output(name, grid, "float32", n_directions, long_name=text, units=units)
             for name, text in described.items()
         ]
 
@@ -120,8 +127,9 @@ class Tracing:
         self, result: ResultStore, part: int, block: tuple[slice, slice], sums: NDArray[np.uint64]
     ) -> None:
         """Store whole chunks of the two rasters."""
-        inside, sides = self.terrain.inside(*block), self.terrain.grid.pixel_sides
-        rasters = rasters_from_sums(sums, inside, sides, self.area_per_seed)
+        sca_scales, mean_scale = raster_scales(self.terrain.row_sides, self.area_per_seed)
+        inside = self.terrain.inside(*block)
+        rasters = rasters_from_sums(sums, inside, sca_scales[block[0]], mean_scale)
         for name, values in zip(("sca", "mean_length"), rasters, strict=True):
             result.write(name, (slice(part, part + 1), *block), values[None])
 
@@ -152,7 +160,9 @@ class TraceJob(TerrainJob):
         n = len(self.tracing.directions)
         outputs = [
             Output.coordinate("direction", np.array(self.tracing.directions)),
-            seeds.output("length", "float64", n, long_name="planar length", units=units),
+            seeds.output(
+                "length", "float64", n, long_name="planar length", units=self.terrain.units
+            ),
             seeds.output("steps", "uint32", n, long_name="steps taken"),
             seeds.output("end", "float64", n, 2, long_name="where each line ends", units=units),
             seeds.output(
@@ -222,7 +232,7 @@ class LineWriter:
         self._tracing, self._part, self._result = tracing, part, context.result
         self._tracer = tracing.tracer(part, context, sums)
         self._keeps_sums = sums is True
-        self._pixel = max(tracing.terrain.grid.pixel_sides)
+        self._pixel = float(tracing.terrain.row_sides.max())
         self._statistics = tally(None, self._pixel)
 
     def add(self, steps: range, batch: NDArray[np.float64]) -> None:

@@ -8,7 +8,7 @@ from gpuflow.io.source import Source
 from gpuflow.jobs.terrain.elevation import Preparation
 from gpuflow.jobs.terrain.seeds import MOST_SEEDS_PER_CHUNK, Seeds
 from gpuflow.jobs.terrain.statistics import status_counts
-from gpuflow.jobs.terrain.terrain import Terrain
+from gpuflow.jobs.terrain.terrain import Stops, Terrain
 from gpuflow.jobs.terrain.tiled import fitted
 from gpuflow.jobs.terrain.tracing import Tracing
 from gpuflow.runtime import Job, ResultStore, Stages, Workflow
@@ -18,6 +18,8 @@ from gpukernels.streamlines.layout import LARGEST_WINDOW
 from gpukernels.streamlines.seeds import MOST_DENSITY
 
 _SMALLEST_TILE = 8
+# Results without this key had lines that zigzag, on flats that the fill had tilted.
+_METHOD = 2
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ class TracingWorkflow(Workflow):
     def parameters(self) -> dict[str, Any]:
         """Not the chunks or the tiles, which change nothing."""
         how = self._how
-        return {
-            "fill": self._preparation.fill,
+        return self._preparation.parameters() | {
+            "method": _METHOD,
             "step": float(how.step),
             "max_length": how.max_length and float(how.max_length),
             "density": self._division.density,
@@ -64,13 +66,22 @@ class TracingWorkflow(Workflow):
         self,
         terrain: Terrain,
         seeds: Seeds,
-        stops: Mapping[Direction, str | None],
+        stops: Mapping[Direction, Stops],
         fits: Callable[[Job], bool],
         sums: bool = True,
+        how: TraceSettings | None = None,
     ) -> Tracing:
-        asked = Tracing(terrain, seeds, stops, self._how, sums, self._division.tile_size)
+        asked = Tracing(terrain, seeds, stops, how or self._how, sums, self._division.tile_size)
         return fitted(asked, fits)
 
-    def _warn_of_pits(self, stages: Stages, lines: ResultStore) -> None:
-        if pits := status_counts(lines.pieces.load("down"))["pit"]:
+    def _warn_of_dead_ends(self, stages: Stages, terrain: Terrain, lines: ResultStore) -> None:
+        ends, gaps = status_counts(lines.pieces.load("down")), terrain.gaps
+        if pits := ends["pit"]:
             stages.warn(f"{pits:,} downslope lines end in pits; fill the DEM to let them drain.")
+        if gaps.hollows and ends["nodata"]:
+            remedy = "raise --max-void" if terrain.is_filled else "fill the DEM"
+            stages.warn(
+                f"{ends['nodata']:,} of {ends['lines']:,} downslope lines end at nodata, which "
+                f"includes voids inside the DEM ({gaps.hollows:,}, of {gaps.hollow_cells:,} cells "
+                f"in all); {remedy} to let water cross them."
+            )
