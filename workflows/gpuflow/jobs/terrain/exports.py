@@ -16,7 +16,7 @@ from gpuflow.io.exporters.tables import write_table
 from gpuflow.io.exporters.target import Target
 from gpuflow.io.grids import Grid
 from gpuflow.io.result import flag_names
-from gpuflow.jobs.terrain.results import streamline_paths, streamline_summary
+from gpuflow.jobs.terrain.results import streamline_paths, streamline_summary, whole_lengths
 
 _FORMATS = {".tif": "tif", ".tiff": "tif", ".geojson": "geojson", ".json": "geojson", ".csv": "csv"}
 _MAIN_RASTER = {"streamlines": "sca", "hillslopes": "hillslope_length"}
@@ -106,7 +106,7 @@ def _bands(result: xr.Dataset, names: Sequence[str]) -> dict[str, xr.DataArray]:
         if "direction" in result[name].dims:
             bands |= {f"{name}_{band.direction.item()}": band for band in result[name]}
         else:
-            bands[name] = result[name]
+            bands[name] = whole_lengths(result, name)
     return bands
 
 
