@@ -16,7 +16,7 @@ def keypoints(folder, scale=1):
 
 
 def align(folder, scale=1):
-    return ["align", write_stack(folder, scale)[0], "{out}", "--reference", "previous", "--polish"]
+    return ["align", write_stack(folder, scale)[0], "{out}", "--reference", "previous"]
 
 
 def warp(folder, scale=1):

@@ -64,22 +64,26 @@ def test_the_reference_may_be_any_frame_or_an_image_of_another_dtype(drift, tmp_
     assert "not found" in gpuflow.plot(result).axes[0].texts[0].get_text()
 
 
-@pytest.mark.parametrize("reference", [0, "previous"])
-def test_bad_frames_are_flagged_and_spoil_nothing(drift, reference, tmp_path, threaded_cluster):
+@pytest.mark.parametrize(("reference", "method"), [(0, "auto"), ("previous", "features")])
+def test_bad_frames_are_flagged_and_spoil_nothing(
+    drift, reference, method, tmp_path, threaded_cluster
+):
     frames, truth = drift[0].copy(), drift[1]
     frames[2], frames[3], frames[6] = 9, texture((96, 112), 1), texture((96, 112), 2)
     good = [0, 1, 4, 5, 7]
 
     def align(name, stack, chunk, **where):
         stored = zarr.create_array(tmp_path / f"{name}.in", data=stack, chunks=(chunk, 96, 112))
-        return align_stack(stored, tmp_path / name, reference=reference, quiet=True, **where)
+        how = {"reference": reference, "method": method, "quiet": True}
+        return align_stack(stored, tmp_path / name, **how, **where)
 
     with pytest.warns(GpuflowWarning, match=r"3 of 8 frames \(2, 3, 6\)"):
         result = align("one", frames, 8, workers=0)
     with pytest.warns(GpuflowWarning), threaded_cluster(2) as client:
         other = align("many", frames, 1, client=client)
 
-    assert result["status"].values.tolist() == [0, 0, 1, 2, 0, 0, 2, 0]
+    stranger = 2 if method == "features" else 3
+    assert result["status"].values.tolist() == [0, 0, 1, stranger, 0, 0, stranger, 0]
     assert errors(result, truth)[good].max() < 0.15
     matrices = result["matrix"].values
     np.testing.assert_array_equal(matrices[[2, 3, 6]], matrices[[1, 1, 5]])
@@ -113,6 +117,7 @@ def test_a_mask_hides_what_does_not_move(drift, tmp_path):
 def test_the_gpu_aligns_as_the_cpu_does(drift, tmp_path):
     frames = drift[0][:3, :64, :64]
     options = {"reference": "previous", "upsample": False, "polish": True, **HERE}
+    options["method"] = "features"
     cpu, gpu = (align_stack(frames, tmp_path / d, device=d, **options) for d in ("cpu", "gpu"))
     assert errors(gpu, cpu["matrix"].values).max() < 0.001
     np.testing.assert_array_equal(gpu["inliers"], cpu["inliers"])
@@ -196,6 +201,9 @@ def test_the_picture_of_a_keypoint_fit_shows_its_matches_and_needs_no_score(drif
         ({"model": "homography", "polish": True}, "polish needs"),
         ({"fill": -1}, "uint16 can hold"),
         ({"margin": 10**6}, "smaller margin"),
+        ({"method": "phase"}, "auto, features, intensity"),
+        ({"patch": 8}, "patch must be"),
+        ({"max_shift": -2}, "max_shift"),
         ({"ratio": 2}, "ratio"),
         ({"min_inliers": 1}, "min_inliers"),
         ({"value_range": (3, 3)}, "value_range"),

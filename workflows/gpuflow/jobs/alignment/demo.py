@@ -24,7 +24,7 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     gpuflow.ingest(frames, stack, chunks=5, workers=0, overwrite=True, quiet=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "1 of .* could not be registered", gpuflow.GpuflowWarning)
-        gpuflow.align_stack(stack, out, polish=True, **options)
+        gpuflow.align_stack(stack, out, **options)
 
     result = gpuflow.open_result(out)
     good = np.asarray(result["status"]) == 0
