@@ -1,7 +1,7 @@
 """From two images to a checked transform: search, refine and score, with keypoints at need."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from math import comb, log, pi, prod
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -76,7 +76,10 @@ class Batch(NamedTuple):
     def last(self) -> "Batch":
         """The last frame, with its own copy of the pixels."""
         (image,), planes = self.take([len(self.images) - 1])
-        return Batch([Image(image.stack[image.index][None].copy(), 0, image.view)], planes)
+        stack = image.stack[image.index : image.index + 1].copy()
+        if image.view is not None:
+            image.view.image = stack[0]
+        return Batch([Image(stack, 0, image.view)], planes)
 
 
 def checked_geometry(
@@ -171,6 +174,11 @@ class Correlator(Closing):
     def take_off(self, pattern: HostArray) -> None:
         """Subtract a (rows, cols) pattern from the frames that are prepared from now on."""
         self.ground = np.asarray(pattern if self.ground is None else self.ground + pattern, "f4")
+
+    def stop_turning(self) -> None:
+        """Find only shifts from now on, and by intensity."""
+        self.geometry, self.method = replace(self.geometry, model="translation"), "intensity"
+        self._engine = engine_for(self.device, self.geometry, self.threads)
 
     def prepare(self, frames: ArrayLike | Array, *, is_template: bool = False) -> Batch:
         """Make a stack ready, so that `register` can use it many times.
@@ -305,9 +313,11 @@ class Correlator(Closing):
         """The only use of keypoints. `ours` has one image, or one for each of `theirs`."""
         for side in (theirs, ours):
             unseen = [image for image in dict.fromkeys(side) if image.view is None]
-            for _, group in groupby(unseen, key=lambda image: id(image.stack)):
-                images = list(group)
-                views = self._aligner.views(images[0].stack[[image.index for image in images]])
+            # Frames that lie side by side in one stack go to the detector together.
+            runs = groupby(enumerate(unseen), lambda at: (id(at[1].stack), at[1].index - at[0]))
+            for _, run in runs:
+                images = [image for _, image in run]
+                views = self._aligner.views(images[0].stack[images[0].index : images[-1].index + 1])
                 for image, view in zip(images, views, strict=True):
                     image.view = view
         pairs = ((ours[k % len(ours)].view, image.view) for k, image in enumerate(theirs))

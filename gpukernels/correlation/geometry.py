@@ -147,8 +147,13 @@ class Geometry:
         most = 0 if self.model == "translation" else radians(degrees)
         count = 2 * max(0, ceil(most / self.radians_apart(level) - 0.5)) + 1
         angles = sorted((np.arange(count) - count // 2) * 2 * most / count, key=abs)
-        turns = [[[np.cos(a), -np.sin(a), 0], [np.sin(a), np.cos(a), 0], [0, 0, 1]] for a in angles]
-        return np.asarray(translation(self.centre) @ np.array(turns) @ translation(-self.centre))
+        return np.array([self.turn(angle) for angle in angles])
+
+    def turn(self, angle: float) -> Floats:
+        """The matrix of a turn about the centre, in radians."""
+        cosine, sine = np.cos(angle), np.sin(angle)
+        matrix = np.array([[cosine, -sine, 0], [sine, cosine, 0], [0, 0, 1]])
+        return np.asarray(translation(self.centre) @ matrix @ translation(-self.centre))
 
     def _level_within(self, pixels: int) -> int:
         """The first with so few pixels, or else the coarsest that is of use."""

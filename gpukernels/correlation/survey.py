@@ -10,14 +10,14 @@ import numpy as np
 
 from gpukernels._arithmetic import ceil_div
 from gpukernels.correlation.correlator import BEYOND_DOUBT, Batch, Correlator, Image
-from gpukernels.correlation.cpu_planes import clean
+from gpukernels.correlation.cpu_planes import clean, moved
 from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import Links, after, copy_motion, inverse, unmoved
 from gpukernels.correlation.pattern import find_layers
 from gpukernels.correlation.template import Template
 from gpukernels.correlation.verdict import is_still
-from gpukernels.device.arrays import HostArray, to_host
+from gpukernels.device.arrays import HostArray
 from gpukernels.sift import AlignStatus
 
 #: Frames that are compared in pairs besides the reference, and the most in a template.
@@ -28,6 +28,7 @@ _SAMPLES_PER_NOISE = 24
 _AMPLE_SCORE = 12.0
 _REFERENCE_AS_SEED = 0.8
 _FEWEST_LOST, _FEWEST_TO_SHOW_STILLNESS = 2, 4
+_ODD_DEGREES = 37
 _NEAR_RANKS = (1, 3, 7, 14)
 _LITTLE_NOISE, _NEARLY_ONE = 0.75, 0.998
 _PASSES, _BENDING_PASSES = 2, 3
@@ -38,16 +39,18 @@ _COPIES_OF_THE_LINKS = 6
 
 
 class Scene(IntEnum):
-    """What stays put in a stack."""
+    """What a stack shows that changes how it is registered."""
 
     #: Nothing that is known to matter.
     PLAIN = 0
-    #: All but small things.
+    #: All stays put but small things.
     STILL = 1
-    #: A pattern that has been separated from the sample.
+    #: A fixed pattern that has been separated from the sample.
     PATTERNED = 2
-    #: Something that could not be, so that no motion can be trusted.
+    #: One that could not be, so that no motion can be trusted.
     TWO_MOTIONS = 3
+    #: The sample looks the same at any angle, so no turn can be found.
+    ROUND = 4
 
 
 @dataclass
@@ -59,7 +62,7 @@ class Survey:
     is_chain
         Frames are like their neighbours only.
     scene, pattern
-        What stays put, and the pattern that is to be taken off the frames if there is one.
+        The kind of scene, and the pattern that is to be taken off the frames if there is one.
     clear_likeness
         For `Correlator.register`.
     """
@@ -111,9 +114,8 @@ def survey_bytes(geometry: Geometry, n_frames: int, batch_size: int) -> int:
 
 def frames_surveyed(n_frames: int, reference: int) -> list[int]:
     """All that `survey` may read."""
-    probes = _probes(n_frames, reference)
-    neighbours = [_neighbour(probe, n_frames) for probe in probes]
-    return sorted({*_candidates(n_frames), *probes, *neighbours})
+    frames = (reference, *_candidates(n_frames))
+    return sorted({*frames, *(_neighbour(frame, n_frames) for frame in frames)})
 
 
 def survey(
@@ -138,7 +140,9 @@ def survey(
     """
     surveyor = _Surveyor(correlator, read, n_frames, reference, batch_size)
     scene, pattern = surveyor.look_for_layers()
-    if scene in (Scene.STILL, Scene.PATTERNED):
+    if scene in (Scene.PLAIN, Scene.STILL) and surveyor.has_no_angle():
+        scene = Scene.ROUND
+    if scene in (Scene.STILL, Scene.PATTERNED, Scene.ROUND):
         allow_for(correlator, scene, pattern)
         surveyor = _Surveyor(correlator, read, n_frames, reference, batch_size)
     seed, is_chain = surveyor.choose_seed() if choose else (surveyor.first, False)
@@ -155,6 +159,8 @@ def survey(
 def allow_for(correlator: Correlator, scene: Scene, pattern: HostArray | None) -> None:
     """Tell a correlator what a survey has found. `survey` does so with its own."""
     correlator.is_scene_still = scene == Scene.STILL
+    if scene == Scene.ROUND:
+        correlator.stop_turning()
     if pattern is not None:
         correlator.take_off(pattern)
 
@@ -193,30 +199,41 @@ class _Surveyor:
         self._correlator, self._geometry, self._read = correlator, correlator.geometry, read
         self._n_frames, self._reference, self._batch_size = n_frames, reference, batch_size
         self._probes = _probes(n_frames, reference)
+        #: The reference, unless it is blank.
+        self.first = reference
+        for frame in (reference, *self._probes, *_candidates(n_frames)):
+            if clean(read(frame), correlator.ground).spread:
+                self.first = frame
+                break
+        self._probes = sorted({*self._probes, self.first})
         self._images = {probe: Image(read(probe)[None]) for probe in self._probes}
         self._links: dict[tuple[int, int], Links] = {}
-        self.first = self._first_with_features()
-        may_turn = correlator.method == "auto" and self._geometry.model != "translation"
-        self._is_round = may_turn and self._matches_its_half_turn(self.first)
+        # A symmetric outline fits when turned too, so only keypoints can tell the angle.
+        may_turn = correlator.method != "features" and self._geometry.model != "translation"
+        self._is_symmetric = may_turn and self._likeness_when_turned(180) > 0
 
     def clear_likeness(self, links: Links) -> float:
         """Three quarters of the usual likeness, or twice the usual unlikeness."""
-        if self._is_round and (links["inliers"][links["status"] == AlignStatus.OK] > 0).any():
+        if self._is_symmetric and links["inliers"][links["status"] == AlignStatus.OK].any():
             return _NEARLY_ONE
         usual = _usual_likeness(links)
         return min(max(0.75 * usual, 1 - 2 * (1 - usual)), BEYOND_DOUBT)
 
-    def _matches_its_half_turn(self, frame: int) -> bool:
-        """A round outline fits at any angle, so only keypoints can tell how far it has turned."""
-        plane = clean(self._read(frame), self._correlator.ground).plane
-        both = (_prepared(self._correlator, [each]) for each in (plane, plane[::-1, ::-1]))
-        return bool(self._correlator.search(*both)["status"][0] == AlignStatus.OK)
+    def has_no_angle(self) -> bool:
+        """Whether a rigid fit's reference is as like itself turned as it is like other frames."""
+        if not (self._is_symmetric and self._geometry.model == "rigid"):
+            return False
+        usual = _usual_likeness(self.links_from(self.first))
+        return self._likeness_when_turned(_ODD_DEGREES) >= max(0.85 * usual, 1.25 * usual - 0.26)
 
-    def _first_with_features(self) -> int:
-        """The reference, unless it is blank."""
-        frames = (self._reference, *self._probes)
-        seen = (k for k in frames if not to_host(self._batch([k]).planes.blank)[0])
-        return next(seen, self._reference)
+    def _likeness_when_turned(self, degrees: float) -> float:
+        """Of the first frame to itself, or 0 if the two do not match."""
+        plane = clean(self._read(self.first), self._correlator.ground).plane
+        turned = moved(plane, self._geometry.turn(np.radians(degrees)))
+        (link,) = self._correlator.search(
+            *(_prepared(self._correlator, [p]) for p in (plane, turned))
+        )
+        return float(link["likeness"]) if link["status"] == AlignStatus.OK else 0.0
 
     def links_from(self, seed: int) -> Links:
         """To the other probes that are not blank."""
@@ -380,7 +397,7 @@ class _Surveyor:
     def _between(self, pairs: Sequence[tuple[int, int]], clear: float | None = None) -> Links:
         """The links of (reference, frame) pairs. Each is found once."""
         if clear is None:
-            clear = _NEARLY_ONE if self._is_round else BEYOND_DOUBT
+            clear = _NEARLY_ONE if self._is_symmetric else BEYOND_DOUBT
         wanted = sorted(set(pairs) - self._links.keys())
         for reference, group in groupby(wanted, key=lambda pair: pair[0]):
             ours = self._batch([reference])

@@ -52,6 +52,15 @@ def test_the_outline_of_a_round_sample_does_not_hide_its_turn():
     assert found.clear_likeness > 0.99
 
 
+def test_a_featureless_spot_is_not_turned_at_random():
+    y, x = np.indices(SCENE.shape)
+    truth = jitter(SHAPE, 4, degrees=0)
+    spot = 100 + 2000 * np.exp(-((x - 100) ** 2 + (y - 95) ** 2) / 30)
+    found = surveyed(photons(seen(spot, truth, SHAPE)))
+    assert found.scene == Scene.ROUND
+    assert errors(found.templates.links["matrix"], truth, SHAPE).max() < 0.15
+
+
 def test_sections_that_are_like_their_neighbours_only_form_a_chain():
     layers = np.array([texture(SHAPE, seed=k) for k in range(11)])
     assert surveyed(np.array([layers[k : k + 4].sum(axis=0) for k in range(8)])).is_chain

@@ -30,6 +30,12 @@ if TYPE_CHECKING:
 
 # Undoubled, a smaller frame often has too few keypoints.
 _PIXELS_WITHOUT_UPSAMPLING = 256 * 256
+_REMARKS = {
+    Scene.PATTERNED: "Something stays put, such as dust or a sensor's pattern, while the rest of "
+    "the scene moves; the frames were aligned to what moves.",
+    Scene.ROUND: "The sample looks the same at any angle, so only its shifts were found; "
+    "--model translation asks for that.",
+}
 
 
 def align_stack(
@@ -214,11 +220,8 @@ class AlignWorkflow(Workflow):
             stages.warn(
                 f"Frame {self._frame} matches no other, so frame {origin} fixes the coordinates."
             )
-        if surveyed.facts.scene == Scene.PATTERNED:
-            stages.warn(
-                "Something stays put, such as dust or a sensor's pattern, while the rest of the "
-                "scene moves; the frames were aligned to what moves."
-            )
+        if surveyed.facts.scene in _REMARKS:
+            stages.warn(_REMARKS[surveyed.facts.scene])
         settling = SettleJob(
             self.source,
             self._fitting.geometry,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, groupby
 from math import prod
 from typing import Any, Literal
 
@@ -265,15 +265,15 @@ class RegisterJob(FrameMap):
             place = self.region(parts, steps)[0]
             if self._kind == "previous" and before is None:
                 before = correlator.prepare(self.source.frame(max(place.start - 1, 0))[None])
-            links, due = unmoved(correlator.geometry, len(frames)), []
-            for at in range(len(frames)):
-                if place.start + at in known:
-                    links[at] = known[place.start + at]
-                else:
-                    due.append(at)
-            for start in range(0, len(due), at_once):
-                batch = due[start : start + at_once]
-                links[batch] = register(correlator.prepare(frames[batch]))
+            links = unmoved(correlator.geometry, len(frames))
+            for is_known, run in groupby(range(len(frames)), lambda at: place.start + at in known):
+                places = list(run)
+                if is_known:
+                    links[places] = [known[place.start + at] for at in places]
+                    continue
+                for start in places[::at_once]:
+                    batch = slice(start, min(start + at_once, places[-1] + 1))
+                    links[batch] = register(correlator.prepare(frames[batch]))
             write_links(context.result, place, links)
 
         return store_links
