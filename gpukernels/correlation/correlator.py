@@ -17,7 +17,6 @@ from gpukernels._checks import (
     whole_number,
 )
 from gpukernels._closing import Closing
-from gpukernels._needs import Needs
 from gpukernels.correlation.engine import LIKENESS, RIVAL, Planes, engine_for
 from gpukernels.correlation.geometry import (
     DIRECTIONS,
@@ -32,6 +31,7 @@ from gpukernels.correlation.verdict import NOTABLE_RIVAL, judged, within_bounds
 from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import thread_count
+from gpukernels.device.transfers import to_device
 from gpukernels.sift import Aligner, AlignStatus, Registration, View
 
 Method: TypeAlias = Literal["auto", "features", "intensity"]
@@ -190,6 +190,8 @@ class Correlator(Closing):
             raise ValueError(
                 f"Frames must have {self.geometry.shape} pixels, not {stack.shape[1:3]}."
             )
+        if self.device == "gpu":  # The detector reads the same copy.
+            stack = to_device(stack)
         planes = self._engine.prepare(stack, None if is_template else self.ground)
         return Batch([Image(stack, k) for k in range(len(stack))], planes)
 
@@ -336,8 +338,8 @@ class Correlator(Closing):
         return is_beyond_chance and bool(within_bounds(self.geometry, link["matrix"])[0])
 
 
-def correlator_memory(geometry: Geometry, backend: Backend, n_frames: int, threads: int) -> Needs:
-    """What a `Correlator` needs besides its aligner, while it holds `n_frames` with references."""
+def correlator_memory(geometry: Geometry, n_frames: int, threads: int) -> int:
+    """What a `Correlator` on the CPU needs besides its aligner, for `n_frames` with references."""
     pixels, level = prod(geometry.shape), geometry.score_levels[0]
     scored = prod(geometry.padded_shape(level))
     searched = prod(geometry.padded_shape(geometry.search_level, geometry.max_shift))
@@ -346,7 +348,7 @@ def correlator_memory(geometry: Geometry, backend: Backend, n_frames: int, threa
     kept += _BYTES_PER_SEARCHED * searched * (angles + 1)
     widest = max(scored, prod(geometry.padded_shape(level, geometry.max_shift)))
     working = _WORKING_BYTES_PER_PIXEL * pixels + _WORKING_BYTES_PER_SCORED * widest
-    return Needs({"correlating": n_frames * kept + min(threads, n_frames) * working}, {})
+    return n_frames * kept + min(threads, n_frames) * working
 
 
 def _pairs(references: Batch, frames: Batch, indices: Sequence[int]) -> tuple[Batch, Batch]:

@@ -68,6 +68,10 @@ class Engine(Protocol[P]):
 
 def engine_for(backend: Backend, geometry: Geometry, threads: int) -> Engine[Any]:
     """The back end's engine."""
+    if backend == "gpu":
+        from gpukernels.correlation.cuda import CudaEngine
+
+        return CudaEngine(geometry)
     from gpukernels.correlation.cpu import CpuEngine  # Numba takes a while to import.
 
     return CpuEngine(geometry, threads)

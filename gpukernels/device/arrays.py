@@ -1,7 +1,9 @@
 """CuPy, imported late, and moving arrays between host and device."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,6 +54,19 @@ def to_host(array: Array) -> HostArray:
     on_device: DeviceArray = array
     with on_device.device:  # so that the copy is ordered on that GPU's current stream
         return np.asarray(on_device.get())
+
+
+def take_frames(array: Array, indices: Sequence[int]) -> Array:
+    """A copy of ``array[indices]``. On a GPU each run is one copy, and no index is uploaded."""
+    if not is_device_array(array):
+        return array[list(indices)]
+    cupy = load_cupy()
+    taken = cupy.empty((len(indices), *array.shape[1:]), array.dtype)
+    for offset, run in groupby(range(len(indices)), lambda at: indices[at] - at):
+        places = list(run)
+        start, stop = places[0], places[-1] + 1
+        cupy.copyto(taken[start:stop], array[start + offset : stop + offset])
+    return taken
 
 
 def read_only(array: HostArray, dtype: DTypeLike | None = None) -> HostArray:

@@ -11,7 +11,7 @@ import re
 import sys
 from contextlib import suppress
 
-MODULES = ("cupy", "cupy.cuda", "cupy.cuda.driver", "cupy.cuda.runtime", "pynvml")
+MODULES = ("cupy", "cupy.cuda", "cupy.cuda.driver", "cupy.cuda.runtime", "cupy.fft", "pynvml")
 _SPECIAL = {"__init__", "__call__", "__enter__", "__exit__", "__len__", "__getitem__", "__array__"}
 
 

@@ -172,7 +172,7 @@ def test_the_estimate_covers_what_a_chain_allocates():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    estimate = sum(correlator_memory(correlator.geometry, "cpu", 3, 1).host.values())
+    estimate = correlator_memory(correlator.geometry, 3, 1)
     assert estimate / 2 < peak <= estimate
 
 

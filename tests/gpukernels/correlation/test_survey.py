@@ -96,6 +96,6 @@ def test_the_estimate_covers_what_a_survey_allocates():
     finally:
         tracemalloc.stop()
     geometry = Correlator((200, 200)).geometry
-    estimate = sum(correlator_memory(geometry, "cpu", 2, 1).host.values())
+    estimate = correlator_memory(geometry, 2, 1)
     estimate += survey_bytes(geometry, len(frames), 1)
     assert estimate / 3 < peak <= estimate

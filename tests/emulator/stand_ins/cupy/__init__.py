@@ -1,6 +1,6 @@
 """Stands in for the part of CuPy that gpukernels uses. Public names must exist in the real one."""
 
-from cupy import cuda
+from cupy import cuda, fft
 from cupy._array import (
     asarray,
     ascontiguousarray,
@@ -20,6 +20,7 @@ __all__ = [
     "copyto",
     "cuda",
     "empty",
+    "fft",
     "get_default_memory_pool",
     "ndarray",
     "zeros",

@@ -75,7 +75,11 @@ class Detection:
 
     def settings(self, setting: Setting) -> Settings:
         """Those of the plan in a task."""
-        return replace(self._settings, batch_size=self.batch_size(setting))
+        return self.settings_for(self.batch_size(setting))
+
+    def settings_for(self, batch_size: int) -> Settings:
+        """Those of a plan for so many frames at a time."""
+        return replace(self._settings, batch_size=batch_size)
 
     def mask_memory(self) -> dict[str, int]:
         """On the host."""

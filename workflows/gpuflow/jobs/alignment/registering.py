@@ -1,9 +1,10 @@
 """The jobs that register frames: a survey of a sample, and then all of them."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import lru_cache
-from itertools import chain, groupby
+from itertools import chain
 from math import prod
 from typing import Any, Literal
 
@@ -46,6 +47,10 @@ _COPIES_OF_THE_REFERENCE = 2
 _SECONDS_PER_PAIR, _SECONDS_PER_PIXEL = 0.003, 30e-9
 _KEPT_SAMPLE_BYTES = 32 << 20
 _FEWEST_PAIRS_SURVEYED = 2 * PROBES
+# 64 frames of 512 x 512 keep a large card busy. The bytes are besides the detector's own batch.
+_GPU_BATCH_PIXELS, _MOST_GPU_PAIRS, _GPU_BATCH_BYTES = 1 << 24, 256, 2 << 30
+# Two templates, or the ends of two chains.
+_FURTHER_REFERENCES = 2
 _PIECE = "survey"
 
 
@@ -80,7 +85,11 @@ class Fitting:
 
     def batch_size(self, setting: Setting) -> int:
         """Frames to register at a time."""
-        return self.detection.batch_size(setting) if setting.backend == "gpu" else setting.threads
+        if setting.backend == "cpu":
+            return setting.threads
+        sizes = range(1, min(_GPU_BATCH_PIXELS // prod(self.geometry.shape), _MOST_GPU_PAIRS) + 1)
+        budget = setting.gpu_share * _GPU_BATCH_BYTES
+        return max(1, bisect(sizes, budget, key=lambda n: sum(self._gpu_memory(n).values())))
 
     def correlator(self, context: Context, surveyed: "Surveyed | None" = None) -> Correlator:
         """One for a task, closed with it. It allows for what the survey has found."""
@@ -101,14 +110,36 @@ class Fitting:
             allow_for(correlator, surveyed.facts.scene, surveyed.load("pattern").get("pattern"))
         return context.resources.enter_context(correlator)
 
-    def memory(self, source: Source, setting: Setting, own: dict[str, int], held: int) -> Memory:
-        """What a correlator needs while it holds so many frames, on top of a job's `own`."""
-        host, gpu = correlator_memory(self.geometry, setting.backend, held, setting.threads)
-        host |= own | {"the reference": _COPIES_OF_THE_REFERENCE * source.frame_nbytes}
+    def memory(
+        self, source: Source, setting: Setting, own: dict[str, int], pairs: int, held: int
+    ) -> Memory:
+        """What a correlator needs on top of a job's `own`.
+
+        It registers so many `pairs` at once, and has `held` frames and references prepared.
+        """
+        host = own | {"the reference": _COPIES_OF_THE_REFERENCE * source.frame_nbytes}
+        gpu: dict[str, int] = {}
+        if setting.backend == "gpu":
+            host["uploading"], gpu = pairs * source.frame_nbytes, self._gpu_memory(pairs)
+        else:
+            host["correlating"] = correlator_memory(self.geometry, held, setting.threads)
         if self.method == "intensity":
             return Memory(host | self.detection.mask_memory(), gpu)
         matching = aligner_memory(self.detection.settings(setting), self.polishes)
-        return self.detection.memory(setting, host | matching.host, gpu | matching.gpu)
+        return self.detection.memory(setting, host | matching.host, gpu)
+
+    def _gpu_memory(self, pairs: int) -> dict[str, int]:
+        """All but the detector's. Each frame may have its own reference, and need keypoints."""
+        from gpukernels.correlation.cuda import memory_needed  # It brings Numba along.
+
+        settings = self.detection.settings_for(pairs)
+        frame = prod(settings.shape) * settings.dtype.itemsize
+        template = prod(self.geometry.shape) * np.float32().nbytes
+        needs = memory_needed(self.geometry, pairs, pairs + _FURTHER_REFERENCES)
+        needs["frames"] = pairs * frame + (pairs + _FURTHER_REFERENCES) * max(frame, template)
+        if self.method != "intensity":
+            needs |= aligner_memory(settings, self.polishes).gpu
+        return needs
 
 
 class SurveyJob(MapJob):
@@ -147,7 +178,7 @@ class SurveyJob(MapJob):
         }
         if self._fitting.method != "intensity":
             own["their keypoints"] = (PROBES + 1) * self._fitting.detection.keypoint_bytes()
-        return self._fitting.memory(self.source, setting, own, held=2 * at_once)
+        return self._fitting.memory(self.source, setting, own, pairs=at_once, held=2 * at_once)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, None], None]:
         def look(steps: range, batch: None) -> None:
@@ -229,7 +260,7 @@ class RegisterJob(FrameMap):
         if self._kind == "template":
             own["the template"] = 3 * np.float32().nbytes * prod(geometry.shape)
         at_once = min(self._fitting.batch_size(setting), self.batch_frames(setting))
-        return self._fitting.memory(self.source, setting, own, held=at_once + 2)
+        return self._fitting.memory(self.source, setting, own, pairs=at_once, held=at_once + 2)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Array], None]:
         """The reference is prepared once, and a chain's is kept from step to step."""
@@ -266,14 +297,14 @@ class RegisterJob(FrameMap):
             if self._kind == "previous" and before is None:
                 before = correlator.prepare(self.source.frame(max(place.start - 1, 0))[None])
             links = unmoved(correlator.geometry, len(frames))
-            for is_known, run in groupby(range(len(frames)), lambda at: place.start + at in known):
-                places = list(run)
-                if is_known:
-                    links[places] = [known[place.start + at] for at in places]
-                    continue
-                for start in places[::at_once]:
-                    batch = slice(start, min(start + at_once, places[-1] + 1))
+            for start in range(0, len(frames), at_once):
+                places = range(start, min(start + at_once, len(frames)))
+                # A sample among other frames goes along with them, to keep their batch whole.
+                if due := [at for at in places if place.start + at not in known]:
+                    batch = slice(due[0], due[-1] + 1)
                     links[batch] = register(correlator.prepare(frames[batch]))
+                for at in set(places).difference(due):
+                    links[at] = known[place.start + at]
             write_links(context.result, place, links)
 
         return store_links

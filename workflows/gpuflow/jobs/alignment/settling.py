@@ -154,7 +154,7 @@ class ChainJob(_InTurn):
     def memory(self, parts: range, setting: Setting) -> Memory:
         """A frame, and the ends of two chains."""
         own = self._runs_memory() | {"decoding": decoding_bytes(self.source)}
-        return self._fitting.memory(self.source, setting, own, held=3)
+        return self._fitting.memory(self.source, setting, own, pairs=1, held=3)
 
     def follower(self, context: Context) -> _Follower:
         correlator = cache(lambda: self._fitting.correlator(context, self._surveyed))
