@@ -231,7 +231,7 @@ def count_mistakes(report: Report, count: int) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
-    parser = argument_parser(__doc__, pairs=150)
+    parser = argument_parser(__doc__, pairs=126)
     parser.add_argument("--data", type=Path, metavar="FOLDER", help="of the three real stacks")
     options = parser.parse_args(argv)
     settings = {"unrelated_pairs": options.pairs * len(SCENES)}

@@ -5,6 +5,8 @@ from gpukernels.device.arrays import HostArray
 
 # Along a straight edge there is a ridge and no second peak. Its height this far out counts in part.
 _RIDGE_SAMPLES, _RIDGE_SHARE = 8, 0.8
+# Noise makes bumps on a broad peak. Another peak lies beyond a dip, or is much the higher.
+_DIP = 0.8
 
 
 @lean_kernel
@@ -17,6 +19,7 @@ def other_peaks(
     of `box` (top, bottom, left, right) count, and it must leave out the rim.
     """
     middle_y, middle_x = c.shape[0] // 2, c.shape[1] // 2
+    centre = c[middle_y, middle_x]
     rival = rival_u = lopsided = 0.0
     for y in range(box[0], box[1]):
         for x in range(box[2], box[3]):
@@ -28,7 +31,8 @@ def other_peaks(
                 continue
             if u[y, x] > significant:
                 lopsided = max(lopsided, value - c[2 * middle_y - y, 2 * middle_x - x])
-            is_peak = value > rival
+            halfway = c[(y + middle_y) // 2, (x + middle_x) // 2]
+            is_peak = value > rival and (halfway < _DIP * value or _DIP * value > centre)
             for k in range(9):
                 is_peak &= value >= c[y + k // 3 - 1, x + k % 3 - 1]
             if is_peak:

@@ -121,6 +121,16 @@ def test_strangers_and_blanks_are_flagged(model):
     assert links["score"].max() < 6 < link(PAIR)["score"]
 
 
+def test_noise_on_a_broad_peak_is_no_rival():
+    y, x = np.indices(SCENE.shape)
+    spot = 100 + 2000 * np.exp(-((x - 130) ** 2 + (y - 110) ** 2) / 50)
+    truth = jitter(SHAPE, 5, degrees=0)
+    frames = photons(seen(spot, truth, SHAPE))
+    links = Correlator(SHAPE, "translation", method="intensity").register(frames[:1], frames)
+    assert not links["status"].any()
+    assert errors(links["matrix"], truth, SHAPE).max() < 0.2
+
+
 def test_what_fixes_the_motion_one_way_only_does_not_pass():
     y, x = np.indices(SCENE.shape)
     for scene in (np.tanh((x - 0.6 * y - 60) / 2), np.sin(x / 3) * np.sin(y / 3)):
