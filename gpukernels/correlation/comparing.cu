@@ -77,8 +77,10 @@ sum_products(const i32* due, i32 level, const float* __restrict__ fixed, u32 n_f
     fixed += u64(u32(tile.plane) % n_fixed) * rows * cols;
     moved += tile.plane * rows * cols;
 
-    const i32 grid_rows = ceil_div(rows, BACKGROUND_CELL), grid_cols = ceil_div(cols, BACKGROUND_CELL);
-    const i32 first_row = tile.top / BACKGROUND_CELL - 1, first_col = tile.left / BACKGROUND_CELL - 1;
+    const i32 grid_rows = ceil_div(rows, BACKGROUND_CELL);
+    const i32 grid_cols = ceil_div(cols, BACKGROUND_CELL);
+    const i32 first_row = tile.top / BACKGROUND_CELL - 1;
+    const i32 first_col = tile.left / BACKGROUND_CELL - 1;
     const float4* grid =
         reinterpret_cast<const float4*>(backgrounds) + tile.plane * grid_rows * grid_cols;
     for (i32 k = threadIdx.x; k < MEANS * MEANS; k += TILE_THREADS) {

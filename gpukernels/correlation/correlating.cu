@@ -6,7 +6,7 @@
 constexpr double DEVIATIONS_PER_MEDIAN = 1.4826;
 constexpr i32 SHIFTS_PER_SAMPLE = 3, MANY_SHIFTS = 100 * 100, FEWEST_SHIFTS = 200;
 constexpr i32 RIDGE_SAMPLES = 8;
-constexpr float RIDGE_SHARE = 0.8f;
+constexpr float RIDGE_SHARE = 0.8f, DIP = 0.8f;
 
 // Whitened planes where their matrices lead, and 0 outside.
 __global__ void __launch_bounds__(TILE_THREADS)
@@ -30,7 +30,8 @@ pad_planes(const float* __restrict__ planes, i32 rows, i32 cols, bool squared, i
     if (tile.x >= cols) return;
     for (i32 y = tile.y; y < min(tile.y + STRIP, rows); ++y) {
         const float value = planes[(tile.plane * rows + y) * cols + tile.x];
-        out[(tile.plane * padded_rows + y) * padded_cols + tile.x] = squared ? value * value : value;
+        out[(tile.plane * padded_rows + y) * padded_cols + tile.x] =
+            squared ? value * value : value;
     }
 }
 
@@ -199,7 +200,8 @@ judge_shifts(const float* __restrict__ c, const float* __restrict__ v,
             if (distance <= 1 || !(value > 0)) continue;
             if (u(at) > significant) lopsided = fmaxf(lopsided, value - c[2 * middle - at]);
             if (value <= height_of(rival)) continue;
-            bool is_peak = true;
+            const float halfway = c[(y + down) / 2 * width + (x + across) / 2];
+            bool is_peak = halfway < DIP * value || DIP * value > c[middle];
 #pragma unroll
             for (i32 k = 0; k < 9; ++k) is_peak &= value >= c[at + (k / 3 - 1) * width + k % 3 - 1];
             if (is_peak || distance >= RIDGE_SAMPLES)

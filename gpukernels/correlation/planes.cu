@@ -277,7 +277,7 @@ __global__ void level_rows(float* planes, u64 n_lines, i32 rows, i32 cols,
     for (i32 x = lane_index(); x < cols; x += WARP_SIZE) row[x] -= mean;
 }
 
-// A block for each 32 columns takes off their means, and turns NaN into 0. Its warps share the rows.
+// A block for each 32 columns takes off their means, and turns NaN into 0. Its warps share rows.
 __global__ void __launch_bounds__(TILE_THREADS) level_columns(float* planes, i32 rows, i32 cols) {
     constexpr i32 WARPS = TILE_THREADS / TILE;
     __shared__ float totals[WARPS][TILE], counts[WARPS][TILE];

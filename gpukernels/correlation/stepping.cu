@@ -22,8 +22,8 @@ struct Unit {
     }
 };
 
-// The normal equations for a matrix's first `n_used` numbers, a row at a time. The Hessian is of the
-// three sums from `first` on.
+// The normal equations for a matrix's first `n_used` numbers, a row at a time. The Hessian is of
+// the three sums from `first` on.
 __device__ __forceinline__ void matrix_equations(const Cells& cells, i32 first, const Unit& unit,
                                                  i32 n_used, double (*equations)[9]) {
 #pragma unroll 1
@@ -100,8 +100,10 @@ __device__ __forceinline__ double take_step(const double* change, const Unit& un
     }
     if (!(longest > 0)) return 0;
     double stride = FIRST_STRIDE;
-    if (progress.steps)
-        stride = min(max(progress.stride / max(1 - along / before, 0.5), LEAST_STRIDE), MOST_STRIDE);
+    if (progress.steps) {
+        const double left_over = along / before;
+        stride = min(max(progress.stride / max(1 - left_over, 0.5), LEAST_STRIDE), MOST_STRIDE);
+    }
     progress.stride = stride = min(stride, 1 / longest);
 
     double motion[9];
@@ -121,14 +123,14 @@ __device__ __forceinline__ double take_step(const double* change, const Unit& un
 
 // `trials` are stepped, and become `matrices` when a level ends well. `directions` is (n_free, 8).
 __global__ void __launch_bounds__(512, 1)
-step_matrices(i32* due, i32 level, const float* sums, float* weights, i32 frame_rows, i32 frame_cols,
+step_matrices(i32* due, i32 level, const float* sums, float* weights, i32 rows, i32 cols,
               const double* directions, i32 n_free, bool is_rigid, double* progresses,
               double* trials, double* matrices) {
     __shared__ double equations[8][9], system[8][9], change[8];
     const u64 frame = blockIdx.x;
     if (due[frame] != level) return;
-    Cells cells(sums, weights, ceil_div(frame_rows >> level, CELL), ceil_div(frame_cols >> level, CELL));
-    const Unit unit(frame_rows, frame_cols, level);
+    Cells cells(sums, weights, ceil_div(rows >> level, CELL), ceil_div(cols >> level, CELL));
+    const Unit unit(rows, cols, level);
     const bool overlaps = cells.weigh();
     const i32 n_used = n_free == 8 ? 8 : 6;
 
@@ -171,7 +173,8 @@ step_matrices(i32* due, i32 level, const float* sums, float* weights, i32 frame_
     progress.steps = 0;
     due[frame] = level - 1;
     if (cells.agreement > 0) {
-        const double own = (1 / (cells.agreement * cells.agreement) - 1 + 1e-6) * (1ull << 4 * level);
+        const double noise = 1 / (cells.agreement * cells.agreement) - 1 + 1e-6;
+        const double own = noise * (1ull << 4 * level);
         if (progress.variance && own > WORSE * progress.variance) {
             due[frame] = FINISHED;
             return;
@@ -189,9 +192,9 @@ struct Nodes {
 
     __device__ Nodes(double* scratch, i32 rows, i32 cols)
         : rows(rows), cols(cols), count(rows * cols),
-          hessian(scratch + u64(blockIdx.x) * NUMBERS_PER_NODE * count), field(hessian + 27 * count),
-          step(field + 2 * count), residual(step + 2 * count), direction(residual + 2 * count),
-          force(direction + 2 * count) {}
+          hessian(scratch + u64(blockIdx.x) * NUMBERS_PER_NODE * count),
+          field(hessian + 27 * count), step(field + 2 * count), residual(step + 2 * count),
+          direction(residual + 2 * count), force(direction + 2 * count) {}
 
     // Nodes come last, so that a warp's loads coalesce. `near` counts through the 3 x 3 around one.
     __device__ double& coupling(i32 node, i32 near, i32 k) const {
@@ -206,7 +209,8 @@ struct Nodes {
             const i32 row = node / cols + near / 3 - 1, col = node % cols + near % 3 - 1;
             if (row < 0 || row >= rows || col < 0 || col >= cols) continue;
             const double* other = vector + 2 * (row * cols + col);
-            total += coupling(node, near, axis) * other[0] + coupling(node, near, axis + 1) * other[1];
+            total += coupling(node, near, axis) * other[0];
+            total += coupling(node, near, axis + 1) * other[1];
         }
         return total;
     }
@@ -227,7 +231,7 @@ struct Nodes {
     }
 };
 
-// A thread for each node and neighbour gathers from the cells between them, so none needs an atomic.
+// A thread for each node and neighbour gathers from the cells between them, with no atomics.
 // The pull goes into `residual`, with its sign turned.
 __device__ __forceinline__ void node_equations(const Cells& cells, const Nodes& nodes,
                                                double node_step, double node_start) {
@@ -300,7 +304,8 @@ step_fields(i32* due, i32 level, const float* sums, float* weights, i32 cell_row
             return diagonal * (stiffness * nodes.curved(vector, at) + ANCHORING * vector[at]);
         };
         double size = over_vector(nodes, [&](i32 at) {
-            const double rest = nodes.direction[at] = nodes.residual[at] -= penalty(nodes.field, at);
+            const double rest = nodes.residual[at] -= penalty(nodes.field, at);
+            nodes.direction[at] = rest;
             return rest * rest;
         });
         const double enough = 1e-6 * size;

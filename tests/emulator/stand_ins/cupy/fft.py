@@ -1,7 +1,6 @@
 """Real FFTs over the last two axes, in single precision and queued like any other work."""
 
 import numpy as np
-import scipy.fft
 
 from cupy._array import _compute, empty
 
@@ -10,7 +9,7 @@ __all__ = ["irfft2", "rfft2"]
 
 def rfft2(a):
     shape = (*a.shape[:-1], a.shape[-1] // 2 + 1)
-    return _transformed(a, np.float32, empty(shape, np.complex64), scipy.fft.rfft2)
+    return _transformed(a, np.float32, empty(shape, np.complex64), np.fft.rfft2)
 
 
 def irfft2(a, s, *, norm=None):
@@ -18,7 +17,7 @@ def irfft2(a, s, *, norm=None):
         raise NotImplementedError("The emulator neither crops nor pads a spectrum.")
     out = empty((*a.shape[:-2], *s), np.float32)
     # cuFFT overwrites its input, so CuPy holds a copy.
-    return _transformed(a.copy(), np.complex64, out, lambda x: scipy.fft.irfft2(x, s, norm=norm))
+    return _transformed(a.copy(), np.complex64, out, lambda x: np.fft.irfft2(x, s, norm=norm))
 
 
 def _transformed(a, dtype, out, transform):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import zarr
 
 from gpuflow import align_stack
 from gpuflow.io.readers import open_frames
@@ -9,8 +10,9 @@ from gpuflow.jobs.alignment.detection import Detection
 from gpuflow.jobs.alignment.registering import Fitting
 from gpuflow.runtime import Setting
 from gpukernels.correlation import Correlator
-from gpukernels.device.arrays import is_device_array
+from gpukernels.correlation.cuda import CudaEngine
 from gpukernels.sift import Aligner
+from gpukernels.sift.records import DeviceKeypoints
 from tests.gpukernels.correlation.scenes import errors, photons, seen, texture
 from tests.gpukernels.sift.scenes import motion
 
@@ -40,6 +42,24 @@ def test_noisy_frames_are_aligned_to_the_cpus_template(tmp_path, monkeypatch):
 
 
 @pytest.mark.cuda
+def test_a_chain_of_one_frame_chunks_reaches_the_gpu_as_one_batch(tmp_path, monkeypatch):
+    truth = [motion(SHAPE, shift=(2.3 * k, -1.1 * k)) for k in range(3)]
+    frames = photons(900 + 99 * seen(SCENE, truth, SHAPE))
+    stack = zarr.create_array(tmp_path / "in.zarr", data=frames, chunks=(1, *SHAPE))
+    sizes, search = [], CudaEngine.search
+
+    def counting(engine, references, planes, level):
+        sizes.append((len(references), len(planes)))
+        return search(engine, references, planes, level)
+
+    monkeypatch.setattr(CudaEngine, "search", counting)
+    how = {"reference": "previous", "model": "translation", "method": "intensity"}
+    gpu, _ = on_both(stack, tmp_path, monkeypatch, **how)
+    assert errors(gpu["matrix"].values, truth, SHAPE).max() < 0.1
+    assert sizes[-1] == (3, 3)
+
+
+@pytest.mark.cuda
 def test_keypoints_find_a_wide_turn_in_the_frames_that_are_on_the_gpu():
     shape = (64, 64)
     truth = [np.eye(3), motion(shape, 70, (1, 2))]
@@ -48,7 +68,7 @@ def test_keypoints_find_a_wide_turn_in_the_frames_that_are_on_the_gpu():
     with Correlator(shape, aligner=aligner, device="gpu") as correlator:
         batch = correlator.prepare(frames)
         links = correlator.register(batch.take([0]), batch.take([1]))
-    assert all(is_device_array(image.view.points) for image in batch.images)
+    assert all(isinstance(image.view.points, DeviceKeypoints) for image in batch.images)
     assert (links["status"][0], links["inliers"][0] > 0) == (0, True)
     assert errors(links["matrix"], truth[1:], shape) < 0.05
 

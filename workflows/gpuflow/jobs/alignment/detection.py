@@ -62,7 +62,8 @@ class Detection:
         if setting.backend == "cpu":
             return 1
         each = memory_needed(self._settings, "gpu", 1).total
-        return max(1, min(int(setting.gpu_share * _GPU_BATCH_BYTES / each), self._step_frames))
+        fitting = int(setting.gpu_share * _GPU_BATCH_BYTES / each)
+        return max(1, min(fitting, setting.batch_steps * self._step_frames))
 
     def plan_options(self, setting: Setting) -> dict[str, Any]:
         """The keywords of `SiftPlan` in a task."""

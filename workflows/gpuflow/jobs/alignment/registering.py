@@ -38,6 +38,7 @@ from gpukernels.correlation.survey import (
     survey_bytes,
     template_registrar,
 )
+from gpukernels.device import Backend
 from gpukernels.device.arrays import Array
 from gpukernels.sift import Aligner
 from gpukernels.sift.registration import aligner_memory
@@ -47,7 +48,7 @@ _COPIES_OF_THE_REFERENCE = 2
 _SECONDS_PER_PAIR, _SECONDS_PER_PIXEL = 0.003, 30e-9
 _KEPT_SAMPLE_BYTES = 32 << 20
 _FEWEST_PAIRS_SURVEYED = 2 * PROBES
-# 64 frames of 512 x 512 keep a large card busy. The bytes are besides the detector's own batch.
+# The bytes are besides the detector's own batch.
 _GPU_BATCH_PIXELS, _MOST_GPU_PAIRS, _GPU_BATCH_BYTES = 1 << 24, 256, 2 << 30
 # Two templates, or the ends of two chains.
 _FURTHER_REFERENCES = 2
@@ -83,11 +84,15 @@ class Fitting:
             seconds += (3 if self.polishes else 1.5) * self.detection.seconds_per_frame()
         return seconds
 
+    def frames_for_a_gpu(self) -> int:
+        """So many at a time keep a large card busy."""
+        return max(1, min(_GPU_BATCH_PIXELS // prod(self.geometry.shape), _MOST_GPU_PAIRS))
+
     def batch_size(self, setting: Setting) -> int:
         """Frames to register at a time."""
         if setting.backend == "cpu":
             return setting.threads
-        sizes = range(1, min(_GPU_BATCH_PIXELS // prod(self.geometry.shape), _MOST_GPU_PAIRS) + 1)
+        sizes = range(1, self.frames_for_a_gpu() + 1)
         budget = setting.gpu_share * _GPU_BATCH_BYTES
         return max(1, bisect(sizes, budget, key=lambda n: sum(self._gpu_memory(n).values())))
 
@@ -168,8 +173,7 @@ class SurveyJob(MapJob):
 
     def memory(self, parts: range, setting: Setting) -> Memory:
         """Each frame of a batch has a template of its own."""
-        n_frames, at_once = self.source.shape[0], self._fitting.batch_size(setting)
-        at_once = min(at_once, n_frames)
+        n_frames, at_once = self.source.shape[0], self._batch_size(setting)
         kept = min(self._frames_kept, MOST_SAMPLES + 2 * PROBES, n_frames)
         own = {
             "decoding": decoding_bytes(self.source),
@@ -188,13 +192,18 @@ class SurveyJob(MapJob):
                 self.source.shape[0],
                 self._reference,
                 choose=self._choose,
-                batch_size=self._fitting.batch_size(context),
+                batch_size=self._batch_size(context),
             )
             facts = vars(found) | vars(found.templates) if found.templates else vars(found)
             names = (name for name in facts if name != "templates" and facts[name] is not None)
             context.result.pieces.save(_PIECE, {name: np.asarray(facts[name]) for name in names})
 
         return look
+
+    def _batch_size(self, setting: Setting) -> int:
+        """Templates are made on the host, so a larger batch would only fill its memory."""
+        most = min(max(setting.threads, PROBES), self.source.shape[0])
+        return min(self._fitting.batch_size(setting), most)
 
 
 class Surveyed:
@@ -243,6 +252,12 @@ class RegisterJob(FrameMap):
 
     def cpu_seconds(self) -> float:
         return self.source.shape[0] * self._fitting.seconds_per_frame()
+
+    def batch_steps(self, parts: range, backend: Backend) -> int:
+        """A step may be a single frame."""
+        if backend == "cpu":
+            return 1
+        return max(1, self._fitting.frames_for_a_gpu() // self.step_frames)
 
     def outputs(self) -> Sequence[Output]:
         return [link_table(self._fitting.geometry, self.source.shape[0], self.step_frames)]
