@@ -41,7 +41,7 @@ def find_layers(correlator: Correlator, frames: Iterable[HostArray]) -> Layers:
     planes = [plane * spread for plane, _, spread in cleaned if spread]
     # A scene that only trembles leaves its gradient behind, which might pass for a second layer.
     trembling = _to_the_first(correlator, planes.__getitem__, len(planes))["matrix"]
-    steadying = {k: trembling[k] for k in np.flatnonzero(is_still(geometry, trembling))}
+    steadying = {k: trembling[k] for k in np.flatnonzero(is_still(geometry, trembling)).tolist()}
     pattern = np.zeros_like(planes[0])
 
     def rest(k: int) -> HostArray:
@@ -107,7 +107,7 @@ def _still_layer(planes: list[HostArray], matrices: Floats) -> HostArray:
 
 def _mean(planes: Iterable[HostArray]) -> HostArray:
     """0 where all are NaN."""
-    total = count = np.float32(0)
+    total = count = np.zeros((), np.float32)
     for plane in planes:
         total, count = total + np.nan_to_num(plane), count + ~np.isnan(plane)
-    return ratio(np.asarray(total), np.asarray(count))
+    return ratio(total, count)

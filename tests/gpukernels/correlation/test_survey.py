@@ -7,7 +7,8 @@ import pytest
 
 from gpukernels.correlation import Correlator
 from gpukernels.correlation.correlator import correlator_memory
-from gpukernels.correlation.survey import Scene, frames_surveyed, survey, survey_bytes
+from gpukernels.correlation.sampling import frames_surveyed
+from gpukernels.correlation.survey import Scene, survey, survey_bytes
 from tests.gpukernels.correlation.scenes import errors, jitter, photons, seen, steady_drift, texture
 
 SHAPE = (96, 112)

@@ -17,6 +17,7 @@ from gpuflow.jobs.alignment.detection import Detection, detection_step
 from gpuflow.runtime import Context, FrameMap, MapJob, Memory, Output, ResultStore, Setting
 from gpukernels._checks import require_choice
 from gpukernels.correlation import Correlator
+from gpukernels.correlation.building import Templates, template_registrar
 from gpukernels.correlation.correlator import (
     METHODS,
     Batch,
@@ -26,17 +27,8 @@ from gpukernels.correlation.correlator import (
 )
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import Links, link_dtype, unmoved
-from gpukernels.correlation.survey import (
-    MOST_SAMPLES,
-    PROBES,
-    Survey,
-    Templates,
-    allow_for,
-    frames_surveyed,
-    survey,
-    survey_bytes,
-    template_registrar,
-)
+from gpukernels.correlation.sampling import MOST_SAMPLES, PROBES, frames_surveyed
+from gpukernels.correlation.survey import Survey, allow_for, survey, survey_bytes
 from gpukernels.device.arrays import Array
 from gpukernels.sift import Aligner
 from gpukernels.sift.registration import aligner_memory
