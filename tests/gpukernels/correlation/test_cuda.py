@@ -54,7 +54,7 @@ def flawed_frames():
     frames[1], frames[2] = 7, np.nan
     frames[3] = frames[3] > 430  # Nearly all equal.
     frames[3, 5, 5] = 9
-    frames[4] = np.exp(frames[4] / 12)  # Its tails set its spread.
+    frames[4] = np.exp(frames[4] / 7)  # Its tails set its spread.
     return frames
 
 
@@ -115,6 +115,8 @@ def test_every_model_is_refined_as_on_the_cpu(model):
     gpu, cpu = on_both(Geometry(SHAPE, model), FRAMES[:1], frames, "refine", start[None])
     assert errors(gpu, cpu, SHAPE) < CLOSE_PIXELS
     assert errors(gpu, [truth], SHAPE) < 0.6
+    if model == "rigid":
+        assert np.linalg.det(gpu[0]) == pytest.approx(1, abs=1e-12)
 
 
 def test_hard_pairs_descend_the_levels_as_on_the_cpu(two_levels):
