@@ -216,7 +216,7 @@ class Correlator(Closing):
             A record for each frame. ``matrix`` and ``field`` take p of the reference to
             ``matrix @ (p + field(p))`` in the frame, and hold only if ``status`` is 0. ``score``
             says how far the answer stands out among all shifts, and ``likeness`` is the
-            correlation there. ``rival`` is the height of any other significant peak, as a share of
+            correlation there. ``rival`` is the height of any other peak beyond noise, as a share of
             the answer's. ``matches``, ``inliers`` and ``rms`` are those of the keypoints, if
             they gave the start, and ``polished`` says whether the intensities refined it.
         """

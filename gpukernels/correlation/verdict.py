@@ -4,13 +4,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels.correlation.engine import LIKENESS, LOPSIDED, RIVAL, RIVAL_Z, SIGNIFICANT, Z
-from gpukernels.correlation.geometry import Floats, Geometry, drift
+from gpukernels.correlation.geometry import DIRECTIONS, Floats, Geometry, drift
 from gpukernels.correlation.links import Links, unmoved
 from gpukernels.sift import AlignStatus
 
 _CLOSE_RIVAL, _TWO_LAYERS = 0.7, 0.5
 #: Among a few bright spots one or two always coincide, and leave the others unexplained.
-NOTABLE_RIVAL, _PARTIAL_LIKENESS = 0.35, 0.6
+NOTABLE_RIVAL, _PARTIAL_LIKENESS = 0.35, 0.75
+# The highest peak that noise alone makes is seldom above this z.
+_BEYOND_NOISE = 4.1
+# What a fit to unrelated frames adds to z squared, for each number beyond a rigid motion's.
+_GAIN_BY_CHANCE = 1.5
 _STILL_PIXELS = 1.5
 # z cannot pass the root of the number of independent samples, however alike two small frames are.
 # Fisher's transform of their likeness can. It counts at a discount, and only so far.
@@ -29,11 +33,13 @@ def judged(
     likeness = figures[:, 0, LIKENESS].clip(1e-6, _MOST_LIKENESS)
     fisher = _FISHER_DISCOUNT * figures[:, 0, Z] * np.arctanh(likeness) / likeness
     links["matrix"], links["likeness"] = matrices, likeness
-    links["score"] = np.maximum(figures[..., Z].max(axis=1), fisher.clip(0, _FISHER_MOST))
+    z = np.maximum(figures[..., Z].max(axis=1), fisher.clip(0, _FISHER_MOST))
+    further = max(len(DIRECTIONS[geometry.model]) - len(DIRECTIONS["rigid"]), 0)
+    links["score"] = np.sqrt((z * z - _GAIN_BY_CHANCE * further).clip(0))
 
     best = figures[np.arange(len(figures)), figures[..., Z].argmax(axis=1)]
     is_beaten = (figures[..., RIVAL] > 1) & (figures[..., RIVAL_Z] > SIGNIFICANT)
-    links["rival"] = np.where(best[:, RIVAL_Z] > SIGNIFICANT, best[:, RIVAL], 0)
+    links["rival"] = np.where(best[:, RIVAL_Z] > _BEYOND_NOISE, best[:, RIVAL], 0)
     is_partial = (links["rival"] >= NOTABLE_RIVAL) & (best[:, LIKENESS] < _PARTIAL_LIKENESS)
     stays = is_still(geometry, matrices)
     has_two_layers = stays & (figures[..., LOPSIDED].max(axis=1) >= _TWO_LAYERS)

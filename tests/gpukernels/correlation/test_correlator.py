@@ -121,6 +121,16 @@ def test_strangers_and_blanks_are_flagged(model):
     assert links["score"].max() < 6 < link(PAIR)["score"]
 
 
+def test_a_few_beads_that_coincide_by_chance_do_not_pass():
+    fields = np.zeros((17, 128, 128))
+    for field, random in zip(fields, map(np.random.default_rng, range(17)), strict=True):
+        field[tuple(random.integers(0, 128, (2, 11)))] = 28_000
+    frames = photons(100 + ndimage.gaussian_filter(fields, (0, 1.5, 1.5)))
+    links = Correlator((128, 128), "affine", method="intensity").register(frames[:-1], frames[1:])
+    assert (links["score"] > 6).any()
+    assert links["status"].all()
+
+
 def test_noise_on_a_broad_peak_is_no_rival():
     y, x = np.indices(SCENE.shape)
     spot = 100 + 2000 * np.exp(-((x - 130) ** 2 + (y - 110) ** 2) / 50)
