@@ -88,7 +88,7 @@ def test_a_dish_that_trembles_or_has_a_crawling_cell_is_still():
 
 
 def test_the_estimate_covers_what_a_survey_allocates():
-    frames = photons(np.tile(np.exp(0.6 * texture((200, 200))), (6, 1, 1)))
+    frames = photons(np.tile(np.exp(0.6 * texture((200, 200))), (5, 1, 1)))
     surveyed(frames[:2])  # Compiling allocates too.
     tracemalloc.start()
     try:

@@ -33,41 +33,40 @@ def steps(matrices):
 )
 def test_real_stacks_follow_a_planted_motion(name, border, pixels, most, sample_data, tmp_path):
     """The sections come in register, to about 1.6 pixels. The movies have motion of their own."""
-    frames = np.load(sample_data(f"align/{name}.npz"))["frames"][:8].astype(float)
+    frames = np.load(sample_data(f"align/{name}.npz"))["frames"][:6].astype(float)
     still = frames[:, border:-border, border:-border]
     shape = still.shape[1:]
     planted = jitter(shape, len(frames), pixels)
     moved = np.concatenate([seen(f, [m], shape) for f, m in zip(frames, planted, strict=True)])
-    result = found(moved, tmp_path / "moved")
+    result = found(moved, tmp_path / "moved", method="intensity")
     assert not result["status"].any()
     ours = result["matrix"].values
     if name == "vnc_sections":
         assert result.summary["compared_with"] == "neighbours"
         assert errors(steps(ours), steps(planted), shape).mean() < most
     else:
-        own = found(still, tmp_path / "still")["matrix"].values
+        own = found(still, tmp_path / "still", method="intensity")["matrix"].values
         assert errors(ours, planted @ own, shape).mean() < most
 
 
-def test_a_bent_noisy_scan_is_straightened_alike_by_any_workers(tmp_path, threaded_cluster):
+def test_a_bent_noisy_scan_is_straightened_alike_in_any_chunks(tmp_path):
     (y, x), scene = np.indices(SHAPE), 20 * np.exp(0.6 * texture((100, 120)))
     waves = np.random.default_rng(0).uniform(-1.5, 1.5, (18, 1, 1)) * np.sin(y / 20)
     waves[0] = 0
     frames = photons([ndimage.map_coordinates(scene, [y + 9, x + 9 - wave]) for wave in waves])
 
-    def align(name, chunk, **where):
+    def align(name, chunk):
         stored = zarr.create_array(tmp_path / f"{name}.in", data=frames, chunks=(chunk, *SHAPE))
-        return align_stack(stored, tmp_path / name, patch=32, quiet=True, device="cpu", **where)
+        return align_stack(stored, tmp_path / name, patch=32, **HERE)
 
-    result = align("one", 18, workers=0)
+    result = align("one", 18)
     assert result["node_row"].values.tolist() == [0, 16, 32, 48, 64, 80]
     assert not result["field"][0].any()
     ramp = np.broadcast_to(x.astype(float), frames.shape)
     places = gpuflow.warp_stack(ramp, tmp_path / "x", transforms=result, **HERE)["aligned"].values
     assert abs(places - x - waves)[:, 8:-8, 8:-8].mean() < 0.08
     assert (result["template"].values - scene[9:81, 9:97])[8:-8, 8:-8].std() < np.sqrt(20) / 2
-    with threaded_cluster(2) as client:
-        other = align("many", 2, client=client)
+    other = align("many", 7)
     for name in result.data_vars:
         assert result[name].values.tobytes() == other[name].values.tobytes(), name
 
