@@ -41,9 +41,9 @@ class CpuEngine:
         recoded = np.frombuffer(bytearray(direction).translate(table), np.uint8)
         return recoded.reshape(direction.shape)
 
-    def clean(self, heights: HostArray, sea_level: float) -> tuple[HostArray, int]:
+    def clean(self, heights: HostArray, sea_level: float) -> tuple[HostArray, int, int]:
         out = np.empty_like(heights)
-        return out, filling.clean(heights.ravel(), np.float32(sea_level), out.ravel())
+        return out, *filling.clean(heights.ravel(), np.float32(sea_level), out.ravel())
 
     def breach(self, heights: HostArray, steps: HostArray, reach: float, margin: int) -> HostArray:
         out = heights.copy()

@@ -11,7 +11,6 @@ from gpukernels.drainage.cuda_jumping import jump_to_labels
 from gpukernels.drainage.cuda_launches import Kernels, empty, multiprocessors, set_all_bits, zeros
 from gpukernels.drainage.cuda_lists import RUN, WARP
 from gpukernels.drainage.engine import Passes, Rises
-from gpukernels.drainage.gaps import LEAST_SEA_CELLS
 
 BREACHING = Kernels("breaching.cu", "breach")
 FILLING = Kernels(
@@ -22,13 +21,12 @@ FILLING = Kernels(
 _BREACH_BLOCK, _BREACH_BLOCKS_PER_MULTIPROCESSOR = 64, 16
 
 
-def clean(heights: DeviceArray, sea_level: float) -> tuple[DeviceArray, int]:
+def clean(heights: DeviceArray, sea_level: float) -> tuple[DeviceArray, int, int]:
     """See `Engine.clean`."""
     out, counts = empty(heights.shape, np.float32), zeros(2, np.uint32)
     FILLING.launch("clean", heights, out.size, sea_level, out, counts, threads=out.size)
     n_void, n_level = to_host(counts).tolist()
-    # Too few for a sea are not worth a search on the host.
-    return out, n_void + (n_level if n_level >= LEAST_SEA_CELLS else 0)
+    return out, n_void, n_level
 
 
 def breach(heights: DeviceArray, steps: HostArray, reach: float, margin: int) -> DeviceArray:

@@ -106,8 +106,8 @@ array([0, 1, 1, 1], dtype=uint8))
     rules = GapRules.checked(max_void, sea_level)
     with gpu_holding(dem):
         board = MemoryBoard(engine_for(select_backend(device, dem)))
-        source, n_gaps = _cleaned(dem, "heights", board.engine, rules.sea_level)
-        marked = marked_heights(board, tiling, source, rules, n_gaps > 0)
+        source, counts = _cleaned(dem, "heights", board.engine, rules.sea_level)
+        marked = marked_heights(board, tiling, source, rules, *counts)
         found = run_drainage(board, tiling, ground, marked, request)
         rasters = {
             name: _beside(dem, raster, board.engine)
@@ -182,9 +182,11 @@ def _tiling(raster: Array, tile_size: int | None) -> Tiling:
 
 def _cleaned(
     raster: Array, name: str, engine: Engine, sea_level: float | None = None
-) -> tuple[MemoryShelf, int]:
-    heights, n_gaps = engine.clean(engine.plain(raster), np.nan if sea_level is None else sea_level)
-    return MemoryShelf(engine, {name: heights}), n_gaps
+) -> tuple[MemoryShelf, list[int]]:
+    heights, *counts = engine.clean(
+        engine.plain(raster), np.nan if sea_level is None else sea_level
+    )
+    return MemoryShelf(engine, {name: heights}), counts
 
 
 def _beside(given: Array, raster: Array, engine: Engine) -> Array:

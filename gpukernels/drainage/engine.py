@@ -73,11 +73,8 @@ class Engine(Protocol):
     def recode(self, direction: Array, codes: HostArray) -> Array:
         """``codes[direction]``, for 16 uint8 codes."""
 
-    def clean(self, heights: Array, sea_level: float) -> tuple[Array, int]:
-        """A copy with NaN for infinities and 0 for what is negligible; its NaN and sea cells.
-
-        Cells at sea level need not be counted if they are too few for a sea.
-        """
+    def clean(self, heights: Array, sea_level: float) -> tuple[Array, int, int]:
+        """A copy with NaN for infinities and 0 for what is negligible; its NaN and sea cells."""
 
     def breach(self, heights: Array, steps: HostArray, reach: float, margin: int) -> Array:
         """A copy with a cut from each pit that is more than `margin` from the window's border.

@@ -12,7 +12,7 @@ from gpukernels.drainage.breaching import Breach, breach_margin
 from gpukernels.drainage.codes import compass_codes
 from gpukernels.drainage.filling import Fill, FillReport, fill_report, fill_tiles
 from gpukernels.drainage.flats import settle_rims
-from gpukernels.drainage.gaps import GapRules, Gaps, mark_gaps
+from gpukernels.drainage.gaps import LEAST_SEA_CELLS, GapRules, Gaps, mark_gaps
 from gpukernels.drainage.ground import Ground
 from gpukernels.drainage.network import Basins, Distances, Drained, solve_network
 from gpukernels.drainage.outlets import MOST_SNAP_CELLS, snap_outlets
@@ -93,9 +93,10 @@ class Outcome(NamedTuple):
 
 
 def marked_heights(
-    board: Board, tiling: Tiling, source: Shelf, rules: GapRules, has_gaps: bool
+    board: Board, tiling: Tiling, source: Shelf, rules: GapRules, n_void: int, n_level: int
 ) -> Marked:
-    """`has_gaps` says whether any height is not finite, is no data, or could be part of a sea."""
+    """Given how many heights are not finite, and how many are at sea level."""
+    has_gaps = n_void or rules.nodata or n_level >= LEAST_SEA_CELLS
     return Marked(*mark_gaps(board, tiling, source, rules)) if has_gaps else Marked(source)
 
 

@@ -12,16 +12,17 @@ _RECENT_PASSES = 1 << 14
 
 
 @kernel
-def clean(heights: HostArray, sea_level: np.float32, out: HostArray) -> int:
-    """On flat arrays. Returns the cells that are NaN or at sea level."""
-    count = 0
+def clean(heights: HostArray, sea_level: np.float32, out: HostArray) -> tuple[int, int]:
+    """On flat arrays. Returns the cells that are NaN, and those at sea level."""
+    n_void = n_level = 0
     for i in range(len(heights)):
         height = heights[i]
         height = np.float32(0) if abs(height) < np.float32(NEGLIGIBLE) else height
         height = height if abs(height) < np.float32(np.inf) else np.float32(np.nan)
-        count += (height != height) | (height == sea_level)
+        n_void += height != height
+        n_level += height == sea_level
         out[i] = height
-    return count
+    return n_void, n_level
 
 
 @inline

@@ -14,7 +14,7 @@ from gpuflow.runtime import Context, Load, Memory, Output, Setting, Stages
 from gpukernels.drainage.board import every
 from gpukernels.drainage.engine import engine_for
 from gpukernels.drainage.filling import FillReport
-from gpukernels.drainage.gaps import LEAST_SEA_CELLS, GapRules
+from gpukernels.drainage.gaps import GapRules
 from gpukernels.drainage.method import Marked, marked_heights
 from gpukernels.drainage.suspects import impossible_values, survey
 from gpukernels.drainage.tiling import Tiling
@@ -53,7 +53,7 @@ class ReadJob(TileJob):
 
     def _read(self, number: int, out: StoreShelf) -> None:
         tile, engine = self._tiling[number], engine_for("cpu")
-        heights, n_void = engine.clean(
+        heights, n_void, _ = engine.clean(
             engine.plain(self.source.block(tile.rows, tile.cols)), np.nan
         )
         is_excluded = np.zeros(heights.shape, bool)
@@ -85,8 +85,8 @@ class Conditioning:
         surveys = every(read, tiling)
         n_void, n_level = np.sum([tile["counts"] for tile in surveys], axis=0)
         nodata = impossible_values(surveys)
-        has_gaps = bool(n_void or n_level >= LEAST_SEA_CELLS or nodata)
-        marked = marked_heights(board, tiling, read, replace(self.rules, nodata=nodata), has_gaps)
+        rules = replace(self.rules, nodata=nodata)
+        marked = marked_heights(board, tiling, read, rules, n_void, n_level)
 
         gaps, n_cells = marked.gaps, tiling.shape[0] * tiling.shape[1]
         if gaps.outside_cells == n_cells:
