@@ -43,7 +43,8 @@ class CpuEngine:
 
     def clean(self, heights: HostArray, sea_level: float) -> tuple[HostArray, int, int]:
         out = np.empty_like(heights)
-        return out, *filling.clean(heights.ravel(), np.float32(sea_level), out.ravel())
+        n_void, n_level = filling.clean(heights.ravel(), np.float32(sea_level), out.ravel())
+        return out, n_void, n_level
 
     def breach(self, heights: HostArray, steps: HostArray, reach: float, margin: int) -> HostArray:
         out = heights.copy()
