@@ -1,8 +1,8 @@
 """Streamlines on one core, against VTK's second-order Runge-Kutta stream tracer.
 
 Both follow the same unit field with a step of half a pixel, and are compared in steps a second.
-VTK gets a share of the seeds, and keeps each line's points. gpukernels also follows valleys, adds up
-both rasters and allocates them. Compilation and building the field are excluded.
+VTK gets a share of the seeds, and keeps each line's points. gpukernels also follows valleys, adds
+up both rasters and allocates them. Compilation and building the field are excluded.
 """
 
 from collections.abc import Sequence

@@ -24,6 +24,8 @@ HOLE[20:24, 30:35] = True
 RIG = make_rodent()
 SHIFTS = np.tile([[1, 0, 0.5], [0, 1, 0], [0, 0, 1]], (4, 1, 1))
 DEPTH = {"rig": RIG, "pixel_size": 2, "floor": 230}
+# A void that water crosses would look like the junk in it, once that is filled.
+VOIDS = {"max_void": 0}
 
 
 class Job(NamedTuple):
@@ -45,8 +47,8 @@ JOBS = {
     "paint": Job(partial(gpuflow.paint_frames, keys={1: np.full((48, 56, 3), 200, "u1")}), 2),
     "score-poses": Job(partial(gpuflow.score_poses, poses=RIG.rest_pose(), **DEPTH)),
     "track-pose": Job(partial(gpuflow.track_pose, scale=1, generations=2, **DEPTH)),
-    "streamlines": Job(partial(gpuflow.trace_streamlines, n_paths=0, direction="down"), 1),
-    "hillslopes": Job(partial(gpuflow.measure_hillslopes, threshold=20), 1),
+    "streamlines": Job(partial(gpuflow.trace_streamlines, n_paths=0, direction="down", **VOIDS), 1),
+    "hillslopes": Job(partial(gpuflow.measure_hillslopes, threshold=20, **VOIDS), 1),
 }
 each_job = pytest.mark.parametrize("name", JOBS)
 

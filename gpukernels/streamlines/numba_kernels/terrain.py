@@ -41,6 +41,8 @@ _MOST_CONVERGENCE = 0.7
 _LEAST_AGREEMENT = 0.3
 # A summit with fewer cells than this above its saddle is a speck.
 _LARGEST_SPECK = 100
+# It is also low, or a spike: no higher above its saddle than a few times above its neighbours.
+_LOW_SPECK, _SPIKE = 1.0, 2.0
 _WIDEST_LEVEL_SPECK = 7
 # A neighbour is 4 * (row + 1) + column + 1.
 _ITSELF = 5
@@ -289,6 +291,11 @@ def _past_speck(
     """
     box = slice(row - REACH, row + REACH + 1), slice(col - REACH, col + REACH + 1)
     around, onward = heights[box], to_higher[box]
+    height, rise = np.float64(heights[row, col]), 0.0
+    for i in range(row - 1, row + 2):
+        for j in range(col - 1, col + 2):
+            rise += (height - heights[i, j]) / 8 if heights[i, j] < height else 0.0
+    lowest_saddle = height - max(_LOW_SPECK, _SPIKE * rise)
     seen[:] = False
     seen[REACH, REACH] = True
     y = x = REACH
@@ -307,9 +314,9 @@ def _past_speck(
             if (around[i, j], -onward[i, j]) > (around[y, x], -onward[y, x]):
                 highest = k
         y, x = shore[highest, 0], shore[highest, 1]
-        if around[y, x] > heights[row, col] or (
-            around[y, x] == heights[row, col] and onward[y, x] != FAR
-        ):
+        if around[y, x] < lowest_saddle:
+            break
+        if around[y, x] > height or (around[y, x] == height and onward[y, x] != FAR):
             return y - REACH, x - REACH
         n -= 1
         shore[highest, 0], shore[highest, 1] = shore[n, 0], shore[n, 1]

@@ -95,6 +95,13 @@ def test_upslope_lines_pass_over_specks_but_end_on_hills(gradient, noise, rounde
     assert stopped_early[1] < 0.1
 
 
+def test_a_small_but_high_hill_is_no_speck():
+    row, col = np.mgrid[:21, :30]
+    hills = [top - 2 * ((row - 10) ** 2 + (col - at) ** 2) for top, at in ((100, 10), (120, 19))]
+    line = on_cpu(FlowField.from_dem(np.maximum(*hills)), [(4, 10)], "up")
+    assert line.end.tolist() == [[10, 10]]
+
+
 def test_each_row_has_its_own_lengths_and_each_seed_its_own_area(device):
     """Water runs along the columns of a wedge, which is a third as wide at its foot."""
     widths = np.linspace(3, 1, 21)

@@ -2,11 +2,17 @@
 
 import gc
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
+from gpukernels.drainage.board import MemoryBoard, MemoryShelf
+from gpukernels.drainage.engine import engine_for
+from gpukernels.drainage.tiling import Tiling
 from gpukernels.streamlines import LazyField, Tracer, TraceSettings, trace
+from gpukernels.streamlines.flats import CountAcrossFlats
+from gpukernels.streamlines.lakes import MarkLakes
 from gpukernels.streamlines.lines import RASTERS_BYTES_PER_CELL, rasters_from_sums
 from gpukernels.streamlines.seeds import bytes_to_choose, choose
 from gpukernels.streamlines.tracer import memory_needed
@@ -35,6 +41,16 @@ def peak_of(work):
 
 def random_seeds(count):
     return np.random.default_rng(0).uniform(0, DEM.shape[::-1], (count, 2)) - 0.5
+
+
+def test_the_passes_on_a_dem_that_is_all_flats():
+    board, tiling = MemoryBoard(engine_for("cpu")), Tiling(DEM.shape, 400)
+    terraces = np.repeat(np.arange(100, dtype=np.float32), 4) + np.zeros_like(DEM)
+    source = MemoryShelf(board.engine, {"elevation": terraces})
+    counting = CountAcrossFlats(tiling, source, True, {})
+    for work in (counting, MarkLakes(tiling, source, board.run(counting), None)):
+        board.run(work)  # for its imports
+        assert 1 <= work.host_bytes() / peak_of(partial(board.run, work)) < 2
 
 
 @pytest.mark.parametrize("count", [20_000, 20_001, 900_000], ids=["few", "shuffled", "most"])
