@@ -13,6 +13,7 @@ from gpukernels.correlation import Correlator
 from gpukernels.correlation.cuda import CudaEngine
 from gpukernels.sift import Aligner
 from gpukernels.sift.records import DeviceKeypoints
+from tests.gpukernels.conftest import held  # noqa: F401
 from tests.gpukernels.correlation.scenes import errors, photons, seen, texture
 from tests.gpukernels.sift.scenes import motion
 
@@ -42,7 +43,8 @@ def test_noisy_frames_are_aligned_to_the_cpus_template(tmp_path, monkeypatch):
 
 
 @pytest.mark.cuda
-def test_a_chain_of_one_frame_chunks_reaches_the_gpu_as_one_batch(tmp_path, monkeypatch):
+@pytest.mark.emulator
+def test_one_frame_chunks_make_one_batch_within_the_estimate(tmp_path, monkeypatch, held):  # noqa: F811
     truth = [motion(SHAPE, shift=(2.3 * k, -1.1 * k)) for k in range(3)]
     frames = photons(900 + 99 * seen(SCENE, truth, SHAPE))
     stack = zarr.create_array(tmp_path / "in.zarr", data=frames, chunks=(1, *SHAPE))
@@ -57,6 +59,11 @@ def test_a_chain_of_one_frame_chunks_reaches_the_gpu_as_one_batch(tmp_path, monk
     gpu, _ = on_both(stack, tmp_path, monkeypatch, **how)
     assert errors(gpu["matrix"].values, truth, SHAPE).max() < 0.1
     assert sizes[-1] == (3, 3)
+    source = open_frames(stack)
+    fitting = Fitting(Detection(source, None), "intensity", {}, model="translation", polish=False)
+    needs = fitting.memory(source, Setting("gpu", 1, 3), {}, 3, 0).gpu
+    del needs["FFT plans"]  # The emulator has none.
+    assert 1 <= sum(needs.values()) / (max(held) - held[0]) < 1.5
 
 
 @pytest.mark.cuda
