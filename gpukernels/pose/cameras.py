@@ -13,6 +13,8 @@ from gpukernels.pose.rig import affine_array
 SUBPIXELS = 256
 #: A pose with a vertex further than this many pixels from the image's corner is invalid.
 MAX_COORDINATE = 16_384
+#: The depth behind a pinhole camera's model, unless it is told.
+NO_BACKGROUND = 10_000.0
 _MAX_PIXELS = 1 << 27
 _FRAMING_PIXELS = 160
 
@@ -84,7 +86,7 @@ class PinholeCamera:
         cx: float,
         cy: float,
         world_to_camera: ArrayLike | None = None,
-        background: ArrayLike = 10_000.0,
+        background: ArrayLike = NO_BACKGROUND,
         near: float = 1.0,
     ) -> None:
         self.shape = _image_shape(shape)

@@ -1,14 +1,30 @@
-"""Pinhole cameras from JSON files."""
+"""Pinhole cameras from JSON files, and the lenses of known depth cameras."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from gpuflow.errors import InputError
+from gpuflow.io.source import Source
 from gpuflow.io.text import read_text
 from gpukernels.pose import PinholeCamera
 
 _MAX_BYTES = 1 << 16
+_BY_FRAME_SHAPE = {
+    (424, 512): {"name": "Kinect v2", "fx": 365, "fy": 365, "cx": 255.5, "cy": 211.5}
+}
+
+
+def camera_of(source: Source) -> tuple[str, PinholeCamera] | None:
+    """The name and lens of the camera that a source names, or that its frames' shape gives away."""
+    shape = source.shape[1], source.shape[2]
+    facts: Any = source.description.facts.get("camera")
+    if not (isinstance(facts, Mapping) and {"name", "fx", "fy", "cx", "cy"} <= facts.keys()):
+        facts = _BY_FRAME_SHAPE.get(shape)
+    if facts is None:
+        return None
+    return facts["name"], PinholeCamera(shape, facts["fx"], facts["fy"], facts["cx"], facts["cy"])
 
 
 def read_camera(path: str, shape: tuple[int, int]) -> PinholeCamera:

@@ -64,5 +64,7 @@ def stored_view(result: "xr.Dataset") -> tuple[Camera, Conversion]:
     optics = {
         name: parameters[name] for name in ("fx", "fy", "cx", "cy", "world_to_camera", "near")
     }
+    if "world_to_camera" in result:  # a bare lens is placed by the floor that it sees
+        optics["world_to_camera"] = result["world_to_camera"].to_numpy()
     pinhole = PinholeCamera((rows, cols), background=result["floor"].to_numpy(), **optics)
     return pinhole, Conversion(parameters["unit"], None, mask)

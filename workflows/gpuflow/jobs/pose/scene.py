@@ -14,13 +14,14 @@ from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.interpreting import require_one_channel, with_nan
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
+from gpuflow.jobs.pose.cameras import camera_of
 from gpuflow.jobs.pose.depth import Conversion
 from gpuflow.jobs.pose.results import scene_outputs
 from gpuflow.jobs.pose.rigs import load_rig
 from gpuflow.runtime import Stages
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Camera, HeightCamera, PinholeCamera, Rig
-from gpukernels.pose.cameras import magnitude
+from gpukernels.pose.cameras import NO_BACKGROUND, magnitude
 from gpukernels.pose.floor import estimate_floor
 from gpukernels.pose.tracking import sample_frames
 
@@ -34,7 +35,21 @@ SECONDS_PER_FACE, SECONDS_PER_COMPARISON = 8e-9, 4e-7
 
 
 class Scene:
-    """The checked inputs. It stays in the client; jobs take what they need of it."""
+    """The checked inputs. It stays in the client; jobs take what they need of it.
+
+    Parameters
+    ----------
+    for_tracking
+        A depth camera's own lens then serves if nothing else is given, and a pinhole camera needs
+        a floor: its background, if it has one, or else one that is estimated.
+
+    Attributes
+    ----------
+    floor
+        Its distance in mm, ``"auto"``, ``"estimate"``, or None.
+    assumed_camera
+        The name of the camera whose lens was taken, if any.
+    """
 
     def __init__(
         self,
@@ -45,6 +60,8 @@ class Scene:
         floor: FloorLike,
         unit: float,
         mask: SourceLike | None,
+        *,
+        for_tracking: bool = False,
     ) -> None:
         self.source = require_one_channel(open_frames(source))
         self.files: dict[str, Source] = {}
@@ -58,11 +75,14 @@ class Scene:
         self.rig_files = [] if isinstance(rig, Rig) else files_behind(rig)
         self.rig = rig if isinstance(rig, Rig) else load_rig(rig)
         with as_input_errors():
-            self.camera = self._camera(pixel_size, camera)
+            self.assumed_camera: str | None = None
+            self.camera = self._camera(pixel_size, camera, for_tracking)
             valid = None if mask is None else self._image("mask", mask) != 0
             unit = magnitude("unit", unit)
             self.plain = Conversion(unit, None, valid, self.source.invalid_value)
-            self._floor = self._checked_floor(floor)
+            self.floor = self._checked_floor(floor)
+        if for_tracking and isinstance(self.camera, PinholeCamera):
+            self.floor = self._floor_behind(self.camera)
 
     def parameters(self) -> dict[str, Any]:
         """The scene's share of a workflow's parameters."""
@@ -70,7 +90,7 @@ class Scene:
         if isinstance(self.camera, PinholeCamera):
             camera["world_to_camera"] = self.camera.world_to_camera.tolist()
             camera["background"] = digest(self.camera.background)
-        floor: Any = self._floor
+        floor: Any = self.floor
         mask = self.plain.mask
         if isinstance(floor, np.ndarray):
             floor = digest(floor) if floor.ndim else float(floor)
@@ -96,21 +116,28 @@ class Scene:
         return camera, conversion
 
     def _find_floor(self) -> HostArray | None:
-        if not isinstance(self._floor, str):
-            return self._floor
-        if self._floor == "auto" and isinstance(self.camera, PinholeCamera):
+        if not isinstance(self.floor, str):
+            return self.floor
+        if self.floor == "auto" and isinstance(self.camera, PinholeCamera):
             return None
         numbers = sample_frames(self.source.shape[0])
         sample = np.array([self.plain(self.source.frame(at)) for at in numbers])
         valid = np.isfinite(sample)
-        if self._floor == "auto" and 2 * np.count_nonzero(sample > _LEAST_DISTANCE) <= valid.sum():
+        if self.floor == "auto" and 2 * np.count_nonzero(sample > _LEAST_DISTANCE) <= valid.sum():
             return None
         sample[~valid | (sample == 0)] = np.nan
         if np.isnan(sample).all():
             raise InputError("The sampled frames have no valid pixel; give the floor's distance.")
         return estimate_floor(sample)
 
-    def _camera(self, pixel_size: float | None, camera: Camera | None) -> Camera:
+    def _floor_behind(self, camera: PinholeCamera) -> HostArray | str:
+        if self.floor is None:
+            raise InputError("Heights have no perspective; give their pixel size and no camera.")
+        if isinstance(self.floor, str) and self.floor == "auto":
+            return "estimate" if np.all(camera.background == NO_BACKGROUND) else camera.background
+        return self.floor
+
+    def _camera(self, pixel_size: float | None, camera: Camera | None, own_lens: bool) -> Camera:
         shape = self.source.shape[1], self.source.shape[2]
         size = self.source.description.pixel_size
         if (
@@ -122,6 +149,8 @@ class Scene:
             pixel_size = 1000 * size.rows
         if camera is None and pixel_size is not None:
             return HeightCamera(shape, pixel_size)
+        if camera is None and own_lens and (known := camera_of(self.source)):
+            self.assumed_camera, camera = known
         if not isinstance(camera, Camera) or pixel_size is not None:
             raise InputError("Give either a pixel size or a camera, and not both.")
         if camera.shape != shape:

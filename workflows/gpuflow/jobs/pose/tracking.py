@@ -1,7 +1,7 @@
 """The ``track-pose`` workflow."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -13,6 +13,7 @@ from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
 from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.pose.scene import FloorLike, RigLike, Scene
+from gpuflow.jobs.pose.sighting import Sighting
 from gpuflow.jobs.pose.track_jobs import JoinJob, ScaleJob, SegmentsJob
 from gpuflow.runtime import PENDING, Job, Output, Plan, Stages, Workflow, run
 from gpukernels.pose import HeightCamera, TrackSettings, TrackStatus
@@ -77,7 +78,7 @@ segment, overlap, seed
         in `gpukernels.pose.Track`. Also the ``scale``.
     """
     source, running = opened(source, options)
-    scene = Scene(source, rig, pixel_size, None, floor, unit, mask)
+    scene = Scene(source, rig, pixel_size, None, floor, unit, mask, for_tracking=True)
     if stretch and scale is not None:
         raise InputError("stretch fits the scale; leave out either it or the scale.")
     with as_input_errors():
@@ -112,6 +113,7 @@ class TrackWorkflow(Workflow):
         assert isinstance(scene.camera, HeightCamera)
         self.source, self._scene, self._camera = scene.source, scene, scene.camera
         self.other_files = scene.rig_files
+        self._sighting = Sighting(scene, freedom.settings.min_height)
         self._freedom, self._scale, self._stretch = freedom, scale, bool(stretch)
         if scale is None:
             scale = _USUAL_LENGTH / silhouette(scene.rig, freedom.base)[0]
@@ -129,11 +131,13 @@ class TrackWorkflow(Workflow):
         """For an animal of the usual size, until the scale is known."""
         given = self.source, self._scene.plain, self._foreseen
         jobs = [SegmentsJob(*given), JoinJob(*given, PENDING.pieces)]
-        return [ScaleJob(*given, self._stretch), *jobs] if self._scale is None else jobs
+        fitting = [ScaleJob(*given, self._stretch)] if self._scale is None else []
+        return [*self._sighting.outline(), *fitting, *jobs]
 
     def conduct(self, stages: Stages) -> None:
         """Run the stages, and warn of frames that need a look."""
-        _, conversion = self._scene.settle(stages)
+        self._sighting.conduct(stages)
+        conversion = replace(self._scene.plain, floor=self._sighting.survey.floor)
         scale = self._scale
         if scale is None:
             fitting = ScaleJob(self.source, conversion, self._foreseen, self._stretch)

@@ -1,0 +1,105 @@
+"""What an overhead camera sees when no animal is there. Images hold mm, and NaN where unknown."""
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import ConvexHull
+
+from gpukernels.device.arrays import HostArray
+
+# In mm. A level this much lower than the median is the true background, and samples this near to
+# a level show the same surface.
+_LOWER, _SAME_SURFACE = 8.0, 5.0
+# A floor rises by less than this in a mm, once it is smoothed over so many mm.
+_FLAT_SLOPE, _SMOOTHING = 0.5, 4.0
+# A floor that fills this share of the rectangle around it has corners.
+_RECTANGULAR = 0.93
+_ROWS_AT_ONCE = 32
+
+
+def lowest_surface(elevations: HostArray) -> HostArray:
+    """For each pixel of (n, rows, cols) frames, the lowest surface that shows in a tenth of them.
+
+    It is unknown where under a quarter of the frames have a value.
+    """
+    surface = np.empty(elevations.shape[1:], np.float32)
+    for top in range(0, len(surface), _ROWS_AT_ONCE):
+        rows = slice(top, top + _ROWS_AT_ONCE)
+        ordered = np.sort(np.moveaxis(elevations[:, rows], 0, -1))
+        n_valid = np.isfinite(ordered).sum(axis=-1, keepdims=True)
+        last = np.maximum(n_valid - 1, 0)
+        median, low = (np.take_along_axis(ordered, last // k, axis=-1) for k in (2, 10))
+        level = np.where(median - low > _LOWER, low, median)
+        for _ in range(2):
+            near = np.abs(ordered - level) <= _SAME_SURFACE
+            total = np.sum(ordered, axis=-1, dtype=np.float64, where=near, keepdims=True)
+            level = (total / np.maximum(near.sum(axis=-1, keepdims=True), 1)).astype(np.float32)
+        surface[rows] = np.where(4 * n_valid >= len(elevations), level, np.nan)[..., 0]
+    return surface
+
+
+def flat_pixels(surface: HostArray, pixel_size: float) -> HostArray:
+    """Where the surface is smooth and lies as most of it does, so that the camera may tilt."""
+    known = np.isfinite(surface)
+    sigma = float(np.clip(_SMOOTHING / pixel_size, 1, 8))
+    weight = ndimage.gaussian_filter(known.astype(np.float32), sigma)
+    covered: HostArray = weight > 0.5
+    if not covered.any() or min(surface.shape) < 2:
+        return covered
+    smooth = ndimage.gaussian_filter(np.where(known, surface, 0), sigma) / np.maximum(weight, 1e-6)
+    slopes = [slope - np.median(slope[covered]) for slope in np.gradient(smooth, pixel_size)]
+    return np.asarray(covered & (np.hypot(*slopes) < _FLAT_SLOPE))
+
+
+def continued(surface: HostArray, floor: HostArray) -> HostArray:
+    """The surface on `floor`, lightly smoothed, and carried on under everything else."""
+    known = floor & np.isfinite(surface)
+    rows, cols = np.nonzero(known)
+    step = 1 + len(rows) // 20_000
+    design = np.column_stack([np.ones(len(rows)), rows, cols])[::step]
+    level, down, across = np.linalg.lstsq(design, surface[known][::step].astype(np.float64))[0]
+    row, col = np.ogrid[: surface.shape[0], : surface.shape[1]]
+    plane = level + down * row + across * col
+    residual, weight = np.where(known, surface - plane, 0), known.astype(np.float64)
+    filled, due, size = np.zeros(surface.shape), np.ones(surface.shape, bool), 3
+    while due.any() and size < max(surface.shape):
+        share = ndimage.uniform_filter(weight, size, mode="constant")
+        now = due & (share > 0.2)
+        filled[now] = ndimage.uniform_filter(residual, size, mode="constant")[now] / share[now]
+        due, size = due & ~now, 2 * size + 1
+    return steadied(plane + filled)
+
+
+def steadied(values: HostArray) -> HostArray:
+    """Rounded, so that another machine's last bits do not make a resumed run start again."""
+    return np.asarray(np.rint(64 * values) / 64, np.float32)
+
+
+def convex_hull(mask: HostArray, *, with_corners: bool = False) -> HostArray:
+    """The pixels in the hull of `mask`. `with_corners` completes one that is nearly a rectangle."""
+    rows = np.flatnonzero(mask.any(axis=1))
+    ends = mask[rows].argmax(axis=1), mask.shape[1] - 1 - mask[rows, ::-1].argmax(axis=1)
+    points = np.concatenate(
+        [
+            np.column_stack([rows + down, cols + across])
+            for cols, across in zip(ends, (-0.25, 0.25), strict=True)
+            for down in (-0.25, 0.25)
+        ]
+    )
+    hull = ConvexHull(points)
+    sides = hull.equations
+    if with_corners:
+        normals = sides[:, :2, None] * (1, 0, -1, 0) + sides[:, 1::-1, None] * [
+            (0, 1, 0, -1),
+            (0, -1, 0, 1),
+        ]
+        reach = np.einsum("pa,sak->psk", points[hull.vertices], normals).max(axis=0)
+        areas = (reach[:, 0] + reach[:, 2]) * (reach[:, 1] + reach[:, 3])
+        if hull.volume > _RECTANGULAR * areas.min():
+            sides = np.column_stack([normals[areas.argmin()].T, -reach[areas.argmin()]])
+    # Each side bounds the columns of each row from the left or from the right.
+    room = -(sides[:, :1] * np.arange(len(mask)) + sides[:, 2:])
+    across = np.where(np.abs(sides[:, 1:2]) < 1e-9, 1e-9, sides[:, 1:2])
+    first = np.where(across < 0, room / across, -np.inf).max(axis=0)
+    last = np.where(across > 0, room / across, np.inf).min(axis=0)
+    col = np.arange(mask.shape[1])
+    return np.asarray((col >= first[:, None]) & (col <= last[:, None]))

@@ -1,0 +1,94 @@
+"""Choose in each frame the shape that continues the track."""
+
+from math import inf, log
+
+import numpy as np
+
+from gpukernels.device.arrays import HostArray
+from gpukernels.pose.survey import Layout
+
+# Relative to the usual area: the least of a further animal, and of two that touch.
+_ANOTHER, _TWO = 0.45, 1.55
+# Relative to the usual length: the farthest that a shape is from itself in the frame before.
+_STEP = 0.6
+# Where there is one animal, another shape is taken for it after it has been gone so many frames.
+_PATIENCE = 15
+
+
+class Follower:
+    """Goes through a recording in order. How that is cut into calls changes nothing.
+
+    Parameters
+    ----------
+    state
+        What `state` gave, to carry on from there.
+    """
+
+    def __init__(self, layout: Layout, state: HostArray | None = None) -> None:
+        self._area, self._step = layout.area, _STEP * layout.length
+        self._is_alone = layout.number == 1
+        self._gone = 0
+        self._last: complex | None = None
+        self._others: list[complex] = []
+        if state is not None and len(state):
+            self._gone, self._last = int(state[0].real), complex(state[1])
+            self._others = state[2:].tolist()
+
+    def state(self) -> HostArray:
+        """All that it remembers."""
+        known = [] if self._last is None else [self._gone, self._last, *self._others]
+        return np.array(known, np.complex128)
+
+    def choose(
+        self, n_frames: int, frame: HostArray, centre: HostArray, area: HostArray
+    ) -> tuple[HostArray, HostArray]:
+        """For each of the next frames, the row of its candidate or -1, and the number of animals.
+
+        Candidates are in the order of their `frame`.
+        """
+        places, shares = (centre[:, 0] + 1j * centre[:, 1]).tolist(), (area / self._area).tolist()
+        starts = np.searchsorted(frame, np.arange(n_frames + 1)).tolist()
+        choice, n_animals = np.full(n_frames, -1), np.zeros(n_frames, np.uint8)
+        for index in range(n_frames):
+            rows = slice(starts[index], starts[index + 1])
+            chosen, n_animals[index] = self._next(places[rows], shares[rows])
+            if chosen is not None:
+                choice[index] = rows.start + chosen
+        return choice, n_animals
+
+    def _next(self, places: list[complex], shares: list[float]) -> tuple[int | None, int]:
+        free = [at for at, place in enumerate(places) if not self._is_another(place)]
+        if not free and self._is_alone and self._gone >= _PATIENCE:
+            free = list(range(len(places)))
+        chosen = min(free, key=lambda at: self._cost(places[at], shares[at]), default=None)
+        others = [at for at in range(len(places)) if at != chosen]
+        n_others = sum(shares[at] >= _ANOTHER for at in others)
+        if chosen is not None and shares[chosen] > _TWO and self._has_met(places, chosen):
+            # The outline of two animals is neither's. Both are sought from where they met.
+            return None, n_others + 2
+        self._others = [places[at] for at in others]
+        if chosen is None:
+            self._gone += 1
+            return None, n_others
+        self._gone, self._last = 0, places[chosen]
+        return chosen, n_others + 1
+
+    def _cost(self, place: complex, share: float) -> float:
+        distance = 0.0 if self._last is None else abs(place - self._last)
+        return distance / self._step + abs(log(share))
+
+    def _is_another(self, place: complex) -> bool:
+        """Whether it is too far to be the animal, and goes on from another shape."""
+        if self._last is None:
+            return False
+        nearest = min((abs(place - other) for other in self._others), default=inf)
+        return nearest < self._step < abs(place - self._last)
+
+    def _has_met(self, places: list[complex], chosen: int) -> bool:
+        """Whether another animal has no shape of its own but this one."""
+        if not self._is_alone:
+            return True
+        return any(
+            abs(other - places[chosen]) == min(abs(other - place) for place in places)
+            for other in self._others
+        )
