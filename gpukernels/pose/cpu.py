@@ -12,7 +12,7 @@ from gpukernels.device.threads import for_each_span
 from gpukernels.pose.cameras import View
 from gpukernels.pose.numba_kernels import posing, raster, scoring
 from gpukernels.pose.numba_kernels.search import search
-from gpukernels.pose.records import TICKS_PER_UNIT, Observed, Searches, Strategy
+from gpukernels.pose.records import TICKS_PER_UNIT, Found, Observed, Overlap, Searches, Strategy
 from gpukernels.pose.rig import Model
 
 _POSES_WORTH_A_THREAD = 256
@@ -133,25 +133,31 @@ class CpuEngine:
         at = np.flatnonzero(cost <= np.minimum(cutoff, np.finfo(float).max)[:, None])
         return at, cost.ravel()[at], np.count_nonzero(cost == np.inf, axis=1)
 
-    def search(
-        self, observed: Observed, strategy: Strategy, searches: Searches
-    ) -> tuple[HostArray, HostArray]:
-        """The best pose that each search finds, and its cost."""
-        best, best_cost = searches.start.copy(), np.empty(len(searches.start))
+    def search(self, observed: Observed, strategy: Strategy, searches: Searches) -> Found:
+        """The best pose that each search finds."""
+        best, costs = searches.start.copy(), np.empty((2, len(searches.start)))
+        searches = searches._replace(covariance=searches.covariance.copy())
         n_dimensions = len(strategy.step)
 
         def search_span(start: int, stop: int) -> None:
             task = self._model, self._view, self._cols, observed, strategy
             samples = np.empty((strategy.population, best.shape[1]), np.float32)
-            cost, scratch = np.empty((1, strategy.population)), self._new_scratch()
+            cost, scratch = np.empty((2, strategy.population)), self._new_scratch()
             elite = np.empty(len(strategy.weights), np.int64)
             for at in range(start, stop):
                 own = [column[at] for column in searches[1:]]
-                state = np.zeros((2 * n_dimensions + 2, n_dimensions))
-                best_cost[at] = search(*task, *own, best[at], samples, cost, elite, state, *scratch)
+                state = np.zeros((n_dimensions + 2, n_dimensions))
+                costs[:, at] = search(*task, *own, best[at], samples, cost, elite, state, *scratch)
 
         for_each_span(search_span, len(best), 1, self._threads)
-        return best, best_cost
+        return Found(best, *costs)
+
+    def overlap(self, skinning: HostArray, observed: Observed, above: float) -> Overlap:
+        """Draw one pose for each frame, and count the pixels that are higher than `above`."""
+        images = self._padded(self.rasterize(self.skin(skinning), self._model.faces), 0.0)
+        counts = np.empty((len(images), 3))
+        scoring.count_overlap(images, observed.depth, np.float32(above), counts)
+        return Overlap(*counts.T)
 
     @property
     def _n_vertices(self) -> int:

@@ -25,7 +25,7 @@ from gpukernels.device.modules import CudaModule
 from gpukernels.device.transfers import to_device
 from gpukernels.device.tuning import Tuner
 from gpukernels.pose.cameras import View
-from gpukernels.pose.records import Observed, Searches, Strategy
+from gpukernels.pose.records import Found, Observed, Overlap, Searches, Strategy
 from gpukernels.pose.rig import Model
 
 _PLAIN: list[tuple[str, ...]] = [()]
@@ -41,6 +41,7 @@ MODULE = CudaModule(
         "score_poses": _SPILLED_OR_NOT,
         "observe_frames": _PLAIN,
         "compare_images": _PLAIN,
+        "count_overlap": _PLAIN,
         "shortlist_costs": _PLAIN,
     },
     _NO_FUSING,
@@ -109,7 +110,7 @@ class CudaEngine:
         self._launch("skin_vertices", *arguments, threads=vertices.size // 3)
         return vertices
 
-    def rasterize(self, vertices: DeviceArray, faces: HostArray) -> DeviceArray:
+    def rasterize(self, vertices: DeviceArray, faces: Array) -> DeviceArray:
         """The images, (n, rows, cols)."""
         n, n_vertices = vertices.shape[:2]
         images = self._empty(n, *self._view.background.shape)
@@ -144,7 +145,8 @@ class CudaEngine:
         n_frames, share = len(observed.depth), len(observed.depth) // len(poses)
         cost = self._empty(n_frames, poses.shape[1], dtype=np.float64)
         first_frames = to_device(np.arange(0, n_frames, share, dtype=np.int32))
-        self._bind_scoring(poses, observed, first_frames, cost)()
+        score, _ = self._bind_scoring(poses, observed, first_frames, cost)
+        score()
         return cost
 
     def shortlist(self, cost: DeviceArray, cutoff: HostArray) -> tuple[HostArray, ...]:
@@ -157,30 +159,37 @@ class CudaEngine:
         counted = to_host(counts).view(np.int64)
         return to_host(at[: counted[0]]), to_host(values[: counted[0]]), counted[1:]
 
-    def search(
-        self, observed: Observed, strategy: Strategy, searches: Searches
-    ) -> tuple[HostArray, HostArray]:
-        """The best pose that each search finds, and its cost. Only these return to the host."""
+    def search(self, observed: Observed, strategy: Strategy, searches: Searches) -> Found:
+        """The best pose that each search finds. Only these return to the host."""
         plan, own = self._uploaded(strategy), self._uploaded(searches)
         (n, length), n_dimensions, population = own.start.shape, len(plan.step), plan.population
-        state_rows = 2 * n_dimensions + 1 + population // 2
-        state = self._empty(n, state_rows, n_dimensions, dtype=np.float64)
+        state = self._empty(n, n_dimensions + 1 + population // 2, n_dimensions, dtype=float)
         samples = self._empty(n, population, length)
-        cost, best_cost = self._empty(n, population, dtype=float), self._empty(n, dtype=float)
+        cost, best_costs = self._empty(n, population, dtype=float), self._empty(n, 2, dtype=float)
+        score, world = self._bind_scoring(samples, observed, own.frame, cost)
         arguments = (
             *(plan.generations, population, length, n_dimensions, plan.driver, plan.entry),
-            *(plan.step, plan.weights, len(plan.weights), plan.blend),
-            *(own.limits, own.boldness, own.key, cost, state, samples, own.start, best_cost),
+            *(plan.step, plan.weights, len(plan.weights), plan.blend, own.limits, own.key),
+            *(own.likeliest, own.stiffness, plan.home, plan.leaving, plan.near),
+            *(plan.clearance, len(plan.clearance), plan.floor_weight),
+            *(world, cost, own.covariance, state, samples, own.start, best_costs),
         )
         advance = SEARCH_MODULE.kernel("advance_searches").bind(
             LATER, *arguments, blocks=n, block=128, stream=self._stream
         )
-        score = self._bind_scoring(samples, observed, own.frame, cost)
         advance(generation=0)
         for generation in range(1, plan.generations + 1):
             score()
             advance(generation=generation)
-        return to_host(own.start), to_host(best_cost)
+        return Found(to_host(own.start), *to_host(best_costs).T)
+
+    def overlap(self, skinning: DeviceArray, observed: Observed, above: float) -> Overlap:
+        """Draw one pose for each frame, and count the pixels that are higher than `above`."""
+        images = self.rasterize(self.skin(skinning), self._model.faces)
+        counts = self._empty(len(images), 3, dtype=float)
+        frames = observed.depth, observed.depth.shape[1]
+        self._launch("count_overlap", images, *frames, above, counts, blocks=len(images))
+        return Overlap(*to_host(counts).T)
 
     def _bind_kinematics(self, poses: DeviceArray) -> tuple[BoundLaunch, DeviceArray, DeviceArray]:
         """A launch, and the world and skinning matrices that it fills."""
@@ -194,10 +203,11 @@ class CudaEngine:
 
     def _bind_scoring(
         self, poses: DeviceArray, observed: Observed, first_frames: DeviceArray, cost: DeviceArray
-    ) -> Callable[[], None]:
-        """The launches that fill `cost` from what the contiguous `poses` then hold."""
+    ) -> tuple[Callable[[], None], DeviceArray]:
+        """The launches that fill `cost` from what the contiguous `poses` then hold, and the
+        world matrices that they leave."""
         model, (n_groups, n) = self._model, poses.shape[:2]
-        pose_joints, _, skinning = self._bind_kinematics(poses.reshape(n_groups * n, -1))
+        pose_joints, world, skinning = self._bind_kinematics(poses.reshape(n_groups * n, -1))
         arguments = (
             *(skinning, len(model.parents), *self._influences(), model.faces, len(model.faces)),
             *(*self._camera(), observed.depth, observed.empty_ticks, observed.tau),
@@ -210,7 +220,7 @@ class CudaEngine:
             pose_joints()
             score_poses()
 
-        return score
+        return score, world
 
     def _bind_drawing(
         self,

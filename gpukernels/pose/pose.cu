@@ -218,6 +218,36 @@ __global__ void compare_images(
     }
 }
 
+// One block per frame and its drawing. `counts` is (frames, 3), as `Overlap`.
+__global__ void count_overlap(
+    const float* __restrict__ images, const float* __restrict__ observed, u32 n_pixels, float above,
+    double* __restrict__ counts
+) {
+    __shared__ u64 all_both, all_either;
+    __shared__ i32 top_bits;
+    if (threadIdx.x == 0) all_both = all_either = top_bits = 0;
+    __syncthreads();
+    const u64 start = u64(blockIdx.x) * n_pixels;
+    i64 both = 0, either = 0;
+    float top = 0;
+    for (u32 at = threadIdx.x; at < n_pixels; at += blockDim.x) {
+        const float drawn = images[start + at], seen = observed[start + at];
+        both += drawn > above && seen > above;
+        either += (drawn > above && seen == seen) || seen > above;
+        top = drawn > top ? drawn : top;
+    }
+    add_from_warp(&all_both, both);
+    add_from_warp(&all_either, either);
+    atomicMax(&top_bits, __float_as_int(top));
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        double* const own = counts + 3 * u64(blockIdx.x);
+        own[0] = double(all_both);
+        own[1] = double(all_either);
+        own[2] = __int_as_float(top_bits);
+    }
+}
+
 // One thread per cost. counts[0] is the length of the list, and counts[1 + frame] that frame's
 // invalid poses.
 __global__ void shortlist_costs(

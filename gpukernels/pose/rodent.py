@@ -24,6 +24,17 @@ _PROFILE = np.array(
 )
 _JOINTS = {"rump": -38.0, "hips": -24.0, "back": -6.0, "shoulders": 10.0, "head": 22.0}
 _SPINE_HEIGHT = 17.0
+# Landmarks on the skin: x, and degrees round the body from its left side over its back.
+_KEYPOINTS = {
+    "nose": (45, 90),
+    "left_ear": (24, 45),
+    "right_ear": (24, 135),
+    "neck": (15, 90),
+    "spine": (-14, 90),
+    "tail_base": (-45, 90),
+}
+#: The landmarks of `rodent_keypoints`.
+KEYPOINTS = tuple(_KEYPOINTS)
 _BLEND_LENGTH = 9.0
 _WEIGHTS = 4
 
@@ -44,7 +55,22 @@ def make_rodent(rings: int = 27, sides: int = 18) -> Rig:
     <Rig: 488 vertices, 972 faces, 5 joints>
     """
     rings, sides = whole_number("rings", rings, 2, 1000), whole_number("sides", sides, 3, 1000)
-    vertices = _vertices(rings, sides)
+    return _on_skeleton(_vertices(rings, sides), _faces(rings, sides))
+
+
+def rodent_keypoints(rig: Rig) -> Rig | None:
+    """A rig whose vertices are the `KEYPOINTS`, if `rig` is one of `make_rodent`'s."""
+    x, degrees = np.transpose(list(_KEYPOINTS.values()))
+    points = _on_skeleton(_skin_at(x, np.radians(degrees)), np.empty((0, 3), int))
+    is_rodent = (
+        rig.joint_names == points.joint_names
+        and np.allclose(rig.inverse_bind, points.inverse_bind)
+        and np.allclose(rig.vertices[-2:], points.vertices[[-1, 0]])
+    )
+    return points if is_rodent else None
+
+
+def _on_skeleton(vertices: HostArray, faces: HostArray) -> Rig:
     along = np.array(list(_JOINTS.values()))
     world = np.tile(np.eye(4), (len(along), 1, 1))
     world[:, :3, :3] = [(1, 0, 0), (0, 0, -1), (0, 1, 0)]
@@ -57,7 +83,7 @@ def make_rodent(rings: int = 27, sides: int = 18) -> Rig:
     joint_index = np.argsort(-weights, axis=1, kind="stable")[:, :_WEIGHTS]
     return Rig(
         vertices,
-        _faces(rings, sides),
+        faces,
         np.arange(len(along)) - 1,
         rest_local,
         inverse_bind,
@@ -67,15 +93,19 @@ def make_rodent(rings: int = 27, sides: int = 18) -> Rig:
     )
 
 
-def _vertices(rings: int, sides: int) -> HostArray:
+def _skin_at(x: HostArray, angle: HostArray) -> HostArray:
     from scipy.interpolate import PchipInterpolator  # It takes a while to import.
 
+    sections = PchipInterpolator(_PROFILE[:, 0], _PROFILE[:, 1:])(x)
+    half_width, low, high = np.moveaxis(sections, -1, 0)
+    y, z = half_width * np.cos(angle), (high + low + (high - low) * np.sin(angle)) / 2
+    return np.stack(np.broadcast_arrays(x, y, z), axis=-1)
+
+
+def _vertices(rings: int, sides: int) -> HostArray:
     even = np.linspace(-1, 1, rings + 2)
     x = _PROFILE[-1, 0] * (even + np.sin(even * np.pi / 2)) / 2  # closer together at the ends
-    half_width, low, high = PchipInterpolator(_PROFILE[:, 0], _PROFILE[:, 1:])(x).T[..., None]
-    angle = np.arange(sides) * 2 * np.pi / sides
-    y, z = half_width * np.cos(angle), (high + low + (high - low) * np.sin(angle)) / 2
-    grid = np.stack(np.broadcast_arrays(x[:, None], y, z), axis=-1)
+    grid = _skin_at(x[:, None], np.arange(sides) * 2 * np.pi / sides)
     return np.concatenate([grid[1:-1].reshape(-1, 3), grid[[0, -1], 0]])
 
 

@@ -4,7 +4,7 @@
 // mean of the best, and blends their scatter about the old mean into its covariance.
 #include "../device/types.cuh"
 
-constexpr u32 MAX_ELITE = 256;
+constexpr u32 MAX_POPULATION = 1024;
 constexpr double SMALLEST_VARIANCE = 1e-12;
 
 // Of mean 0 and variance 1: the sum of four uniform numbers from one SplitMix64 hash. That is as
@@ -67,49 +67,93 @@ struct Gaussian {
     }
 };
 
+// What one search holds against a pose, besides how it looks.
+struct Priors {
+    const double* __restrict__ likeliest;
+    const double* __restrict__ stiffness;
+    const double* __restrict__ home;
+    const double* __restrict__ leaving;
+    const double* __restrict__ near;
+    const double* __restrict__ clearance;
+    u32 n_dimensions, n_joints;
+    double floor_weight;
+
+    // `world` is the pose's (J, 3, 4) joints.
+    __device__ __forceinline__ double price(
+        const float* pose, const i32* entry, const float* world
+    ) const {
+        double sum = 0;
+        for (u32 i = 0; i < n_dimensions; ++i) {
+            const double value = pose[entry[i]], away = value - likeliest[i], out = value - home[i];
+            sum += stiffness[i] * away * away;
+            sum += leaving[i] * out * out / (out * out + near[i] * near[i]);
+        }
+        for (u32 joint = 0; joint < n_joints; ++joint) {
+            const double below = clearance[joint] - world[12 * joint + 11];
+            if (below > 0) sum += floor_weight * below;
+        }
+        return sum;
+    }
+};
+
 // One block per search. It learns from the costs of the last generation, if there was one, and
-// draws this one, unless the search is over. `state` is (searches, 2 D + 1 + population / 2, D).
+// draws this one, unless the search is over. `state` is (searches, D + 1 + population / 2, D), and
+// `best_costs` is (searches, 2): with the priors, and without.
 __global__ void __launch_bounds__(256, 4) advance_searches(
     u32 generation, u32 n_generations, u32 population, u32 length, u32 n_dimensions,
     const i32* __restrict__ driver, const i32* __restrict__ entry, const double* __restrict__ step,
     const double* __restrict__ weights, u32 n_elite, double blend,
-    const double* __restrict__ limits, const double* __restrict__ boldness,
-    const u64* __restrict__ keys,
-    const double* __restrict__ all_costs, double* state, float* all_samples,
-    float* all_best, double* best_cost
+    const double* __restrict__ limits, const u64* __restrict__ keys,
+    const double* __restrict__ likeliest, const double* __restrict__ stiffness,
+    const double* __restrict__ home, const double* __restrict__ leaving,
+    const double* __restrict__ near,
+    const double* __restrict__ clearance, u32 n_joints, double floor_weight,
+    const float* __restrict__ all_world, const double* __restrict__ all_costs,
+    double* covariances, double* state, float* all_samples, float* all_best, double* best_costs
 ) {
-    __shared__ u32 elite[MAX_ELITE];
+    __shared__ u32 elite[MAX_POPULATION / 4];
+    __shared__ double objective[MAX_POPULATION];
     const u64 search = blockIdx.x;
     const u32 n = n_dimensions, n_pairs = population / 2;
-    double* const own = state + search * (2 * n + 1 + n_pairs) * n;
-    const Gaussian gaussian{n, own, own + n * n, own + 2 * n * n};
+    double* const own = state + search * (n + 1 + n_pairs) * n;
+    const Gaussian gaussian{n, covariances + search * n * n, own, own + n * n};
     double* const draws = gaussian.mean + n;
     float* const samples = all_samples + search * population * length;
     float* const best = all_best + search * length;
+    double* const best_cost = best_costs + 2 * search;
 
     if (generation == 0) {
-        for (u32 at = threadIdx.x; at < n * n; at += blockDim.x) {
-            const double deviation = at / n == at % n ? boldness[search] * step[at % n] : 0;
-            gaussian.covariance[at] = deviation * deviation;
-        }
         for (u32 i = threadIdx.x; i < n; i += blockDim.x) gaussian.mean[i] = best[entry[i]];
-        if (threadIdx.x == 0) best_cost[search] = infinity();
+        if (threadIdx.x == 0) best_cost[0] = best_cost[1] = infinity();
     } else {
         const double* const cost = all_costs + search * population;
+        const Priors priors{
+            likeliest + search * n, stiffness + search * n, home, leaving, near,
+            clearance, n, n_joints, floor_weight,
+        };
         for (u32 sample = threadIdx.x; sample < population; sample += blockDim.x) {
+            const float* const world = all_world + (search * population + sample) * n_joints * 12;
+            objective[sample] = cost[sample] + priors.price(samples + sample * length, entry, world);
+        }
+        __syncthreads();
+        for (u32 sample = threadIdx.x; sample < population; sample += blockDim.x) {
+            const double mine = objective[sample];
             u32 rank = 0;
             for (u32 other = 0; other < population; ++other) {
-                rank += other < sample ? cost[other] <= cost[sample] : cost[other] < cost[sample];
+                rank += other < sample ? objective[other] <= mine : objective[other] < mine;
             }
             if (rank < n_elite) elite[rank] = sample;
         }
-        const double to_beat = best_cost[search];
+        const double to_beat = best_cost[0];
         __syncthreads();
-        if (cost[elite[0]] < to_beat) {
+        if (objective[elite[0]] < to_beat) {
             for (u32 at = threadIdx.x; at < length; at += blockDim.x) {
                 best[at] = samples[elite[0] * length + at];
             }
-            if (threadIdx.x == 0) best_cost[search] = cost[elite[0]];
+            if (threadIdx.x == 0) {
+                best_cost[0] = objective[elite[0]];
+                best_cost[1] = cost[elite[0]];
+            }
         }
         if (generation == n_generations) return;
         gaussian.adapt(samples, length, entry, elite, weights, n_elite, blend);

@@ -1,6 +1,7 @@
 """What the tracker may change, and how hard it tries."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from numbers import Real
 
@@ -9,42 +10,42 @@ from numpy.typing import ArrayLike
 
 from gpukernels._checks import positive_number, whole_number
 from gpukernels.device.arrays import HostArray
+from gpukernels.pose.anatomy import Anatomy
 from gpukernels.pose.cameras import framing, magnitude
-from gpukernels.pose.records import Strategy
 from gpukernels.pose.rendering import render, skin
 from gpukernels.pose.rig import FIRST_JOINT, SCALE, TRANSLATION, YAW, Rig, finite_array
 from gpukernels.pose.scoring import score
 
-_ROOT_STEPS = (1.5, 1.5, 0.5, 3.0, 3.0, 4.0)
-_SCALE_STEP = 0.02  # of the scale
+_SHIFT_STEPS, _TURN_STEPS = (1.5, 1.5, 0.5), (3.0, 3.0, 4.0)
+_SCALES = range(SCALE.start, SCALE.stop)
+_PITCHES = 4, 3  # ry for a body that lies along x, and rx for one along y
 _JOINT_STEP = 3.0
 _JOINT_LIMIT = 60.0
 # By default: at most so many joints, whose bends change the image by this share of the most.
 _DEFAULT_JOINTS, _FAINTEST, _TRIAL_DEGREES = 6, 0.05, 10
 _MAX_DIMENSIONS = 512
-# Over a search the covariance is renewed about this often: faster, and it shrinks before the mean
-# has arrived. Sixteen samples can do that for so many dimensions, and less for more.
-_RENEWALS, _BLEND_RANGE, _BLEND_DIMENSIONS = 12, (0.2, 0.5), 15
 
 
 @dataclass(frozen=True)
 class TrackSettings:
-    """The tracker's options. Lengths are in mm and angles in degrees; the defaults suit a mouse.
+    """The tracker's options. Lengths are in mm and angles in degrees.
 
     Attributes
     ----------
     free
         The names of the parameters to fit; see `Rig.parameter_index`. By default ``tx``, ``ty``,
-        ``tz``, ``rz`` and the two bending axes of the six joints that show most from above.
+        ``tz``, the pitch, ``rz``, the three scales, and the two bending axes of the six joints
+        that show most from above.
     fixed
         Values for parameters that are not free. The rest stay at 0.
     steps
-        By name, how far a parameter typically moves in a frame. The defaults are 1.5 for ``tx``
-        and ``ty``, 0.5 for ``tz``, 4 for ``rz`` and 3 for other angles.
+        By name, how far a parameter typically moves in 1/30 s. The defaults are 4 for ``rz`` and
+        3 for other angles; for a mouse, 1.5 for ``tx`` and ``ty`` and 0.5 for ``tz``.
     limits
         By name, ``(lowest, highest)``. Joints are kept within 60 degrees unless told.
     tau, cull
-        As for `score`.
+        As for `score`. By default `tau` is 10 for a mouse and more for a larger animal. A closed
+        mesh is always culled.
     population, generations
         A search scores their product of poses. The population is a multiple of 4.
     min_height
@@ -53,7 +54,7 @@ class TrackSettings:
         A frame is lost if the best fit leaves more than this share of the animal unexplained.
     segment, overlap
         The video is cut into runs of `segment` frames that are tracked side by side. Each starts
-        `overlap` frames early, where its heading is checked against the one before.
+        `overlap` frames early, so that it has settled by its own first frame.
     seed
         Chooses the random numbers, which otherwise depend only on the frame's number.
     """
@@ -62,7 +63,7 @@ class TrackSettings:
     fixed: Mapping[str, float] = field(default_factory=dict)
     steps: Mapping[str, float] = field(default_factory=dict)
     limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    tau: float = 10.0
+    tau: float | None = None
     cull: bool = False
     population: int = 64
     generations: int = 32
@@ -73,7 +74,8 @@ class TrackSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        positive_number("tau", self.tau, may_be_infinite=True)
+        if self.tau is not None:
+            positive_number("tau", self.tau, may_be_infinite=True)
         positive_number("min_height", self.min_height)
         positive_number("max_misfit", self.max_misfit, may_be_infinite=True)
         if whole_number("population", self.population, 4, 1024) % 4:
@@ -92,14 +94,18 @@ class Freedom:
         The entries that are fitted, in order.
     base
         The fixed values, with a scale of 1.
+    pitch
+        The entry that tilts the body's long axis.
     """
 
     def __init__(self, rig: Rig, settings: TrackSettings) -> None:
         self.rig, self.settings = rig, settings
         names = settings.free.split(",") if isinstance(settings.free, str) else settings.free
+        self.pitch = _PITCHES[Anatomy(rig, rig.rest_pose()).lengthwise]
         if names is None:
             fixed = set(map(rig.parameter_index, settings.fixed))
-            self.free = [entry for entry in _default_free(rig) if entry not in fixed]
+            default = [0, 1, 2, self.pitch, YAW, *_SCALES, *_clearest_bends(rig)]
+            self.free = [entry for entry in default if entry not in fixed]
         else:
             self.free = sorted({rig.parameter_index(name.strip()) for name in names})
         whole_number("The number of free parameters", len(self.free), 1, _MAX_DIMENSIONS)
@@ -107,14 +113,13 @@ class Freedom:
         self.base = rig.rest_pose()
         for name, value in settings.fixed.items():
             entry = rig.parameter_index(name)
-            if entry in self.free or entry in range(FIRST_JOINT)[SCALE]:
+            if entry in self.free or entry in _SCALES:
                 raise ValueError(f"{name} is free or a scale, so it cannot be among the fixed.")
             self.base[entry] = finite_array(f"The fixed {name}", [value], (1,))[0]
 
-        self._steps = np.full(rig.pose_length, _JOINT_STEP)
-        self._steps[:FIRST_JOINT] = *_ROOT_STEPS, *[np.nan] * 3  # those follow the scale
+        self._given_steps = np.full(rig.pose_length, np.nan)
         for name, step in settings.steps.items():
-            self._steps[self._free_entry(name)] = positive_number(f"The step of {name}", step)
+            self._given_steps[self._free_entry(name)] = positive_number(f"The step of {name}", step)
 
         self.limits = np.tile([-_JOINT_LIMIT, _JOINT_LIMIT], (rig.pose_length, 1))
         self.limits[:FIRST_JOINT] = -np.inf, np.inf
@@ -123,29 +128,25 @@ class Freedom:
                 raise ValueError(f"The limits of {name} must be (lowest, highest), not {pair!r}.")
             self.limits[self._free_entry(name)] = pair
 
-    def scaled_base(self, scale: ArrayLike) -> HostArray:
-        """`base` at a scale."""
+    def length_at(self, scale: HostArray | None) -> float | None:
+        """The rig's length in mm, if its scale is known."""
+        if scale is None:
+            return None
         pose = self.base.copy()
-        pose[SCALE] = checked_scale(scale)
-        return pose
+        pose[SCALE] = scale
+        return Anatomy(self.rig, pose).length
 
-    def strategy(self, scale: HostArray, also_free: Sequence[Sequence[int]] = ()) -> Strategy:
-        """The search at a scale. The entries of each of `also_free` move as one more dimension."""
-        extra = {entry for group in also_free for entry in group}
-        groups = [*([entry] for entry in self.free if entry not in extra), *also_free]
-        driver = np.full(len(self.base), -1, np.int32)
-        for dimension, group in enumerate(groups):
-            driver[list(group)] = dimension
-        entry = np.array([group[0] for group in groups], np.int32)
-        steps = self._steps.copy()
-        steps[SCALE] = np.where(np.isnan(steps[SCALE]), _SCALE_STEP * scale, steps[SCALE])
-        population, generations = int(self.settings.population), int(self.settings.generations)
-        weights = np.log(population // 4 + 0.5) - np.log(np.arange(population // 4) + 1)
-        blend = float(np.clip(_RENEWALS / generations, *_BLEND_RANGE))
-        blend *= min(1, _BLEND_DIMENSIONS / len(groups) * population / 64)
-        return Strategy(
-            driver, entry, steps[entry], weights / weights.sum(), blend, population, generations
-        )
+    def with_free_scale(self) -> "Freedom":
+        """A copy that also fits the three scales."""
+        other = copy(self)
+        other.free = sorted({*self.free, *_SCALES})
+        return other
+
+    def steps(self, size: float, scale_steps: HostArray) -> HostArray:
+        """(P,): each entry's usual change in a frame, for an animal of `size` mice in length."""
+        steps = np.full(len(self.base), _JOINT_STEP)
+        steps[:FIRST_JOINT] = *np.multiply(_SHIFT_STEPS, size), *_TURN_STEPS, *scale_steps
+        return np.where(np.isnan(self._given_steps), steps, self._given_steps)
 
     def _free_entry(self, name: str) -> int:
         if (entry := self.rig.parameter_index(name)) not in self.free:
@@ -160,7 +161,7 @@ def checked_scale(scale: ArrayLike) -> HostArray:
     return np.array([magnitude("scale", s) for s in np.broadcast_to(scale, 3).tolist()])
 
 
-def _default_free(rig: Rig) -> list[int]:
+def _clearest_bends(rig: Rig) -> list[int]:
     carried = np.bincount(rig.joint_index.ravel(), rig.joint_weight.ravel(), rig.n_joints)
     for joint in reversed(np.flatnonzero(rig.parents >= 0)):
         carried[rig.parents[joint]] += carried[joint]
@@ -180,4 +181,4 @@ def _default_free(rig: Rig) -> list[int]:
     # What the camera cannot see, such as a leg under the body, would only drift.
     clearest = sorted(visibility, key=visibility.__getitem__, reverse=True)[:_DEFAULT_JOINTS]
     chosen = [pair for pair in clearest if visibility[pair] > _FAINTEST * visibility[clearest[0]]]
-    return [0, 1, 2, YAW, *sorted(entry for pair in chosen for entry in pair)]
+    return sorted(entry for pair in chosen for entry in pair)

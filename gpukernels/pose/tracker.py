@@ -2,29 +2,34 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend, Device
 from gpukernels.device.arrays import HostArray, to_host
-from gpukernels.pose.cameras import view_of
+from gpukernels.pose.cameras import HeightCamera, view_of
+from gpukernels.pose.clips import USUAL_RATE, Clip, Fits, clip_bytes, take, wrapped
 from gpukernels.pose.engines import observed_bytes, open_engine, pose_bytes, scratch_bytes
-from gpukernels.pose.foreground import Clip, Finder
-from gpukernels.pose.records import TICKS_PER_UNIT, Searches, error_cap
-from gpukernels.pose.rig import SCALE, YAW, model_of
+from gpukernels.pose.priors import Priors
+from gpukernels.pose.records import TICKS_PER_UNIT, Found, Observed, Searches, error_cap
+from gpukernels.pose.rig import YAW, model_of
+from gpukernels.pose.settings import Freedom
 
+#: A fit must share more than this with the outline, as intersection over union.
+LEAST_IOU = 0.5
+#: So many searches, of 64 poses a launch, fill a GPU.
+SEARCHES_AT_ONCE = 128
 _COLD_BOLDNESS = 3.0
 # A misfit above the usual one times the first, plus the second, is a jump.
-_JUMP_FACTOR, _JUMP_MARGIN = 1.25, 0.02
+_JUMP_FACTOR, _JUMP_MARGIN = 1.3, 0.05
 _USUAL_MEMORY = 0.9
-# Only the root coasts. Joint angles trade off against each other, so their changes are noisy.
-_MOMENTUM, _ROOT_ENTRIES = 0.9, 6
-#: One fit replaces another only if it explains this much more of the animal.
-CLEAR_GAIN = 0.01
-_PLACED = [0, 1, 2, YAW]
+# So much of a change that the outline did not foretell is expected again.
+_MOMENTUM = 0.5
+# An outline that is rounder than this has no axis to speak of.
+_ROUND = 1.3
+# Steps grow with the root of the time between frames, within these multiples of 1/30 s.
+_ELAPSED_RANGE = 0.25, 9.0
 
 
 class TrackStatus(IntEnum):
@@ -33,187 +38,195 @@ class TrackStatus(IntEnum):
     TRACKED = 0
     LOST = 1
     EMPTY = 2
-
-
-class Fits(NamedTuple):
-    """The outcome for each frame of a clip. The pose is NaN unless the frame was tracked."""
-
-    pose: HostArray
-    cost: HostArray
-    misfit: HostArray
-    status: HostArray
-    evaluations: HostArray
-
-    def take(self, frames: slice) -> "Fits":
-        """Some of the frames."""
-        return Fits(*(column[frames] for column in self))
-
-
-class _Memory:
-    """What each clip's past says about its next frame."""
-
-    def __init__(self, n_clips: int, pose_length: int, start: HostArray | None) -> None:
-        self._latest = np.full((n_clips, pose_length), np.nan if start is None else start)
-        self._velocity = np.zeros((n_clips, pose_length))
-        self._usual_misfit = np.full(n_clips, np.nan)
-        self._interrupted = np.zeros(n_clips, bool)
-
-    def predicted(self, clips: HostArray) -> HostArray:
-        """NaN if nothing has been tracked yet."""
-        return np.asarray(self._latest[clips] + _MOMENTUM * self._velocity[clips])
-
-    def tolerated(self, clips: HostArray) -> HostArray:
-        """The misfit above which a cold start is tried too."""
-        jump = np.nan_to_num(_JUMP_FACTOR * self._usual_misfit[clips] + _JUMP_MARGIN, nan=np.inf)
-        return np.where(self._interrupted[clips], -np.inf, jump)
-
-    def interrupt(self, clips: HostArray) -> None:
-        self._interrupted[clips], self._velocity[clips] = True, 0
-        self._usual_misfit[clips] = np.nan
-
-    def learn(self, clips: HostArray, fits: Fits, restarted: HostArray) -> None:
-        tracked = fits.status == TrackStatus.TRACKED
-        self.interrupt(clips[~tracked])
-        clips, pose, misfit = clips[tracked], fits.pose[tracked], fits.misfit[tracked]
-        moved = (pose - self._latest[clips])[:, :_ROOT_ENTRIES]
-        self._velocity[clips, :_ROOT_ENTRIES] = np.where(restarted[tracked, None], 0, moved)
-        usual = _USUAL_MEMORY * self._usual_misfit[clips] + (1 - _USUAL_MEMORY) * misfit
-        self._usual_misfit[clips] = np.where(np.isnan(usual), misfit, usual)
-        self._latest[clips], self._interrupted[clips] = pose, False
+    UNDER_FLOOR = 3
+    JUMPED = 4
 
 
 class Tracker:
-    """Fits a rig to the clips that `finder` cuts.
-
-    The entries of each of `also_free` are fitted too, as one number.
-    """
+    """Fits a rig to clips whose windows `window` sees. No frame's or clip's fit depends on
+    which others are fitted with it."""
 
     def __init__(
-        self,
-        finder: Finder,
-        device: Device,
-        threads: int | None,
-        also_free: Sequence[Sequence[int]] = (),
+        self, priors: Priors, window: HeightCamera, device: Device, threads: int | None
     ) -> None:
-        self.finder, self._base, self._freedom = finder, finder.base, finder.freedom
-        self._settings = settings = finder.freedom.settings
-        self._strategy = finder.freedom.strategy(finder.base[SCALE], also_free)
-        self._search_size = settings.population * settings.generations
-        view = view_of(finder.window, settings.cull)
-        self._engine = open_engine(device, model_of(finder.freedom.rig), view, threads)
-        self._tau = error_cap(settings.tau, finder.window.shape)
+        self._priors, self._settings = priors, priors.freedom.settings
+        view = view_of(window, self._settings.cull or priors.anatomy.is_closed)
+        self._engine = open_engine(device, model_of(priors.freedom.rig), view, threads)
+        self._tau = error_cap(priors.tau, window.shape)
+        self._full = priors.strategy(self._settings.generations)
+        self._brief = priors.strategy(ceil_div(self._settings.generations, 2))
 
-    def follow(
-        self, clips: Sequence[Clip], numbers: Sequence[range], start: HostArray | None = None
-    ) -> list[Fits]:
-        """Track clips whose frames have these `numbers`, from a cold start or the pose `start`.
+    def both_ways(self, frames: Clip) -> tuple[Fits, Fits]:
+        """Rough fits to unrelated frames, along their headings and against them. Poses are kept
+        whatever their status."""
+        n = len(frames.number)
+        twice = take(frames, np.tile(np.arange(n), 2))
+        twice.heading[n:] += 180
+        observed, rows = self._observe(twice), np.arange(2 * n)
+        start = self._priors.placed(twice)
+        found = self._search(
+            observed, twice, rows, start, _COLD_BOLDNESS, 1 + (rows >= n), brief=True
+        )
+        fits = self._judged(observed, twice, found, np.zeros(2 * n, np.int64))
+        return take(fits, slice(n)), take(fits, slice(n, None))
 
-        No clip's result depends on the others.
-        """
-        results = [self._blank_fits(len(frames)) for frames in numbers]
-        memory = _Memory(len(clips), len(self._base), start)
-        for time in range(max(map(len, numbers))):
-            seen = np.array([clip.evidence[time : time + 1].any() for clip in clips])
-            memory.interrupt(np.flatnonzero(~seen))
-            if not len(live := np.flatnonzero(seen)):
+    def refined(self, frames: Clip, poses: HostArray, attempt: int) -> Fits:
+        """Better fits to unrelated frames. Poses are kept whatever their status."""
+        observed, rows = self._observe(frames), np.arange(len(poses))
+        found = self._search(observed, frames, rows, poses, 1.0, attempt)
+        return self._judged(observed, frames, found, np.zeros(len(rows), np.int64))
+
+    def follow(self, frames: Clip, spans: Sequence[slice]) -> list[Fits]:
+        """Track each of these runs of `frames` from a cold start."""
+        first, stop = np.array([(span.start, span.stop) for span in spans]).T
+        ends = np.cumsum(stop - first)
+        origin = ends - (stop - first)
+        results = blank_fits(ends[-1], len(self._priors.base))
+        last = np.full((len(spans), len(self._priors.base)), np.nan)
+        drift, usual_misfit = np.zeros(last.shape), np.full(len(spans), np.nan)
+        for time in range((stop - first).max()):
+            runs = np.flatnonzero(first + time < stop)
+            is_seen = np.isfinite(frames.heading[first[runs] + time])
+            last[runs[~is_seen]] = np.nan
+            if not len(runs := runs[is_seen]):
                 continue
-            now = Clip(*_stacked(list(compress(clips, seen)), time))
-            which = np.array([frames[time] for frames in compress(numbers, seen)])
-            fits = self._fit(now, which, memory.predicted(live), memory.tolerated(live))
-            memory.learn(live, fits, fits.evaluations > self._search_size)
-            for row, i in enumerate(live):
-                for column, values in zip(results[i], fits, strict=True):
-                    column[time] = values[row]
-        return results
+            at = first[runs] + time
+            now, before = take(frames, at), _outlines(frames, np.maximum(at - 1, first[runs]))
+            carried = self._priors.carried(last[runs], before, now)
+            elapsed = np.clip((now.time - before.time) * USUAL_RATE, *_ELAPSED_RANGE)
+            start = self._priors.allowed(carried + _MOMENTUM * drift[runs])
+            fits = self._fit(now, start, elapsed, usual_misfit[runs])
+            fits.pose[fits.status != TrackStatus.TRACKED] = np.nan
+            for column, values in zip(results, fits, strict=True):
+                column[origin[runs] + time] = values
+            change = fits.pose - carried
+            change[:, YAW] = wrapped(change[:, YAW])
+            went_on = fits.evaluations == self._full.generations * self._full.population
+            drift[runs] = np.where(went_on[:, None], np.nan_to_num(change), 0)
+            usual = _USUAL_MEMORY * usual_misfit[runs] + (1 - _USUAL_MEMORY) * fits.misfit
+            usual_misfit[runs] = np.where(np.isnan(usual + last[runs, YAW]), fits.misfit, usual)
+            last[runs] = fits.pose
+        return [take(results, slice(*pair)) for pair in zip(origin, ends, strict=True)]
 
-    def _blank_fits(self, n: int) -> Fits:
-        pose, cost = np.full((n, len(self._base)), np.nan), np.full(n, np.nan)
-        status = np.full(n, TrackStatus.EMPTY, np.uint8)
-        return Fits(pose, cost, cost.copy(), status, np.zeros(n, np.int64))
+    def _fit(self, now: Clip, start: HostArray, elapsed: HostArray, usual: HostArray) -> Fits:
+        """Fit one frame of each run: from `start`, and afresh if that is NaN or goes badly."""
+        observed, n = self._observe(now), len(start)
+        best = Found(self._priors.placed(now), np.full(n, np.inf), np.full(n, np.inf))
+        generations = np.zeros(n, np.int64)
+        is_warm = np.isfinite(start).all(axis=1) & ~self._is_reversed(now, start)
+        expected = np.where(is_warm[:, None], start, np.nan)
 
-    def _fit(
-        self, now: Clip, numbers: HostArray, predicted: HostArray, tolerated: HostArray
+        def attempt(
+            rows: HostArray, poses: HostArray, boldness: HostArray | float, number: int
+        ) -> None:
+            past = expected[rows], elapsed[rows]
+            found = self._search(observed, now, rows, poses, boldness, number, past=past)
+            generations[rows] += self._full.generations
+            wins = found.objective < best.objective[rows]
+            for column, values in zip(best, found, strict=True):
+                column[rows[wins]] = values[wins]
+
+        fresh = best.pose.copy()
+        if len(rows := np.flatnonzero(is_warm)):
+            attempt(rows, start[rows], np.sqrt(elapsed[rows]), 0)
+        tolerated = np.fmin(_JUMP_FACTOR * usual + _JUMP_MARGIN, self._settings.max_misfit)
+        is_bad = ~is_warm | (_misfit(observed, best.cost) > tolerated)
+        if len(rows := np.flatnonzero(is_bad)):
+            rough = self._search(observed, now, rows, fresh[rows], _COLD_BOLDNESS, 3, brief=True)
+            generations[rows] += self._brief.generations
+            attempt(rows, rough.pose, 1.0, 4)
+        return self._judged(observed, now, best, generations * self._full.population)
+
+    def _is_reversed(self, now: Clip, poses: HostArray) -> HostArray:
+        turn, is_free = self._priors.off_axis(poses, now), YAW in self._priors.free
+        return np.asarray(is_free & (now.elongation > _ROUND) & (np.abs(turn) > 90))
+
+    def _observe(self, frames: Clip) -> Observed:
+        return self._engine.observe(frames.window, None, 1.0, self._tau)
+
+    def _search(
+        self,
+        observed: Observed,
+        frames: Clip,
+        rows: HostArray,
+        start: HostArray,
+        boldness: HostArray | float,
+        attempt: HostArray | int,
+        *,
+        brief: bool = False,
+        past: tuple[HostArray, HostArray] | None = None,
+    ) -> Found:
+        priors, shift = self._priors, _shifts(frames.offset[rows], start.shape[1])
+        past = past or (np.full(start.shape, np.nan), np.ones(len(rows)))
+        searches = Searches(
+            (start - shift).astype(np.float32),
+            np.ascontiguousarray((priors.freedom.limits - shift[..., None])[:, priors.free]),
+            *map(np.ascontiguousarray, priors.springs(_outlines(frames, rows), start, *past)),
+            priors.covariances(start, np.broadcast_to(boldness, len(rows))),
+            rows.astype(np.int32),
+            _keys(self._settings.seed, frames.number[rows], attempt),
+        )
+        found = self._engine.search(observed, self._brief if brief else self._full, searches)
+        return found._replace(pose=np.where(self._full.driver < 0, priors.base, found.pose + shift))
+
+    def _judged(
+        self, observed: Observed, frames: Clip, found: Found, evaluations: HostArray
     ) -> Fits:
-        """Fit one frame of each clip: from the predicted pose, and afresh if that goes badly."""
-        observed = self._engine.observe(now.windows, None, 1.0, self._tau)
-        empty_cost = to_host(observed.empty_ticks) / TICKS_PER_UNIT
-        fits = self._blank_fits(len(numbers))
-        strategy, shift = self._strategy, np.zeros(predicted.shape)
-        shift[:, :2] = now.offset  # searches work about the window's centre
-
-        def search(
-            rows: HostArray, start: HostArray, boldness: float, attempt: ArrayLike
-        ) -> tuple[HostArray, HostArray]:
-            np.add.at(fits.evaluations, rows, self._search_size)
-            limits = self._freedom.limits - shift[rows, :, None]
-            searches = Searches(
-                (start - shift[rows]).astype(np.float32),
-                np.ascontiguousarray(limits[:, strategy.entry]),
-                rows.astype(np.int32),
-                np.full(len(rows), boldness),
-                _keys(self._settings.seed, numbers[rows], attempt),
-            )
-            pose, cost = self._engine.search(observed, strategy, searches)
-            return np.where(strategy.driver < 0, self._base, pose + shift[rows]), cost
-
-        def misfit() -> HostArray:
-            return np.asarray(1 - (empty_cost - fits.cost) / now.evidence)
-
-        fits.cost[:] = np.inf
-        if len(rows := np.flatnonzero(np.isfinite(predicted[:, 0]))):
-            fits.pose[rows], fits.cost[rows] = search(rows, predicted[rows], 1.0, 0)
-        tolerated = np.minimum(tolerated, self._settings.max_misfit)
-        if len(rows := np.flatnonzero((misfit() > tolerated) | np.isinf(fits.cost))):
-            both, heading = rows.repeat(2), np.arange(2 * len(rows)) % 2
-            rough, _ = search(
-                both, self._guesses(now.guess[both], heading), _COLD_BOLDNESS, 1 + heading
-            )
-            pose, cost = search(both, rough, 1.0, 3 + heading)
-            cheaper = 2 * np.arange(len(rows)) + cost.reshape(-1, 2).argmin(axis=1)
-            wins = cost[cheaper] < fits.cost[rows] - CLEAR_GAIN * now.evidence[rows]
-            fits.pose[rows[wins]], fits.cost[rows[wins]] = pose[cheaper[wins]], cost[cheaper[wins]]
-        fits.misfit[:] = misfit()
-        lost = (fits.misfit > self._settings.max_misfit) | np.isinf(fits.cost)
-        fits.status[:] = np.where(lost, TrackStatus.LOST, TrackStatus.TRACKED)
-        fits.pose[lost] = np.nan
-        return fits
-
-    def _guesses(self, blobs: HostArray, heading: HostArray) -> HostArray:
-        """Poses that lay the model's silhouette on each blob, one way round or the other."""
-        model = self.finder.outline
-        x, y, height, angle = blobs.T
-        turn = angle - model.angle + 180 * heading
-        centre = (model.x + 1j * model.y) * np.exp(1j * np.radians(turn))
-        poses = np.tile(self._base, (len(blobs), 1))
-        placed = x - centre.real, y - centre.imag, height - np.median(model.heights), turn
-        poses[:, _PLACED] += np.transpose(placed) * np.isin(_PLACED, self._freedom.free)
-        poses[:, YAW] -= 360 * np.rint(poses[:, YAW] / 360)
-        return np.asarray(np.clip(poses, *self._freedom.limits.T))
+        """Check fits against their outlines and the floor."""
+        engine, settings = self._engine, self._settings
+        in_window = found.pose - _shifts(frames.offset, found.pose.shape[1])
+        world, skinning = engine.kinematics(engine.floats(in_window))
+        overlap = engine.overlap(skinning, observed, settings.min_height)
+        iou, misfit = overlap.both / np.maximum(overlap.either, 1), _misfit(observed, found.cost)
+        inner = np.isfinite(self._priors.anatomy.clearance)
+        status = np.select(
+            [
+                ~((iou > LEAST_IOU) & (misfit <= settings.max_misfit)),
+                (to_host(world)[:, inner, 2, 3] < 0).any(axis=1),
+            ],
+            [TrackStatus.LOST, TrackStatus.UNDER_FLOOR],
+            TrackStatus.TRACKED,
+        )
+        return Fits(
+            found.pose, found.cost, misfit, iou, overlap.top, status.astype(np.uint8), evaluations
+        )
 
 
-def searching_bytes(finder: Finder, n_clips: int, backend: Backend, threads: int) -> int:
+def searching_bytes(
+    freedom: Freedom, window: HeightCamera, n_searches: int, backend: Backend, threads: int
+) -> int:
     """The most that a `Tracker` holds on one device, besides the clips and their fits."""
-    rig, population = finder.freedom.rig, finder.freedom.settings.population
-    n_free = len(finder.freedom.free) + SCALE.stop - SCALE.start
-    state = 8 * n_free * (2 * n_free + population)
-    search = population * pose_bytes(rig.pose_length) + state
-    headings = 2
-    frames = finder.clip_bytes(n_clips) + observed_bytes(n_clips, finder.window)
-    return (
-        n_clips * headings * search + frames + scratch_bytes(rig, finder.window, backend, threads)
-    )
+    rig, population, n_free = freedom.rig, freedom.settings.population, len(freedom.free) + 3
+    state = 8 * n_free * (4 * n_free + population)
+    search = population * pose_bytes(rig.pose_length) + state + 12 * len(rig.vertices)
+    # The frames, and the fits that are drawn on them.
+    images = clip_bytes(n_searches, window.shape[0]) + 2 * observed_bytes(n_searches, window)
+    return n_searches * search + images + scratch_bytes(rig, window, backend, threads)
 
 
-def fits_bytes(n_frames: int, pose_length: int) -> int:
-    """The size of `Fits`."""
-    return n_frames * 8 * (pose_length + len(Fits._fields) - 1)
+def _outlines(frames: Clip, rows: HostArray) -> Clip:
+    """Some frames, without a copy of their pixels."""
+    return take(frames._replace(window=frames.window[:, :0]), rows)
 
 
-def _stacked(clips: Sequence[Clip], time: int) -> list[HostArray]:
-    return [np.array([values[time] for values in column]) for column in zip(*clips, strict=True)]
+def blank_fits(n: int, pose_length: int) -> Fits:
+    """Those of empty frames."""
+    measures = (np.full(n, np.nan) for _ in range(4))
+    status = np.full(n, TrackStatus.EMPTY, np.uint8)
+    return Fits(np.full((n, pose_length), np.nan), *measures, status, np.zeros(n, np.int64))
 
 
-def _keys(seed: int, frames: HostArray, attempt: ArrayLike) -> HostArray:
+def _misfit(observed: Observed, cost: HostArray) -> HostArray:
+    """The windows hold nothing but the animal, so the empty scene's cost is all its own."""
+    return np.asarray(cost * TICKS_PER_UNIT / np.maximum(to_host(observed.empty_ticks), 1))
+
+
+def _shifts(offset: HostArray, pose_length: int) -> HostArray:
+    """Searches work about the window's centre."""
+    return np.pad(offset, ((0, 0), (0, pose_length - 2)))
+
+
+def _keys(seed: int, frames: HostArray, attempt: HostArray | int) -> HostArray:
     """An unrelated random stream for each try at each frame."""
     key = np.full(len(frames), seed, np.uint64)
     for word in 0, 8 * frames + attempt:

@@ -1,6 +1,5 @@
 """Track a video that is in memory."""
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,17 +8,20 @@ from numpy.typing import ArrayLike
 from gpukernels._checks import real_array
 from gpukernels.device import Device
 from gpukernels.device.arrays import HostArray, to_host
+from gpukernels.pose.arena import NoAnimalError
+from gpukernels.pose.calibration import calibrate, calibration_frames, sample_frames
 from gpukernels.pose.cameras import HeightCamera
+from gpukernels.pose.clips import USUAL_RATE, clip_of, concatenate, take
 from gpukernels.pose.engines import spans
-from gpukernels.pose.foreground import Finder, find_blob, silhouette
-from gpukernels.pose.rendering import forward_kinematics
-from gpukernels.pose.rig import SCALE, Rig, model_of
-from gpukernels.pose.segments import Joiner, Segments, concatenate
-from gpukernels.pose.settings import Freedom, TrackSettings
-from gpukernels.pose.tracker import Tracker
-
-_SCALE_FRAMES = 15
-_CLIP_BYTES = 512 << 20
+from gpukernels.pose.heading import Outlines, Votes, decide, probed_frames, vote
+from gpukernels.pose.measures import Evidence, Finisher
+from gpukernels.pose.priors import Priors
+from gpukernels.pose.rig import Rig, model_of
+from gpukernels.pose.segments import Segments
+from gpukernels.pose.settings import Freedom, TrackSettings, checked_scale
+from gpukernels.pose.sighting import sight
+from gpukernels.pose.survey import Layout, survey
+from gpukernels.pose.tracker import SEARCHES_AT_ONCE, Tracker, blank_fits
 
 
 class Track(NamedTuple):
@@ -31,7 +33,7 @@ class Track(NamedTuple):
         (frames, 9 + 3J) with the yaw unwrapped, and (frames, J, 3). A frame that was not tracked
         holds the last that was; before the first, they are NaN.
     cost
-        Of the best fit, over a window of one and a half body lengths. NaN in an empty frame.
+        Of the best fit, over a window that shows the animal alone. NaN in an empty frame.
     misfit
         The share of the animal's pixels' cost that the fit leaves. Noise sets its lower bound.
     status
@@ -65,10 +67,11 @@ def track(
     rig, camera
         The model, and what sees it.
     frames
-        (frames, rows, cols) heights above the floor, with NaN where missing. The arena may be of
-        any size. The animal is found on the host, so results are NumPy arrays.
+        (frames, rows, cols) heights above the floor, at 30 a second, with NaN where missing. The
+        arena may be of any size. Results are NumPy arrays.
     scale
-        One factor or three. By default it comes from `fit_scale`.
+        One factor or three, about which the body's shape varies. By default it is fitted, and a
+        video without an animal raises `ValueError`.
     settings
         What to fit, and how hard to try.
     device, threads
@@ -90,23 +93,38 @@ def track(
     True
     """
     video, settings = _checked_video(rig, frames, camera), settings or TrackSettings()
-    freedom, segments = Freedom(rig, settings), Segments(len(video), settings)
-    if scale is None:
-        scale = fit_scale(rig, video, camera, settings=settings, device=device, threads=threads)
-    finder = Finder(freedom, camera, scale)
-    tracker = Tracker(finder, device, threads)
+    freedom, given = Freedom(rig, settings), None if scale is None else checked_scale(scale)
+    try:
+        layout = _layout(freedom, video, camera, given)
+    except NoAnimalError:
+        if given is None:
+            raise
+        fits = blank_fits(len(video), rig.pose_length)
+        joints = np.full((len(video), rig.n_joints, 3), np.nan, np.float32)
+        return Track(fits.pose, joints, fits.cost, fits.misfit, fits.status, fits.evaluations)
+    sighted, numbers = sight(layout, video, device=device, threads=threads), np.arange(len(video))
+    clip = clip_of(sighted, sighted.axis, numbers, numbers / USUAL_RATE)
+    window = HeightCamera((layout.side, layout.side), layout.pixel_size)
+    sample = take(clip, calibration_frames(sighted.found))
+    body = calibrate(freedom, sample, window, layout.area, given, False, device, threads)
+    priors = Priors(freedom, body, layout.pixel_size)
+    tracker = Tracker(priors, window, device, threads)
 
-    def read(which: range) -> Iterator[HostArray]:
-        return (np.asarray(video[frame], np.float32) for frame in which)
+    outlines = Outlines(sighted.found, sighted.centre, sighted.axis, sighted.elongation, clip.time)
+    votes = np.full((len(Votes._fields), len(video)), np.nan)
+    probed = np.flatnonzero(probed_frames(outlines, numbers, len(video), layout.length))
+    for batch in spans(len(probed), 1, SEARCHES_AT_ONCE):
+        votes[:, probed[batch]] = vote(
+            tracker, take(clip, probed[batch]), window.pixel_size, layout.length
+        )
+    heading, confidence = decide(outlines, Votes(*votes), layout.length, body.size)
 
-    tracks = []
-    clip_bytes = finder.clip_bytes(settings.segment + settings.overlap)
-    for batch in spans(max(1, len(segments)), clip_bytes, _CLIP_BYTES):
-        ranges = [segments.frames(segment) for segment in range(batch.start, batch.stop)]
-        tracks += tracker.follow([finder.cut(read(r), len(r)) for r in ranges], ranges)
-    joiner = Joiner(tracker, segments, read, tracks[0], np.full(rig.pose_length, np.nan))
-    pose, *rest = concatenate([joiner.release(*pair) for pair in enumerate([*tracks[1:], None])])
-    return Track(pose, forward_kinematics(rig, pose, device=device).joints.copy(), *rest)
+    clip, segments, tracks = clip._replace(heading=heading), Segments(len(video), settings), []
+    for batch in spans(len(segments), 1, SEARCHES_AT_ONCE):
+        tracks += segments.follow(tracker, clip, range(batch.start, batch.stop))
+    evidence = Evidence(sighted.centre, sighted.area, heading, confidence, clip.time)
+    columns = Finisher(priors, device, threads).add(concatenate(tracks), evidence)
+    return Track(*(columns[name] for name in Track._fields))
 
 
 def fit_scale(
@@ -124,45 +142,21 @@ def fit_scale(
     They are equal unless `stretch` is set. The rest is as for `track`.
     """
     video, settings = _checked_video(rig, frames, camera), settings or TrackSettings()
-    sample = [np.asarray(video[frame], np.float32) for frame in sample_frames(len(video))]
-    return estimate_scale(Freedom(rig, settings), sample, camera, stretch, device, threads)
+    freedom, numbers = Freedom(rig, settings), np.array(sample_frames(len(video)), np.int64)
+    layout = _layout(freedom, video, camera, None)
+    sighted = sight(layout, video[numbers], device=device, threads=threads)
+    sample = take(clip_of(sighted, sighted.axis, numbers, numbers / USUAL_RATE), sighted.found)
+    window = HeightCamera((layout.side, layout.side), layout.pixel_size)
+    return calibrate(freedom, sample, window, layout.area, None, stretch, device, threads).scale
 
 
-def estimate_scale(
-    freedom: Freedom,
-    frames: Sequence[HostArray],
-    camera: HeightCamera,
-    stretch: bool,
-    device: Device,
-    threads: int | None,
-) -> HostArray:
-    """The median scale over unrelated `frames`: first from areas, then fitted with the pose."""
-    min_height, fitted = freedom.settings.min_height, np.empty((0, 3))
-    blobs = [find_blob(frame, min_height) for frame in frames]
-    areas = np.array([blob.area * camera.pixel_size**2 for blob in blobs if blob])
-    if len(areas):
-        # Specks in frames without the animal must not drag the median down.
-        area = np.median(areas[areas > np.quantile(areas, 0.8) / 3])
-        finder = Finder(
-            freedom, camera, np.sqrt(area / silhouette(freedom.rig, freedom.base)[1].area)
-        )
-        axes = range(SCALE.start, SCALE.stop)
-        tracker = Tracker(finder, device, threads, [[axis] for axis in axes] if stretch else [axes])
-        # Each frame twice: a cold start, then a refinement.
-        clips = [finder.cut([frame] * 2, 2) for frame in frames]
-        results = tracker.follow(clips, [range(2 * i, 2 * i + 2) for i in range(len(clips))])
-        fitted = np.array([fits.pose[-1, SCALE] for fits in results])
-    if not np.isfinite(fitted).any():
-        raise ValueError(
-            f"The rig fits nothing above {min_height:g} mm in {len(frames)} sampled frames; check "
-            "the floor, the unit and the pixel size, or give the scale."
-        )
-    return np.asarray(np.nanmedian(fitted, axis=0))
-
-
-def sample_frames(n_frames: int) -> list[int]:
-    """The frames that the scale is fitted on."""
-    return [int(at) for at in np.linspace(0, n_frames - 1, min(n_frames, _SCALE_FRAMES)).round()]
+def _layout(
+    freedom: Freedom, video: HostArray, camera: HeightCamera, scale: HostArray | None
+) -> Layout:
+    if not len(video):
+        raise NoAnimalError("There are no frames; give at least one, or the scale.")
+    least, length = freedom.settings.min_height, freedom.length_at(scale)
+    return survey(video.__getitem__, len(video), camera, min_height=least, length=length).layout
 
 
 def _checked_video(rig: Rig, frames: ArrayLike, camera: HeightCamera) -> HostArray:

@@ -91,6 +91,20 @@ def sum_errors(images: HostArray, depth: HostArray, tau: float32, ticks: HostArr
 
 
 @lean_kernel
+def count_overlap(images: HostArray, depth: HostArray, above: float32, counts: HostArray) -> None:
+    """Fill `counts` (n, 3) as `Overlap`, from padded (n, pixels) images and their frames."""
+    for frame in range(len(depth)):
+        both = either = 0
+        top = float32(0)
+        for at in range(depth.shape[1]):
+            drawn, seen = images[frame, at], depth[frame, at]
+            both += (drawn > above) & (seen > above)
+            either += ((drawn > above) & (seen == seen)) | (seen > above)
+            top = drawn if drawn > top else top
+        counts[frame, 0], counts[frame, 1], counts[frame, 2] = both, either, top
+
+
+@lean_kernel
 def copy_images(view: View, canvas: Canvas, images: HostArray) -> None:
     """Move the canvas's drawings into up to eight padded (n, pixels) `images`."""
     for lane in range(WIDTH):

@@ -4,6 +4,7 @@ import numpy as np
 from numpy import uint64
 
 from gpukernels._jit import lean_helper, lean_inline, lean_kernel
+from gpukernels._simd import WIDTH
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.cameras import View
 from gpukernels.pose.numba_kernels.raster import Canvas
@@ -12,6 +13,7 @@ from gpukernels.pose.records import Observed, Strategy
 from gpukernels.pose.rig import Model
 
 _SMALLEST_VARIANCE = 1e-12
+_HEIGHT = 11  # in a flat 3 x 4 matrix
 
 
 @lean_kernel
@@ -22,8 +24,10 @@ def search(
     observed: Observed,
     strategy: Strategy,
     limits: HostArray,
+    likeliest: HostArray,
+    stiffness: HostArray,
+    covariance: HostArray,
     frame: int,
-    boldness: float,
     key: uint64,
     best: HostArray,
     samples: HostArray,
@@ -32,34 +36,61 @@ def search(
     state: HostArray,
     bones: Bones,
     canvas: Canvas,
-) -> float:
-    """Improve the pose `best` in place, and return its cost.
+) -> tuple[float, float]:
+    """Improve the pose `best` in place, and return its cost with the priors and without.
 
-    The scratch is `samples` (population, P), `cost` (1, population), `elite`, and zeros in
-    `state` (2 D + 2, D).
+    The scratch is `covariance`, `samples` (population, P), `cost` (2, population), `elite`, and
+    zeros in `state` (D + 2, D).
     """
     n = len(strategy.step)
-    covariance, factor, mean, noise = state[:n], state[n : 2 * n], state[2 * n], state[2 * n + 1]
+    factor, mean, noise, objective = state[:n], state[n], state[n + 1], cost[1]
     for i in range(n):
         mean[i] = best[strategy.entry[i]]
-        covariance[i, i] = (boldness * strategy.step[i]) * (boldness * strategy.step[i])
     # Typed as Python's calls are, so that `score_poses` is compiled once.
-    frames, column = (np.int64(frame), np.int64(frame + 1)), np.int64(0)
-    best_cost = np.inf
+    frames = np.int64(frame), np.int64(frame + 1)
+    best_objective = best_cost = np.inf
     for generation in range(strategy.generations):
         _factorise(covariance, strategy.step, factor)
         for pair in range(strategy.population // 2):
             for i in range(n):
                 noise[i] = _noise(key, generation, pair, i)
             _sample_pair(strategy.driver, limits, best, mean, factor, noise, samples, pair)
-        score_poses(model, view, cols, samples, observed, frames, cost, column, bones, canvas)
-        _rank(cost[0], elite)
-        if cost[0, elite[0]] < best_cost:
-            best_cost = cost[0, elite[0]]
+        # Eight at a time, while `bones` still holds their joints.
+        for first in range(0, len(samples), WIDTH):
+            some = samples[first : first + WIDTH]
+            score_poses(model, view, cols, some, observed, frames, cost, first, bones, canvas)
+            for lane in range(len(some)):
+                price = _price(strategy, likeliest, stiffness, some, bones.world, lane)
+                objective[first + lane] = cost[0, first + lane] + price
+        _rank(objective, elite)
+        if objective[elite[0]] < best_objective:
+            best_objective, best_cost = objective[elite[0]], cost[0, elite[0]]
             for entry in range(len(best)):
                 best[entry] = samples[elite[0], entry]
         _adapt(strategy, samples, elite, mean, covariance)
-    return best_cost
+    return best_objective, best_cost
+
+
+@lean_inline
+def _price(
+    strategy: Strategy,
+    likeliest: HostArray,
+    stiffness: HostArray,
+    samples: HostArray,
+    world: HostArray,
+    lane: int,
+) -> float:
+    price = 0.0
+    for i in range(len(likeliest)):
+        value, near = samples[lane, strategy.entry[i]], strategy.near[i]
+        away, out = value - likeliest[i], value - strategy.home[i]
+        price += stiffness[i] * away * away
+        price += strategy.leaving[i] * out * out / (out * out + near * near)
+    for joint in range(len(strategy.clearance)):
+        below = strategy.clearance[joint] - world[joint, _HEIGHT, lane]
+        if below > 0:
+            price += strategy.floor_weight * below
+    return price
 
 
 @lean_inline

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from gpukernels.pose.foreground import Finder
 
 from gpukernels.pose import HeightCamera, TrackSettings, make_rodent, simulate_video
-from gpukernels.pose.foreground import Finder
 from gpukernels.pose.ranking import RANKING_PASS_BYTES, Ranker, ranking_bytes
 from gpukernels.pose.settings import Freedom
 from gpukernels.pose.tracker import Tracker, fits_bytes, searching_bytes

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from gpukernels.pose.foreground import Finder
 
 from gpukernels.pose import (
     HeightCamera,
@@ -13,7 +14,6 @@ from gpukernels.pose import (
     skin,
     track,
 )
-from gpukernels.pose.foreground import Finder
 from gpukernels.pose.segments import Joiner, Segments
 from gpukernels.pose.settings import Freedom
 from gpukernels.pose.tracker import Tracker

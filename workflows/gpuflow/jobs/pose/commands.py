@@ -1,6 +1,8 @@
 """The ``score-poses`` and ``track-pose`` commands."""
 
 import argparse
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import gpuflow
@@ -13,6 +15,8 @@ from gpuflow.jobs._arguments import (
     run_job,
 )
 
+_NOTHING_TRACKED = 1
+
 
 def add_commands(commands: Commands) -> None:
     """Add ``score-poses`` and ``track-pose``."""
@@ -22,21 +26,37 @@ def add_commands(commands: Commands) -> None:
 
 def _score_poses(arguments: argparse.Namespace) -> None:
     """Score candidate poses of a rigged model against depth frames."""
+    _run(gpuflow.score_poses, arguments)
+
+
+def _track_pose(arguments: argparse.Namespace) -> int:
+    """Track a rodent, or any rigged model, through an overhead depth video."""
+    from gpuflow.io.result import ResultStore
+
+    by_name = {name: dict(getattr(arguments, name) or ()) for name in ("fixed", "steps", "limits")}
+    _run(gpuflow.track_pose, arguments, **by_name)
+    if arguments.dry_run or (ResultStore(arguments.out).read("status") == 0).any():
+        return 0
+    print("gpuflow: error: no frame was tracked; 'status' in the result says why.", file=sys.stderr)
+    return _NOTHING_TRACKED
+
+
+def _run(job: Callable[..., object], arguments: argparse.Namespace, **converted: Any) -> None:
     from gpuflow.jobs.pose.cameras import read_camera
 
     source = frames_of(arguments)
     camera = arguments.camera and read_camera(arguments.camera, (source.shape[1], source.shape[2]))
-    run_job(gpuflow.score_poses, source, arguments, [arguments.camera], camera=camera)
+    run_job(job, source, arguments, [arguments.camera], camera=camera, **converted)
 
 
-def _track_pose(arguments: argparse.Namespace) -> None:
-    """Fit a rigged model to every frame of an overhead depth video."""
-    by_name = {name: dict(getattr(arguments, name) or ()) for name in ("fixed", "steps", "limits")}
-    run_job(gpuflow.track_pose, frames_of(arguments), arguments, **by_name)
-
-
-def _add_scene(parser: argparse.ArgumentParser, view: Any) -> None:
+def _add_scene(parser: argparse.ArgumentParser, *, has_defaults: bool) -> None:
     add_frames(parser, "FRAMES")
+    view = parser.add_mutually_exclusive_group(required=not has_defaults)
+    view.add_argument(
+        "--camera",
+        metavar="FILE.json",
+        help="a pinhole camera: fx, fy, cx, cy, and perhaps world_to_camera, background and near",
+    )
     view.add_argument(
         "--pixel-size",
         type=float,
@@ -46,9 +66,10 @@ def _add_scene(parser: argparse.ArgumentParser, view: Any) -> None:
     add = parser.add_argument
     add(
         "--rig",
-        required=True,
+        required=not has_defaults,
         metavar="FILE",
-        help="the model: .npz, .glb or .gltf; FILE::N for skin N",
+        help="the model: .npz, .glb or .gltf; FILE::N for skin N"
+        + (" (default: rodent, which is built in)" if has_defaults else ""),
     )
     add(
         "--floor",
@@ -61,18 +82,15 @@ def _add_scene(parser: argparse.ArgumentParser, view: Any) -> None:
         "--unit", type=float, metavar="MM", help="the length of one unit of the frames (default: 1)"
     )
     add("--mask", metavar="FILE", help="an image that is 0 where pixels are to be ignored")
-    add("--tau", type=float, metavar="MM", help="the most one pixel costs, or inf (default: 10)")
+    tau = "10 for a mouse" if has_defaults else "10"
+    add(
+        "--tau", type=float, metavar="MM", help=f"the most one pixel costs, or inf (default: {tau})"
+    )
     add("--cull", action="store_true", help="skip back faces: faster, if the mesh is closed")
 
 
 def _add_scoring(parser: argparse.ArgumentParser) -> None:
-    view = parser.add_mutually_exclusive_group(required=True)
-    view.add_argument(
-        "--camera",
-        metavar="FILE.json",
-        help="a pinhole camera: fx, fy, cx, cy, and perhaps world_to_camera, background and near",
-    )
-    _add_scene(parser, view)
+    _add_scene(parser, has_defaults=False)
     add = parser.add_argument
     add(
         "--poses",
@@ -86,8 +104,15 @@ def _add_scoring(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_tracking(parser: argparse.ArgumentParser) -> None:
-    _add_scene(parser, parser)
+    _add_scene(parser, has_defaults=True)
     add = parser.add_argument_group("tracking").add_argument
+    add(
+        "--frame-rate",
+        type=float,
+        metavar="HZ",
+        help="frames a second (default: from the source's times, or else 30)",
+    )
+    add("--crops", action="store_true", help="also store 80 x 80 height images, nose right")
     add(
         "--scale",
         type=_numbers,
@@ -99,7 +124,7 @@ def _add_tracking(parser: argparse.ArgumentParser) -> None:
         "--free",
         type=lambda text: text.split(","),
         metavar="NAMES",
-        help="what to fit, such as tx,ty,tz,rz,j1.y (default: the root and the main bends)",
+        help="what to fit, such as tx,ty,tz,rz,j1.y (default: the root, shape and main bends)",
     )
     for flag, dest, kind, form, meaning in (
         (

@@ -17,17 +17,16 @@ _TOLERANCE_MM = 1.0
 
 
 def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
-    """Track with nothing but the rig and the pixel size, and compare with the true poses."""
-    video, rig_file, out = folder / "depth.zarr", folder / "rodent.npz", folder / "track.zarr"
+    """Track with nothing but the pixel size, and compare with the true poses."""
+    video, out = folder / "depth.zarr", folder / "track.zarr"
     print(f"Simulating {_N_FRAMES} depth frames of a rodent that runs round an arena.", flush=True)
     rig = make_rodent()
     heights, poses = simulate_video(rig, _CAMERA, _N_FRAMES, scale=_SCALE, roam=85)
     depth = np.nan_to_num(np.rint(_FLOOR_MM - heights)).astype(np.uint16)
     gpuflow.ingest(depth, video, chunks=24, workers=0, overwrite=True, quiet=True)
-    np.savez(rig_file, allow_pickle=False, **rig.arrays())
 
     size = _CAMERA.pixel_size
-    gpuflow.track_pose(video, out, rig=rig_file, pixel_size=size, segment=24, overlap=2, **options)
+    gpuflow.track_pose(video, out, pixel_size=size, segment=24, overlap=2, **options)
     found = gpuflow.open_result(out)["pose"].to_numpy()
     error = np.linalg.norm(skin(rig, found, device="cpu") - skin(rig, poses, device="cpu"), axis=-1)
     confirm(

@@ -21,9 +21,9 @@ from gpuflow.jobs.pose.rigs import load_rig
 from gpuflow.runtime import Stages
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Camera, HeightCamera, PinholeCamera, Rig
+from gpukernels.pose.calibration import sample_frames
 from gpukernels.pose.cameras import NO_BACKGROUND, magnitude
 from gpukernels.pose.floor import estimate_floor
-from gpukernels.pose.tracking import sample_frames
 
 RigLike: TypeAlias = Rig | PathLike
 FloorLike: TypeAlias = float | SourceLike | None

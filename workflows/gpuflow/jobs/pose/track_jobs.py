@@ -1,271 +1,341 @@
-"""The stages of tracking: fit the scale, track segments side by side, and join them."""
+"""The stages from sightings to fits: the animal's build, its head's end, and the segments."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpuflow.errors import as_input_errors
-from gpuflow.io.pieces import Pieces
+from gpuflow.io.result import ResultStore
 from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.pose.depth import Conversion, converted_bytes, most_frames_per_read
-from gpuflow.jobs.pose.results import pose_coordinates
 from gpuflow.jobs.pose.scene import SECONDS_PER_FACE
-from gpuflow.runtime import (
-    Arrays,
-    Context,
-    Load,
-    MapJob,
-    Memory,
-    Output,
-    Setting,
-    flag_attributes,
-    step_length,
-)
-from gpuflow.runtime.api.feed import Feed, cut
-from gpuflow.runtime.api.job import Demand
+from gpuflow.jobs.pose.sighting import Sightings
+from gpuflow.runtime import Context, Load, MapJob, Memory, Output, Setting
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device import Backend
 from gpukernels.device.arrays import HostArray
 from gpukernels.device.threads import default_threads
-from gpukernels.pose import HeightCamera, TrackStatus, forward_kinematics
-from gpukernels.pose.engines import pose_bytes
-from gpukernels.pose.foreground import Clip, Finder
-from gpukernels.pose.segments import Joiner, Segments, concatenate
-from gpukernels.pose.tracker import Fits, Tracker, fits_bytes, searching_bytes
-from gpukernels.pose.tracking import estimate_scale, sample_frames
+from gpukernels.pose import HeightCamera
+from gpukernels.pose.calibration import N_FRAMES, calibrate, calibration_frames
+from gpukernels.pose.clips import Clip, clip_bytes, concatenate, fits_bytes, take
+from gpukernels.pose.heading import (
+    DECIDING_BYTES_PER_FRAME,
+    Outlines,
+    Votes,
+    decide,
+    probe_stride,
+    probed_frames,
+    vote,
+    walks_backwards,
+)
+from gpukernels.pose.priors import Body, Priors
+from gpukernels.pose.segments import Segments
+from gpukernels.pose.settings import Freedom
+from gpukernels.pose.tracker import SEARCHES_AT_ONCE, Tracker, searching_bytes
 
-# A GPU needs thousands of poses in each launch; a core needs one segment.
-_GPU_SEGMENTS = 128
+#: Of the arrays that hold a number or two for each frame.
+FRAMES_PER_CHUNK = 4096
+_FRAMES_PER_VOTING_STEP = 256
 _CPU_SEGMENTS = 8
-_FRAMES_PER_CHUNK = 4096
-# While one is tracked, the next is cut in runs and then joined.
-_BATCHES_OF_WINDOWS = 3
+# One batch is tracked while the next is read.
+_BATCHES_OF_WINDOWS = 2
+# Windows are decoded a few chunks at a time, besides the clip that they go into.
+_WINDOWS_IN_CODECS = 128
+# In whole searches: both ways round at half the effort, then three refinements.
+_SEARCHES_PER_CALIBRATION = 4
+_COPIES_IN_CALIBRATION = 8
 
 
-class _Stage(MapJob):
-    def __init__(self, source: Source, conversion: Conversion, finder: Finder) -> None:
-        self.source, self.conversion, self.finder = source, conversion, finder
-        self.rig, self.settings = finder.freedom.rig, finder.freedom.settings
-        self.segments = Segments(source.shape[0], self.settings)
-        self.run_frames = step_length(source, most_frames_per_read(source))
+@dataclass(frozen=True)
+class Recording:
+    """What all these stages work from.
+
+    Attributes
+    ----------
+    times
+        Of the frames in seconds, or None if they come at `frame_rate`.
+    """
+
+    sightings: Sightings
+    freedom: Freedom
+    times: HostArray | None
+    frame_rate: float
+
+    @property
+    def window(self) -> HeightCamera:
+        """The camera that sees just a window."""
+        return HeightCamera((self.sightings.side,) * 2, self.sightings.pixel_size)
+
+    def numbers(self, frames: slice) -> HostArray:
+        """Those of some frames."""
+        return np.arange(*frames.indices(self.sightings.n_frames))
+
+    def time(self, frames: slice) -> HostArray:
+        """In seconds."""
+        return self.numbers(frames) / self.frame_rate if self.times is None else self.times[frames]
+
+    def read(self, name: str, frames: slice) -> HostArray:
+        """One of the sightings' arrays."""
+        return self.sightings.store.read(name, (frames,))
+
+    def outlines(self, frames: slice) -> Outlines:
+        """Without their windows."""
+        return Outlines(
+            *(self.read(name, frames) for name in Outlines._fields[:-1]), self.time(frames)
+        )
+
+    def clip(self, frames: slice, heading: HostArray) -> Clip:
+        """Some frames, with these headings."""
+        seen = {
+            name: self.read(name, frames)
+            for name in ("window", "offset", "centre", "elongation", "height")
+        }
+        return Clip(**seen, heading=heading, number=self.numbers(frames), time=self.time(frames))
+
+
+class Stage(MapJob):
+    """A job that reads sightings and no frames."""
+
+    def __init__(self, source: Source, recording: Recording, body: Body | None = None) -> None:
+        self.source, self.recording, self.body = source, recording, body
+        self.rig, self.settings = recording.freedom.rig, recording.freedom.settings
+        self.n_frames = source.shape[0]
 
     def parameters(self) -> dict[str, Any]:
-        """What the client read of the input, or of an earlier stage."""
-        return {"floor": digest(self.conversion.floor), "base": digest(self.finder.base)}
+        """What the client read of an earlier stage."""
+        return {"body": digest(*self.body) if self.body else None}
 
-    def runs(self, frames: range) -> list[slice]:
-        """`frames`, cut into runs that are read at once."""
-        return cut(frames.start, frames.stop, self.run_frames) if frames else []
+    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
+        """The stages that find the animal watch the input."""
+        return ()
 
-    def heights(self, frames: range) -> Iterator[HostArray]:
-        """Converted frames, one at a time."""
-        for run in self.runs(frames):
-            yield from map(self.conversion, self.source.fetch((run,)))
+    def cpu_seconds(self) -> float:
+        return 0.0
+
+    def column(
+        self, name: str, dtype: str, chunk_frames: int = FRAMES_PER_CHUNK, **more: Any
+    ) -> Output:
+        """An array along the frames."""
+        return Output.per_frame(
+            name, dtype, self.n_frames, min(chunk_frames, self.n_frames), **more
+        )
+
+    def priors(self) -> Priors:
+        """Those of the body."""
+        assert self.body is not None
+        return Priors(self.recording.freedom, self.body, self.recording.sightings.pixel_size)
+
+    def _tracker(self, context: Context) -> Tracker:
+        return Tracker(self.priors(), self.recording.window, context.backend, context.threads)
 
     def _search_seconds(self) -> float:
         n_poses = self.settings.population * self.settings.generations
         return n_poses * len(self.rig.faces) * SECONDS_PER_FACE
 
-    def _memory(self, setting: Setting, n_readers: int, n_clips: int, **others: int) -> Memory:
-        run = self.run_frames * self.source.frame_nbytes
-        finding = converted_bytes(self.source, 1) + self.finder.finding_bytes()
-        reading = n_readers * ((1 + COPIES_IN_CODECS) * run + finding)
-        searching = searching_bytes(self.finder, n_clips, setting.backend, setting.threads)
-        host = {"reading": reading, "searching": searching, **others}
+    def _memory(self, setting: Setting, n_searches: int, n_windows: int, **others: int) -> Memory:
+        freedom, window = self.recording.freedom, self.recording.window
+        searching = searching_bytes(freedom, window, n_searches, setting.backend, setting.threads)
+        n_windows += COPIES_IN_CODECS * min(_WINDOWS_IN_CODECS, self.n_frames)
+        host = {"windows": clip_bytes(n_windows, window.shape[0]), "searching": searching, **others}
         return Memory(host, {"searching": searching} if setting.backend == "gpu" else {})
 
-    def _segment_bytes(self) -> int:
-        """One segment's windows and fits."""
-        length = min(self.settings.segment + self.settings.overlap, self.source.shape[0])
-        return self.finder.clip_bytes(length) + fits_bytes(length, self.rig.pose_length)
 
+class BodyJob(Stage):
+    """Fits the animal's build on a few frames."""
 
-class ScaleJob(_Stage):
-    """Fits the scale on a few frames. `finder`'s own scale only sizes the plan."""
-
-    name = "fit the scale"
+    name = "fit the body"
     item = "fits"
     n_steps = 1
 
     def __init__(
-        self, source: Source, conversion: Conversion, finder: Finder, stretch: bool
+        self, source: Source, recording: Recording, scale: HostArray | None, stretch: bool
     ) -> None:
-        super().__init__(source, conversion, finder)
-        self._stretch, self._frames = stretch, sample_frames(source.shape[0])
+        super().__init__(source, recording)
+        self._scale, self._stretch = scale, stretch
 
     def cpu_seconds(self) -> float:
-        """Five searches a frame."""
-        return 5 * len(self._frames) * self._search_seconds()
+        return _SEARCHES_PER_CALIBRATION * min(N_FRAMES, self.n_frames) * self._search_seconds()
 
     def outputs(self) -> Sequence[Output]:
-        return [Output("scale", ("axis",), (3,), "float64", (3,))]
-
-    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
-        return (stamp for at in self._frames for stamp in self.source.frame_stamps(at))
+        return [Output(name, ("axis",), (3,), "float64", (3,)) for name in Body._fields]
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """Each frame is cut out twice, in a window that may be as large as it is."""
-        frames = converted_bytes(self.source, len(self._frames))
-        return self._memory(setting, 1, len(self._frames), frames=frames, windows=2 * frames)
+        n = min(N_FRAMES, self.n_frames)
+        return self._memory(setting, 2 * n, _COPIES_IN_CALIBRATION * n, frames=9 * self.n_frames)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         def fit(steps: range, batch: None) -> None:
-            frames = [self.conversion(self.source.frame(at)) for at in self._frames]
-            camera = HeightCamera(frames[0].shape, self.finder.window.pixel_size)
-            how = self._stretch, context.backend, context.threads
+            seen = self.recording
+            numbers = calibration_frames(seen.read("found", slice(None))).tolist()
+            spans = [slice(at, at + 1) for at in numbers] or [slice(0, 0)]
+            frames = concatenate([seen.clip(span, seen.read("axis", span)) for span in spans])
+            known = seen.window, seen.sightings.area, self._scale, self._stretch
             with as_input_errors():
-                scale = estimate_scale(self.finder.freedom, frames, camera, *how)
-            context.result.write("scale", (slice(0, 3),), scale)
+                body = calibrate(seen.freedom, frames, *known, context.backend, context.threads)
+            for name, values in body._asdict().items():
+                context.result.write(name, (slice(0, 3),), np.full(3, values))
 
         return fit
 
+    @staticmethod
+    def result(store: ResultStore) -> Body:
+        """What it has stored."""
+        scale, shape, spread, size, mismatch = map(store.read, Body._fields)
+        return Body(scale, shape, spread, float(size[0]), float(mismatch[0]))
 
-class SegmentsJob(_Stage):
+
+class VoteJob(Stage):
+    """Fits some frames both ways round, and looks for their tails."""
+
+    name = "try both ends"
+    item = "chunks"
+    fills_batches = True
+
+    def __init__(self, source: Source, recording: Recording, body: Body) -> None:
+        super().__init__(source, recording, body)
+        self.n_steps = ceil_div(self.n_frames, _FRAMES_PER_VOTING_STEP)
+        self._stride = probe_stride(self.n_frames)
+
+    def cpu_seconds(self) -> float:
+        return self.n_frames / self._stride * self._search_seconds()
+
+    def outputs(self) -> Sequence[Output]:
+        return [self.column(name, "float64", _FRAMES_PER_VOTING_STEP) for name in Votes._fields]
+
+    def batch_steps(self, parts: range, backend: Backend) -> int:
+        """Enough frames to fill a GPU."""
+        return (
+            SEARCHES_AT_ONCE * self._stride // _FRAMES_PER_VOTING_STEP or 1
+            if backend == "gpu"
+            else 1
+        )
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        """At worst the animal comes and goes, and every frame votes."""
+        n = min(setting.batch_steps * _FRAMES_PER_VOTING_STEP, self.n_frames)
+        searches = 2 * min(n, self._at_once(setting.backend, setting.threads))
+        return self._memory(setting, searches, 2 * _BATCHES_OF_WINDOWS * n)
+
+    def reader(self, parts: range, context: Context) -> Callable[[range], Clip]:
+        return lambda steps: concatenate([self._voters(step) for step in steps])
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        seen, at_once = self.recording.sightings, self._at_once(context.backend, context.threads)
+        ask = partial(vote, self._tracker(context), pixel_size=seen.pixel_size, length=seen.length)
+
+        def collect(steps: range, voters: Clip) -> None:
+            frames = self._frames(steps)
+            votes = np.full((len(Votes._fields), frames.stop - frames.start), np.nan)
+            for start in range(0, len(voters.number), at_once):
+                some = take(voters, slice(start, start + at_once))
+                votes[:, some.number - frames.start] = ask(some)
+            for name, values in zip(Votes._fields, votes, strict=True):
+                context.result.write(name, (frames,), values)
+
+        return collect
+
+    @staticmethod
+    def _at_once(backend: Backend, threads: int) -> int:
+        return SEARCHES_AT_ONCE if backend == "gpu" else 4 * threads
+
+    def _frames(self, steps: range) -> slice:
+        stop = min(steps.stop * _FRAMES_PER_VOTING_STEP, self.n_frames)
+        return slice(steps.start * _FRAMES_PER_VOTING_STEP, stop)
+
+    def _voters(self, step: int) -> Clip:
+        seen, own = self.recording, self._frames(range(step, step + 1))
+        with_last = slice(max(0, own.start - 1), own.stop)
+        outlines, lead = seen.outlines(with_last), own.start - with_last.start
+        numbers = seen.numbers(with_last)
+        probed = probed_frames(outlines, numbers, self.n_frames, seen.sightings.length)
+        return take(seen.clip(own, outlines.axis[lead:]), probed[lead:])
+
+
+class HeadingJob(Stage):
+    """Decides which end is the head, over the whole recording at once."""
+
+    name = "tell head from tail"
+    item = "paths"
+    uses_gpu = False
+    n_steps = 1
+
+    def __init__(
+        self, source: Source, recording: Recording, body: Body, votes: ResultStore
+    ) -> None:
+        super().__init__(source, recording, body)
+        self._votes, self._size = votes, body.size
+
+    def outputs(self) -> Sequence[Output]:
+        numbers = [self.column(name, "float64") for name in ("heading", "confidence")]
+        return [*numbers, self.column("backwards", "bool")]
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        return Memory({"outlines": DECIDING_BYTES_PER_FRAME * self.n_frames})
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        def choose(steps: range, batch: None) -> None:
+            frames, length = slice(0, self.n_frames), self.recording.sightings.length
+            outlines, votes = (
+                self.recording.outlines(frames),
+                Votes(*map(self._votes.read, Votes._fields)),
+            )
+            heading, confidence = decide(outlines, votes, length, self._size)
+            context.result.write("heading", (frames,), heading)
+            context.result.write("confidence", (frames,), confidence)
+            context.result.write(
+                "backwards", (frames,), walks_backwards(outlines, heading, self._size)
+            )
+
+        return choose
+
+
+class SegmentsJob(Stage):
     """Tracks each segment from a cold start, and saves it as a piece."""
 
     name = "track segments"
+    fills_batches = True
 
-    def __init__(self, source: Source, conversion: Conversion, finder: Finder) -> None:
-        super().__init__(source, conversion, finder)
+    def __init__(
+        self, source: Source, recording: Recording, body: Body, headings: ResultStore
+    ) -> None:
+        super().__init__(source, recording, body)
+        self._headings, self.segments = headings, Segments(self.n_frames, self.settings)
         self.n_steps = len(self.segments)
 
     def cpu_seconds(self) -> float:
         """A search a frame."""
-        return super().cpu_seconds() + self.source.shape[0] * self._search_seconds()
-
-    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
-        frames = self.segments.frames(step)
-        return self.source.frame_stamps(frames.start, frames.stop)
+        return self.n_frames * self._search_seconds()
 
     def load(self, parts: range, steps: range) -> Load:
         """Lead-ins are not counted."""
-        n_frames, length = self.source.shape[0], self.settings.segment
-        own = len(range(n_frames)[steps.start * length : steps.stop * length])
-        return Load(own, own * (self.source.nbytes // n_frames))
+        own = self.segments.own_frames(steps)
+        return Load(max(0, own.stop - own.start), 0)
 
     def batch_steps(self, parts: range, backend: Backend) -> int:
-        """The segments of a batch advance together."""
-        return _GPU_SEGMENTS if backend == "gpu" else min(default_threads(), _CPU_SEGMENTS)
+        """The segments of a batch advance together. A core needs just one."""
+        return SEARCHES_AT_ONCE if backend == "gpu" else min(default_threads(), _CPU_SEGMENTS)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """Frames stream through, and only their windows stay."""
-        windows = _BATCHES_OF_WINDOWS * setting.batch_steps * self._segment_bytes()
-        return self._memory(setting, setting.threads, setting.batch_steps, windows=windows)
+        length = setting.batch_steps * (self.settings.segment + self.settings.overlap)
+        n = min(length, self.n_frames)
+        fits = fits_bytes(length, self.rig.pose_length)
+        return self._memory(setting, setting.batch_steps, _BATCHES_OF_WINDOWS * n, fits=fits)
 
-    def frame_demand(self, parts: range, setting: Setting) -> Demand:
-        """A run of frames for each thread."""
-        return Demand((self.run_frames, *self.source.shape[1:]), setting.threads)
-
-    def reader(self, parts: range, context: Context) -> Callable[[range], list[Clip]]:
-        """Decode chunks and find the animal in them, side by side."""
-        feed = Feed(self.source, self.frame_demand(parts, context), context)
-        pool = ThreadPoolExecutor(context.threads if self.source.parallel else 1, "gpuflow-find")
-        context.resources.enter_context(pool)
-
-        def clip_of(run: slice) -> Clip:
-            frames = feed.fetch((run,))
-            return self.finder.cut(map(self.conversion, frames), len(frames))
-
-        def read(steps: range) -> list[Clip]:
-            spans = [self.segments.frames(step) for step in steps]
-            first = spans[0].start
-            whole = concatenate(list(pool.map(clip_of, self.runs(range(first, spans[-1].stop)))))
-            return [whole.take(slice(span.start - first, span.stop - first)) for span in spans]
+    def reader(self, parts: range, context: Context) -> Callable[[range], Clip]:
+        def read(steps: range) -> Clip:
+            frames = self.segments.frames(steps)
+            return self.recording.clip(frames, self._headings.read("heading", (frames,)))
 
         return read
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        tracker = Tracker(self.finder, context.backend, context.threads)
+        tracker = self._tracker(context)
 
-        def follow(steps: range, clips: list[Clip]) -> None:
-            tracks = tracker.follow(clips, [self.segments.frames(step) for step in steps])
-            for step, fits in zip(steps, tracks, strict=True):
+        def follow(steps: range, clip: Clip) -> None:
+            for step, fits in zip(steps, self.segments.follow(tracker, clip, steps), strict=True):
                 context.result.pieces.save(str(step), fits._asdict())
 
         return follow
-
-
-class JoinJob(_Stage):
-    """Goes through the segments in order, a chunk of the result at a time."""
-
-    name = "join segments"
-    item = "chunks"
-    sequential = True
-
-    def __init__(
-        self, source: Source, conversion: Conversion, finder: Finder, pieces: Pieces
-    ) -> None:
-        super().__init__(source, conversion, finder)
-        self.pieces = pieces
-        self.step_segments = max(1, _FRAMES_PER_CHUNK // self.settings.segment)
-        self.n_steps = ceil_div(len(self.segments), self.step_segments)
-        self._chunk_frames = min(self.step_segments * self.settings.segment, source.shape[0])
-
-    def cpu_seconds(self) -> float:
-        return 0.0
-
-    def outputs(self) -> Sequence[Output]:
-        n_frames, rig = self.source.shape[0], self.rig
-        per_frame = partial(Output.per_frame, n_frames=n_frames, chunk_frames=self._chunk_frames)
-        parameters, joints = {"parameter": rig.pose_length}, {"joint": rig.n_joints, "axis": 3}
-        return [
-            *pose_coordinates(rig, n_frames),
-            per_frame("pose", "float64", axes=parameters, long_name="mm, degrees and factors"),
-            per_frame("joints", "float32", axes=joints, units="mm"),
-            per_frame("cost", "float64", units="mm", long_name="sum of clipped errors"),
-            per_frame("misfit", "float64", long_name="share of the animal left unexplained"),
-            per_frame("status", "uint8", **flag_attributes(TrackStatus)),
-            per_frame("evaluations", "int64", long_name="poses scored"),
-        ]
-
-    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
-        """The frames that may be tracked again."""
-        length = self.step_segments * self.settings.segment
-        stop = min((step + 1) * length + self.settings.segment, self.source.shape[0])
-        return self.source.frame_stamps(step * length, stop)
-
-    def memory(self, parts: range, setting: Setting) -> Memory:
-        """A chunk with its copies, and one segment to track again."""
-        track = (1 + COPIES_IN_CODECS) * self._chunk_frames * pose_bytes(self.rig.pose_length)
-        needs = self._memory(setting, 1, 1, windows=self._segment_bytes(), track=track)
-        return Memory(needs.host, {**needs.gpu, "track": track} if needs.gpu else {})
-
-    def start(self, parts: range, context: Context) -> "_Joining":
-        """Carry on from a checkpoint if there is one."""
-        return _Joining(self, context)
-
-    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        """The accumulator, without its snapshots."""
-        return self.start(parts, context).add
-
-
-class _Joining:
-    def __init__(self, job: JoinJob, context: Context) -> None:
-        self._job, self._context = job, context
-        state = dict(context.saved[0]) if context.saved else job.pieces.load("0")
-        held = state.pop("held", np.full(job.rig.pose_length, np.nan))
-        tracker = Tracker(job.finder, context.backend, context.threads)
-        self._joiner = Joiner(tracker, job.segments, job.heights, Fits(**state), held)
-
-    def add(self, steps: range, batch: None) -> None:
-        job, context, n_segments = self._job, self._context, len(self._job.segments)
-        segments = range(n_segments)[
-            steps.start * job.step_segments : steps.stop * job.step_segments
-        ]
-        released = []
-        for segment in segments:
-            following = (
-                Fits(**job.pieces.load(str(segment + 1))) if segment + 1 < n_segments else None
-            )
-            released.append(self._joiner.release(segment, following))
-        fits, first = concatenate(released), segments.start * job.settings.segment
-        joints = forward_kinematics(job.rig, fits.pose, device=context.backend, threads=1).joints
-        for name, values in (fits._asdict() | {"joints": joints}).items():
-            context.result.write(name, (slice(first, first + len(values)),), values)
-
-    def snapshot(self) -> list[Arrays]:
-        return [self._joiner.waiting._asdict() | {"held": self._joiner.held}]

@@ -279,12 +279,16 @@ class Job(Workflow):
     paced
         True if a step may take any time. Batches then start at one step, and grow towards
         `batch_steps` only while they stay brief, so that progress shows and a stop is prompt.
+    fills_batches
+        True if a short batch takes a GPU about as long as a full one. Steps are then not spread
+        over more tasks than there are batches or workers.
     """
 
     item = "frames"
     sequential = False
     worth_keeping = True
     paced = False
+    fills_batches = False
 
     @property
     def stage_name(self) -> str:

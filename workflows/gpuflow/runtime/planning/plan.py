@@ -147,6 +147,9 @@ def make_plan(job: Job, resources: Resources, records: Sequence[Record]) -> Plan
             n_bytes //= _LONGER_IF_THE_GPU_DECODES
         seconds = seconds_per_unit * len(parts) * sum(map(len, gaps))
         n_tasks = _task_count(n_bytes, seconds, memory.partial, resources, len(pieces))
+        if job.fills_batches and setting.backend == "gpu":
+            n_batches = ceil_div(sum(map(len, gaps)), setting.batch_steps)
+            n_tasks = min(n_tasks, max(n_batches, len(resources.devices)))
         leaves = [range(units.n_steps)] if job.sequential else _leaves(saved, gaps, n_tasks)
         bundles.append(Bundle(group, parts, leaves, saved, setting, memory))
 
