@@ -158,10 +158,12 @@ class Tracker:
     ) -> Found:
         priors, shift = self._priors, _shifts(frames.offset[rows], start.shape[1])
         past = past or (np.full(start.shape, np.nan), np.ones(len(rows)))
+        likeliest, stiffness = priors.springs(_outlines(frames, rows), start, *past)
         searches = Searches(
             (start - shift).astype(np.float32),
             np.ascontiguousarray((priors.freedom.limits - shift[..., None])[:, priors.free]),
-            *map(np.ascontiguousarray, priors.springs(_outlines(frames, rows), start, *past)),
+            np.ascontiguousarray(likeliest),
+            np.ascontiguousarray(stiffness),
             priors.covariances(start, np.broadcast_to(boldness, len(rows))),
             rows.astype(np.int32),
             _keys(self._settings.seed, frames.number[rows], attempt),
@@ -211,9 +213,10 @@ def _outlines(frames: Clip, rows: HostArray) -> Clip:
 
 def blank_fits(n: int, pose_length: int) -> Fits:
     """Those of empty frames."""
-    measures = (np.full(n, np.nan) for _ in range(4))
+    cost, misfit, iou, top = np.full((4, n), np.nan)
     status = np.full(n, TrackStatus.EMPTY, np.uint8)
-    return Fits(np.full((n, pose_length), np.nan), *measures, status, np.zeros(n, np.int64))
+    pose = np.full((n, pose_length), np.nan)
+    return Fits(pose, cost, misfit, iou, top, status, np.zeros(n, np.int64))
 
 
 def _misfit(observed: Observed, cost: HostArray) -> HostArray:

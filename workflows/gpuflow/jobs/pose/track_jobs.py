@@ -83,9 +83,8 @@ class Recording:
 
     def outlines(self, frames: slice) -> Outlines:
         """Without their windows."""
-        return Outlines(
-            *(self.read(name, frames) for name in Outlines._fields[:-1]), self.time(frames)
-        )
+        seen = {name: self.read(name, frames) for name in ("found", "centre", "axis", "elongation")}
+        return Outlines(**seen, time=self.time(frames))
 
     def clip(self, frames: slice, heading: HostArray) -> Clip:
         """Some frames, with these headings."""
