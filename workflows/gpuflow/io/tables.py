@@ -92,6 +92,30 @@ def read_table(path: PathLike, columns: Sequence[str] | None = None) -> pd.DataF
     return pd.DataFrame(values, columns=list(wanted))
 
 
+def read_time_column(path: PathLike) -> npt.NDArray[np.float64]:
+    """The times in a log: its first column, or the first that a header or a counter points to.
+
+    The other columns may hold anything, and an empty file has no times.
+    """
+    name, text = absolute(path), _table_text(path)
+    if not text.strip():
+        return np.empty(0)
+    layout = _find_layout(name, text, ())
+    plain = _read_plain(text, layout)
+
+    def column(position: int) -> npt.NDArray[np.float64]:
+        if plain is not None:
+            return plain[:, position]
+        return _read_cells(name, text, layout, [position])[:, 0]
+
+    named = [at for at, label in enumerate(layout.names or ()) if "time" in label]
+    if named:
+        return column(named[0])
+    first = column(0)
+    is_counter = layout.width > 1 and len(first) > 1 and np.median(np.diff(first)) == 1
+    return column(1) if is_counter else first
+
+
 def column_names(path: PathLike, expected: Sequence[str] = ()) -> list[str] | None:
     """The names in a table's header, in lower case, or None if it has no header.
 

@@ -19,6 +19,7 @@ from gpuflow.io.readers.diffractometers import open_bruker, open_mar345
 from gpuflow.io.readers.edf import open_edf, open_smv
 from gpuflow.io.readers.formats import (
     DETECTOR_FORMATS,
+    VIDEO,
     format_by_content,
     format_by_name,
     formats_by_sample,
@@ -31,14 +32,17 @@ from gpuflow.io.readers.interpreting import interpreted, one_channel
 from gpuflow.io.readers.layout import some
 from gpuflow.io.readers.memory import ArraySource, open_array
 from gpuflow.io.readers.mib import open_mib, open_mib_by_header
+from gpuflow.io.readers.moseq import is_moseq, open_moseq
 from gpuflow.io.readers.mrc import open_mrc
 from gpuflow.io.readers.npy import open_npy
 from gpuflow.io.readers.npz import open_npz
 from gpuflow.io.readers.pictures import open_picture
 from gpuflow.io.readers.sequence import SequenceSource
+from gpuflow.io.readers.sessions import RECORDINGS, has_sidecars
 from gpuflow.io.readers.sls import open_raw_set
 from gpuflow.io.readers.tiff import open_tiff
 from gpuflow.io.readers.tiff_sets import open_tiffs
+from gpuflow.io.readers.video import open_video
 from gpuflow.io.readers.zarr_labels import Labels
 from gpuflow.io.source import Source
 
@@ -113,9 +117,10 @@ def open_frames(
     source
         A path or fsspec URL of a Zarr store, an HDF5, NeXus, npy, npz, TIFF, image or headerless
         binary file, or the master file of an slsDetector raw set; a CBF, EDF, SMV, Bruker, mar345,
-        MRC or MIB file; a folder, glob or list of such files; or a NumPy, Dask, xarray or Zarr
-        object. ``path::name`` picks an array of a Zarr group or of an HDF5 or npz file, and
-        ``path::0`` a series of a TIFF. A `Source` is returned as it is.
+        MRC or MIB file; MoSeq's depth.dat, or 16-bit lossless video; a folder, glob or list of
+        such files; or a NumPy, Dask, xarray or Zarr object. ``path::name`` picks an array of a
+        Zarr group or of an HDF5 or npz file, and ``path::0`` a series of a TIFF. A `Source` is
+        returned as it is.
     frame_shape, dtype, offset, frame_header
         For headerless binary only: ``(rows, cols)``, the pixel type with its byte order, and the
         number of bytes to skip at the start of the file and before each frame.
@@ -203,6 +208,9 @@ def _open_path(text: str, binary: _BinaryOptions) -> Source:
         form = format_by_name(text, binary.given)
         if form == "slsDetector" and format_by_name(location) != form:
             location = listing.listed_files([text])[0]
+        elif not binary.given and (form == VIDEO or text.lower().endswith(".dat")):
+            link = listing.listed_files([text])
+            location = link[0] if link and is_local(text) and has_sidecars(link[0]) else location
         return _open_file(location, binary, name, form, text)
     if kind is None and not listing.is_pattern(text):
         raise listing.not_found(location)
@@ -246,13 +254,22 @@ def _is_image(form: str | None) -> bool:
 
 def _open_folder(location: str, binary: _BinaryOptions) -> Source:
     found = listing.entries(location)
+    by_name = {listing.name_of(file).lower(): file for file in found}
+    recording = next((by_name[name] for name in RECORDINGS if name in by_name), None)
+    # A session's folder may also hold a snapshot or a background.
+    if recording and sum(format_by_name(file) in _READERS for file in found) <= _MOST_MAPS:
+        return _open_file(recording, binary)
     containers = _containers(found)
     if len(containers) > 1:
-        raise InputError(
-            f"{location} holds several runs ({some(list(map(listing.name_of, containers)))}); "
-            "give one of them, or a pattern in quotes to join them end to end."
-        )
+        raise _several_runs(location, containers)
     return _open_file(containers[0], binary) if containers else _open_found(location, found, binary)
+
+
+def _several_runs(location: str, files: list[str]) -> InputError:
+    return InputError(
+        f"{location} holds several runs ({some(list(map(listing.name_of, files)))}); "
+        "give one of them, or a pattern in quotes to join them end to end."
+    )
 
 
 def _refuse_name(location: str, name: str | None) -> None:
@@ -301,6 +318,10 @@ def _open_as(
         return open_raw_set(location)
     if form == "Merlin header":
         return open_mib_by_header(location)
+    if form == VIDEO:
+        return open_video(location)
+    if form is None and not binary.given and is_moseq(location):
+        return open_moseq(location)
     if form is None:
         return open_binary(
             location, binary.frame_shape, binary.dtype, binary.offset, binary.frame_header
@@ -332,6 +353,10 @@ def _open_found(
         for file in found:
             if forms[file] == "slsDetector":
                 return open_raw_set(file)  # It says which master file is missing.
+        if recordings := [file for file in found if forms[file] == VIDEO or is_moseq(file)]:
+            if len(recordings) > 1 and listing.kind_of(location):
+                raise _several_runs(location, recordings)
+            return _open_sequence(location, recordings, binary, name)
         if unread := Counter(filter(is_unread, forms.values())).most_common(1):
             refuse_unread(next(f for f in found if forms[f] == unread[0][0]), unread[0][0])
         held = some([listing.name_of(file) for file in found], 5) or "nothing"

@@ -11,6 +11,7 @@ from gpuflow.io.readers.streams import is_compressed, open_unpacked
 
 #: These are also read from a file that gzip or bzip2 has compressed.
 DETECTOR_FORMATS = ("CBF", "EDF", "SMV", "Bruker", "mar345", "MRC", "MIB")
+VIDEO = "AVI or Matroska"
 
 
 def _by_suffix(suffixes: dict[str, str]) -> dict[str, str]:
@@ -41,6 +42,7 @@ _SUFFIXES = _BINDING_SUFFIXES | _by_suffix(
         "mar345": "mar345 mar1200 mar1600 mar1800 mar2000 mar2300 mar2400 mar3000 mar3450",
         "MRC": "mrc mrcs",
         "MIB": "mib",
+        VIDEO: "avi mkv",
     }
 )
 _BINDING_SIGNATURES = {
@@ -61,6 +63,7 @@ _SIGNATURES = _BINDING_SIGNATURES | {
     "MRC": rb".{208}MAP[ \0]",
     "MIB": rb"MQ1,\d+,",
     "Merlin header": rb"HDR,\s",
+    VIDEO: rb"RIFF.{4}AVI |\x1a\x45\xdf\xa3",
 }
 
 _AS_MRC = "export it as MRC or TIFF"
@@ -100,9 +103,10 @@ _UNREAD: dict[str, tuple[bytes | None, str, str]] = {
     "Photoshop": (rb"8BPS\0", "psd", "export its layers as PNG or TIFF"),
     "PDF": (rb"%PDF-", "", "export its pages as PNG or TIFF"),
     "video": (
-        rb".{4}(ftyp|moov|mdat)|RIFF.{4}AVI |\x1a\x45\xdf\xa3",
-        "avi mp4 m4v mov mkv webm mpg mpeg wmv",
-        "save its frames as images, as with: ffmpeg -i VIDEO frames/%06d.png",
+        rb".{4}(ftyp|moov|mdat)",
+        "mp4 m4v mov webm mpg mpeg wmv",
+        "8-bit or lossy video does not keep depth, so give 16-bit FFV1 in .avi or .mkv, or for "
+        "pictures save its frames, as with: ffmpeg -i VIDEO frames/%06d.png",
     ),
 }
 _UNREAD_SUFFIXES = _by_suffix({name: suffixes for name, (_, suffixes, _) in _UNREAD.items()})
