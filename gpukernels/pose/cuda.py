@@ -170,7 +170,7 @@ class CudaEngine:
         arguments = (
             *(plan.generations, population, length, n_dimensions, plan.driver, plan.entry),
             *(plan.step, plan.weights, len(plan.weights), plan.blend, own.limits, own.key),
-            *(own.likeliest, own.stiffness, plan.home, plan.leaving, plan.near),
+            *(own.likeliest, own.stiffness, plan.home, own.leaving, plan.near),
             *(plan.clearance, len(plan.clearance), plan.floor_weight),
             *(world, cost, own.covariance, state, samples, own.start, best_costs),
         )

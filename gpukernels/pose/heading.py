@@ -11,6 +11,7 @@ from scipy import ndimage
 
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.clips import USUAL_RATE, Clip, on_floor, wrapped
+from gpukernels.pose.priors import Body
 from gpukernels.pose.tracker import LEAST_IOU, Tracker
 
 #: The most that `decide` holds, with its arguments.
@@ -23,18 +24,22 @@ _SUREST_WALK = 3.0
 _TURN_PRICE, _LEAST_GRIP = 8.0, 0.02
 # The fit is asked on every so many frames, and more often in a short recording.
 _PROBE_STRIDE, _FEWEST_PROBES = 8, 16
-# By how much of the better fit's cost the other is worse. No real animal's fits differ by the
-# first; a rig that is exactly the animal does.
-_DECISIVE, _FIT_ODDS, _DECISIVE_ODDS = 0.6, 10.0, 24.0
+# A vote of the fit counts up to the second of these. Beyond, it settles the matter, but only if
+# the rig's mismatch is so small that it is the animal.
+_CLEAR_VOTE, _DECISIVE_VOTE, _FIT_ODDS, _EXACT = 0.15, 0.6, 10.0, 0.1
+_CERTAIN = 1000.0
 # A tail is lower than this share of the body. A sure one shows this cross-section in squared
 # lengths, summed over the few pixels that a window keeps around the body.
 _TAIL_HEIGHT, _TAIL_SECTION, _TAIL_ODDS = 0.3, 0.008, 4.0
 _BLURRED_EDGE = np.hypot(*np.mgrid[-2:3, -2:3]) < 2.1
 # Lengths by which an outline's ends must move before its shape is fresh evidence.
 _FRESH = 0.15
+# Lengths by which the ends of an outline that lies straight move in a frame, at most.
+_STEADY = 0.3
+_BRIEFEST = 1e-3  # frames, where two have the same time
 # Lengths in 1/30 s. A mouse sprints at a third of that.
 _LONGEST_STEP = 1.0
-_SHORTEST_BACKING_SECONDS = 0.25
+_SHORTEST_BACKING_SECONDS, _CONFIDENCE_IF_BACKWARDS = 0.25, 0.5
 
 
 class Outlines(NamedTuple):
@@ -60,6 +65,22 @@ class Votes(NamedTuple):
 
     fit: HostArray
     tail: HostArray
+
+
+class Decision(NamedTuple):
+    """By frame. The numbers are NaN without an animal.
+
+    Attributes
+    ----------
+    heading, confidence
+        Degrees from +x to the head's end of the axis, and from 0 for a guess to 1.
+    backwards
+        Whether the frame is part of a stretch that walks tail first.
+    """
+
+    heading: HostArray
+    confidence: HostArray
+    backwards: HostArray
 
 
 def probe_stride(n_frames: int) -> int:
@@ -124,45 +145,58 @@ def are_leaps(centre: HostArray, time: HostArray, length: float) -> HostArray:
     return np.asarray(np.abs(np.diff(at, prepend=at[:1])) > _LONGEST_STEP * length * frames)
 
 
-def decide(
-    outlines: Outlines, votes: Votes, length: float, size: float
-) -> tuple[HostArray, HostArray]:
-    """Each frame's heading in degrees, and a confidence from 0 (a guess) to 1.
-
-    Both are NaN without an animal.
-    """
+def decide(outlines: Outlines, votes: Votes, length: float, body: Body) -> Decision:
+    """Choose the head's end in every frame of a recording of an animal of this usual `length`."""
     heading, confidence = np.full((2, len(outlines.found)), np.nan)
     found = np.flatnonzero(outlines.found)
     if not len(found):
-        return heading, confidence
+        return Decision(heading, confidence, np.zeros(len(heading), bool))
     seen = Outlines(*(column[found] for column in outlines))
     frames = np.diff(seen.time, prepend=seen.time[0] - 1 / USUAL_RATE) * USUAL_RATE
-    frames = np.maximum(frames, 1e-3)
-    pace = np.clip(_paces(outlines, outlines.axis, size)[found], -_SUREST_WALK, _SUREST_WALK)
+    frames = np.maximum(frames, _BRIEFEST)
+    pace = np.clip(_paces(outlines, outlines.axis, body.size)[found], -_SUREST_WALK, _SUREST_WALK)
     odds = 2 * pace * np.clip(seen.elongation - 1, 0, 1) * np.minimum(frames, _SUREST_WALK)
-    odds += _shape_odds(seen, Votes(*(column[found] for column in votes)), length)
+    odds += _shape_odds(seen, Votes(*(column[found] for column in votes)), length, body)
 
     # Name the ends so that the axis turns least. A path then either keeps its end or swaps it.
-    turn = wrapped(np.diff(seen.axis, prepend=seen.axis[0]), 180)
-    swaps = np.rint((np.diff(seen.axis, prepend=seen.axis[0]) - turn) / 180)
-    sign = 1 - 2 * (np.cumsum(swaps) % 2)
-    rounder = np.minimum(seen.elongation, np.roll(seen.elongation, 1))
-    price = 2 * _TURN_PRICE * np.clip(rounder - 1, _LEAST_GRIP, 1) * np.cos(np.radians(turn))
-    price *= ~are_leaps(seen.centre, seen.time, length) / frames
-    odds *= sign
+    change = np.diff(seen.axis, prepend=seen.axis[0])
+    turn = wrapped(change, 180)
+    sign = 1 - 2 * (np.cumsum(np.rint((change - turn) / 180)) % 2)
+    odds, price = sign * odds, _swap_prices(seen, turn, frames, length)
     margin = odds + _handed_on(odds, price) + _handed_on(odds[::-1], np.roll(price, -1)[::-1])[::-1]
     heading[found] = wrapped(seen.axis + 180 * ((margin < 0) != (sign < 0)))
     confidence[found] = np.tanh(np.abs(margin) / 2)
-    return heading, confidence
+
+    backwards = _walks_backwards(outlines, votes, heading, body.size)
+    confidence[backwards] = np.minimum(confidence[backwards], _CONFIDENCE_IF_BACKWARDS)
+    return Decision(heading, confidence, backwards)
 
 
-def walks_backwards(outlines: Outlines, heading: HostArray, size: float) -> HostArray:
-    """Whether each frame is part of a stretch that walks tail first."""
-    backs = _paces(outlines, heading, size) < -1
-    for start, stop in stretches(backs):
-        if outlines.time[stop - 1] - outlines.time[start] < _SHORTEST_BACKING_SECONDS:
-            backs[start:stop] = False
-    return backs
+def _swap_prices(seen: Outlines, turn: HostArray, frames: HostArray, length: float) -> HostArray:
+    """What it costs for the head to change ends on the way to each frame."""
+    rounder = np.minimum(seen.elongation, np.roll(seen.elongation, 1))
+    price = 2 * _TURN_PRICE * np.clip(rounder - 1, _LEAST_GRIP, 1) * np.cos(np.radians(turn))
+    price *= ~are_leaps(seen.centre, seen.time, length) / frames
+    # However long an animal then backs away, it has not turned round while it lay straight.
+    at = on_floor(seen.centre)
+    moved = np.abs(np.diff(at, prepend=at[0])) / length + np.abs(np.radians(turn)) / 2
+    lies_straight = (rounder > _WALKING_ELONGATION) & (moved < _STEADY) & (frames < _SUREST_WALK)
+    return np.where(lies_straight, _CERTAIN, price)
+
+
+def _walks_backwards(
+    outlines: Outlines, votes: Votes, heading: HostArray, size: float
+) -> HostArray:
+    """The stretches in which the end that leads is the tail, or looks like it."""
+    pace, backwards = _paces(outlines, heading, size), np.zeros(len(heading), bool)
+    fit = votes.fit * np.cos(np.radians(heading - outlines.axis))
+    for is_forwards, walks in (False, pace < -1), (True, pace > 1):
+        for start, stop in stretches(walks):
+            if outlines.time[stop - 1] - outlines.time[start] >= _SHORTEST_BACKING_SECONDS:
+                cast = fit[start:stop][np.isfinite(fit[start:stop])]
+                looks_reversed = len(cast) > 1 and cast.max() < 0 and cast.mean() < -_CLEAR_VOTE
+                backwards[start:stop] = looks_reversed or not is_forwards
+    return backwards
 
 
 def stretches(flags: HostArray) -> HostArray:
@@ -178,7 +212,7 @@ def _paces(outlines: Outlines, direction: HostArray, size: float) -> HostArray:
     return np.where(walks, (velocity * np.exp(-1j * np.radians(direction))).real, 0)
 
 
-def _shape_odds(seen: Outlines, votes: Votes, length: float) -> HostArray:
+def _shape_odds(seen: Outlines, votes: Votes, length: float, body: Body) -> HostArray:
     """An animal that keeps still shows the same shape again and again. Those frames share one
     vote, or a slight error would add up over a long stop and turn the path round."""
     probed, odds = np.flatnonzero(np.isfinite(votes.fit)), np.zeros(len(votes.fit))
@@ -189,10 +223,10 @@ def _shape_odds(seen: Outlines, votes: Votes, length: float) -> HostArray:
         if abs(places[at] - places[anchor]) + abs(axes[at] - axes[anchor]) > _FRESH:
             anchor = at
         stops[at] = anchor
-    slight = np.clip(votes.fit[probed], -_DECISIVE, _DECISIVE)
-    beyond = np.clip(votes.fit[probed] - slight, -1, 1)
+    slight = np.clip(votes.fit[probed], -_DECISIVE_VOTE, _DECISIVE_VOTE)
+    beyond = np.clip(votes.fit[probed] - slight, -1, 1) * (body.mismatch < _EXACT)
     shared = _FIT_ODDS * slight + _TAIL_ODDS * votes.tail[probed]
-    odds[probed] = shared / np.bincount(stops)[stops] + _DECISIVE_ODDS * beyond
+    odds[probed] = shared / np.bincount(stops)[stops] + _CERTAIN * beyond
     return odds
 
 

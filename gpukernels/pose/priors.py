@@ -28,8 +28,8 @@ _USUAL_PRICE, _CHANGE_PRICE, _LEAST_CHANGE_PRICE, _FLOOR_PRICE = 0.004, 0.0006, 
 _LEAVING_PRICE, _STEADY, _NEAR_SCALE, _NEAR_DEGREES = 0.005, 0.08, 0.02, 3.0
 # A first sample is within about so many steps, and moves a mouse's skin by about so many mm.
 _REACH, _SKIN_MOVE = 1.5, 0.7
-# An outline that is so many times as high as the body is taken to rear, by at most this sine.
-_REARED, _STEEPEST_GUESS = 1.3, 0.9
+# An outline that is so many times as high as the body may rear, or does: by at most this sine.
+_RISING, _REARED, _STEEPEST_GUESS = 1.1, 1.3, 0.9
 # Over a search the covariance is renewed about this often: faster, and it shrinks before the mean
 # has arrived. Sixteen samples can do that for so many dimensions, and less for more.
 _RENEWALS, _BLEND_RANGE, _BLEND_DIMENSIONS = 12, (0.2, 0.5), 15
@@ -110,17 +110,14 @@ class Priors:
         weights = np.log(population // 4 + 0.5) - np.log(np.arange(population // 4) + 1)
         blend = float(np.clip(_RENEWALS / generations, *_BLEND_RANGE))
         blend *= min(1, _BLEND_DIMENSIONS / n * population / 64)
-        leaving, near = np.zeros(len(self.base)), np.ones(len(self.base))
-        leaving[self.pitch] = _LEAVING_PRICE * self._stake * (1 - self.body.mismatch)
-        is_steady = self.body.spread < _STEADY * self.base[SCALE]
-        leaving[SCALE] = np.where(is_steady, leaving[self.pitch], 0)
+        near = np.ones(len(self.base))
         near[SCALE], near[self.pitch] = _NEAR_SCALE * self.base[SCALE], _NEAR_DEGREES
         # An exact rig needs no margin, and its poses may come as near to the floor as they like.
         clearance = self.anatomy.clearance * self.body.mismatch
         return Strategy(
             *(driver, self.free, self.step, weights / weights.sum(), blend),
             *(population, int(generations), self.base[self.free]),
-            *(leaving[self.free], near[self.free], clearance),
+            *(near[self.free], clearance),
             _FLOOR_PRICE * self._stake / self.body.size,
         )
 
@@ -170,6 +167,14 @@ class Priors:
         stiffness = to_usual + to_expected
         pull = to_usual * usual[:, self.free] + to_expected * np.nan_to_num(expected)
         return pull / np.where(stiffness > 0, stiffness, 1), stiffness
+
+    def leaving(self, now: Clip) -> HostArray:
+        """The price of leaving each dimension's usual value. A raised outline frees the pitch."""
+        shares = np.zeros((len(now.height), len(self.base)))
+        shares[:, SCALE] = self.body.spread < _STEADY * self.base[SCALE]
+        raised = now.height / (self.anatomy.top - self.anatomy.bottom)
+        shares[:, self.pitch] = np.interp(raised, (_RISING, _REARED), (1, 0))
+        return shares[:, self.free] * _LEAVING_PRICE * self._stake * (1 - self.body.mismatch)
 
     def off_axis(self, poses: HostArray, now: Clip) -> HostArray:
         """Degrees from each outline's heading to where its pose's root points."""

@@ -42,9 +42,9 @@ class Strategy(NamedTuple):
         Of the best samples of a generation, the best first.
     blend
         The share of the covariance that each generation replaces.
-    home, leaving, near
-        (D,): a value d away from home costs ``leaving * d**2 / (d**2 + near**2)``. So noise does
-        not move it, and a real change is not held back.
+    home, near
+        (D,): a value d away from home costs a search ``leaving * d**2 / (d**2 + near**2)``. So
+        noise does not move it, and a real change is not held back.
     clearance, floor_weight
         (J,): the height under which each joint is too low, and the cost of each mm below it.
     """
@@ -57,7 +57,6 @@ class Strategy(NamedTuple):
     population: int
     generations: int
     home: Array
-    leaving: Array
     near: Array
     clearance: Array
     floor_weight: float
@@ -75,7 +74,7 @@ class Searches(NamedTuple):
         (searches, P) float32.
     limits
         (searches, D, 2): the lowest and highest value of each dimension.
-    likeliest, stiffness
+    likeliest, stiffness, leaving
         (searches, D).
     covariance
         (searches, D, D): of the first generation.
@@ -87,6 +86,7 @@ class Searches(NamedTuple):
     limits: Array
     likeliest: Array
     stiffness: Array
+    leaving: Array
     covariance: Array
     frame: Array
     key: Array

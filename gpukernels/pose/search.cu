@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(256, 4) advance_searches(
     } else {
         const double* const cost = all_costs + search * population;
         const Priors priors{
-            likeliest + search * n, stiffness + search * n, home, leaving, near,
+            likeliest + search * n, stiffness + search * n, home, leaving + search * n, near,
             clearance, n, n_joints, floor_weight,
         };
         for (u32 sample = threadIdx.x; sample < population; sample += blockDim.x) {

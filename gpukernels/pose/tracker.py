@@ -18,6 +18,7 @@ from gpukernels.pose.settings import Freedom
 
 #: A fit must share more than this with the outline, as intersection over union.
 LEAST_IOU = 0.5
+_OUTLINE_LEVEL = 0.3  # of the body's height
 #: So many searches, of 64 poses a launch, fill a GPU.
 SEARCHES_AT_ONCE = 128
 _COLD_BOLDNESS = 3.0
@@ -158,12 +159,14 @@ class Tracker:
     ) -> Found:
         priors, shift = self._priors, _shifts(frames.offset[rows], start.shape[1])
         past = past or (np.full(start.shape, np.nan), np.ones(len(rows)))
-        likeliest, stiffness = priors.springs(_outlines(frames, rows), start, *past)
+        outlines = _outlines(frames, rows)
+        likeliest, stiffness = priors.springs(outlines, start, *past)
         searches = Searches(
             (start - shift).astype(np.float32),
             np.ascontiguousarray((priors.freedom.limits - shift[..., None])[:, priors.free]),
             np.ascontiguousarray(likeliest),
             np.ascontiguousarray(stiffness),
+            np.ascontiguousarray(priors.leaving(outlines)),
             priors.covariances(start, np.broadcast_to(boldness, len(rows))),
             rows.astype(np.int32),
             _keys(self._settings.seed, frames.number[rows], attempt),
@@ -178,9 +181,11 @@ class Tracker:
         engine, settings = self._engine, self._settings
         in_window = found.pose - _shifts(frames.offset, found.pose.shape[1])
         world, skinning = engine.kinematics(engine.floats(in_window))
-        overlap = engine.overlap(skinning, observed, settings.min_height)
+        anatomy = self._priors.anatomy
+        level = max(settings.min_height, _OUTLINE_LEVEL * (anatomy.top - anatomy.bottom))
+        overlap = engine.overlap(skinning, observed, level)
         iou, misfit = overlap.both / np.maximum(overlap.either, 1), _misfit(observed, found.cost)
-        inner = np.isfinite(self._priors.anatomy.clearance)
+        inner = np.isfinite(anatomy.clearance)
         status = np.select(
             [
                 ~((iou > LEAST_IOU) & (misfit <= settings.max_misfit)),

@@ -117,7 +117,7 @@ def track(
         votes[:, probed[batch]] = vote(
             tracker, take(clip, probed[batch]), window.pixel_size, layout.length
         )
-    heading, confidence = decide(outlines, Votes(*votes), layout.length, body.size)
+    heading, confidence, _ = decide(outlines, Votes(*votes), layout.length, body)
 
     clip, segments, tracks = clip._replace(heading=heading), Segments(len(video), settings), []
     for batch in spans(len(segments), 1, SEARCHES_AT_ONCE):

@@ -26,6 +26,7 @@ def search(
     limits: HostArray,
     likeliest: HostArray,
     stiffness: HostArray,
+    leaving: HostArray,
     covariance: HostArray,
     frame: int,
     key: uint64,
@@ -60,7 +61,7 @@ def search(
             some = samples[first : first + WIDTH]
             score_poses(model, view, cols, some, observed, frames, cost, first, bones, canvas)
             for lane in range(len(some)):
-                price = _price(strategy, likeliest, stiffness, some, bones.world, lane)
+                price = _price(strategy, likeliest, stiffness, leaving, some, bones.world, lane)
                 objective[first + lane] = cost[0, first + lane] + price
         _rank(objective, elite)
         if objective[elite[0]] < best_objective:
@@ -76,6 +77,7 @@ def _price(
     strategy: Strategy,
     likeliest: HostArray,
     stiffness: HostArray,
+    leaving: HostArray,
     samples: HostArray,
     world: HostArray,
     lane: int,
@@ -85,7 +87,7 @@ def _price(
         value, near = samples[lane, strategy.entry[i]], strategy.near[i]
         away, out = value - likeliest[i], value - strategy.home[i]
         price += stiffness[i] * away * away
-        price += strategy.leaving[i] * out * out / (out * out + near * near)
+        price += leaving[i] * out * out / (out * out + near * near)
     for joint in range(len(strategy.clearance)):
         below = strategy.clearance[joint] - world[joint, _HEIGHT, lane]
         if below > 0:

@@ -29,7 +29,6 @@ from gpukernels.pose.heading import (
     probe_stride,
     probed_frames,
     vote,
-    walks_backwards,
 )
 from gpukernels.pose.priors import Body, Priors
 from gpukernels.pose.segments import Segments
@@ -265,7 +264,7 @@ class HeadingJob(Stage):
         self, source: Source, recording: Recording, body: Body, votes: ResultStore
     ) -> None:
         super().__init__(source, recording, body)
-        self._votes, self._size = votes, body.size
+        self._votes, self._body = votes, body
 
     def outputs(self) -> Sequence[Output]:
         numbers = [self.column(name, "float64") for name in ("heading", "confidence")]
@@ -281,12 +280,8 @@ class HeadingJob(Stage):
                 self.recording.outlines(frames),
                 Votes(*map(self._votes.read, Votes._fields)),
             )
-            heading, confidence = decide(outlines, votes, length, self._size)
-            context.result.write("heading", (frames,), heading)
-            context.result.write("confidence", (frames,), confidence)
-            context.result.write(
-                "backwards", (frames,), walks_backwards(outlines, heading, self._size)
-            )
+            for name, values in decide(outlines, votes, length, self._body)._asdict().items():
+                context.result.write(name, (frames,), values)
 
         return choose
 

@@ -227,8 +227,8 @@ def _review(stages: Stages, result: ResultStore, headings: ResultStore) -> None:
         )
     if (backwards := headings.read("backwards") & is_tracked).any():
         stages.warn(
-            f"The animal walks backwards in {_listed(backwards)}; check in the movie that its head "
-            "and tail are the right way round there."
+            f"The animal walks backwards, or looks as if it did, in {_listed(backwards)}; check in "
+            "the movie that its head and tail are the right way round there."
         )
     is_unsure = result.read("confidence") < _UNSURE
     if 10 * is_unsure.sum() > is_tracked.sum():
