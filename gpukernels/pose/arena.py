@@ -4,6 +4,7 @@ Images here are elevations in mm: heights, or distances from the camera with the
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from gpukernels.pose.background import (
     convex_hull,
     flat_pixels,
     lowest_surface,
+    smoothing_pixels,
     steadied,
 )
 from gpukernels.pose.shapes import Shape, find_shapes
@@ -30,7 +32,14 @@ _WALL_SLOPE = 1.5
 _BLOCK = 0.95
 # The usual top of a body, relative to the root of its area. It does not rear all the time.
 _TALLEST = 2.5
-_FLOORS_TRIED, _SMALLEST_FLOOR = 4, 0.01
+# Of the animal's area: no object. Of its length: how far its low parts reach beyond its outline.
+_SPECK, _FLANKS = 0.05, 0.15
+_DEEPEST_SAG = 20.0
+# A floor that is given may be wrong by so many times the least height.
+_FLOOR_ERROR = 2.0
+# A shape can be judged if it covers so many square mm, or so many pixels.
+_CLEAR_AREA, _CLEAR_PIXELS = 400.0, 150
+_FLOORS_TRIED, _SMALLEST_FLOOR = 2, 0.01
 
 
 class NoAnimalError(ValueError):
@@ -109,21 +118,25 @@ class ArenaFinder:
             if arena := self._arena_on(floor, movers):
                 return arena
         if not self._refused:
-            raise NoAnimalError(f"nothing stands {self._min_height:g} mm above the floor")
+            values = np.abs(self._surface[known & (self._surface != 0)])
+            usual = f", and pixels are around {np.median(values):.3g} mm" if len(values) else ""
+            raise NoAnimalError(f"nothing stands {self._min_height:g} mm above the floor{usual}")
         raise NoAnimalError(max(self._refused)[2])
 
     def _animals(self, heights: HostArray, allowed: HostArray, moves: bool) -> list[Shape]:
         kept = []
         for shape in find_shapes(heights, allowed, self._min_height, self._pixel_size):
-            if fault := shape.fault(self._lengths):
+            if fault := shape.fault(self._lengths, self._pixel_size):
                 self._refuse(shape, fault, moves)
             else:
                 kept.append(shape)
         return kept
 
     def _refuse(self, shape: Shape, fault: str, moves: bool) -> None:
-        what = "the largest thing that moves" if moves else "the largest thing on the floor"
-        self._refused.append((moves, shape.area, f"{what} is {shape}, which is {fault}"))
+        what = "something that moves" if moves else "something on the floor"
+        # The edges of walls flicker, and say less about what is wrong.
+        weight = 0 if fault == "too narrow" else shape.area
+        self._refused.append((moves, weight, f"{what} is {shape}, which is {fault}"))
 
     def _floors(self, movers: Sequence[Sequence[Shape]]) -> list[HostArray]:
         """Flat regions, the likeliest first."""
@@ -149,8 +162,10 @@ class ArenaFinder:
         central = np.bincount(labels.ravel(), np.exp(-8 * (row**2 + col**2)).ravel(), count + 1)
         # A reflection moves as much as the animal, but farther out.
         score = visits.sum(axis=0) * (central / sizes.clip(1)) ** 0.25
+        order = [label for label in np.lexsort((-central, -score)) if large[label]]
+        visited = [label for label in order[:_FLOORS_TRIED] if score[label]]
         floors = []
-        for label in [k for k in np.lexsort((-central, -score)) if large[k]][:_FLOORS_TRIED]:
+        for label in dict.fromkeys([*visited, max(order, key=central.__getitem__)]):
             # Another compartment holds the animal while this one is empty. A reflection never does.
             away = visits[visits[:, label] == 0]
             usual = np.median(visits.max(axis=1))
@@ -160,33 +175,59 @@ class ArenaFinder:
 
     def _arena_on(self, flat: HostArray, movers: Sequence[Sequence[Shape]]) -> Arena | None:
         ground = self._ground(flat)
-        floor = convex_hull(flat, with_corners=True)
-        inside = [[shape for shape in shapes if shape.of(floor).mean() > 0.3] for shapes in movers]
+        offsets = (self._surface - ground)[flat & np.isfinite(self._surface)]
+        if len(offsets) and abs(offset := np.median(offsets)) > _FLOOR_ERROR * self._min_height:
+            side = "above" if offset > 0 else "below"
+            said = f"the floor lies {abs(offset):.0f} mm {side} where it was taken to be"
+            self._refused.append((True, np.inf, said))
+            return None
+        # Smoothing ends the flat region a little before the walls.
+        level = np.abs(self._surface - ground) < self._min_height / 2
+        steps = round(2 * smoothing_pixels(self._pixel_size))
+        floor = convex_hull(ndimage.binary_dilation(flat, None, steps, level), completed=True)
+        beyond = self._pixel_size * ndimage.distance_transform_edt(~floor)
+        inside = [_on(floor, shapes) for shapes in movers]
+        moves = any(inside)
+
         background = steadied(self._surface)
         if self._given_ground is None:
+            # Light that bounces in a corner makes it seem to sag.
+            sags = floor & (background < ground) & (background > ground - _DEEPEST_SAG)
+            ground = np.where(sags & ~flat, background, ground)
             background = np.where(flat, ground, background)
-        resting = self._resting(ground, floor, inside)
-        background = np.where(resting | (floor & np.isnan(background)), ground, background)
+        background = np.where(floor & np.isnan(background), ground, background)
+        for bump in self._resting(ground, floor, inside):
+            background = self._without(bump, background, ground, beyond)
+        specks = _specks(floor & (background - ground > self._min_height), self._pixel_size, inside)
+        background[specks] = ground[specks]
 
-        scenery = np.maximum(background - ground, 0)
-        beyond = self._pixel_size * ndimage.distance_transform_edt(~floor)
-        is_seen = np.abs(background - ground) > self._min_height
-        scenery = np.where(floor | is_seen, scenery, steadied(_WALL_SLOPE * beyond))
-        seen = []
-        for frame in self._frames:
-            heights = frame - ground
-            heights[heights < scenery + self._min_height] = 0
-            heights[np.isnan(heights) & ~floor] = 0
-            shapes = self._animals(heights, beyond < _LEANING * self._lengths[1], any(inside))
-            seen.append([shape for shape in shapes if shape.of(floor).mean() > 0.3])
-        if not (animal := self._usual(seen, any(inside))):
+        is_seen = floor | (np.abs(background - ground) > self._min_height)
+        scenery = np.where(is_seen, (background - ground).clip(0), steadied(_WALL_SLOPE * beyond))
+        seen = self._seen(ground, scenery, floor, moves)
+        if brought := self._brought_in(seen):
+            for shape, frame in brought:
+                spot = shape.painted(floor.shape, 2)
+                scenery[spot] = np.fmax(scenery[spot], steadied(frame - ground)[spot])
+            seen = self._seen(ground, scenery, floor, moves)
+        if not (animal := self._usual(seen, moves)):
             return None
         scenery[beyond > _LEANING * animal.length] = np.inf
         n_outside = sum(
             any(_is_like(shape, animal.area) and not shape.of(floor).any() for shape in shapes)
             for shapes in movers
         )
-        return Arena(ground, background, scenery, floor, animal, any(inside), n_outside)
+        return Arena(ground, background, scenery, floor, animal, moves, n_outside)
+
+    def _seen(
+        self, ground: HostArray, scenery: HostArray, floor: HostArray, moves: bool
+    ) -> list[list[Shape]]:
+        """What may be an animal on the floor, in each frame."""
+        seen = []
+        for frame in self._frames:
+            heights = frame - ground
+            heights[(heights < scenery + self._min_height) | (np.isnan(heights) & ~floor)] = 0
+            seen.append(_on(floor, self._animals(heights, np.isfinite(scenery), moves)))
+        return seen
 
     def _ground(self, flat: HostArray) -> HostArray:
         if self._given_ground is None:
@@ -197,43 +238,98 @@ class ArenaFinder:
 
     def _resting(
         self, ground: HostArray, floor: HostArray, movers: Sequence[Sequence[Shape]]
-    ) -> HostArray:
-        """Where an animal hides the floor in nearly every frame."""
-        resting = np.zeros(floor.shape, bool)
-        usual = _usual_area(movers)
-        still: list[tuple[bool, float, HostArray]] = []
-        # The flat floor ends a little before its walls, and an animal may sit right against them.
-        heights = self._surface - ground
-        for bump in find_shapes(heights, floor, self._min_height, self._pixel_size):
-            if bump.length > self._lengths[1]:
-                self._refuse(bump, "too large", False)
-                continue
+    ) -> list[Shape]:
+        """The animals that hide the floor in nearly every frame.
+
+        What never moves while something else does is an object.
+        """
+        resting, still, usual = [], [], _usual_area(movers)
+        for bump in find_shapes(self._surface - ground, floor, self._min_height, self._pixel_size):
             close = bump.painted(floor.shape, 2)
-            patch = bump.painted(floor.shape, max(3, round(0.15 * bump.length / self._pixel_size)))
-            # Beyond the floor, only what is as low as the animal can be its flank.
-            patch &= floor | (close & (heights < bump.top))
-            if self._stirs(bump, close, ground):
-                resting |= patch
+            if bump.length <= self._lengths[1] and self._stirs(bump, close, ground):
+                resting.append(bump)
                 continue
-            elsewhere = [
-                shape
-                for shapes in movers
-                for shape in shapes
-                if not shape.of(close).any() and shape.area > AREAS[0] * max(usual, bump.area / 4)
-            ]
-            if elsewhere:
+            sizable = [s for shapes in movers for s in shapes if s.area >= AREAS[0] * usual]
+            # A head or a tail that moves is attached to the bump, and much smaller.
+            apart = [s.area for s in sizable if s.area > bump.area / 2 or not s.of(close).any()]
+            if sum(apart) > bump.area / 3:
                 continue
-            touched = any(shape.of(close).any() for shapes in movers for shape in shapes)
-            fault = bump.fault(self._lengths)
-            if not fault and bump.median > _BLOCK * bump.top:
-                fault = "flat on top and never moves"
-            if fault:
+            if fault := bump.fault(self._lengths, self._pixel_size) or self._lifeless(
+                bump, close, ground
+            ):
                 self._refuse(bump, fault, False)
-            else:
-                still.append((touched, _likeness(bump), patch))
-        if still and not (resting.any() and not any(touched for touched, _, _ in still)):
-            resting |= max(still, key=lambda bump: bump[:2])[2]
-        return resting
+            elif (touched := len(apart) < len(sizable)) or not resting:
+                still.append((touched, _likeness(bump), bump))
+        return [*resting, max(still, key=lambda entry: entry[:2])[2]] if still else resting
+
+    def _lifeless(self, bump: Shape, close: HostArray, ground: HostArray) -> str | None:
+        """Why a shape that never moves is no animal. It has more to prove than one that does."""
+        rim = bump.painted(close.shape, 2 + round(bump.width / self._pixel_size / 4)) & ~close
+        faults = {
+            "flat on top": bump.median > _BLOCK * bump.top,
+            "small": bump.area < min(_CLEAR_AREA, _CLEAR_PIXELS * self._pixel_size**2),
+            "part of a wall": 4 * np.sum((self._surface - ground)[rim] < bump.median / 2)
+            < rim.sum(),
+        }
+        return next((f"{fault} and never moves" for fault, holds in faults.items() if holds), None)
+
+    def _without(
+        self, bump: Shape, background: HostArray, ground: HostArray, beyond: HostArray
+    ) -> HostArray:
+        """The background with a resting animal taken out, also where it leans on a wall."""
+        length = round(bump.length / self._pixel_size)
+        heights, rings = self._surface - ground, np.rint(beyond / self._pixel_size).astype(int)
+        # Behind the animal, the wall rises as it does on either side.
+        around = bump.painted(ground.shape, 2 * length) & np.isfinite(heights)
+        profile = np.full(rings.max() + 1, np.nan)
+        for ring in range(1, min(length, len(profile))):
+            if len(wall := heights[around & (rings == ring)]):
+                profile[ring] = np.median(wall)
+        profile[0] = 0
+        empty = steadied(ground + profile[rings])
+        near = bump.painted(ground.shape, length // 2 + 1) & np.isfinite(empty)
+        pieces = find_shapes(self._surface - empty, near, self._min_height, self._pixel_size)
+        body = bump.painted(ground.shape)
+        whole = next((piece for piece in pieces if piece.of(body).any()), bump)
+        flanks = max(3, round(_FLANKS * length))
+        patch = bump.painted(ground.shape, flanks) & (rings == 0)
+        if whole.area < AREAS[1] * bump.area:
+            patch |= whole.painted(ground.shape, flanks) & np.isfinite(empty)
+        patch &= (rings == 0) | (heights < bump.top + self._min_height)
+        return np.where(patch & ~(background < empty), empty, background)
+
+    def _brought_in(self, seen: Sequence[Sequence[Shape]]) -> list[tuple[Shape, HostArray]]:
+        """Objects that stand in the arena for a part of the time, each with a frame that shows it.
+
+        An animal that sleeps as long is seen elsewhere before or after, beside the other.
+        """
+        objects: list[tuple[Shape, HostArray]] = []
+        for shapes in seen:
+            for shape in shapes:
+                if any(self._is_same(shape, known) for known, _ in objects):
+                    continue
+                rest = [[s for s in each if not self._is_same(shape, s)] for each in seen]
+                stands = [at for at in range(len(seen)) if len(rest[at]) < len(seen[at])]
+                # Meanwhile something else goes about.
+                beside = [rest[at][0] for at in stands if rest[at]]
+                n_moves = sum(not self._is_same(*pair) for pair in pairwise(beside))
+                most = max(len(rest[at]) for at in stands)
+                if (
+                    len(stands) >= max(3, len(seen) // 10)
+                    and 2 * n_moves >= len(stands)
+                    and max(map(len, rest)) <= most
+                ):
+                    objects.append((shape, lowest_surface(self._frames[stands])))
+        return objects
+
+    def _is_same(self, one: Shape, other: Shape) -> bool:
+        """Whether two shapes have the same place and size, as far as noise allows."""
+        change = (
+            abs(one.centre - other.centre) + abs(one.length - other.length) / self._pixel_size / 2
+        )
+        return (
+            change < 0.02 * one.length / self._pixel_size and abs(one.area / other.area - 1) < 0.05
+        )
 
     def _stirs(self, bump: Shape, close: HostArray, ground: HostArray) -> bool:
         """Whether it is gone at times, or is the middle of something that shifts about."""
@@ -241,9 +337,10 @@ class ArenaFinder:
         gone = self._frames[:, body] - ground[body] < self._min_height
         if (gone.mean(axis=1) > 0.5).any():
             return True
-        rim = close & ~body & (self._surface - ground < self._min_height)
+        is_floor = self._surface - ground < self._min_height
+        rim = ndimage.binary_dilation(close & ~is_floor) & is_floor
         covered = self._frames[:, rim] - ground[rim] > self._min_height
-        return bool(rim.any() and (covered.mean(axis=0) > 0.5).mean() > 0.4)
+        return bool(rim.any() and covered.mean() > 0.5)
 
     def _usual(self, seen: Sequence[Sequence[Shape]], moves: bool) -> Animal | None:
         area = _usual_area(seen)
@@ -257,6 +354,22 @@ class ArenaFinder:
             return None
         numbers = [sum(shape.area > sizes[0] / 2 for shape in shapes) for shapes in alike if shapes]
         return Animal(*sizes.tolist(), max(1, int(np.quantile(numbers, 0.7))))  # type: ignore[call-arg]
+
+
+def _on(floor: HostArray, shapes: Sequence[Shape]) -> list[Shape]:
+    return [shape for shape in shapes if shape.of(floor).mean() > 0.3]
+
+
+def _specks(raised: HostArray, pixel_size: float, movers: Sequence[Sequence[Shape]]) -> HostArray:
+    """What is left in the background of an animal that turns on the spot."""
+    labels, _ = ndimage.label(raised)
+    areas = np.bincount(labels.ravel()) * pixel_size**2
+    visits = np.zeros(raised.shape, np.int32)
+    for shapes in movers:
+        for shape in shapes:
+            visits[shape.box] += 1
+    is_small = areas < _SPECK * _usual_area(movers)
+    return np.asarray(raised & is_small[labels] & (2 * visits > len(movers)))
 
 
 def _usual_area(seen: Sequence[Sequence[Shape]]) -> float:

@@ -11,8 +11,8 @@ from gpukernels.device.arrays import HostArray
 _LOWER, _SAME_SURFACE = 8.0, 5.0
 # A floor rises by less than this in a mm, once it is smoothed over so many mm.
 _FLAT_SLOPE, _SMOOTHING = 0.5, 4.0
-# A floor that fills this share of the rectangle around it has corners.
-_RECTANGULAR = 0.93
+# A floor that fills this share of a circle or a rectangle is one.
+_REGULAR = 0.93
 _ROWS_AT_ONCE = 32
 
 
@@ -37,10 +37,15 @@ def lowest_surface(elevations: HostArray) -> HostArray:
     return surface
 
 
+def smoothing_pixels(pixel_size: float) -> float:
+    """The standard deviation of the blur under which a floor is flat."""
+    return float(np.clip(_SMOOTHING / pixel_size, 1, 8))
+
+
 def flat_pixels(surface: HostArray, pixel_size: float) -> HostArray:
     """Where the surface is smooth and lies as most of it does, so that the camera may tilt."""
     known = np.isfinite(surface)
-    sigma = float(np.clip(_SMOOTHING / pixel_size, 1, 8))
+    sigma = smoothing_pixels(pixel_size)
     weight = ndimage.gaussian_filter(known.astype(np.float32), sigma)
     covered: HostArray = weight > 0.5
     if not covered.any() or min(surface.shape) < 2:
@@ -74,32 +79,53 @@ def steadied(values: HostArray) -> HostArray:
     return np.asarray(np.rint(64 * values) / 64, np.float32)
 
 
-def convex_hull(mask: HostArray, *, with_corners: bool = False) -> HostArray:
-    """The pixels in the hull of `mask`. `with_corners` completes one that is nearly a rectangle."""
+def convex_hull(mask: HostArray, *, completed: bool = False) -> HostArray:
+    """The pixels in the hull of `mask`.
+
+    One that is nearly a circle or a rectangle can be `completed`, since an animal at the wall
+    hides an arc or a corner of the floor.
+    """
     rows = np.flatnonzero(mask.any(axis=1))
     ends = mask[rows].argmax(axis=1), mask.shape[1] - 1 - mask[rows, ::-1].argmax(axis=1)
-    points = np.concatenate(
-        [
-            np.column_stack([rows + down, cols + across])
-            for cols, across in zip(ends, (-0.25, 0.25), strict=True)
-            for down in (-0.25, 0.25)
-        ]
+    hull = ConvexHull(
+        np.concatenate(
+            [
+                np.column_stack([rows + down, cols + across])
+                for cols, across in zip(ends, (-0.25, 0.25), strict=True)
+                for down in (-0.25, 0.25)
+            ]
+        )
     )
-    hull = ConvexHull(points)
-    sides = hull.equations
-    if with_corners:
-        normals = sides[:, :2, None] * (1, 0, -1, 0) + sides[:, 1::-1, None] * [
-            (0, 1, 0, -1),
-            (0, -1, 0, 1),
-        ]
-        reach = np.einsum("pa,sak->psk", points[hull.vertices], normals).max(axis=0)
-        areas = (reach[:, 0] + reach[:, 2]) * (reach[:, 1] + reach[:, 3])
-        if hull.volume > _RECTANGULAR * areas.min():
-            sides = np.column_stack([normals[areas.argmin()].T, -reach[areas.argmin()]])
+    inside = _within(hull.equations, mask.shape)
+    if completed:
+        inside |= _completion(hull, mask.shape)
+    return inside
+
+
+def _completion(hull: ConvexHull, shape: tuple[int, ...]) -> HostArray:
+    corners = hull.points[hull.vertices]
+    along = hull.equations[:, :2]
+    across = along[:, ::-1] * (1, -1)
+    normals = np.stack([along, across, -along, -across], axis=1)
+    reach = (normals @ corners.T).max(axis=-1)
+    areas = (reach[:, 0] + reach[:, 2]) * (reach[:, 1] + reach[:, 3])
+    if hull.volume > _REGULAR * areas.min():
+        return _within(np.column_stack([normals[areas.argmin()], -reach[areas.argmin()]]), shape)
+    design = np.column_stack([2 * corners, np.ones(len(corners))])
+    centre = np.linalg.lstsq(design, (corners**2).sum(axis=1))[0][:2]
+    radii = np.hypot(*(corners - centre).T)
+    radius = np.median(radii)
+    is_round = hull.volume > _REGULAR * np.pi * radius**2 and _REGULAR * radii.max() < radius
+    row, col = np.ogrid[: shape[0], : shape[1]]
+    return np.asarray(is_round & (np.hypot(row - centre[0], col - centre[1]) < radius - 0.5))
+
+
+def _within(sides: HostArray, shape: tuple[int, ...]) -> HostArray:
+    """Where ``a * row + b * col + c <= 0`` for each of (n, 3) sides."""
     # Each side bounds the columns of each row from the left or from the right.
-    room = -(sides[:, :1] * np.arange(len(mask)) + sides[:, 2:])
+    room = -(sides[:, :1] * np.arange(shape[0]) + sides[:, 2:])
     across = np.where(np.abs(sides[:, 1:2]) < 1e-9, 1e-9, sides[:, 1:2])
     first = np.where(across < 0, room / across, -np.inf).max(axis=0)
     last = np.where(across > 0, room / across, np.inf).min(axis=0)
-    col = np.arange(mask.shape[1])
+    col = np.arange(shape[1])
     return np.asarray((col >= first[:, None]) & (col <= last[:, None]))

@@ -9,6 +9,8 @@ from gpukernels.pose.survey import Layout
 
 # Relative to the usual area: the least of a further animal, and of two that touch.
 _ANOTHER, _TWO = 0.45, 1.55
+# A shape that grows by this factor as its neighbour vanishes has swallowed it.
+_SWELLING = 1.2
 # Relative to the usual length: the farthest that a shape is from itself in the frame before.
 _STEP = 0.6
 # Where there is one animal, another shape is taken for it after it has been gone so many frames.
@@ -27,16 +29,16 @@ class Follower:
     def __init__(self, layout: Layout, state: HostArray | None = None) -> None:
         self._area, self._step = layout.area, _STEP * layout.length
         self._is_alone = layout.number == 1
-        self._gone = 0
+        self._gone, self._share = 0, 1.0
         self._last: complex | None = None
         self._others: list[complex] = []
         if state is not None and len(state):
-            self._gone, self._last = int(state[0].real), complex(state[1])
-            self._others = state[2:].tolist()
+            gone, share, self._last, *self._others = state.tolist()
+            self._gone, self._share = int(gone.real), share.real
 
     def state(self) -> HostArray:
         """All that it remembers."""
-        known = [] if self._last is None else [self._gone, self._last, *self._others]
+        known = [] if self._last is None else [self._gone, self._share, self._last, *self._others]
         return np.array(known, np.complex128)
 
     def choose(
@@ -63,14 +65,14 @@ class Follower:
         chosen = min(free, key=lambda at: self._cost(places[at], shares[at]), default=None)
         others = [at for at in range(len(places)) if at != chosen]
         n_others = sum(shares[at] >= _ANOTHER for at in others)
-        if chosen is not None and shares[chosen] > _TWO and self._has_met(places, chosen):
+        if chosen is not None and self._are_two(places, chosen, shares[chosen]):
             # The outline of two animals is neither's. Both are sought from where they met.
             return None, n_others + 2
         self._others = [places[at] for at in others]
         if chosen is None:
             self._gone += 1
             return None, n_others
-        self._gone, self._last = 0, places[chosen]
+        self._gone, self._share, self._last = 0, shares[chosen], places[chosen]
         return chosen, n_others + 1
 
     def _cost(self, place: complex, share: float) -> float:
@@ -84,11 +86,11 @@ class Follower:
         nearest = min((abs(place - other) for other in self._others), default=inf)
         return nearest < self._step < abs(place - self._last)
 
-    def _has_met(self, places: list[complex], chosen: int) -> bool:
+    def _are_two(self, places: list[complex], chosen: int, share: float) -> bool:
         """Whether another animal has no shape of its own but this one."""
-        if not self._is_alone:
+        if not self._is_alone and len(places) == 1 and share > _TWO:
             return True
-        return any(
-            abs(other - places[chosen]) == min(abs(other - place) for place in places)
+        return share > _SWELLING * self._share and any(
+            abs(other - places[chosen]) == min(abs(other - place) for place in places) < self._step
             for other in self._others
         )

@@ -13,11 +13,14 @@ RODENT_LENGTHS = (18.0, 450.0)
 #: An outline is drawn at this share of the body's median height.
 OUTLINE_LEVEL = 0.45
 
-_MOST_ELONGATED = 7.0
+# Length over width, and area over their product: an ellipse has 0.79, and a wall's arc far less.
+_MOST_ELONGATED, _LEAST_FILLED = 7.0, 0.4
 # The top of a body, relative to the root of its area. The greatest is a rearing one's.
 _RELATIVE_HEIGHTS = (0.15, 3.5)
 # What is thinner than this share of a body's thickness is a tail or a cable.
 _THINNEST = 0.28
+# What is narrower than both is the flickering edge of a wall.
+_SLIVER_MM, _SLIVER_PIXELS = 14.0, 5
 _FEWEST_PIXELS, _MOST_SHAPES = 8, 12
 
 
@@ -28,6 +31,8 @@ class Shape(NamedTuple):
     ----------
     box, mask
         Its pixels in the image.
+    centre
+        Their mean column and row, as one number.
     length, width
         Of the ellipse with its moments.
     median, top
@@ -36,6 +41,7 @@ class Shape(NamedTuple):
 
     box: tuple[slice, slice]
     mask: HostArray
+    centre: complex
     area: float
     length: float
     width: float
@@ -54,13 +60,15 @@ class Shape(NamedTuple):
         image[near] = ndimage.maximum_filter(image[near], 2 * grown + 1)
         return image
 
-    def fault(self, lengths: tuple[float, float]) -> str | None:
+    def fault(self, lengths: tuple[float, float], pixel_size: float) -> str | None:
         """Why this is no animal of such a length, if it is none."""
         relative_height = self.top / np.sqrt(self.area)
         faults = {
             "too small": self.length < lengths[0],
             "too large": self.length > lengths[1],
-            "too narrow": self.length > _MOST_ELONGATED * self.width,
+            "too narrow": self.length > _MOST_ELONGATED * self.width
+            or self.width < min(_SLIVER_MM, _SLIVER_PIXELS * pixel_size)
+            or self.area < _LEAST_FILLED * self.length * self.width,
             "too flat": relative_height < _RELATIVE_HEIGHTS[0],
             "too tall": relative_height > _RELATIVE_HEIGHTS[1],
         }
@@ -111,9 +119,9 @@ def _trimmed(
     width, length = 4 * pixel_size * np.sqrt(np.linalg.eigvalsh(spread))
     median, top = np.percentile(values, [50, 90])
     area = np.count_nonzero(body) * pixel_size**2
-    return Shape(
-        box, body, *(float(f"{value:.5g}") for value in (area, length, width, median, top))
-    )
+    sizes = (float(f"{value:.5g}") for value in (area, length, width, median, top))
+    row, col = np.mean(np.nonzero(body), axis=1) + (box[0].start, box[1].start)
+    return Shape(box, body, complex(col, row), *sizes)
 
 
 def _thick_part(mask: HostArray) -> HostArray:

@@ -15,7 +15,7 @@ _SURVEYED_FRAMES = 32
 # Frames that are mostly above this many mm cannot be heights with a floor at 0.
 _LEAST_DISTANCE = 100.0
 # Relative to the animal's usual length, in which it is seldom stretched out.
-_WINDOW, _THINNEST, _WIDEST_HOLE, _TALLEST, _STEP = 1.7, 0.05, 0.55, 1.6, 0.17
+_WINDOW, _THINNEST, _WIDEST_HOLE, _TALLEST, _STEP = 1.7, 0.05, 0.55, 2.0, 0.17
 # However hunched it was in the sample, it may be as long as so many roots of its area.
 _STRETCHED = 1.7
 _LARGEST_SIDE = 96
@@ -173,8 +173,8 @@ def survey(
         arena, camera, gain = _find(sample, ground, camera, min_height, lengths)
     except NoAnimalError as error:
         raise NoAnimalError(
-            f"No animal shows in {len(sample)} sampled frames: {error}; give depth frames of an "
-            "animal, and check the unit, the pixel size and the floor."
+            f"No animal shows in a sample of {len(sample)} of the frames: {error}; give depth "
+            "frames of an animal, and check the unit, the pixel size and the floor."
         ) from None
     blanks = (0.0 if are_distances else np.nan, np.nan if invalid_value is None else invalid_value)
     inside = np.isfinite(arena.scenery) & (True if mask is None else mask)

@@ -163,8 +163,33 @@ def _is_cable(heights: Any, row: int, col: int, limits: Any, apart: int) -> bool
         for way in range(4):
             down, across = apart * _DOWN[way], apart * _ACROSS[way]
             one, other = heights[row + down, col + across], heights[row - down, col - across]
-            if height - one > limits[4] and height - other > limits[4]:
+            if not (height - one <= limits[4] or height - other <= limits[4]):
                 return True
+    return False
+
+
+@lean_helper()
+def _is_attached(
+    heights: Any,
+    labels: Any,
+    scenery: Any,
+    least: Any,
+    label: int,
+    row: int,
+    col: int,
+    way: tuple[int, int],
+    reach: int,
+) -> bool:
+    """Whether a straight way leads to the blob without touching the floor, as from a low head."""
+    n_steps = max(abs(way[0]), abs(way[1]))
+    for step in range(1, min(n_steps, reach) + 1):
+        r = min((2 * (row * n_steps + step * way[0]) + n_steps) // (2 * n_steps), len(labels) - 1)
+        c = (2 * (col * n_steps + step * way[1]) + n_steps) // (2 * n_steps)
+        c = min(c, labels.shape[1] - 1)
+        if labels[r, c] >= 0:
+            return bool(labels[r, c] == label)
+        if heights[r, c] - scenery[r, c] <= HALF * least:
+            return False
     return False
 
 
@@ -180,7 +205,7 @@ def cut_patch(
     left: int,
     patch: Any,
 ) -> None:
-    """The heights of one blob and of its margin, with 0 for everything else that is seen."""
+    """The heights of one blob, its margin and its low parts, with 0 for everything else that is seen."""
     least, margin, side = limits[0], sizes[1], len(patch)
     rows, cols = heights.shape
     for r in range(side):
@@ -200,12 +225,17 @@ def cut_patch(
                 patch[r, c] = NAN
                 continue
             height, behind, own = heights[row, col], scenery[row, col], labels[row, col] == label
-            is_near = patch[r, c] != 0 and (own or labels[row, col] < 0)
+            is_near = own or (labels[row, col] < 0 and patch[r, c] != 0)
+            if not is_near and labels[row, col] < 0 and height - behind > least:
+                to_middle = side // 2 - r, side // 2 - c
+                is_near = _is_attached(
+                    heights, labels, scenery, least, label, row, col, to_middle, sizes[2]
+                )
             if np.isnan(height):
                 patch[r, c] = HOLE if own else (ZERO if behind >= least else NAN)
             elif not is_near or (behind >= least and not height - behind > least):
                 patch[r, c] = 0
-            elif _is_cable(heights, row, col, limits, sizes[0] + 1):
+            elif _is_cable(heights, row, col, limits, sizes[0] + (1 if own else 3)):
                 patch[r, c] = HOLE if own else NAN
             else:
                 patch[r, c] = height

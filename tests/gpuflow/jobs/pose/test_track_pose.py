@@ -4,7 +4,7 @@ import pytest
 
 import gpuflow
 from gpuflow import track_pose
-from gpuflow.errors import GpuflowWarning, InputError
+from gpuflow.errors import InputError
 from gpuflow.jobs.pose import track_jobs
 from gpukernels.pose import HeightCamera, TrackSettings, make_rodent, simulate_video, skin, track
 from tests.gpuflow.helpers import write_zarr
@@ -123,9 +123,5 @@ def test_the_tracking_options_of_the_command(tmp_path, command, video):
 
 def test_a_video_without_an_animal(tmp_path):
     frames = np.zeros((3, 40, 44))
-    with pytest.raises(InputError, match="give the scale"):
-        run(frames, tmp_path / "unknown", scale=None)
-    with pytest.warns(GpuflowWarning, match="3 are empty"):
-        result = run(frames, tmp_path / "out")
-    assert result.pose.isnull().all()
-    assert "the input is gone" in gpuflow.plot(result, tmp_path / "out.png").get_suptitle()
+    with pytest.raises(InputError, match="No animal shows"):
+        run(frames, tmp_path / "out")
