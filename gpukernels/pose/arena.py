@@ -18,6 +18,7 @@ from gpukernels.pose.background import (
     lowest_surface,
     smoothing_pixels,
     steadied,
+    with_cliffs_widened,
 )
 from gpukernels.pose.shapes import Shape, find_shapes
 
@@ -35,6 +36,9 @@ _TALLEST = 2.5
 # Of the animal's area: no object. Of its length: how far its low parts reach beyond its outline.
 _SPECK, _FLANKS = 0.05, 0.15
 _DEEPEST_SAG = 20.0
+# The foot of a wall: its least elongation and greatest fullness, and the share of its crest that
+# lies on the floor's edge.
+_WEDGE, _WALL_CREST = (3.0, 0.7), 0.75
 # A floor that is given may be wrong by so many times the least height.
 _FLOOR_ERROR = 2.0
 # A shape can be judged if it covers so many square mm, or so many pixels.
@@ -113,7 +117,8 @@ class ArenaFinder:
     def find(self) -> Arena:
         """The arena in which an animal moves, or else the most central in which one sits."""
         known = np.isfinite(self._surface)
-        movers = [self._animals(frame - self._surface, known, True) for frame in self._frames]
+        surface = with_cliffs_widened(self._surface)
+        movers = [self._animals(frame - surface, known, True) for frame in self._frames]
         for floor in self._floors(movers):
             if arena := self._arena_on(floor, movers):
                 return arena
@@ -192,8 +197,9 @@ class ArenaFinder:
         background = steadied(self._surface)
         if self._given_ground is None:
             # Light that bounces in a corner makes it seem to sag.
-            sags = floor & (background < ground) & (background > ground - _DEEPEST_SAG)
-            ground = np.where(sags & ~flat, background, ground)
+            below = ground - background
+            sags = floor & (below > self._min_height / 2) & (below < _DEEPEST_SAG)
+            ground = np.where(ndimage.binary_opening(sags) & ~flat, background, ground)
             background = np.where(flat, ground, background)
         background = np.where(floor & np.isnan(background), ground, background)
         for bump in self._resting(ground, floor, inside):
@@ -202,7 +208,8 @@ class ArenaFinder:
         background[specks] = ground[specks]
 
         is_seen = floor | (np.abs(background - ground) > self._min_height)
-        scenery = np.where(is_seen, (background - ground).clip(0), steadied(_WALL_SLOPE * beyond))
+        raised = (with_cliffs_widened(background) - ground).clip(0)
+        scenery = np.where(is_seen, raised, steadied(_WALL_SLOPE * beyond))
         seen = self._seen(ground, scenery, floor, moves)
         if brought := self._brought_in(seen):
             for shape, frame in brought:
@@ -255,21 +262,23 @@ class ArenaFinder:
             if sum(apart) > bump.area / 3:
                 continue
             if fault := bump.fault(self._lengths, self._pixel_size) or self._lifeless(
-                bump, close, ground
+                bump, floor, ground
             ):
                 self._refuse(bump, fault, False)
             elif (touched := len(apart) < len(sizable)) or not resting:
                 still.append((touched, _likeness(bump), bump))
         return [*resting, max(still, key=lambda entry: entry[:2])[2]] if still else resting
 
-    def _lifeless(self, bump: Shape, close: HostArray, ground: HostArray) -> str | None:
+    def _lifeless(self, bump: Shape, floor: HostArray, ground: HostArray) -> str | None:
         """Why a shape that never moves is no animal. It has more to prove than one that does."""
-        rim = bump.painted(close.shape, 2 + round(bump.width / self._pixel_size / 4)) & ~close
+        # The foot of a wall is a long wedge, or is highest where the floor ends.
+        is_wedge = bump.length > _WEDGE[0] * bump.width and bump.median < _WEDGE[1] * bump.top
+        crest = bump.of(self._surface - ground) >= bump.top
+        at_the_edge = bump.of(~ndimage.minimum_filter(floor, 5, mode="nearest"))
         faults = {
             "flat on top": bump.median > _BLOCK * bump.top,
             "small": bump.area < min(_CLEAR_AREA, _CLEAR_PIXELS * self._pixel_size**2),
-            "part of a wall": 4 * np.sum((self._surface - ground)[rim] < bump.median / 2)
-            < rim.sum(),
+            "part of a wall": is_wedge or at_the_edge[crest].mean() > _WALL_CREST,
         }
         return next((f"{fault} and never moves" for fault, holds in faults.items() if holds), None)
 
@@ -296,7 +305,7 @@ class ArenaFinder:
         if whole.area < AREAS[1] * bump.area:
             patch |= whole.painted(ground.shape, flanks) & np.isfinite(empty)
         patch &= (rings == 0) | (heights < bump.top + self._min_height)
-        return np.where(patch & ~(background < empty), empty, background)
+        return np.where(patch & ((rings == 0) | ~(background < empty)), empty, background)
 
     def _brought_in(self, seen: Sequence[Sequence[Shape]]) -> list[tuple[Shape, HostArray]]:
         """Objects that stand in the arena for a part of the time, each with a frame that shows it.

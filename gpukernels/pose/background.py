@@ -13,6 +13,7 @@ _LOWER, _SAME_SURFACE = 8.0, 5.0
 _FLAT_SLOPE, _SMOOTHING = 0.5, 4.0
 # A floor that fills this share of a circle or a rectangle is one.
 _REGULAR = 0.93
+_CLIFF = 20.0  # mm from one pixel to the next
 _ROWS_AT_ONCE = 32
 
 
@@ -35,6 +36,12 @@ def lowest_surface(elevations: HostArray) -> HostArray:
             level = (total / np.maximum(near.sum(axis=-1, keepdims=True), 1)).astype(np.float32)
         surface[rows] = np.where(4 * n_valid >= len(elevations), level, np.nan)[..., 0]
     return surface
+
+
+def with_cliffs_widened(surface: HostArray) -> HostArray:
+    """Pixels beside a cliff get its top, since from frame to frame they read any height between."""
+    highest = ndimage.maximum_filter(np.nan_to_num(surface, nan=-np.inf), 3)
+    return np.where(highest - surface > _CLIFF, highest, surface)
 
 
 def smoothing_pixels(pixel_size: float) -> float:

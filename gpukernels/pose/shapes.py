@@ -120,7 +120,7 @@ def _trimmed(
     median, top = np.percentile(values, [50, 90])
     area = np.count_nonzero(body) * pixel_size**2
     sizes = (float(f"{value:.5g}") for value in (area, length, width, median, top))
-    row, col = np.mean(np.nonzero(body), axis=1) + (box[0].start, box[1].start)
+    row, col = np.add(np.mean(np.nonzero(body), axis=1), (box[0].start, box[1].start))
     return Shape(box, body, complex(col, row), *sizes)
 
 

@@ -14,6 +14,8 @@ from gpukernels.pose.shapes import OUTLINE_LEVEL, RODENT_LENGTHS
 _SURVEYED_FRAMES = 32
 # Frames that are mostly above this many mm cannot be heights with a floor at 0.
 _LEAST_DISTANCE = 100.0
+# Of the pixels of depth frames, at most this share are nearer than that.
+_STRAYS = 0.002
 # Relative to the animal's usual length, in which it is seldom stretched out.
 _WINDOW, _THINNEST, _WIDEST_HOLE, _TALLEST, _STEP = 1.7, 0.05, 0.55, 2.0, 0.17
 # However hunched it was in the sample, it may be as long as so many roots of its area.
@@ -201,7 +203,7 @@ def _look_like_distances(sample: HostArray) -> bool:
     near = (sample <= _LEAST_DISTANCE) & (sample != 0)
     if 2 * np.count_nonzero(far) > np.count_nonzero(np.isfinite(sample)):
         return True
-    return np.count_nonzero(near) < 0.002 * np.count_nonzero(far)
+    return bool(np.count_nonzero(near) < _STRAYS * np.count_nonzero(far))
 
 
 def _find(

@@ -205,7 +205,7 @@ def cut_patch(
     left: int,
     patch: Any,
 ) -> None:
-    """The heights of one blob, its margin and its low parts, with 0 for everything else that is seen."""
+    """The heights of one blob, its margin and its low parts. All else that is seen is 0."""
     least, margin, side = limits[0], sizes[1], len(patch)
     rows, cols = heights.shape
     for r in range(side):
