@@ -29,8 +29,8 @@ _PROBE_STRIDE, _FEWEST_PROBES = 8, 16
 _CLEAR_VOTE, _DECISIVE_VOTE, _FIT_ODDS, _EXACT = 0.15, 0.6, 10.0, 0.1
 _CERTAIN = 1000.0
 # A tail is lower than this share of the body. A sure one shows this cross-section in squared
-# lengths, summed over the few pixels that a window keeps around the body.
-_TAIL_HEIGHT, _TAIL_SECTION, _TAIL_ODDS = 0.3, 0.008, 4.0
+# lengths, summed over the pixels along it.
+_TAIL_HEIGHT, _TAIL_SECTION, _TAIL_ODDS = 0.3, 0.015, 4.0
 _BLURRED_EDGE = np.hypot(*np.mgrid[-2:3, -2:3]) < 2.1
 # Lengths by which an outline's ends must move before its shape is fresh evidence.
 _FRESH = 0.15

@@ -16,6 +16,7 @@ MOUSE_AREA = 2100.0
 _MOUSE_TAU = 10.0
 # Standard deviations about the usual pose: mm for a mouse, and degrees.
 _LIFT_SD, _PITCH_SD, _ROLL_SD, _SIDE_BEND_SD, _UP_BEND_SD = 8.0, 25.0, 15.0, 10.0, 14.0
+_LEAST_MARGIN = 0.05  # of the clearance
 _YAW_SD = 15.0  # about the outline's axis
 # How much a real animal's length, width and height vary, as shares of their averages. In a frame
 # they change by the second share of that, and never by less than the third.
@@ -112,8 +113,8 @@ class Priors:
         blend *= min(1, _BLEND_DIMENSIONS / n * population / 64)
         near = np.ones(len(self.base))
         near[SCALE], near[self.pitch] = _NEAR_SCALE * self.base[SCALE], _NEAR_DEGREES
-        # An exact rig needs no margin, and its poses may come as near to the floor as they like.
-        clearance = self.anatomy.clearance * self.body.mismatch
+        # An exact rig needs hardly any margin, and its poses may come near to the floor.
+        clearance = self.anatomy.clearance * max(self.body.mismatch, _LEAST_MARGIN)
         return Strategy(
             *(driver, self.free, self.step, weights / weights.sum(), blend),
             *(population, int(generations), self.base[self.free]),

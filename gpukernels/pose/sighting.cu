@@ -255,7 +255,7 @@ __global__ void cut_patches(i32 n_cuts, i32 side, i32 rows, i32 cols, const floa
         else if (!own && labels[at] >= 0)
             value = 0;
         else if (!own && !is_beside(labels, label, row, col, rows, cols, sizes[MARGIN]) &&
-                 !(height - behind > least &&
+                 !(height - behind > 0.5f * least &&
                    is_attached(heights, labels, scenery, least, label, row, col, rows, cols,
                                side / 2 - pixel.row, side / 2 - pixel.col, sizes[REACH])))
             value = 0;
