@@ -63,7 +63,8 @@ class Anatomy:
         self.length, self.width = float(np.ptp(flat.real)), float(np.ptp(flat.imag))
         self.ends = [int(flat.real.argmin()), int(flat.real.argmax())]
         self.bottom, self.top = float(vertices[:, 2].min()), float(vertices[:, 2].max())
-        height, raised = self.top - self.bottom, skeleton.joints[:, 2] - self.bottom
+        height = self.top - self.bottom
+        raised = skeleton.joints[:, 2].astype(np.float64) - self.bottom
         is_inner = raised > _LOWEST_INNER_JOINT * height
         self.clearance = np.where(is_inner, np.minimum(_CLEARANCE * height, raised / 2), -np.inf)
 

@@ -7,7 +7,6 @@ the price of a turn between frames. The cheapest path through the recording deci
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.clips import USUAL_RATE, Clip, on_floor, wrapped
@@ -30,8 +29,8 @@ _CLEAR_VOTE, _DECISIVE_VOTE, _FIT_ODDS, _EXACT = 0.15, 0.6, 10.0, 0.1
 _CERTAIN = 1000.0
 # A tail is lower than this share of the body. A sure one shows this cross-section in squared
 # lengths, summed over the pixels along it.
-_TAIL_HEIGHT, _TAIL_SECTION, _TAIL_ODDS = 0.3, 0.015, 4.0
-_BLURRED_EDGE = np.hypot(*np.mgrid[-2:3, -2:3]) < 2.1
+_TAIL_HEIGHT, _TAIL_SECTION, _TAIL_ODDS = 0.22, 0.008, 4.0
+_LONGEST_SNOUT = 0.06  # lengths, that lie as low
 # Lengths by which an outline's ends must move before its shape is fresh evidence.
 _FRESH = 0.15
 # Lengths by which the ends of an outline that lies straight move in a frame, at most.
@@ -109,16 +108,17 @@ def vote(tracker: Tracker, frames: Clip, pixel_size: float, length: float) -> Vo
 
 
 def _tails(frames: Clip, pixel_size: float, length: float) -> HostArray:
-    """Compare what lies low on the floor, clear of the body, beyond its two ends."""
+    """Compare what lies low on the floor, beyond the two ends of the body."""
     steps = pixel_size * (np.arange(frames.window.shape[1]) - (frames.window.shape[1] - 1) / 2)
     places, votes = steps - 1j * steps[:, None], np.empty(len(frames.window))
     middles = on_floor(frames.centre) - on_floor(frames.offset)
     for at, window in enumerate(frames.window):
         low = _TAIL_HEIGHT * frames.height[at]
         heights = np.nan_to_num(window).clip(-low)
-        clear = ~ndimage.binary_dilation(heights > low, _BLURRED_EDGE)
         lengths = (places - middles[at]) * np.exp(-1j * np.radians(frames.heading[at])) / length
-        beyond = clear & (np.abs(lengths.real) > np.abs(2 * lengths.imag))
+        body = lengths.real[heights > low]
+        rump, nose = body.min(initial=0) - _LONGEST_SNOUT, body.max(initial=0) + _LONGEST_SNOUT
+        beyond = (lengths.real < rump) | (lengths.real > nose)
         behind = -(heights * np.sign(lengths.real))[beyond].sum()
         votes[at] = behind * pixel_size / (_TAIL_SECTION * length**2)
     return np.clip(votes, -1, 1)
