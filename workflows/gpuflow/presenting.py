@@ -87,13 +87,15 @@ def export(
         Replace files that exist, other than the result's inputs. If one is refused, nothing is
         written.
     options
-        ``arrays`` (names) and ``format`` (for the files of a folder), where the workflow has them.
+        Where the workflow has them: ``arrays`` (names); ``format``, for the files of a folder or
+        the kind of a table; ``source``, the job's input, if it has moved or was an array in memory.
     """
     dataset = as_dataset(result)
     workflow, family = _origin("export", dataset)
     exporter = (family.exports() if family else {}).get(workflow, export_arrays)
     options = _checked(f"export a {workflow} result", exporter, options)
-    with naming_damage(dataset), Target(dest, overwrite, _origins(dataset)) as target:
+    origins = _origins(dataset, options.get("source"))
+    with naming_damage(dataset), Target(dest, overwrite, origins) as target:
         exporter(dataset, target, **options)
     return target.files
 

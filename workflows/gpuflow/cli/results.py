@@ -46,7 +46,10 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--array", action="append", metavar="NAME", help="export this array; may be repeated"
     )
-    parser.add_argument("--format", help="of the files in a folder, such as png or tga")
+    parser.add_argument(
+        "--format", help="of the files in a folder, such as png, or of a track's table, such as dlc"
+    )
+    parser.add_argument("--source", metavar="FRAMES", help="a movie's frames, if they have moved")
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
 
 
@@ -171,7 +174,7 @@ def _plot(arguments: argparse.Namespace) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     """Write a result in a format that other programs read."""
-    options = {"arrays": arguments.array, "format": arguments.format}
+    options = {"arrays": arguments.array, "format": arguments.format, "source": arguments.source}
     files = gpuflow.export(
         arguments.result, arguments.dest, overwrite=arguments.overwrite, **options
     )

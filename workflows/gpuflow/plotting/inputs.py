@@ -1,7 +1,8 @@
 """The frames that a result was made from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
 import xarray as xr
 
@@ -15,7 +16,7 @@ def find_input(result: xr.Dataset, source: SourceLike | None) -> Source | None:
     """`source`, or else the recorded input; None if that is no longer where it was."""
     recorded = result.attrs["input"]
     try:
-        stack = open_frames(recorded["location"] if source is None else source)
+        stack = _reopened(recorded, recorded["location"] if source is None else source)
         if "channel" in recorded and len(stack.shape) == 4:
             stack = one_channel(stack, recorded["channel"])
         if stack.shape != (shape := tuple(recorded["shape"])):
@@ -25,6 +26,23 @@ def find_input(result: xr.Dataset, source: SourceLike | None) -> Source | None:
             return None
         raise
     return stack
+
+
+def _reopened(recorded: Mapping[str, Any], source: SourceLike) -> Source:
+    """Headerless binary is read as the job was told to read it."""
+    try:
+        return open_frames(source)
+    except InputError:
+        if "stored_dtype" not in recorded:
+            raise
+    header = recorded.get("frame_header", 0)
+    return open_frames(
+        source,
+        frame_shape=recorded["shape"][1:],
+        dtype=recorded["stored_dtype"],
+        offset=recorded["offset"] - header,
+        frame_header=header,
+    )
 
 
 def checked_frames(frames: Sequence[int], n_frames: int, most: int) -> list[int]:

@@ -16,18 +16,22 @@ def write_table(path: PathLike, frame: pd.DataFrame) -> None:
     """Write `frame`, without its index, as CSV. A file at `path` is replaced.
 
     Floats get the fewest digits that read back exactly. Text is quoted, and text that a
-    spreadsheet would run as a formula starts with an apostrophe.
+    spreadsheet would run as a formula starts with an apostrophe. Columns that are named by
+    tuples get a header row for each part.
     """
     location = absolute(path)
     system, inner = filesystem(location)
     texts = [frame.columns, *(column for _, column in frame.items() if not _is_numeric(column))]
     # Excel needs the byte-order mark to recognise UTF-8, but other programs trip over it.
     plain = all(str(text).isascii() for column in texts for text in column)
-    encoding = "utf-8" if plain else "utf-8-sig"
-    header = [str(n) if str(n).isidentifier() else _quoted(n) for n in frame.columns]
+    # A header of several rows is for programs.
+    encoding = "utf-8" if plain or frame.columns.nlevels > 1 else "utf-8-sig"
+    headers = [frame.columns.get_level_values(level) for level in range(frame.columns.nlevels)]
     try:
         with system.open(inner, "w", encoding=encoding, errors="replace", newline="") as file:
-            file.write(",".join(header) + "\n")
+            for header in headers:
+                names = (str(n) if str(n).isidentifier() else _quoted(n) for n in header)
+                file.write(",".join(names) + "\n")
             for start in range(0, len(frame), 2**16):
                 part = [_spelled(column) for _, column in frame.iloc[start : start + 2**16].items()]
                 file.write("".join(",".join(row) + "\n" for row in zip(*part, strict=True)))
@@ -36,7 +40,7 @@ def write_table(path: PathLike, frame: pd.DataFrame) -> None:
         raise InputError(f"Cannot write {location} ({reason}); choose another place.") from error
 
 
-def write_columns(path: PathLike, columns: Mapping[str, Any]) -> None:
+def write_columns(path: PathLike, columns: Mapping[Any, Any]) -> None:
     """`write_table` for arrays by name."""
     write_table(path, pd.DataFrame(columns, copy=False))
 

@@ -43,7 +43,8 @@ class SessionSource(FileSource):
 
     def describe(self, times: Times | None, settings: dict[str, Any]) -> None:
         """Take in the times and the entries of metadata.json."""
-        facts = {name: settings[key] for key, name in _FACTS.items() if settings.get(key)}
+        texts = {name: _printable(settings.get(key)) for key, name in _FACTS.items()}
+        facts: dict[str, Any] = {name: text for name, text in texts.items() if text}
         if self.shape[1:] == KINECT_V2_SHAPE:
             facts["camera"] = dict(_KINECT_V2)
         self.description = replace(self.description, facts=facts)
@@ -75,6 +76,11 @@ class SessionSource(FileSource):
     def local_paths(self) -> list[str]:
         """Those of the files that are local."""
         return list(filter(is_local, [self.file, *self.sidecars]))
+
+
+def _printable(value: object) -> str:
+    text = "" if value is None else str(value)
+    return "".join(sign if sign.isprintable() else " " for sign in text).strip()
 
 
 def beside(location: str, name: str) -> str:

@@ -12,20 +12,25 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
 from gpuflow.io.readers import SourceLike
+from gpuflow.io.result import flag_names
 from gpuflow.io.source import Source
+from gpuflow.jobs.pose import stored_track
 from gpuflow.jobs.pose.depth import Conversion
 from gpuflow.jobs.pose.results import stored_rig, stored_view
+from gpuflow.jobs.pose.track_plots import draw_path, draw_traces, line_style
 from gpuflow.plotting.inputs import checked_frames, find_input
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose import HeightCamera, TrackStatus, render
+from gpukernels.pose import Camera, HeightCamera, PinholeCamera, render
+from gpukernels.pose.cameras import view_of
+from gpukernels.pose.projection import to_pixels
 
 _MAX_FRAMES = 12
-_MAX_POINTS = 5000
 _MARGIN = 0.2
 _MISSING = "#c9c9c9"
-_STATUS_COLOURS = {TrackStatus.LOST: "#d55e00", TrackStatus.EMPTY: "#999999"}
-_IMAGE_INCHES, _TRACE_INCHES = 1.9, 1.45
+_IMAGE_INCHES = 1.9
+_TRACK_INCHES, _TRACK_WIDTH = 5.2, 11.0
+_SCORES_INCHES, _SCORES_WIDTH = 1.95, 7.0
 
 
 class _Panel(NamedTuple):
@@ -38,7 +43,7 @@ class _Panel(NamedTuple):
 def plot_track(
     result: xr.Dataset, frames: Sequence[int] | None = None, source: SourceLike | None = None
 ) -> Figure:
-    """Observed, fitted and residual images of some frames, and the track over time.
+    """Observed, fitted and residual images of some frames, the path, and the measures over time.
 
     Parameters
     ----------
@@ -47,40 +52,35 @@ def plot_track(
     source
         The video, if it has moved or was an array in memory.
     """
-    status, misfit = result["status"].to_numpy(), result["misfit"].to_numpy()
-    tracked = np.flatnonzero(status == TrackStatus.TRACKED)
-    chosen = _choose(frames, tracked if len(tracked) else np.arange(len(status)), misfit)
+    tracked = np.flatnonzero(stored_track.is_tracked(result))
+    statuses = flag_names(result["status"])
+    badness = -result["iou"].to_numpy() if "iou" in result else result["misfit"].to_numpy()
+    chosen = _choose(frames, tracked if len(tracked) else np.arange(len(statuses)), badness)
+    shown = result.isel(frame=chosen)
     titles = [
-        f"Frame {at:,}" + (f" ({TrackStatus(status[at]).name.lower()})" if status[at] else "")
-        for at in chosen
+        f"Frame {number:,}" + ("" if status == "tracked" else f" ({status.replace('_', ' ')})")
+        for number, status in zip(shown["frame"].to_numpy(), statuses[chosen], strict=True)
     ]
-    title = f"{len(tracked):,} of {len(status):,} frames tracked"
-    poses = result["pose"].isel(frame=chosen).to_numpy()
-    figure, (position, yaw, joints, fit) = _figure(result, source, chosen, titles, poses, title, 4)
+    camera, video = stored_view(result)[0], find_input(result, source)
+    fitted = _rendered(result, shown["pose"].to_numpy(), camera)
+    if isinstance(camera, PinholeCamera):
+        fitted = camera.background - fitted
+    observed = None
+    if video is not None:
+        to_heights = stored_track.to_heights(result, video)
+        observed = [to_heights(video.frame(int(number))) for number in shown["frame"].to_numpy()]
+    panels = _panels(titles, observed, fitted, 0)
 
-    pose = result["pose"].isel(frame=slice(None, None, 1 + len(status) // _MAX_POINTS)).compute()
-    angles = [
-        name for name in result.attrs["parameters"]["free"] if name[0] in "jr" and name != "rz"
-    ]
-    for axes, names, label in (
-        (position, ["tx", "ty", "tz"], "Position (mm)"),
-        (yaw, ["rz"], "Yaw (°)"),
-        (joints, angles, "Angles (°)"),
+    title = f"{len(tracked):,} of {len(statuses):,} frames tracked"
+    figure, grid, below = _figure(result, title, panels, "Height (mm)", _TRACK_INCHES, _TRACK_WIDTH)
+    marks = stored_track.landmarks(shown)
+    for axes, panel, pixels in zip(
+        grid[0], panels, to_pixels(marks.positions, camera), strict=True
     ):
-        for name in names:
-            axes.plot(pose["frame"], pose.sel(parameter=name), label=name, **_style(len(status)))
-        axes.set_ylabel(label)
-    fit.plot(misfit, color="0.2", **_style(len(status)))
-    fit.set(ylabel="Misfit", ylim=(0, None))
-    for kind, colour in _STATUS_COLOURS.items():
-        edges = np.flatnonzero(np.diff(status == kind, prepend=False, append=False)).reshape(-1, 2)
-        if len(edges):
-            bars = [(start - 0.5, stop - start) for start, stop in edges]
-            where = fit.get_xaxis_transform()
-            fit.broken_barh(
-                bars, (0, 1), transform=where, color=colour, alpha=0.4, label=kind.name.lower()
-            )
-    _add_legends(position, joints, fit)
+        _draw_spine(axes, pixels - (panel.box[1].start, panel.box[0].start), marks)
+    left, right = below.subfigures(1, 2, squeeze=False, width_ratios=(1, 1.5)).flat
+    draw_path(left.subplots(), result, camera)
+    _add_legends(*draw_traces(_traces(right, 4), result))
     return figure
 
 
@@ -100,15 +100,23 @@ def plot_scores(
         for at, index in zip(chosen, winners["best_index"].to_numpy(), strict=True)
     ]
     title = f"The best of {result.attrs['summary']['poses']:,} poses"
-    poses = winners["best_pose"].to_numpy()
-    figure, (costs,) = _figure(result, source, chosen, titles, poses, title, 1)
+    (camera, conversion), video = stored_view(result), find_input(result, source)
+    is_height = isinstance(camera, HeightCamera)
+    observed = None
+    if video is not None:
+        observed = [_observed(video, at, conversion, is_height) for at in chosen]
+    fitted = _rendered(result, winners["best_pose"].to_numpy(), camera)
+    panels = _panels(titles, observed, fitted, view_of(camera).background)
+    quantity = "Height (mm)" if is_height else "Depth (mm)"
+    figure, _, below = _figure(result, title, panels, quantity, _SCORES_INCHES, _SCORES_WIDTH)
+    (costs,) = _traces(below, 1)
     if n_frames == 1:
-        costs.plot(result["best_cost"][0], **_style(k))
+        costs.plot(result["best_cost"][0], **line_style(k))
         costs.set_xlabel("Rank")
     else:
-        costs.plot(best, label="best", **_style(n_frames))
+        costs.plot(best, label="best", **line_style(n_frames))
         if k > 1:
-            costs.plot(last, label=f"rank {k - 1:,}", **_style(n_frames))
+            costs.plot(last, label=f"rank {k - 1:,}", **line_style(n_frames))
     costs.set_ylabel("Cost (mm)")
     _add_legends(costs)
     return figure
@@ -121,44 +129,53 @@ def _choose(frames: Sequence[int] | None, usual: HostArray, badness: HostArray) 
     return checked_frames(frames, len(badness), _MAX_FRAMES)
 
 
+def _rendered(result: xr.Dataset, poses: HostArray, camera: Camera) -> HostArray:
+    cull = bool(result.attrs["parameters"]["cull"])
+    return np.asarray(render(stored_rig(result), poses, camera, cull=cull, device="cpu"))
+
+
+def _panels(
+    titles: list[str], observed: list[HostArray] | None, fitted: HostArray, empty_scene: Any
+) -> list[_Panel]:
+    boxes = [_box_around(np.abs(image - empty_scene) > 0) for image in fitted]
+    return [
+        _Panel(title, observed[at] if observed else None, fitted[at], boxes[at])
+        for at, title in enumerate(titles)
+    ]
+
+
 def _figure(
     result: xr.Dataset,
-    source: SourceLike | None,
-    chosen: list[int],
-    titles: list[str],
-    poses: HostArray,
     title: str,
-    n_traces: int,
-) -> tuple[Figure, list[Axes]]:
-    """The images, and empty axes for traces below them."""
-    camera, conversion = stored_view(result)
-    is_height = isinstance(camera, HeightCamera)
-    empty_scene = 0 if isinstance(camera, HeightCamera) else camera.background
-    video = find_input(result, source)
-    cull = result.attrs["parameters"]["cull"]
-    images = render(stored_rig(result), poses, camera, cull=cull, device="cpu")
-    panels = [
-        _Panel(
-            text,
-            None if video is None else _observed(video, at, conversion, is_height),
-            image,
-            _box_around(np.abs(image - empty_scene) > 0),
-        )
-        for at, text, image in zip(chosen, titles, images, strict=True)
-    ]
-    heights = (1 if video is None else 3) * _IMAGE_INCHES + 0.5, n_traces * _TRACE_INCHES + 0.5
-    width = max(7.0, 2.2 + _IMAGE_INCHES * len(panels))
+    panels: list[_Panel],
+    quantity: str,
+    inches_below: float,
+    least_width: float,
+) -> tuple[Figure, HostArray, SubFigure]:
+    """With the images' axes, and the room below them."""
+    is_gone = panels[0].observed is None
+    heights = (1 if is_gone else 3) * _IMAGE_INCHES + 0.5, inches_below
+    width = max(least_width, 2.2 + _IMAGE_INCHES * len(panels))
     figure = Figure((width, sum(heights) + 0.3), layout="constrained")
-    figure.suptitle(
-        title + (" (the input is gone; give source to see it)" if video is None else "")
-    )
-    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
+    figure.suptitle(title + (" (the input is gone; give source to see it)" if is_gone else ""))
+    top, below = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
     tau = float(result.attrs["parameters"]["tau"])
-    _draw_images(top, panels, "Height (mm)" if is_height else "Depth (mm)", min(tau, 10.0))
-    traces = list(bottom.subplots(n_traces, 1, sharex=True, squeeze=False)[:, 0])
+    return figure, _draw_images(top, panels, quantity, min(tau, 10.0)), below
+
+
+def _traces(figure: SubFigure, count: int) -> list[Axes]:
+    traces = list(figure.subplots(count, 1, sharex=True, squeeze=False)[:, 0])
     traces[-1].set_xlabel("Frame")
     traces[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return figure, traces
+    return traces
+
+
+def _draw_spine(axes: Axes, places: HostArray, marks: stored_track.Landmarks) -> None:
+    axes.autoscale(False)
+    for ends in marks.edges:
+        axes.plot(*places[list(ends)].T, color="white", linewidth=0.8, marker=".", markersize=3)
+    fronts = [name.lower() in stored_track.FRONTS for name in marks.names]
+    axes.plot(*places[fronts].T, "o", color="red", markersize=4)
 
 
 def _observed(video: Source, at: int, conversion: Conversion, is_height: bool) -> HostArray:
@@ -177,7 +194,7 @@ def _box_around(model: HostArray) -> tuple[slice, slice]:
     return slice(top, top + sides[0]), slice(left, left + sides[1])
 
 
-def _draw_images(figure: SubFigure, panels: list[_Panel], quantity: str, reach: float) -> None:
+def _draw_images(figure: SubFigure, panels: list[_Panel], quantity: str, reach: float) -> HostArray:
     fitted = [panel.fitted[panel.box] for panel in panels]
     observed = [panel.observed[panel.box] for panel in panels if panel.observed is not None]
     # The model sets the colours if it is there: a wall or a hand would leave it too dark.
@@ -202,10 +219,7 @@ def _draw_images(figure: SubFigure, panels: list[_Panel], quantity: str, reach: 
         figure.colorbar(drawn, ax=line, label=label, aspect=12, pad=0.02, panchor=False)
     for axes, panel in zip(grid[0], panels, strict=True):
         axes.set_title(panel.title, fontsize="medium")
-
-
-def _style(n_points: int) -> dict[str, Any]:
-    return {"linewidth": 1, "marker": "." if n_points <= 40 else ""}
+    return np.asarray(grid)
 
 
 def _add_legends(*traces: Axes) -> None:
