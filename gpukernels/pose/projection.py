@@ -1,10 +1,12 @@
 """Between points in the world and places in a camera's image."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose.cameras import Camera, HeightCamera
+from gpukernels.pose.cameras import Camera, HeightCamera, PinholeCamera
 
 
 def to_pixels(points: ArrayLike, camera: Camera) -> HostArray:
@@ -26,6 +28,16 @@ def to_floor(pixels: ArrayLike, camera: Camera) -> HostArray:
     """The x and y (..., 2) at which columns and rows (..., 2) see z = 0, or NaN if they do not."""
     matrix = np.linalg.pinv(_matrix(camera)[:, [0, 1, 3]])
     return _divided(np.asarray(pixels, np.float64) @ matrix[:, :2].T + matrix[:, 2])
+
+
+def over_level_floor(camera: Camera) -> Camera:
+    """The same camera, whose background is the plane z = 0."""
+    if isinstance(camera, HeightCamera):
+        return camera
+    floor = to_floor(np.moveaxis(np.indices(camera.shape)[::-1], 0, -1), camera)
+    depth = floor @ camera.world_to_camera[2, :2] + camera.world_to_camera[2, 3]
+    arguments: dict[str, Any] = {**vars(camera), "background": depth}
+    return PinholeCamera(**arguments)
 
 
 def _matrix(camera: Camera) -> HostArray:

@@ -99,8 +99,9 @@ def read_dlc(path):
     return pd.read_csv(path, header=[0, 1, 2], index_col=0)
 
 
-def read_movie(path):
+def read_movie_of(result, folder):
     av = pytest.importorskip("av")
+    (path,) = gpuflow.export(result, folder / "track.mp4")
     with av.open(str(path)) as container:
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
         return np.array(frames, int), container.streams.video[0].average_rate
@@ -194,6 +195,14 @@ def test_nwb_has_the_keypoints_times_and_measures(tmp_path):
         assert list(module["status"].data) == [0, 0, 1, 0, 2, 0]
 
 
+def test_a_given_frame_rate_overrules_the_times(tmp_path):
+    result = made_up(tmp_path)
+    result.attrs["parameters"]["frame_rate"] = 60.0
+    table = pd.read_csv(*gpuflow.export(result, tmp_path / "measures.csv"))
+    np.testing.assert_allclose(table.time_s, np.arange(6) / 60)
+    assert read_movie_of(result.isel(frame=[3]), tmp_path)[1] == 60
+
+
 def test_a_rig_without_keypoints_gives_its_joints_whatever_their_names(tmp_path):
     names = ["=1+1", "rig:hips", 'a,"b"', "épaule/L", "head"]
     result = made_up(tmp_path).drop_vars(["keypoints", "keypoint", "time"])
@@ -222,9 +231,8 @@ def test_both_exports_load_in_movement(tmp_path):
 
 @pytest.mark.parametrize("view", CAMERAS)
 def test_the_movie_draws_the_fit_on_the_animal(tmp_path, view):
-    pytest.importorskip("av")
     result = made_up(tmp_path, view)
-    frames, rate = read_movie(*gpuflow.export(result, tmp_path / "track.mp4"))
+    frames, rate = read_movie_of(result, tmp_path)
     assert (len(frames), rate) == (6, 25)
     for frame, is_tracked, heading in zip(frames, TRACKED, result.heading.values, strict=True):
         red, green, blue = frame[:, :-324].transpose(2, 0, 1)
@@ -267,9 +275,11 @@ def test_the_movie_needs_its_frames_and_holds_few_of_them(tmp_path, monkeypatch)
 @pytest.mark.parametrize("view", CAMERAS)
 def test_the_plot_has_the_arena_the_path_and_the_measures(tmp_path, view):
     result = made_up(tmp_path, view)
-    figure = gpuflow.plot(result, frames=[3])
+    dip = np.uint16(7) * (np.arange(SHAPE[1]) > 50)
+    result["floor"] += dip
+    figure = gpuflow.plot(result, frames=[3], source=np.load(tmp_path / "depth.npy") + dip)
     by_label = {axes.get_ylabel(): axes for axes in figure.axes}
-    assert np.abs(by_label["Residual"].images[0].get_array()).max() <= 0.5
+    assert np.abs(by_label["Residual"].images[0].get_array()).max() <= 0.501
     drawn = {each.get_gid(): each for each in by_label["y (mm)"].collections}
     corners = drawn["arena"].get_paths()[0].vertices
     right = 44.5 * 3 if view == "height" else 50.5 * FLOOR / 170

@@ -140,7 +140,7 @@ def read_times(location: str) -> Times | None:
         return Times(values[np.isfinite(values)] * _SECONDS[usual], path)
     if not (np.diff(values) > 0).any():
         raise InputError(f"The times in {path} do not rise; correct it, or move it away.")
-    unit = _unit(path, usual, _usual_step(values))
+    unit = _unit(path, usual, usual_step(values))
     times = rising(values * _SECONDS[unit], path)
     if unit == usual:
         return times
@@ -148,8 +148,8 @@ def read_times(location: str) -> Times | None:
     return times._replace(warnings=(doubt, *times.warnings))
 
 
-def _usual_step(times: NDArray[np.float64]) -> float:
-    """Without the gaps. A mean, because the median of rounded times is up to 3% off."""
+def usual_step(times: NDArray[np.float64]) -> float:
+    """From one frame to the next, gaps aside. The median of rounded times would be 1% off."""
     steps = np.diff(times)
     middle = np.quantile(steps[steps > 0], 0.5, method="lower")
     return float(steps[np.abs(steps - middle) < middle / 2].mean())
@@ -170,7 +170,7 @@ def rising(seconds: NDArray[np.float64], file: str) -> Times:
     """With times that repeat or are missing put between their neighbours, so that speeds exist."""
     if not (np.diff(seconds) > 0).any():
         return Times(seconds[:1], file)
-    step = _usual_step(seconds)
+    step = usual_step(seconds)
     seconds = np.where(np.isfinite(seconds), seconds, np.nan)
     gain = seconds - np.fmax.accumulate(np.r_[-np.inf, seconds[:-1]])
     if (reset := gain < -_MOST_JITTER * step).any():
@@ -206,7 +206,7 @@ def _for_each_frame(times: Times, count: int) -> tuple[NDArray[np.float64] | Non
         return times.seconds[:count], [f"{mismatch}; the last are left out."]
     if n_times < 2:
         return None, [f"{mismatch}, so the frames have no times."]
-    seconds = _filled(np.arange(n_times), times.seconds, count, _usual_step(times.seconds))
+    seconds = _filled(np.arange(n_times), times.seconds, count, usual_step(times.seconds))
     return seconds, [f"{mismatch}; the last frames are taken to go on at the same rate."]
 
 
@@ -214,5 +214,5 @@ def _count_dropped(seconds: NDArray[np.float64]) -> int:
     """A frame that only came late makes a long step and a short one, which cancel."""
     if len(seconds) < 3:
         return 0
-    excess = np.diff(seconds) / _usual_step(seconds) - 1
+    excess = np.diff(seconds) / usual_step(seconds) - 1
     return max(0, int(np.rint(excess).sum()))

@@ -144,8 +144,8 @@ def _write_poses(
 
 def _write_measures(result: "xr.Dataset", path: Path) -> None:
     columns = {"frame": result["frame"].to_numpy()}
-    if "time" in result:
-        columns["time_s"] = result["time"].to_numpy()
+    if (times := stored_track.times(result)) is not None:
+        columns["time_s"] = times
     columns["status"] = flag_names(result["status"])
     columns["x_mm"], columns["y_mm"] = stored_track.centres(result).T
     for name, measure in stored_track.MEASURES.items():

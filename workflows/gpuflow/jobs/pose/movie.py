@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -17,9 +17,9 @@ from gpuflow.jobs.pose import stored_track
 from gpuflow.jobs.pose.results import stored_rig, stored_view
 from gpuflow.plotting.inputs import find_input
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose import Camera, PinholeCamera, render, skin
+from gpukernels.pose import render, skin
 from gpukernels.pose.cameras import view_of
-from gpukernels.pose.projection import to_pixels
+from gpukernels.pose.projection import over_level_floor, to_pixels
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -31,7 +31,7 @@ _GOOD, _BAD, _SPINE, _NOSE = (60, 230, 120), (255, 110, 60), (255, 200, 40), (25
 _ARENA, _MISSING, _TEXT = (80, 160, 255), (60, 20, 70), (235, 235, 235)
 _FLOOR_GREY, _TOP_GREY = 30, 254
 # Relative to the animal's usual height and length, and to the arena's size.
-_BRIGHTEST, _CLOSE_UP_LENGTHS, _ARENA_MARGIN = 1.8, 1.55, 0.08
+_BRIGHTEST, _CLOSE_UP_LENGTHS, _ARENA_MARGIN = 1.35, 1.55, 0.08
 _HEIGHT_WITHOUT_A_TRACK = 40.0
 _FRAMES_PER_BLOCK, _PIXELS_PER_READ, _SAMPLED_POSES = 4096, 1 << 22, 16
 _RATES = (1, 240)
@@ -88,7 +88,7 @@ class Painter:
     def __init__(self, result: "xr.Dataset", video: Source) -> None:
         self._result, self._video, self._rig = result, video, stored_rig(result)
         self._to_heights = stored_track.to_heights(result, video)
-        self._camera = _without_background(stored_view(result)[0])
+        self._camera = over_level_floor(stored_view(result)[0])
         self._empty = view_of(self._camera).background
         self._font = ImageFont.load_default(_FONT_SIZE)
         ramp = np.linspace(_FLOOR_GREY, _TOP_GREY, 255).astype(np.uint8).repeat(3)
@@ -175,14 +175,6 @@ class Painter:
         return picture
 
 
-def _without_background(camera: Camera) -> Camera:
-    """So that the floor hides no part of the fit."""
-    if not isinstance(camera, PinholeCamera):
-        return camera
-    arguments: dict[str, Any] = {**vars(camera), "background": 2 * camera.background.max()}
-    return PinholeCamera(**arguments)
-
-
 def _scene_window(arena: HostArray | None, shape: tuple[int, int]) -> _Window:
     low, high = np.zeros(2), np.array(shape[::-1], float)
     if arena is not None and arena.any():
@@ -217,6 +209,8 @@ def _captions(block: "xr.Dataset") -> Iterator[list[str]]:
         "confidence": "head against tail {:.2f}",
         "speed": "{:.0f} mm/s",
     }
+    if (times := stored_track.times(block)) is not None:
+        block = block.assign_coords(time=("frame", times))
     held = "confidence", "speed"
     columns = {
         form: stored_track.where_tracked(block, name) if name in held else block[name].to_numpy()

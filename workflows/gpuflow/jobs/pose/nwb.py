@@ -101,10 +101,11 @@ def _session(pynwb: Any, result: "xr.Dataset") -> Any:
 
 def _timing(result: "xr.Dataset") -> dict[str, Any]:
     """NWB counts from the start of the session, and a camera from whenever it was switched on."""
-    if "time" not in result or result.sizes["frame"] == 1:
-        rate = stored_track.frame_rate(result)
+    times, rate = stored_track.times(result), stored_track.frame_rate(result)
+    if times is None:
         return {"rate": rate, "comments": f"The source has no times; {rate:g} Hz is assumed."}
-    times = result["time"].to_numpy()
+    if stored_track.given_rate(result):
+        return {"rate": float(rate)}
     first = f"The first frame is at {float(times[0])} s on the source's clock."
     return {"timestamps": times - times[0], "comments": first}
 

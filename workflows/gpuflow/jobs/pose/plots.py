@@ -23,10 +23,11 @@ from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import Camera, HeightCamera, PinholeCamera, render
 from gpukernels.pose.cameras import view_of
-from gpukernels.pose.projection import to_pixels
+from gpukernels.pose.projection import over_level_floor, to_pixels
 
 _MAX_FRAMES = 12
 _MARGIN = 0.2
+_RESIDUAL_MM = 10.0
 _MISSING = "#c9c9c9"
 _IMAGE_INCHES = 1.9
 _TRACK_INCHES, _TRACK_WIDTH = 5.2, 11.0
@@ -61,7 +62,8 @@ def plot_track(
         f"Frame {number:,}" + ("" if status == "tracked" else f" ({status.replace('_', ' ')})")
         for number, status in zip(shown["frame"].to_numpy(), statuses[chosen], strict=True)
     ]
-    camera, video = stored_view(result)[0], find_input(result, source)
+    # A real floor is uneven, but the fit stands on a plane.
+    camera, video = over_level_floor(stored_view(result)[0]), find_input(result, source)
     fitted = _rendered(result, shown["pose"].to_numpy(), camera)
     if isinstance(camera, PinholeCamera):
         fitted = camera.background - fitted
@@ -159,8 +161,8 @@ def _figure(
     figure = Figure((width, sum(heights) + 0.3), layout="constrained")
     figure.suptitle(title + (" (the input is gone; give source to see it)" if is_gone else ""))
     top, below = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
-    tau = float(result.attrs["parameters"]["tau"])
-    return figure, _draw_images(top, panels, quantity, min(tau, 10.0)), below
+    tau = float(result.attrs["parameters"]["tau"] or _RESIDUAL_MM)
+    return figure, _draw_images(top, panels, quantity, min(tau, _RESIDUAL_MM)), below
 
 
 def _traces(figure: SubFigure, count: int) -> list[Axes]:

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from gpuflow.io.readers.sessions import usual_step
 from gpuflow.io.source import Source
 from gpuflow.jobs.pose.depth import Conversion
 from gpuflow.jobs.pose.results import stored_view
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose import PinholeCamera, TrackStatus
+from gpukernels.pose.clips import USUAL_RATE
 
 if TYPE_CHECKING:
     import xarray as xr
 
-#: Frames a second, of a source that has no times.
-USUAL_RATE = 30.0
 #: The landmarks that a picture marks, to show which way the animal faces.
 FRONTS = ("nose", "head")
 _SKIN_EDGES = (
@@ -112,17 +112,33 @@ def likelihoods(result: "xr.Dataset") -> tuple[HostArray, str]:
     return least, "The lesser of the silhouette's IoU and the confidence of head against tail"
 
 
+def given_rate(result: "xr.Dataset") -> float | None:
+    """The frames a second that the tracker was told. They overrule the source's times."""
+    return cast("float | None", result.attrs["parameters"].get("frame_rate"))
+
+
+def times(result: "xr.Dataset") -> HostArray | None:
+    """Of the frames in seconds, by a given rate or the source's clock. None if there is neither."""
+    if rate := given_rate(result):
+        return np.asarray(result["frame"].to_numpy() / rate)
+    return result["time"].to_numpy() if "time" in result else None
+
+
 def frame_rate(result: "xr.Dataset") -> float:
     """Frames a second, not counting those that were dropped."""
-    steps = np.diff(result["time"].to_numpy()) if "time" in result else np.empty(0)
-    steps = steps[steps > 0]
-    return float(1 / np.median(steps)) if len(steps) else USUAL_RATE
+    seconds = times(result)
+    if seconds is None or len(seconds) < 2:
+        return given_rate(result) or USUAL_RATE
+    return given_rate(result) or 1 / usual_step(seconds)
 
 
 def stored_arena(result: "xr.Dataset") -> HostArray | None:
     """The pixels in which the animal was sought, unless those were all."""
     name = next((name for name in ("arena", "mask") if name in result), None)
-    return None if name is None else np.asarray(result[name].to_numpy() != 0)
+    if name is None:
+        return None
+    arena: HostArray = result[name].to_numpy() != 0
+    return None if arena.all() else arena
 
 
 def to_heights(result: "xr.Dataset", video: Source) -> Conversion:
