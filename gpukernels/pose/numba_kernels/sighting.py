@@ -205,7 +205,7 @@ def cut_patch(
     left: int,
     patch: Any,
 ) -> None:
-    """The heights of one blob, its margin and its low parts, with 0 for everything else that is seen."""
+    """The heights of one blob, its margin and its low parts. All else that is seen is 0."""
     least, margin, side = limits[0], sizes[1], len(patch)
     rows, cols = heights.shape
     for r in range(side):
@@ -226,7 +226,7 @@ def cut_patch(
                 continue
             height, behind, own = heights[row, col], scenery[row, col], labels[row, col] == label
             is_near = own or (labels[row, col] < 0 and patch[r, c] != 0)
-            if not is_near and labels[row, col] < 0 and height - behind > least:
+            if not is_near and labels[row, col] < 0 and height - behind > HALF * least:
                 to_middle = side // 2 - r, side // 2 - c
                 is_near = _is_attached(
                     heights, labels, scenery, least, label, row, col, to_middle, sizes[2]
