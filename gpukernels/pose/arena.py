@@ -43,6 +43,7 @@ _WEDGE, _WALL_CREST = (3.0, 0.7), 0.75
 _FLOOR_ERROR = 2.0
 # A shape can be judged if it covers so many square mm, or so many pixels.
 _CLEAR_AREA, _CLEAR_PIXELS = 400.0, 150
+_OVER_ITSELF = 0.4
 _FLOORS_TRIED, _SMALLEST_FLOOR = 2, 0.01
 
 
@@ -257,8 +258,13 @@ class ArenaFinder:
                 resting.append(bump)
                 continue
             sizable = [s for shapes in movers for s in shapes if s.area >= AREAS[0] * usual]
-            # A head or a tail that moves is attached to the bump, and much smaller.
-            apart = [s.area for s in sizable if s.area > bump.area / 2 or not s.of(close).any()]
+            # A head or a tail that moves is attached to the bump, and much smaller. The front of
+            # an animal that rears on the spot lies over it.
+            apart = [
+                s.area
+                for s in sizable
+                if s.of(close).mean() <= (_OVER_ITSELF if s.area > bump.area / 2 else 0)
+            ]
             if sum(apart) > bump.area / 3:
                 continue
             if fault := bump.fault(self._lengths, self._pixel_size) or self._lifeless(

@@ -97,11 +97,14 @@ class Priors:
         sd = np.where(self.free < FIRST_JOINT, sd[self.free], bend_sd)
         self._to_usual = self._stake * body.mismatch * _USUAL_PRICE / sd**2
         change = self._stake * max(body.mismatch * _CHANGE_PRICE, _LEAST_CHANGE_PRICE)
-        self._to_expected = np.where(np.isin(self.free, (0, 1, YAW)), 0, change / self.step**2)
+        self._to_expected = np.where(self.free > YAW, change / self.step**2, 0)
         # Samples are drawn further along the changes that hardly show, such as a bend that the
         # next joint takes back. A search would spend its first generations learning those.
         shows = anatomy.visibility(motions) / (_SKIN_MOVE * body.size) ** 2
-        self._covariance = np.linalg.inv(shows + np.diag((_REACH * self.step) ** -2.0))
+        # A body that pitches about its rump also rises.
+        rise = np.radians(self.step[self.free == self.pitch].sum()) * anatomy.length / 2
+        reach = _REACH * np.where(self.free == 2, np.hypot(self.step, rise), self.step)
+        self._covariance = np.linalg.inv(shows + np.diag(reach**-2.0))
 
     def strategy(self, generations: int) -> Strategy:
         """A search of so many generations."""
