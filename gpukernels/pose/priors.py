@@ -26,7 +26,7 @@ _SPREAD, _SHAPE_STEP, _LEAST_SHAPE_STEP = np.array([0.2, 0.1, 0.2]), 0.2, 0.04
 _USUAL_PRICE, _CHANGE_PRICE, _LEAST_CHANGE_PRICE, _FLOOR_PRICE = 0.004, 0.0006, 0.00012, 0.01
 # A rig that fits well keeps its pitch, and any scale that has varied by less than `_STEADY`, until
 # leaving them gains this share. Small changes of these hardly show, and would follow the noise.
-_LEAVING_PRICE, _STEADY, _NEAR_SCALE, _NEAR_DEGREES = 0.005, 0.08, 0.02, 3.0
+_LEAVING_PRICE, _STEADY, _NEAR_SCALE, _NEAR_DEGREES = 0.008, 0.08, 0.012, 2.0
 # A first sample is within about so many steps, and moves a mouse's skin by about so many mm.
 _REACH, _SKIN_MOVE = 1.5, 0.7
 # An outline that is so many times as high as the body may rear, or does: by at most this sine.

@@ -21,7 +21,7 @@ LEAST_IOU = 0.5
 _OUTLINE_LEVEL = 0.3  # of the body's height
 #: So many searches, of 64 poses a launch, fill a GPU.
 SEARCHES_AT_ONCE = 128
-_COLD_BOLDNESS = 3.0
+_COLD_BOLDNESS, _SECOND_BOLDNESS = 3.0, 2.0
 # A misfit above the usual one times the first, plus the second, is a jump.
 _JUMP_FACTOR, _JUMP_MARGIN = 1.3, 0.05
 _USUAL_MEMORY = 0.9
@@ -136,6 +136,10 @@ class Tracker:
             rough = self._search(observed, now, rows, fresh[rows], _COLD_BOLDNESS, 3, brief=True)
             generations[rows] += self._brief.generations
             attempt(rows, rough.pose, 1.0, 4)
+        # Later frames build on this one, and it has had no help from earlier ones.
+        if len(rows := np.flatnonzero(~is_warm)):
+            attempt(rows, best.pose[rows], _SECOND_BOLDNESS, 1)
+            attempt(rows, best.pose[rows], 1.0, 2)
         return self._judged(observed, now, best, generations * self._full.population)
 
     def _is_reversed(self, now: Clip, poses: HostArray) -> HostArray:
