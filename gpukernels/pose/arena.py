@@ -36,6 +36,7 @@ _TALLEST = 2.5
 # Of the animal's area: no object. Of its length: how far its low parts reach beyond its outline.
 _SPECK, _FLANKS = 0.05, 0.15
 _DEEPEST_SAG = 20.0
+_CLOSE_LIKENESS = 0.6
 # The foot of a wall: its least elongation and greatest fullness, and the share of its crest that
 # lies on the floor's edge.
 _WEDGE, _WALL_CREST = (3.0, 0.7), 0.75
@@ -77,6 +78,8 @@ class Arena(NamedTuple):
         False if the animal was told by its shape alone.
     n_outside
         In how many frames something like the animal was outside the arena.
+    has_twin
+        True if nothing moves, and a shape that was taken for an object is much like the animal.
     """
 
     ground: HostArray
@@ -86,6 +89,7 @@ class Arena(NamedTuple):
     animal: Animal
     moves: bool
     n_outside: int
+    has_twin: bool
 
 
 class ArenaFinder:
@@ -202,7 +206,8 @@ class ArenaFinder:
             ground = np.where(ndimage.binary_opening(sags) & ~flat, background, ground)
             background = np.where(flat, ground, background)
         background = np.where(floor & np.isnan(background), ground, background)
-        for bump in self._resting(ground, floor, inside):
+        resting, has_twin = self._resting(ground, floor, inside)
+        for bump in resting:
             background = self._without(bump, background, ground, beyond)
         specks = _specks(floor & (background - ground > self._min_height), self._pixel_size, inside)
         background[specks] = ground[specks]
@@ -223,7 +228,7 @@ class ArenaFinder:
             any(_is_like(shape, animal.area) and not shape.of(floor).any() for shape in shapes)
             for shapes in movers
         )
-        return Arena(ground, background, scenery, floor, animal, moves, n_outside)
+        return Arena(ground, background, scenery, floor, animal, moves, n_outside, has_twin)
 
     def _seen(
         self, ground: HostArray, scenery: HostArray, floor: HostArray, moves: bool
@@ -245,8 +250,8 @@ class ArenaFinder:
 
     def _resting(
         self, ground: HostArray, floor: HostArray, movers: Sequence[Sequence[Shape]]
-    ) -> list[Shape]:
-        """The animals that hide the floor in nearly every frame.
+    ) -> tuple[list[Shape], bool]:
+        """The animals that hide the floor in nearly every frame, and whether the choice was close.
 
         What never moves while something else does is an object.
         """
@@ -267,7 +272,14 @@ class ArenaFinder:
                 self._refuse(bump, fault, False)
             elif (touched := len(apart) < len(sizable)) or not resting:
                 still.append((touched, _likeness(bump), bump))
-        return [*resting, max(still, key=lambda entry: entry[:2])[2]] if still else resting
+        if not still:
+            return resting, False
+        (touched, likeness, best), *rest = sorted(still, key=lambda entry: entry[:2], reverse=True)
+        is_close = any(
+            likeness - other < _CLOSE_LIKENESS and _is_like(bump, best.area)
+            for _, other, bump in rest
+        )
+        return [*resting, best], is_close and not touched
 
     def _lifeless(self, bump: Shape, floor: HostArray, ground: HostArray) -> str | None:
         """Why a shape that never moves is no animal. It has more to prove than one that does."""

@@ -9,8 +9,9 @@ from gpukernels.device.arrays import HostArray
 # In mm. A level this much lower than the median is the true background, and samples this near to
 # a level show the same surface.
 _LOWER, _SAME_SURFACE = 8.0, 5.0
-# A floor rises by less than this in a mm, once it is smoothed over so many mm.
-_FLAT_SLOPE, _SMOOTHING = 0.5, 4.0
+# Smoothed over so many mm, a floor rises by less than the first slope. Bedding may reach the
+# second, or a multiple of its gentler slopes.
+_SMOOTHING, _FLAT_SLOPES, _ROUGHNESS = 4.0, (0.5, 1.0), 3.0
 # A floor that fills this share of a circle or a rectangle is one.
 _REGULAR = 0.93
 _CLIFF = 20.0  # mm from one pixel to the next
@@ -59,7 +60,10 @@ def flat_pixels(surface: HostArray, pixel_size: float) -> HostArray:
         return covered
     smooth = ndimage.gaussian_filter(np.where(known, surface, 0), sigma) / np.maximum(weight, 1e-6)
     slopes = [slope - np.median(slope[covered]) for slope in np.gradient(smooth, pixel_size)]
-    return np.asarray(covered & (np.hypot(*slopes) < _FLAT_SLOPE))
+    steepness = np.hypot(*slopes)
+    middle = tuple(slice(side // 4, side - side // 4) for side in surface.shape)
+    usual = np.quantile(steepness[middle][covered[middle]], 0.3) if covered[middle].any() else 0
+    return np.asarray(covered & (steepness < np.clip(_ROUGHNESS * usual, *_FLAT_SLOPES)))
 
 
 def continued(surface: HostArray, floor: HostArray) -> HostArray:

@@ -7,8 +7,9 @@ import numpy as np
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.survey import Layout
 
-# Relative to the usual area: the least of a further animal, and of two that touch.
-_ANOTHER, _TWO = 0.45, 1.55
+# Relative to the usual area: the least of a further animal, the most of one in pieces, and the
+# least of two that touch.
+_ANOTHER, _SPLIT, _TWO = 0.45, 1.3, 1.55
 # A shape that grows by this factor as its neighbour vanishes has swallowed it.
 _SWELLING = 1.2
 # Relative to the usual length: the farthest that a shape is from itself in the frame before.
@@ -64,7 +65,9 @@ class Follower:
             free = list(range(len(places)))
         chosen = min(free, key=lambda at: self._cost(places[at], shares[at]), default=None)
         others = [at for at in range(len(places)) if at != chosen]
-        n_others = sum(shares[at] >= _ANOTHER for at in others)
+        # One animal can fall into two shapes, as across the edge of an object.
+        is_split = chosen is not None and sum(shares) < _SPLIT
+        n_others = 0 if is_split else sum(shares[at] >= _ANOTHER for at in others)
         if chosen is not None and self._are_two(places, chosen, shares[chosen]):
             # The outline of two animals is neither's. Both are sought from where they met.
             return None, n_others + 2
@@ -84,13 +87,14 @@ class Follower:
         if self._last is None:
             return False
         nearest = min((abs(place - other) for other in self._others), default=inf)
-        return nearest < self._step < abs(place - self._last)
+        own_reach = 2 * self._step if self._is_alone else self._step
+        return nearest < self._step and abs(place - self._last) > own_reach
 
     def _are_two(self, places: list[complex], chosen: int, share: float) -> bool:
         """Whether another animal has no shape of its own but this one."""
         if not self._is_alone and len(places) == 1 and share > _TWO:
             return True
-        return share > _SWELLING * self._share and any(
+        return share > max(_SPLIT, _SWELLING * self._share) and any(
             abs(other - places[chosen]) == min(abs(other - place) for place in places) < self._step
             for other in self._others
         )

@@ -278,7 +278,7 @@ __global__ void reproject_patches(i32 n_cuts, i32 side, const float* patches, co
     const float u = view[0] * c + view[1] * r + view[3];
     const float v = view[4] * c + view[5] * r + view[7];
     const float w = view[8] * c + view[9] * r + view[11];
-    float found = not_a_number();
+    float found = not_a_number(), behind = 0;
     bool in_hole = false;
     for (i32 step = n_steps[pixel.frame]; step >= 0; --step) {
         const float z = float(step) * drop, inverse = 1.f / (w + view[10] * z);
@@ -289,9 +289,15 @@ __global__ void reproject_patches(i32 n_cuts, i32 side, const float* patches, co
         if (seen == hole()) {
             in_hole = in_hole || (limits[LEVEL] <= z && z <= limits[TOP]);
         } else if (seen >= z || step == 0) {
-            // A surface far above the plumb line only hides it from the camera.
-            if (seen - z <= drop + 0.5f * limits[STEP]) found = fminf(seen, z + drop);
+            // A surface far above the plumb line only hides it from the camera. What shows just
+            // behind tells whether the hidden place is on the body.
+            if (seen - z <= drop + 0.5f * limits[STEP])
+                found = fminf(seen, z + drop);
+            else if (behind >= limits[LEVEL])
+                found = hole();
             break;
+        } else {
+            behind = seen;
         }
     }
     windows[pixel.index()] = in_hole && !(found >= limits[LEVEL]) ? hole() : found;

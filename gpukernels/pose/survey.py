@@ -103,7 +103,7 @@ class Survey(NamedTuple):
         The empty scene's distance from the camera in mm, NaN where unknown. None for heights.
     arena
         True where an animal is looked for.
-    moves, n_outside
+    moves, n_outside, has_twin
         As in `Arena`.
     """
 
@@ -113,6 +113,7 @@ class Survey(NamedTuple):
     arena: HostArray
     moves: bool
     n_outside: int
+    has_twin: bool
 
 
 def survey(
@@ -184,7 +185,7 @@ def survey(
         arena.scenery[~mask] = np.nan
     layout = _lay_out(arena, camera, gain, -unit if are_distances else unit, blanks, min_height)
     distances = -arena.background if are_distances else None
-    return Survey(layout, camera, distances, inside, arena.moves, arena.n_outside)
+    return Survey(layout, camera, distances, inside, arena.moves, arena.n_outside, arena.has_twin)
 
 
 def _refuse_masks(sample: HostArray) -> None:

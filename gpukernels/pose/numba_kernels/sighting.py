@@ -253,7 +253,7 @@ def reproject(patch: Any, view: Any, n_steps: int, drop: Any, limits: Any, windo
             u = view[0, 0] * F(c) + view[0, 1] * F(r) + view[0, 3]
             v = view[1, 0] * F(c) + view[1, 1] * F(r) + view[1, 3]
             w = view[2, 0] * F(c) + view[2, 1] * F(r) + view[2, 3]
-            found, in_hole = NAN, False
+            found, behind, in_hole = NAN, ZERO, False
             for step in range(n_steps, -1, -1):
                 z = F(step) * drop
                 inverse = F(1) / (w + view[2, 2] * z)
@@ -264,10 +264,15 @@ def reproject(patch: Any, view: Any, n_steps: int, drop: Any, limits: Any, windo
                 if seen == HOLE:
                     in_hole = in_hole or limits[1] <= z <= limits[3]
                 elif seen >= z or step == 0:
-                    # A surface far above the plumb line only hides it from the camera.
+                    # A surface far above the plumb line only hides it from the camera. What
+                    # shows just behind tells whether the hidden place is on the body.
                     if seen - z <= drop + HALF * limits[4]:
                         found = min(seen, z + drop)
+                    elif behind >= limits[1]:
+                        found = HOLE
                     break
+                else:
+                    behind = seen
             window[r, c] = HOLE if in_hole and not found >= limits[1] else found
 
 

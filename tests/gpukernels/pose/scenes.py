@@ -49,13 +49,13 @@ def pinhole(tilt_degrees, height=500.0):
     return PinholeCamera(*lens, pose), PinholeCamera(*lens)
 
 
-def ray_traced(camera, centres):
+def ray_traced(camera, centres, half_axes=HALF_AXES):
     """Distances along the axis to an animal that faces along y, or else to the floor."""
     row, col = np.indices(camera.shape)
     to_world = np.linalg.inv(camera.world_to_camera)
     rays = np.stack([(col - camera.cx) / camera.fx, (row - camera.cy) / camera.fy, row * 0 + 1], -1)
     rays, eye = rays @ to_world[:3, :3].T, to_world[:3, 3]
-    half_axes, frames = np.array(HALF_AXES)[[1, 0, 2]], []
+    half_axes, frames = np.array(half_axes)[[1, 0, 2]], []
     for centre in centres:
         way, start = rays / half_axes, (eye - (centre.real, centre.imag, 0)) / half_axes
         a, b, c = (way**2).sum(-1), way @ start, start @ start - 1

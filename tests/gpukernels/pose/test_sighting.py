@@ -73,7 +73,21 @@ def test_an_animal_that_never_moves_is_told_from_walls_and_objects(centre, n_fra
     frames = filmed(np.array([animal(centre, 90)] * n_frames), np.where(CUP, CUP, WALL))
     seen, _ = assert_follows(frames, np.full(n_frames, centre))
     assert not seen.moves
+    assert not seen.has_twin
     assert abs(seen.floor - FLOOR)[animal(centre, 90) > 0].max() < 3
+
+
+def test_two_animals_that_never_move_are_named():
+    assert look(filmed(np.array([animal(50j) + animal(-50j, 20)] * 3)))[0].has_twin
+
+
+def test_an_animal_that_climbs_over_a_box_stays_one():
+    centres, box = (
+        np.linspace(-90, 90, 19) + 0j,
+        50.0 * (np.maximum(abs(PLACE.real), abs(PLACE.imag)) < 40),
+    )
+    heights = np.array([animal(centre) for centre in centres])
+    assert_follows(np.float32(heights + box), centres, 25)
 
 
 def test_an_animal_that_turns_on_the_spot_leaves_nothing_in_the_floor():
@@ -191,6 +205,18 @@ def test_perspective_is_taken_out(tilt, is_placed):
         assert np.abs(window - true)[true > 20].mean() < 1
     # The camera cannot see the floor just behind the animal.
     assert np.isnan(sighted.window[-1, len(steps) // 2, len(steps) // 2 + 7])
+
+
+def test_the_part_of_a_back_that_a_hump_hides_is_still_body():
+    camera = pinhole(0)[0]
+    centres = np.linspace(-190, 190, 4) + 0j
+    depth = ray_traced(camera, centres)
+    layout = look(depth, camera)[0].layout
+    humped = np.minimum(depth, ray_traced(camera, centres * 0.97, (20, 9, 45)))
+    plain, sighted = (sight(layout, frames, device="cpu") for frames in (depth, humped))
+    hidden = [np.isnan(each.window[0, 8:-8, 8:-8]).sum() for each in (plain, sighted)]
+    assert hidden[1] > hidden[0] + 15
+    np.testing.assert_allclose(sighted.area, plain.area, rtol=0.06)
 
 
 @pytest.mark.parametrize(

@@ -156,10 +156,16 @@ class Sighting:
         )
         if not seen.moves:
             stages.say("Nothing moves in the sampled frames, so the animal was told by its shape.")
+        if seen.has_twin:
+            stages.warn(
+                "A second animal, or an object of its shape, sits in the arena, and neither moves; "
+                "check in the plot that the right one was taken, or mask the other."
+            )
         if seen.n_outside:
+            stages.summarise(sampled_frames_with_motion_outside=seen.n_outside)
             stages.say(
                 f"In {seen.n_outside} sampled frames something of the animal's size moves outside "
-                "the arena, such as its reflection; it is left out."
+                "the arena, such as its reflection or a neighbour; it is left out."
             )
 
 
