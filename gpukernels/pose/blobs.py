@@ -24,6 +24,8 @@ class Cuts(NamedTuple):
     ----------
     label, top, left
         The blob, and the first cell of the patch around it.
+    on_floor
+        False if its middle is over a wall.
     offset
         The centre of its window in the world.
     view, n_steps, drop
@@ -35,6 +37,7 @@ class Cuts(NamedTuple):
     label: HostArray
     top: HostArray
     left: HostArray
+    on_floor: HostArray
     offset: HostArray
     view: HostArray
     n_steps: HostArray
@@ -71,7 +74,14 @@ def plan_cuts(layout: Layout, blobs: HostArray) -> Cuts:
     distance = matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2] * highest + matrix[2, 3]
     slant = (np.abs(a[:, 2]) + np.abs(b[:, 2]) + half * abs(matrix[2, 2])) / np.abs(distance)
     n_steps = np.clip(np.ceil(slant * highest / _STRIDE), 4, _MOST_STEPS)
-    whole = (column.astype(np.int32) for column in (frame, label, row - half, col - half))
-    drop = (highest / n_steps).astype(np.float32)
-    offset = np.column_stack([x, y])
-    return Cuts(*whole, offset, view.astype(np.float32), n_steps.astype(np.int32), drop)  # type: ignore[call-arg]
+    return Cuts(
+        frame=frame.astype(np.int32),
+        label=label.astype(np.int32),
+        top=(row - half).astype(np.int32),
+        left=(col - half).astype(np.int32),
+        on_floor=layout.floor[row - 1, col - 1],
+        offset=np.column_stack([x, y]),
+        view=view.astype(np.float32),
+        n_steps=n_steps.astype(np.int32),
+        drop=(highest / n_steps).astype(np.float32),
+    )

@@ -29,7 +29,7 @@ class Follower:
 
     def __init__(self, layout: Layout, state: HostArray | None = None) -> None:
         self._area, self._step = layout.area, _STEP * layout.length
-        self._is_alone = layout.number == 1
+        self._is_alone = layout.is_alone
         self._gone, self._share = 0, 1.0
         self._last: complex | None = None
         self._others: list[complex] = []
@@ -43,7 +43,12 @@ class Follower:
         return np.array(known, np.complex128)
 
     def choose(
-        self, n_frames: int, frame: HostArray, centre: HostArray, area: HostArray
+        self,
+        n_frames: int,
+        frame: HostArray,
+        centre: HostArray,
+        area: HostArray,
+        on_floor: HostArray,
     ) -> tuple[HostArray, HostArray]:
         """For each of the next frames, the row of its candidate or -1, and the number of animals.
 
@@ -53,11 +58,22 @@ class Follower:
         starts = np.searchsorted(frame, np.arange(n_frames + 1)).tolist()
         choice, n_animals = np.full(n_frames, -1), np.zeros(n_frames, np.uint8)
         for index in range(n_frames):
-            rows = slice(starts[index], starts[index + 1])
-            chosen, n_animals[index] = self._next(places[rows], shares[rows])
+            seen = range(starts[index], starts[index + 1])
+            # A shape on a wall is a reflection, unless the animal has just left the floor for it.
+            rows = [row for row in seen if on_floor[row]]
+            rows += [row for row in seen if not on_floor[row] and self._climbs(places, row, rows)]
+            chosen, n_animals[index] = self._next(
+                [places[row] for row in rows], [shares[row] for row in rows]
+            )
             if chosen is not None:
-                choice[index] = rows.start + chosen
+                choice[index] = rows[chosen]
         return choice, n_animals
+
+    def _climbs(self, places: list[complex], row: int, standing: list[int]) -> bool:
+        if self._last is None:
+            return False
+        nearest = min((abs(places[other] - self._last) for other in standing), default=inf)
+        return abs(places[row] - self._last) < self._step < nearest
 
     def _next(self, places: list[complex], shares: list[float]) -> tuple[int | None, int]:
         free = [at for at, place in enumerate(places) if not self._is_another(place)]

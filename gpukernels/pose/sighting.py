@@ -38,7 +38,7 @@ class Sighted(NamedTuple):
     found
         Where False, the window and the offset are 0 and the measures NaN.
     n_animals
-        In the frame.
+        In the frame. A candidate counts itself, unless it is over a wall.
     """
 
     window: HostArray
@@ -102,7 +102,9 @@ def find_candidates(
 
 def followed(follower: Follower, n_frames: int, frame: HostArray, candidates: Sighted) -> Sighted:
     """Of the candidates of the next `n_frames`, the one in each that continues the track."""
-    choice, n_animals = follower.choose(n_frames, frame, candidates.centre, candidates.area)
+    choice, n_animals = follower.choose(
+        n_frames, frame, candidates.centre, candidates.area, candidates.n_animals > 0
+    )
     found, columns = choice >= 0, {}
     for name, values in candidates._asdict().items():
         is_measure = values.dtype == np.float64 and name != "offset"
@@ -153,5 +155,5 @@ def _measured(
         width=width,
         height=(sums[:, 6] + 0.5) * layout.rules.ceiling / HEIGHT_BINS,
         found=np.ones(len(n), bool),
-        n_animals=np.ones(len(n), np.uint8),
+        n_animals=cuts.on_floor.astype(np.uint8),
     )

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import HostArray
-from gpukernels.pose.arena import AREAS, Arena, ArenaFinder, NoAnimalError
+from gpukernels.pose.arena import Arena, find_arena
 from gpukernels.pose.cameras import Camera, HeightCamera, PinholeCamera
+from gpukernels.pose.sample import AREAS, NoAnimalError, Sample
 from gpukernels.pose.shapes import OUTLINE_LEVEL, RODENT_LENGTHS
 
 _SURVEYED_FRAMES = 32
@@ -62,13 +64,15 @@ class Layout(NamedTuple):
     ground, gain, scenery
         By cell. A height is ``(elevation - ground) * gain``. For `scenery` see `Arena`; it is NaN
         where masked.
+    floor
+        By cell: True where the middle of a standing animal can be.
     projection
         (3, 4), from x, y, height and 1 to a column and row from the grid's corner, times the
         third. Without perspective that is 1.
     pixel_size, side
         Of a window.
-    length, area, number
-        The animal's usual size in mm, and how many there usually are.
+    length, area, is_alone
+        The animal's usual size in mm, and whether it has the arena to itself.
     """
 
     corner: tuple[int, int]
@@ -78,13 +82,14 @@ class Layout(NamedTuple):
     ground: HostArray
     gain: HostArray
     scenery: HostArray
+    floor: HostArray
     projection: HostArray
     pixel_size: float
     side: int
     rules: Rules
     length: float
     area: float
-    number: int
+    is_alone: bool
 
     @property
     def has_perspective(self) -> bool:
@@ -216,7 +221,7 @@ def _find(
 ) -> tuple[Arena, Camera, HostArray]:
     """The arena, the camera in its place, and the height that a mm towards it gains, by pixel."""
     if isinstance(camera, HeightCamera):
-        arena = ArenaFinder(sample, ground, camera.pixel_size, min_height, lengths).find()
+        arena = find_arena(Sample(sample, camera.pixel_size, min_height, lengths), ground)
         return arena, camera, np.ones(camera.shape, np.float32)
     middle = sample[(slice(None), *(slice(side // 3, side - side // 3) for side in camera.shape))]
     seen = middle[middle < 0] if (middle < 0).any() else sample[sample < 0]
@@ -224,7 +229,7 @@ def _find(
         raise NoAnimalError("they hold no distance above 0")
     focal = np.sqrt(camera.fx * camera.fy)
     guess = -float(np.median(seen))
-    arena = ArenaFinder(sample, ground, guess / focal, min_height, lengths).find()
+    arena = find_arena(Sample(sample, guess / focal, min_height, lengths), ground)
     # Sizes were measured as if the animal were at the guessed distance.
     animal = arena.animal
     ratio = (-float(np.median(arena.ground[arena.floor])) - animal.median) / guess
@@ -323,11 +328,12 @@ def _lay_out(
         ground=cells(np.where(np.isnan(arena.scenery), np.nan, arena.ground)),
         gain=cells(gain),
         scenery=cells(arena.scenery * gain),
+        floor=ndimage.maximum_filter(cells(arena.floor) > 0, 2 * rules.margin + 1),
         projection=to_cells @ projection,
         pixel_size=size,
         side=8 * max(2, int(np.ceil(across / binning / 8))),
         rules=rules,
         length=animal.length,
         area=animal.area,
-        number=animal.number,
+        is_alone=animal.is_alone,
     )

@@ -3,8 +3,8 @@ import pytest
 from scipy import ndimage
 
 from gpukernels.pose import HeightCamera
-from gpukernels.pose.arena import NoAnimalError
 from gpukernels.pose.following import Follower
+from gpukernels.pose.sample import NoAnimalError
 from gpukernels.pose.sighting import find_candidates, followed, sight
 from gpukernels.pose.survey import survey
 from tests.gpukernels.pose.scenes import (
@@ -140,6 +140,21 @@ def test_a_reflection_is_outside_the_arena(beyond):
     heights = np.array([animal(c, 90) + animal(150 - c.conjugate(), 90) for c in centres])
     scenery = np.select([PLACE.real < 72, PLACE.real < 78], [0, np.nan], beyond)
     assert_follows(filmed(heights, scenery), centres)
+
+
+def test_a_reflection_on_a_sloping_wall_is_no_second_animal():
+    centres, heights = walk(8, radius=100)
+    ghosts = np.array([animal(1.38 * c, np.angle(1j * c, deg=True), (40, 13, 28)) for c in centres])
+    assert_follows(filmed(heights, np.fmax(2.5 * (abs(PLACE) - 120), 0) + ghosts), centres)
+
+
+def test_two_animals_that_mostly_huddle_are_not_taken_for_one():
+    others = CENTRES * np.where(np.arange(12) < 3, -1, 0.6)
+    turned = np.angle(1j * CENTRES, deg=True)
+    heights = np.maximum(HEIGHTS, [animal(*pose) for pose in zip(others, turned, strict=True)])
+    sighted = look(np.float32(heights))[1]
+    assert (sighted.n_animals == 2).all()
+    assert sighted.found.tolist() == [True] * 3 + [False] * 9
 
 
 def test_one_of_two_animals_is_kept_through_hiding_and_touching_in_any_pieces():
