@@ -20,6 +20,8 @@ _WEDGE, _WALL_CREST = (3.0, 0.7), 0.75
 # A sitting rodent's length and top over its width, and its median height over its top.
 _PROPORTIONS, _WEIGHTS = (1.9, 0.85, 0.8), (1, 1, 3)
 _CLOSE_LIKENESS = 0.6
+# More of a large moving shape than this share over a bump makes it a part of the bump.
+_OVER_ITSELF = 0.4
 # Of the animal's area: no object. Of its length: how far its low parts reach beyond its outline.
 _SPECK, _FLANKS = 0.05, 0.15
 # Noise changes an object's place and length, and its area, by less than these shares.
@@ -38,8 +40,13 @@ def resting_animals(
         if bump.length <= sample.lengths[1] and _stirs(sample, bump, close, ground):
             resting.append(bump)
             continue
-        # A head or a tail that moves is attached to the bump, and much smaller.
-        apart = [s.area for s in sizable if s.area > bump.area / 2 or not s.of(close).any()]
+        # A head or a tail that moves is attached to the bump, and much smaller. The front of
+        # an animal that rears on the spot lies over it.
+        apart = [
+            shape.area
+            for shape in sizable
+            if shape.of(close).mean() <= (_OVER_ITSELF if shape.area > bump.area / 2 else 0)
+        ]
         if sum(apart) > bump.area / 3 or not sample.admits(bump, moves=False):
             continue
         if fault := _lifeless(sample, bump, floor, ground):
