@@ -7,8 +7,9 @@ import numpy as np
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.survey import Layout
 
-# Relative to the usual area: the least of a further animal, and of two that touch.
-_ANOTHER, _TWO = 0.45, 1.55
+# Relative to the usual area: the least of a further animal, the most of one in pieces, and the
+# least of two that touch.
+_ANOTHER, _SPLIT, _TWO = 0.45, 1.3, 1.55
 # A shape that grows by this factor as its neighbour vanishes has swallowed it.
 _SWELLING = 1.2
 # Relative to the usual length: the farthest that a shape is from itself in the frame before.
@@ -28,7 +29,7 @@ class Follower:
 
     def __init__(self, layout: Layout, state: HostArray | None = None) -> None:
         self._area, self._step = layout.area, _STEP * layout.length
-        self._is_alone = layout.number == 1
+        self._is_alone = layout.is_alone
         self._gone, self._share = 0, 1.0
         self._last: complex | None = None
         self._others: list[complex] = []
@@ -42,7 +43,12 @@ class Follower:
         return np.array(known, np.complex128)
 
     def choose(
-        self, n_frames: int, frame: HostArray, centre: HostArray, area: HostArray
+        self,
+        n_frames: int,
+        frame: HostArray,
+        centre: HostArray,
+        area: HostArray,
+        on_floor: HostArray,
     ) -> tuple[HostArray, HostArray]:
         """For each of the next frames, the row of its candidate or -1, and the number of animals.
 
@@ -52,11 +58,22 @@ class Follower:
         starts = np.searchsorted(frame, np.arange(n_frames + 1)).tolist()
         choice, n_animals = np.full(n_frames, -1), np.zeros(n_frames, np.uint8)
         for index in range(n_frames):
-            rows = slice(starts[index], starts[index + 1])
-            chosen, n_animals[index] = self._next(places[rows], shares[rows])
+            seen = range(starts[index], starts[index + 1])
+            # A shape on a wall is a reflection, unless the animal has just left the floor for it.
+            rows = [row for row in seen if on_floor[row]]
+            rows += [row for row in seen if not on_floor[row] and self._climbs(places, row, rows)]
+            chosen, n_animals[index] = self._next(
+                [places[row] for row in rows], [shares[row] for row in rows]
+            )
             if chosen is not None:
-                choice[index] = rows.start + chosen
+                choice[index] = rows[chosen]
         return choice, n_animals
+
+    def _climbs(self, places: list[complex], row: int, standing: list[int]) -> bool:
+        if self._last is None:
+            return False
+        nearest = min((abs(places[other] - self._last) for other in standing), default=inf)
+        return abs(places[row] - self._last) < self._step < nearest
 
     def _next(self, places: list[complex], shares: list[float]) -> tuple[int | None, int]:
         free = [at for at, place in enumerate(places) if not self._is_another(place)]
@@ -64,7 +81,9 @@ class Follower:
             free = list(range(len(places)))
         chosen = min(free, key=lambda at: self._cost(places[at], shares[at]), default=None)
         others = [at for at in range(len(places)) if at != chosen]
-        n_others = sum(shares[at] >= _ANOTHER for at in others)
+        # One animal can fall into two shapes, as across the edge of an object.
+        is_split = chosen is not None and sum(shares) < _SPLIT
+        n_others = 0 if is_split else sum(shares[at] >= _ANOTHER for at in others)
         if chosen is not None and self._are_two(places, chosen, shares[chosen]):
             # The outline of two animals is neither's. Both are sought from where they met.
             return None, n_others + 2
@@ -84,13 +103,14 @@ class Follower:
         if self._last is None:
             return False
         nearest = min((abs(place - other) for other in self._others), default=inf)
-        return nearest < self._step < abs(place - self._last)
+        own_reach = 2 * self._step if self._is_alone else self._step
+        return nearest < self._step and abs(place - self._last) > own_reach
 
     def _are_two(self, places: list[complex], chosen: int, share: float) -> bool:
         """Whether another animal has no shape of its own but this one."""
         if not self._is_alone and len(places) == 1 and share > _TWO:
             return True
-        return share > _SWELLING * self._share and any(
+        return share > max(_SPLIT, _SWELLING * self._share) and any(
             abs(other - places[chosen]) == min(abs(other - place) for place in places) < self._step
             for other in self._others
         )

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from gpukernels._checks import real_array
 from gpukernels.device import Device
 from gpukernels.device.arrays import HostArray, to_host
-from gpukernels.pose.arena import NoAnimalError
 from gpukernels.pose.calibration import calibrate, calibration_frames, sample_frames
 from gpukernels.pose.cameras import HeightCamera
 from gpukernels.pose.clips import USUAL_RATE, clip_of, concatenate, take
@@ -17,6 +16,7 @@ from gpukernels.pose.heading import Outlines, Votes, decide, probed_frames, vote
 from gpukernels.pose.measures import Evidence, Finisher
 from gpukernels.pose.priors import Priors
 from gpukernels.pose.rig import Rig, model_of
+from gpukernels.pose.sample import NoAnimalError
 from gpukernels.pose.segments import Segments
 from gpukernels.pose.settings import Freedom, TrackSettings, checked_scale
 from gpukernels.pose.sighting import sight

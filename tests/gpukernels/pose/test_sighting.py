@@ -3,8 +3,8 @@ import pytest
 from scipy import ndimage
 
 from gpukernels.pose import HeightCamera
-from gpukernels.pose.arena import NoAnimalError
 from gpukernels.pose.following import Follower
+from gpukernels.pose.sample import NoAnimalError
 from gpukernels.pose.sighting import find_candidates, followed, sight
 from gpukernels.pose.survey import survey
 from tests.gpukernels.pose.scenes import (
@@ -73,7 +73,21 @@ def test_an_animal_that_never_moves_is_told_from_walls_and_objects(centre, n_fra
     frames = filmed(np.array([animal(centre, 90)] * n_frames), np.where(CUP, CUP, WALL))
     seen, _ = assert_follows(frames, np.full(n_frames, centre))
     assert not seen.moves
+    assert not seen.has_twin
     assert abs(seen.floor - FLOOR)[animal(centre, 90) > 0].max() < 3
+
+
+def test_two_animals_that_never_move_are_named():
+    assert look(filmed(np.array([animal(50j) + animal(-50j, 20)] * 3)))[0].has_twin
+
+
+def test_an_animal_that_climbs_over_a_box_stays_one():
+    centres, box = (
+        np.linspace(-90, 90, 19) + 0j,
+        50.0 * (np.maximum(abs(PLACE.real), abs(PLACE.imag)) < 40),
+    )
+    heights = np.array([animal(centre) for centre in centres])
+    assert_follows(np.float32(heights + box), centres, 25)
 
 
 def test_an_animal_that_turns_on_the_spot_leaves_nothing_in_the_floor():
@@ -126,6 +140,21 @@ def test_a_reflection_is_outside_the_arena(beyond):
     heights = np.array([animal(c, 90) + animal(150 - c.conjugate(), 90) for c in centres])
     scenery = np.select([PLACE.real < 72, PLACE.real < 78], [0, np.nan], beyond)
     assert_follows(filmed(heights, scenery), centres)
+
+
+def test_a_reflection_on_a_sloping_wall_is_no_second_animal():
+    centres, heights = walk(8, radius=100)
+    ghosts = np.array([animal(1.38 * c, np.angle(1j * c, deg=True), (40, 13, 28)) for c in centres])
+    assert_follows(filmed(heights, np.fmax(2.5 * (abs(PLACE) - 120), 0) + ghosts), centres)
+
+
+def test_two_animals_that_mostly_huddle_are_not_taken_for_one():
+    others = CENTRES * np.where(np.arange(12) < 3, -1, 0.6)
+    turned = np.angle(1j * CENTRES, deg=True)
+    heights = np.maximum(HEIGHTS, [animal(*pose) for pose in zip(others, turned, strict=True)])
+    sighted = look(np.float32(heights))[1]
+    assert (sighted.n_animals == 2).all()
+    assert sighted.found.tolist() == [True] * 3 + [False] * 9
 
 
 def test_one_of_two_animals_is_kept_through_hiding_and_touching_in_any_pieces():
@@ -191,6 +220,18 @@ def test_perspective_is_taken_out(tilt, is_placed):
         assert np.abs(window - true)[true > 20].mean() < 1
     # The camera cannot see the floor just behind the animal.
     assert np.isnan(sighted.window[-1, len(steps) // 2, len(steps) // 2 + 7])
+
+
+def test_the_part_of_a_back_that_a_hump_hides_is_still_body():
+    camera = pinhole(0)[0]
+    centres = np.linspace(-190, 190, 4) + 0j
+    depth = ray_traced(camera, centres)
+    layout = look(depth, camera)[0].layout
+    humped = np.minimum(depth, ray_traced(camera, centres * 0.97, (20, 9, 45)))
+    plain, sighted = (sight(layout, frames, device="cpu") for frames in (depth, humped))
+    hidden = [np.isnan(each.window[0, 8:-8, 8:-8]).sum() for each in (plain, sighted)]
+    assert hidden[1] > hidden[0] + 15
+    np.testing.assert_allclose(sighted.area, plain.area, rtol=0.06)
 
 
 @pytest.mark.parametrize(
