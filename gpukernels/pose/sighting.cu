@@ -255,9 +255,8 @@ __global__ void cut_patches(i32 n_cuts, i32 side, i32 rows, i32 cols, const floa
         else if (!own && labels[at] >= 0)
             value = 0;
         else if (!own && !is_beside(labels, label, row, col, rows, cols, sizes[MARGIN]) &&
-                 !(height - behind > 0.5f * least &&
-                   is_attached(heights, labels, scenery, least, label, row, col, rows, cols,
-                               side / 2 - pixel.row, side / 2 - pixel.col, sizes[REACH])))
+                 !is_attached(heights, labels, scenery, least, label, row, col, rows, cols,
+                              side / 2 - pixel.row, side / 2 - pixel.col, sizes[REACH]))
             value = 0;
         else if (is_cable(heights, row, col, rows, cols, limits, sizes[RADIUS] + (own ? 1 : 3)))
             value = unknown;

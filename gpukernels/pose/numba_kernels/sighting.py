@@ -226,7 +226,7 @@ def cut_patch(
                 continue
             height, behind, own = heights[row, col], scenery[row, col], labels[row, col] == label
             is_near = own or (labels[row, col] < 0 and patch[r, c] != 0)
-            if not is_near and labels[row, col] < 0 and height - behind > HALF * least:
+            if not is_near and labels[row, col] < 0:
                 to_middle = side // 2 - r, side // 2 - c
                 is_near = _is_attached(
                     heights, labels, scenery, least, label, row, col, to_middle, sizes[2]
