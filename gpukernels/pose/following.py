@@ -76,14 +76,14 @@ class Follower:
         return abs(places[row] - self._last) < self._step < nearest
 
     def _next(self, places: list[complex], shares: list[float]) -> tuple[int | None, int]:
-        free = [at for at, place in enumerate(places) if not self._is_another(place)]
+        free = sorted(set(range(len(places))) - self._claimed(places))
         if not free and self._is_alone and self._gone >= _PATIENCE:
             free = list(range(len(places)))
         chosen = min(free, key=lambda at: self._cost(places[at], shares[at]), default=None)
         others = [at for at in range(len(places)) if at != chosen]
         # One animal can fall into two shapes, as across the edge of an object.
         is_split = chosen is not None and sum(shares) < _SPLIT
-        n_others = 0 if is_split else sum(shares[at] >= _ANOTHER for at in others)
+        n_others = 0 if is_split else sum(self._count(shares[at]) for at in others)
         if chosen is not None and self._are_two(places, chosen, shares[chosen]):
             # The outline of two animals is neither's. Both are sought from where they met.
             return None, n_others + 2
@@ -94,23 +94,35 @@ class Follower:
         self._gone, self._share, self._last = 0, shares[chosen], places[chosen]
         return chosen, n_others + 1
 
+    def _count(self, share: float) -> int:
+        """The animals in a shape that is not followed."""
+        return 2 if share > _TWO and not self._is_alone else int(share >= _ANOTHER)
+
     def _cost(self, place: complex, share: float) -> float:
         distance = 0.0 if self._last is None else abs(place - self._last)
         return distance / self._step + abs(log(share))
 
-    def _is_another(self, place: complex) -> bool:
-        """Whether it is too far to be the animal, and goes on from another shape."""
-        if self._last is None:
-            return False
-        nearest = min((abs(place - other) for other in self._others), default=inf)
+    def _claimed(self, places: list[complex]) -> set[int]:
+        """The shapes that are too far to be the animal, and go on from others: one from each."""
+        if self._last is None or not places:
+            return set()
         own_reach = 2 * self._step if self._is_alone else self._step
-        return nearest < self._step and abs(place - self._last) > own_reach
+        nearest = ((_nearest(places, other), other) for other in self._others)
+        return {
+            at
+            for at, other in nearest
+            if abs(places[at] - other) < self._step and abs(places[at] - self._last) > own_reach
+        }
 
     def _are_two(self, places: list[complex], chosen: int, share: float) -> bool:
         """Whether another animal has no shape of its own but this one."""
         if not self._is_alone and len(places) == 1 and share > _TWO:
             return True
         return share > max(_SPLIT, _SWELLING * self._share) and any(
-            abs(other - places[chosen]) == min(abs(other - place) for place in places) < self._step
+            _nearest(places, other) == chosen and abs(other - places[chosen]) < self._step
             for other in self._others
         )
+
+
+def _nearest(places: list[complex], target: complex) -> int:
+    return min(range(len(places)), key=lambda at: abs(places[at] - target))

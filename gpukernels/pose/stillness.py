@@ -130,12 +130,12 @@ def brought_in(sample: Sample, seen: ByFrame) -> list[tuple[Shape, HostArray]]:
 def _stirs(sample: Sample, bump: Shape, close: HostArray, ground: HostArray) -> bool:
     """Whether it is gone at times, or is the middle of something that shifts about."""
     body = bump.painted(close.shape)
-    gone = sample.frames[:, body] - ground[body] < sample.min_height
+    gone = sample.frames[:, body] - ground[body] < min(sample.min_height, bump.median / 3)
     if (gone.mean(axis=1) > 0.5).any():
         return True
     is_floor = sample.surface - ground < sample.min_height
     rim = ndimage.binary_dilation(close & ~is_floor) & is_floor
-    covered = sample.frames[:, rim] - ground[rim] > sample.min_height
+    covered = sample.frames[:, rim] - sample.surface[rim] > sample.min_height
     return bool(rim.any() and covered.mean() > 0.5)
 
 

@@ -149,12 +149,12 @@ def test_a_reflection_on_a_sloping_wall_is_no_second_animal():
 
 
 def test_two_animals_that_mostly_huddle_are_not_taken_for_one():
-    others = CENTRES * np.where(np.arange(12) < 3, -1, 0.6)
+    others = CENTRES * np.r_[-1, -1, -1, [0.6] * 8, 0.1]
     turned = np.angle(1j * CENTRES, deg=True)
     heights = np.maximum(HEIGHTS, [animal(*pose) for pose in zip(others, turned, strict=True)])
     sighted = look(np.float32(heights))[1]
     assert (sighted.n_animals == 2).all()
-    assert sighted.found.tolist() == [True] * 3 + [False] * 9
+    assert sighted.found.tolist() == [True] * 3 + [False] * 8 + [True]
 
 
 def test_one_of_two_animals_is_kept_through_hiding_and_touching_in_any_pieces():
