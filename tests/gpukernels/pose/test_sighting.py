@@ -264,7 +264,8 @@ def test_the_gpu_gives_the_same_bits(gpu, has_perspective):
     if has_perspective:
         camera = pinhole(12)[0]
         frames = ray_traced(camera, np.array([190, -100, 0]) + 100j).round().astype(np.uint16)
-        frames[0, 43:49, 172:180] = 0
+        frames[0] = np.minimum(frames[0], ray_traced(camera, [184 + 115j], (15, 9, 45))[0])
+        frames[0, 45:49, 172:180] = 0
         layout = look(frames, camera)[0].layout
         # Bin by two, which this small animal would not bring about.
         layout = layout._replace(binning=2)
