@@ -149,12 +149,12 @@ def test_a_reflection_on_a_sloping_wall_is_no_second_animal():
 
 
 def test_two_animals_that_mostly_huddle_are_not_taken_for_one():
-    others = CENTRES * np.where(np.arange(12) < 3, -1, 0.6)
+    others = CENTRES * np.r_[-1, -1, -1, [0.6] * 8, 0.1]
     turned = np.angle(1j * CENTRES, deg=True)
     heights = np.maximum(HEIGHTS, [animal(*pose) for pose in zip(others, turned, strict=True)])
     sighted = look(np.float32(heights))[1]
     assert (sighted.n_animals == 2).all()
-    assert sighted.found.tolist() == [True] * 3 + [False] * 9
+    assert sighted.found.tolist() == [True] * 3 + [False] * 8 + [True]
 
 
 def test_one_of_two_animals_is_kept_through_hiding_and_touching_in_any_pieces():
@@ -264,7 +264,8 @@ def test_the_gpu_gives_the_same_bits(gpu, has_perspective):
     if has_perspective:
         camera = pinhole(12)[0]
         frames = ray_traced(camera, np.array([190, -100, 0]) + 100j).round().astype(np.uint16)
-        frames[0, 43:49, 172:180] = 0
+        frames[0] = np.minimum(frames[0], ray_traced(camera, [184 + 115j], (15, 9, 45))[0])
+        frames[0, 45:49, 172:180] = 0
         layout = look(frames, camera)[0].layout
         # Bin by two, which this small animal would not bring about.
         layout = layout._replace(binning=2)
