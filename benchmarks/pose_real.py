@@ -35,7 +35,7 @@ _FULL_BATCHES = 4500
 
 
 class Shapes(NamedTuple):
-    """By frame: the centre as x + iy in mm, the long axis as a unit x + iy, and length over width."""
+    """By frame: the centre in mm and the long axis, both as x + iy, and length over width."""
 
     centre: NDArray[Any]
     axis: NDArray[Any]

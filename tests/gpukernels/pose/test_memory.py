@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
-from gpukernels.pose.foreground import Finder
 
 from gpukernels.pose import HeightCamera, TrackSettings, make_rodent, simulate_video
+from gpukernels.pose.clips import Clip, clip_bytes, fits_bytes
+from gpukernels.pose.heading import DECIDING_BYTES_PER_FRAME, Outlines, Votes, decide
+from gpukernels.pose.priors import Body, Priors
 from gpukernels.pose.ranking import RANKING_PASS_BYTES, Ranker, ranking_bytes
 from gpukernels.pose.settings import Freedom
-from gpukernels.pose.tracker import Tracker, fits_bytes, searching_bytes
+from gpukernels.pose.tracker import Tracker, searching_bytes
 from tests.gpukernels.regions.peaks import emulated_gpu_peak, host_peak
 
 RIG = make_rodent(rings=4, sides=4)
@@ -45,21 +47,27 @@ def test_the_ranker_on_the_gpu():
     assert 1 <= sum(gpu.values()) / peak <= 4
 
 
-def test_finding_a_blob_that_fills_the_frame():
-    finder = Finder(Freedom(RIG, SETTINGS), HeightCamera((300, 300), 2.0), 1)
-    frames = np.full((1, 300, 300), 30, np.float32)
-    assert sum(column.nbytes for column in finder.cut(frames, 1)) == finder.clip_bytes(1)
-    estimate = finder.finding_bytes() + finder.clip_bytes(1)
-    assert 1 <= estimate / host_peak(lambda: finder.cut(frames, 1)) <= 2
-
-
 def test_cold_starts_side_by_side():
-    camera, n_clips = HeightCamera((64, 64), 2.0), 100
-    finder = Finder(Freedom(RIG, SETTINGS), camera, 1)
-    clip = finder.cut(simulate_video(RIG, camera, 1)[0], 1)
-    (fits,) = Tracker(finder, "cpu", 1).follow([clip], [range(1)])  # compiles
+    camera, n = HeightCamera((64, 64), 2.0), 100
+    windows = np.repeat(simulate_video(RIG, camera, 1)[0], n, axis=0)
+    places, ones = np.zeros((n, 2)), np.ones(n)
+    clip = Clip(windows, places, places, 2 * ones, 30 * ones, ones, np.arange(n), ones)
+    assert sum(column.nbytes for column in clip) == clip_bytes(n, 64)
+    freedom = Freedom(RIG, SETTINGS)
+    priors = Priors(freedom, Body(ones[:3], ones[:3], ones[:3] / 10, 1.0, 1.0), 2.0)
+    spans = [slice(at, at + 1) for at in range(n)]
+    (fits,) = Tracker(priors, camera, "cpu", 1).follow(clip, spans[:1])  # compiles
     assert 1 <= fits_bytes(1, RIG.pose_length) / sum(column.nbytes for column in fits) <= 1.1
-    peak = host_peak(
-        lambda: Tracker(finder, "cpu", 1).follow([clip] * n_clips, [range(1)] * n_clips)
-    )
-    assert 1 <= searching_bytes(finder, n_clips, "cpu", 1) / peak <= 3
+    peak = host_peak(lambda: Tracker(priors, camera, "cpu", 1).follow(clip, spans))
+    assert 1 <= searching_bytes(freedom, camera, n, "cpu", 1) / peak <= 3
+
+
+def test_deciding_on_the_head():
+    n, rng = 5000, np.random.default_rng(0)
+
+    def choose():
+        centre, time = rng.normal(0, 3, (n, 2)).cumsum(axis=0), np.arange(n) / 30
+        outlines = Outlines(np.ones(n, bool), centre, rng.random(n), 1 + rng.random(n), time)
+        decide(outlines, Votes(*rng.random((2, n))), 90, Body(*np.ones((3, 3)), 1.0, 1.0))
+
+    assert 1 <= n * DECIDING_BYTES_PER_FRAME / host_peak(choose) <= 2

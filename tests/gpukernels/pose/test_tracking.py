@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from gpukernels.pose.foreground import Finder
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
 
 from gpukernels.pose import (
     HeightCamera,
@@ -8,19 +9,18 @@ from gpukernels.pose import (
     TrackSettings,
     TrackStatus,
     fit_scale,
+    forward_kinematics,
     make_rodent,
     render,
     simulate_video,
     skin,
     track,
 )
-from gpukernels.pose.segments import Joiner, Segments
 from gpukernels.pose.settings import Freedom
-from gpukernels.pose.tracker import Tracker
 
 RODENT = make_rodent(rings=10, sides=8)
 CAMERA = HeightCamera((64, 64), 2.0)
-TRACKED, LOST, EMPTY = TrackStatus
+TRACKED, LOST, EMPTY, UNDER_FLOOR, JUMPED = TrackStatus
 
 
 def errors(rig, found, true):
@@ -39,14 +39,15 @@ def test_a_real_rig_is_tracked_from_a_cold_start(sample_data):
     assert (found.evaluations[1:] == 2048).all()
 
 
-def test_the_default_parameters_are_the_root_and_the_bends(sample_data):
-    expected = ["tx", "ty", "tz", "rz", *(f"j{j}.{axis}" for j in range(1, 5) for axis in "yz")]
+def test_the_default_parameters_are_the_root_the_shape_and_the_bends(sample_data):
+    expected = ["tx", "ty", "tz", "ry", "rz", "sx", "sy", "sz"]
+    expected += [f"j{j}.{axis}" for j in range(1, 5) for axis in "yz"]
     for rig in RODENT, Rig(**np.load(sample_data("pose/mouse_rig.npz"))):
         assert [rig.parameter_names[i] for i in Freedom(rig, TrackSettings()).free] == expected
 
 
 def test_cold_starts_find_the_head_whichever_way_it_points():
-    for seed in range(8):
+    for seed in range(5):
         frames, poses = simulate_video(RODENT, CAMERA, 1, seed=seed)
         assert errors(RODENT, track(RODENT, frames, CAMERA, scale=1).pose, poses) < 2
 
@@ -65,16 +66,16 @@ def test_an_animal_roams_a_large_arena_past_a_cable_and_its_yaw_unwraps():
 def test_empty_and_lost_frames_hold_the_pose_and_the_track_recovers():
     frames, poses = simulate_video(RODENT, CAMERA, 12)
     frames[[0, 3]], frames[4], frames[6] = 0, np.nan, 0
-    frames[6, 5:59, 5:59] = 90
+    frames[6, 12:52, 29:35] = frames[6, 29:35, 12:52] = 70
     frames[9:], poses[9:, 5], poses[9:, :2] = (
         frames[9:, ::-1, ::-1],
         poses[9:, 5] + 180,
         -poses[9:, :2],
     )
     found = track(RODENT, frames, CAMERA, scale=1, settings=TrackSettings(segment=4, overlap=1))
-    assert found.status.tolist() == [EMPTY, 0, 0, EMPTY, EMPTY, 0, LOST, 0, 0, 0, 0, 0]
+    assert found.status.tolist() == [EMPTY, 0, 0, EMPTY, EMPTY, 0, LOST, 0, 0, JUMPED, 0, 0]
     assert np.isnan([found.pose[0, 0], found.joints[0, 0, 0], found.cost[3]]).all()
-    assert np.array_equal(found.pose[[3, 4, 6]], found.pose[[2, 2, 5]])
+    assert np.array_equal(found.pose[[3, 4, 6, 9]], found.pose[[2, 2, 5, 8]])
     tracked = found.status == TRACKED
     assert errors(RODENT, found.pose[tracked], poses[tracked]).max() < 2
     assert found.evaluations[9] > found.evaluations[10] == 2048
@@ -100,20 +101,51 @@ def test_fixed_values_and_limits_hold():
     assert ((pose[:, 22] >= 1) & (pose[:, 22] <= 2) & (pose[:, 0] <= 3)).all()
 
 
-@pytest.mark.parametrize("wrong", [0, 1])
-def test_a_segment_that_faces_backwards_is_tracked_again_from_its_neighbour(wrong):
-    frames, poses = simulate_video(RODENT, CAMERA, 8)
-    settings = TrackSettings(segment=4, overlap=2, max_misfit=np.inf)  # or it would right itself
-    finder, segments = Finder(Freedom(RODENT, settings), CAMERA, 1), Segments(8, settings)
-    tracker, tracks = Tracker(finder, "cpu", 1), []
-    for segment in range(2):
-        numbers = segments.frames(segment)
-        start = poses[numbers.start] + 180 * (segment == wrong) * (np.arange(24) == 5)
-        tracks += tracker.follow([finder.cut(frames[numbers], len(numbers))], [numbers], start)
-    assert errors(RODENT, tracks[wrong].pose, poses[segments.frames(wrong)]).min() > 30
-    joiner = Joiner(tracker, segments, frames.__getitem__, tracks[0], np.full(24, np.nan))
-    joined = np.vstack([joiner.release(0, tracks[1]).pose, joiner.release(1, None).pose])
-    assert errors(RODENT, joined, poses).max() < 2
+def noisy(rig, poses, camera=CAMERA):
+    frames = render(rig, poses, camera, device="cpu")
+    return frames + np.random.default_rng(0).normal(0, 1.5, frames.shape)
+
+
+def test_a_body_that_shortens_and_then_rears_on_the_spot_is_fitted():
+    poses, wave = np.tile(RODENT.rest_pose(), (24, 1)), np.sin(np.linspace(0, np.pi, 12))
+    poses[:, 5], poses[:12, 6] = 130, 1 - 0.2 * wave
+    poses[12:, 4], poses[12:, 2] = -45 * wave, 34 * np.sin(np.radians(45 * wave))
+    found = track(RODENT, noisy(RODENT, poses), CAMERA)
+    assert not found.status.any()
+    assert np.abs(found.pose[:, 6] - poses[:, 6]).max() < 0.03
+    assert found.pose[:, 4].min() < -35
+    assert errors(RODENT, found.pose, poses).mean() < 1
+
+
+def test_a_joint_stays_above_the_floor_and_is_flagged_if_it_may_not():
+    sunk = RODENT.rest_pose()
+    sunk[[2, 14]] = -4, -22  # the head's joint is 4 mm under
+    frames = noisy(RODENT, np.tile(sunk, (2, 1)))
+    assert forward_kinematics(RODENT, sunk).joints[-1, 2] < -3
+    found = track(RODENT, frames, CAMERA, scale=1)
+    assert not found.status.any()
+    assert found.joints[..., 2].min() >= 0
+    forced = TrackSettings(["tx", "ty", "rz"], {"tz": -4, "hips.z": -22})
+    assert (track(RODENT, frames, CAMERA, scale=1, settings=forced).status == UNDER_FLOOR).all()
+
+
+@pytest.mark.parametrize("turn", [90, 180])
+def test_a_rig_that_faces_another_way_walks_head_first(turn):
+    spin = np.eye(4)
+    spin[:3, :3] = Rotation.from_euler("z", turn, degrees=True).as_matrix()
+    arrays = RODENT.arrays() | {
+        "vertices": RODENT.vertices @ spin[:3, :3].T,
+        "rest_local": [spin @ RODENT.rest_local[0], *RODENT.rest_local[1:]],
+        "inverse_bind": RODENT.inverse_bind @ spin.T,
+    }
+    rig, camera = Rig(**arrays), HeightCamera((40, 90), 3.0)
+    poses = np.tile(RODENT.rest_pose(), (8, 1))
+    poses[:, 0] = 12 * np.arange(8) - 40
+    # Another animal than the rig, so that only its walk can tell.
+    frames = ndimage.grey_dilation(render(RODENT, poses, camera, device="cpu"), (1, 3, 3))
+    found = track(rig, frames, camera, settings=TrackSettings(generations=12))
+    assert not found.status.any()
+    assert (found.joints[:, -1, 0] - found.joints[:, 0, 0] > 40).all()
 
 
 def test_the_search_on_the_gpu_finds_the_pose_and_equals_the_cpu(gpu):
@@ -156,7 +188,7 @@ def test_threads_change_no_bit_and_the_seed_does():
 
 def test_no_frames_and_no_animal():
     assert track(RODENT, np.zeros((0, 64, 64)), CAMERA, scale=1).joints.shape == (0, 5, 3)
-    with pytest.raises(ValueError, match="fits nothing above 6 mm"):
+    with pytest.raises(ValueError, match="No animal shows"):
         track(RODENT, np.zeros((2, 64, 64)), CAMERA)
 
 

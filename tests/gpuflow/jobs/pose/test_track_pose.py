@@ -5,7 +5,7 @@ import pytest
 import gpuflow
 from gpuflow import track_pose
 from gpuflow.errors import InputError
-from gpuflow.jobs.pose import track_jobs
+from gpuflow.jobs.pose import measure_jobs, track_jobs
 from gpukernels.pose import HeightCamera, TrackSettings, make_rodent, simulate_video, skin, track
 from tests.gpuflow.helpers import write_zarr
 
@@ -35,17 +35,19 @@ def video():
 
 def test_chunks_and_workers_change_no_bit(tmp_path, threaded_cluster, video, monkeypatch):
     frames, expected = video
-    assert_same(run(frames, tmp_path / "alone"), expected)
-    monkeypatch.setattr(track_jobs, "_FRAMES_PER_CHUNK", 8)
+    assert_same(alone := run(frames, tmp_path / "alone", crops=True), expected)
+    monkeypatch.setattr(track_jobs, "_FRAMES_PER_VOTING_STEP", 5)
+    monkeypatch.setattr(measure_jobs, "_CROPS_PER_CHUNK", 7)
+    monkeypatch.setattr(measure_jobs, "FRAMES_PER_CHUNK", 8)
     store = write_zarr(tmp_path / "frames", frames, (3, 20, 44))
     with threaded_cluster(2) as client:
-        assert_same(run(store, tmp_path / "spread", client=client), expected)
+        assert run(store, tmp_path / "spread", client=client, crops=True).equals(alone)
 
 
 def test_joining_resumes_from_a_checkpoint(tmp_path, video, monkeypatch):
     frames, expected = video
-    monkeypatch.setattr(track_jobs, "_FRAMES_PER_CHUNK", 8)
-    add, calls = track_jobs._Joining.add, []
+    monkeypatch.setattr(measure_jobs, "FRAMES_PER_CHUNK", 8)
+    add, calls = measure_jobs._Joining.add, []
 
     def fail_once(self, steps, batch):
         calls.append(steps.start)
@@ -53,7 +55,7 @@ def test_joining_resumes_from_a_checkpoint(tmp_path, video, monkeypatch):
             raise RuntimeError("the power went")
         add(self, steps, batch)
 
-    monkeypatch.setattr(track_jobs._Joining, "add", fail_once)
+    monkeypatch.setattr(measure_jobs._Joining, "add", fail_once)
     with pytest.raises(RuntimeError, match="the power went"):
         run(frames, tmp_path / "out", checkpoint_every=0)
     assert_same(run(frames, tmp_path / "out"), expected)
@@ -86,7 +88,7 @@ def test_raw_depth_of_a_walled_arena_with_only_a_rig_and_a_pixel_size(tmp_path, 
 
     result = gpuflow.open_result(out).compute()
     assert result.status.values.tolist() == [0, 0, 0, 0, 2, 0, 0, 0]
-    assert result.status.flag_meanings == "tracked lost empty"
+    assert result.status.flag_meanings == "tracked lost empty under_floor jumped"
     np.testing.assert_allclose(result.scale, 1.2, rtol=0.01)
     error = np.linalg.norm(skin(RIG, result.pose) - skin(RIG, poses), axis=-1)
     assert np.delete(error, 4, axis=0).mean() < 1
