@@ -6,6 +6,8 @@
 
 constexpr u32 MAX_POPULATION = 1024;
 constexpr double SMALLEST_VARIANCE = 1e-12;
+// No likeness makes up for a joint that is under the floor itself.
+constexpr double UNDERGROUND = 100;
 
 // Of mean 0 and variance 1: the sum of four uniform numbers from one SplitMix64 hash. That is as
 // good as a Gaussian here, and has no logarithm to differ between back ends.
@@ -89,8 +91,9 @@ struct Priors {
             sum += leaving[i] * out * out / (out * out + near[i] * near[i]);
         }
         for (u32 joint = 0; joint < n_joints; ++joint) {
-            const double below = clearance[joint] - world[12 * joint + 11];
-            if (below > 0) sum += floor_weight * below;
+            const double height = world[12 * joint + 11], below = clearance[joint] - height;
+            const double sunk = height < 0 ? UNDERGROUND * (1 - height) : 0;
+            if (below > 0) sum += floor_weight * (below + sunk);
         }
         return sum;
     }

@@ -13,6 +13,7 @@ from gpukernels.pose.records import Observed, Strategy
 from gpukernels.pose.rig import Model
 
 _SMALLEST_VARIANCE = 1e-12
+_UNDERGROUND = 100.0
 _HEIGHT = 11  # in a flat 3 x 4 matrix
 
 
@@ -89,9 +90,11 @@ def _price(
         price += stiffness[i] * away * away
         price += leaving[i] * out * out / (out * out + near * near)
     for joint in range(len(strategy.clearance)):
-        below = strategy.clearance[joint] - world[joint, _HEIGHT, lane]
+        height = np.float64(world[joint, _HEIGHT, lane])
+        below = strategy.clearance[joint] - height
         if below > 0:
-            price += strategy.floor_weight * below
+            sunk = _UNDERGROUND * (1 - height) if height < 0 else 0.0
+            price += strategy.floor_weight * (below + sunk)
     return price
 
 

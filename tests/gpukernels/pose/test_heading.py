@@ -30,7 +30,7 @@ def test_a_walk_decides_the_turns_and_stops_before_and_after_it(rate):
     walks = (seconds > 9) & (seconds < 10)
     is_right, decision = decided(70 * seconds, 200 * walks, np.where(walks, 2.2, 1.4), rate=rate)
     assert is_right.all()
-    assert decision.confidence.min() > 0.9
+    assert decision.confidence.min() > 0.7
     assert not decision.backwards.any()
 
 

@@ -134,10 +134,11 @@ def test_a_real_mouse_is_tracked_head_first_as_it_walks_and_rears(tmp_path, samp
     assert not track.status.any()
     assert track.joints.sel(axis="z").min() >= 0
     assert track.iou.median() > 0.8
-    steps = np.diff(track.centre.values @ (1, 1j))
-    walks = np.abs(steps) > 150 / 30
+    centre = track.centre.values @ (1, 1j)
+    steps = centre[6:] - centre[:-6]
+    walks = np.abs(steps) > 150 * 6 / 30
     assert walks.sum() > 8
-    assert off(track.heading[1:], np.angle(steps, deg=True))[walks].max() < 60
+    assert off(track.heading[3:-3], np.angle(steps, deg=True))[walks].max() < 60
     # It stands 28 mm high on all fours.
     tops = np.array([np.sort(frame, axis=None)[-20] for frame in heights])
     assert track.rearing.values[tops > 50].all()
