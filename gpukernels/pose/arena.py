@@ -30,6 +30,7 @@ _DEEPEST_SAG = 20.0
 # A floor that is given may be wrong by so many times the least height.
 _FLOOR_ERROR = 2.0
 # Of the flat regions: how many that are visited are tried, and the least share that counts.
+_WIRE_WIDTH, _WIRE_HEIGHT = 10.0, 45.0  # mm
 _FLOORS_TRIED, _SMALLEST_FLOOR = 2, 0.01
 # Two animals are seen apart in at least this share of the frames.
 _APART = 0.15
@@ -58,6 +59,8 @@ class Arena(NamedTuple):
         The height above `ground` that an animal must exceed. Infinite outside the arena.
     floor
         True on the floor and its objects; the arena is that and the foot of its walls.
+    overhead
+        True where a fixed wire or bar hides what passes under it.
     moves
         False if the animal was told by its shape alone.
     n_outside
@@ -70,6 +73,7 @@ class Arena(NamedTuple):
     background: HostArray
     scenery: HostArray
     floor: HostArray
+    overhead: HostArray
     animal: Animal
     moves: bool
     n_outside: int
@@ -157,12 +161,15 @@ def _arena_on(
     is_solid = floor | (np.abs(background - ground) > sample.min_height)
     solid = (with_cliffs_widened(background) - ground).clip(0)
     scenery = np.where(is_solid, solid, steadied(_WALL_SLOPE * beyond))
-    seen = _seen(sample, ground, scenery, floor, moves)
+    overhead = floor & _wires(background - ground, sample.pixel_size)
+    scenery[overhead] = 0
+    in_view = np.where(overhead, np.nan, ground)
+    seen = _seen(sample, in_view, scenery, floor, moves)
     if objects := brought_in(sample, seen):
         for shape, surface in objects:
             spot = shape.painted(floor.shape, 2)
             scenery[spot] = np.fmax(scenery, steadied(surface - ground))[spot]
-        seen = _seen(sample, ground, scenery, floor, moves)
+        seen = _seen(sample, in_view, scenery, floor, moves)
     if not (animal := _usual_animal(sample, seen, moves)):
         return None
     scenery[beyond > _LEANING * animal.length] = np.inf
@@ -170,7 +177,16 @@ def _arena_on(
         any(is_like(shape, animal.area) and not shape.of(floor).any() for shape in shapes)
         for shapes in movers
     )
-    return Arena(ground, background, scenery, floor, animal, moves, n_outside, has_twin)
+    return Arena(ground, background, scenery, floor, overhead, animal, moves, n_outside, has_twin)
+
+
+def _wires(heights: HostArray, pixel_size: float) -> HostArray:
+    """What is thin and high, with open floor on both sides."""
+    heights = np.nan_to_num(heights, nan=np.inf)
+    around = ndimage.grey_opening(heights, round(_WIRE_WIDTH / pixel_size) + 2, mode="nearest")
+    return np.asarray(
+        ndimage.binary_dilation((heights > _WIRE_HEIGHT) & (around < _WIRE_HEIGHT / 4))
+    )
 
 
 def _whole(ground: HostArray, shape: tuple[int, ...]) -> HostArray:

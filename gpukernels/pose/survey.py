@@ -325,7 +325,7 @@ def _lay_out(
         binning=binning,
         unit=unit,
         blanks=blanks,
-        ground=cells(np.where(np.isnan(arena.scenery), np.nan, arena.ground)),
+        ground=cells(np.where(np.isnan(arena.scenery) | arena.overhead, np.nan, arena.ground)),
         gain=cells(gain),
         scenery=cells(arena.scenery * gain),
         floor=ndimage.maximum_filter(cells(arena.floor) > 0, 2 * rules.margin + 1),
