@@ -73,7 +73,7 @@ class Engine(Protocol):
     def recode(self, direction: Array, codes: HostArray) -> Array:
         """``codes[direction]``, for 16 uint8 codes."""
 
-    def clean(self, heights: Array, sea_level: float) -> tuple[Array, int]:
+    def clean(self, heights: Array, sea_level: float) -> tuple[Array, int, int]:
         """A copy with NaN for infinities and 0 for what is negligible; its NaN and sea cells."""
 
     def breach(self, heights: Array, steps: HostArray, reach: float, margin: int) -> Array:
@@ -168,6 +168,10 @@ class Engine(Protocol):
 
 def engine_for(backend: Backend) -> Engine:
     """Numba and CuPy take a while to import, so only the one that is used is."""
+    if backend == "gpu":
+        from gpukernels.drainage.cuda import CudaEngine
+
+        return CudaEngine()
     from gpukernels.drainage.cpu import CpuEngine
 
     return CpuEngine()
