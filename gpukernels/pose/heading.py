@@ -26,7 +26,8 @@ _PROBE_STRIDE, _FEWEST_PROBES = 8, 16
 # A vote of the fit counts up to the second of these. Beyond, it settles the matter, but only if
 # the rig's mismatch is so small that it is the animal.
 _CLEAR_VOTE, _DECISIVE_VOTE, _FIT_ODDS, _EXACT = 0.15, 0.6, 10.0, 0.1
-_CERTAIN = 1000.0
+# Even then, one frame does not pay for a swap and a swap back.
+_CERTAIN, _DECISIVE_ODDS = 1000.0, 1500.0
 # A tail is lower than this share of the body. A sure one shows this cross-section in squared
 # lengths, summed over the pixels along it.
 _TAIL_HEIGHT, _TAIL_SECTION, _TAIL_ODDS = 0.22, 0.008, 4.0
@@ -224,9 +225,9 @@ def _shape_odds(seen: Outlines, votes: Votes, length: float, body: Body) -> Host
             anchor = at
         stops[at] = anchor
     slight = np.clip(votes.fit[probed], -_DECISIVE_VOTE, _DECISIVE_VOTE)
-    beyond = np.clip(votes.fit[probed] - slight, -1, 1) * (body.mismatch < _EXACT)
+    beyond = np.clip((votes.fit[probed] - slight) / _CLEAR_VOTE, -1, 1) * (body.mismatch < _EXACT)
     shared = _FIT_ODDS * slight + _TAIL_ODDS * votes.tail[probed]
-    odds[probed] = shared / np.bincount(stops)[stops] + _CERTAIN * beyond
+    odds[probed] = shared / np.bincount(stops)[stops] + _DECISIVE_ODDS * beyond
     return odds
 
 

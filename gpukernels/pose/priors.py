@@ -147,12 +147,13 @@ class Priors:
         return self.allowed(poses)
 
     def carried(self, poses: HostArray, before: Clip, now: Clip) -> HostArray:
-        """`poses`, moved and turned as their outlines have been."""
+        """`poses`, moved, turned and raised as their outlines have been."""
         sureness = np.clip(2 * (np.minimum(before.elongation, now.elongation) - 1.2), 0, 1)
         turn = sureness * wrapped(now.heading - before.heading, 180) * self._is_free[YAW]
         arm = on_floor(poses) - on_floor(before.centre)
         at = on_floor(now.centre) + arm * np.exp(1j * np.radians(turn))
-        poses = poses.copy()
+        poses, raised = poses.copy(), [2, self.pitch]
+        poses[:, raised] += (self.placed(now) - self.placed(before))[:, raised]
         poses[:, 0], poses[:, 1] = at.real, at.imag
         poses[:, YAW] = self._near_limits(poses[:, YAW] + turn)
         return self.allowed(poses)
