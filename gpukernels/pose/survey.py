@@ -23,6 +23,7 @@ _WINDOW, _THINNEST, _WIDEST_HOLE, _TALLEST, _STEP = 1.7, 0.05, 0.55, 2.0, 0.17
 # However hunched it was in the sample, it may be as long as so many roots of its area.
 _STRETCHED = 1.7
 _LARGEST_SIDE = 96
+_MOUSE = 75.0, 1800.0  # length and area
 
 
 class Rules(NamedTuple):
@@ -191,6 +192,29 @@ def survey(
     layout = _lay_out(arena, camera, gain, -unit if are_distances else unit, blanks, min_height)
     distances = -arena.background if are_distances else None
     return Survey(layout, camera, distances, inside, arena.moves, arena.n_outside, arena.has_twin)
+
+
+def largest_layout(shape: tuple[int, int]) -> Layout:
+    """For a plan that reads no frame: the largest arena, and a mouse in the widest window."""
+    cells = np.broadcast_to(np.float32(0), shape)
+    length, area = _MOUSE
+    return Layout(
+        corner=(0, 0),
+        binning=1,
+        unit=1.0,
+        blanks=(np.nan, np.nan),
+        ground=cells,
+        gain=cells,
+        scenery=cells,
+        floor=cells,
+        projection=np.zeros((3, 4)),
+        pixel_size=_WINDOW * length / _LARGEST_SIDE,
+        side=_LARGEST_SIDE,
+        rules=Rules._make([0] * len(Rules._fields)),
+        length=length,
+        area=area,
+        is_alone=True,
+    )
 
 
 def _refuse_masks(sample: HostArray) -> None:

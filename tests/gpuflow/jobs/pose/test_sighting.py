@@ -59,7 +59,7 @@ def test_chunks_and_an_interruption_change_no_bit(tmp_path, monkeypatch):
     with pytest.warns(GpuflowWarning, match="second animal.* 11 frames, first in frame 1;"):
         result = run(workflow, tmp_path / "out", **options)
     assert calls == [0, 1, 1, 2]
-    expected = sight(workflow.sighting.survey.layout, frames, device="cpu")
+    expected = sight(workflow.sighting.survey().layout, frames, device="cpu")
     np.testing.assert_equal(workflow.sighted, expected)
     assert (expected.centre[1:, 1] < 0).all()
     assert result.arena[50, 60]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ from gpukernels.pose.sighting import (
     searching_bytes,
     windows_bytes,
 )
-from gpukernels.pose.survey import Layout, Survey, survey
+from gpukernels.pose.survey import Layout, Survey, largest_layout, survey
 
 _FRAMES_PER_PIECE, _FRAMES_PER_GPU_BATCH = 32, 256
 _FRAMES_PER_CHUNK, _WINDOWS_PER_CHUNK = 256, 32
@@ -89,13 +89,15 @@ class Sighting:
 
     def __init__(self, scene: Scene, min_height: float, length: float | None = None) -> None:
         self._scene, self._min_height, self._length = scene, min_height, length
+        self._survey: Survey | None = None
 
-    @cached_property
     def survey(self) -> Survey:
-        """From a few frames that are read here. A recording without an animal is refused."""
+        """From a few frames that are read here, once. A recording without an animal is refused."""
+        if self._survey is not None:
+            return self._survey
         scene, source = self._scene, self._scene.source
         with as_input_errors():
-            return survey(
+            self._survey = survey(
                 source.frame,
                 source.shape[0],
                 scene.camera,
@@ -106,30 +108,32 @@ class Sighting:
                 invalid_value=source.invalid_value,
                 length=self._length,
             )
+        return self._survey
 
     def outline(self) -> list[Job]:
-        """The stages, for a plan."""
-        finding = FindJob(self._scene.source, self.survey.layout)
+        """The stages at their largest, for a plan. No frame is read."""
+        finding = FindJob(self._scene.source, largest_layout(self._scene.camera.shape))
         return [finding, FollowJob(finding, PENDING.pieces)]
 
-    def sightings(self, store: ResultStore = PENDING) -> Sightings:
-        """For a plan, they need no store."""
-        layout, n_frames = self.survey.layout, self._scene.source.shape[0]
-        return Sightings(
-            layout.pixel_size, layout.side, layout.length, layout.area, n_frames, store
-        )
+    def sightings(self) -> Sightings:
+        """The same for what they give."""
+        return self._sightings(largest_layout(self._scene.camera.shape), PENDING)
 
     def conduct(self, stages: Stages) -> Sightings:
         """Store the rig, the floor and the arena in the result, and follow the animal."""
         self._describe(stages)
-        finding = FindJob(self._scene.source, self.survey.layout)
+        finding = FindJob(self._scene.source, self.survey().layout)
         store = stages.scratch(FollowJob(finding, stages.scratch(finding).pieces))
-        sightings = self.sightings(store)
+        sightings = self._sightings(finding.layout, store)
         _warn_of_others(sightings, stages)
         return sightings
 
+    def _sightings(self, layout: Layout, store: ResultStore) -> Sightings:
+        sizes = layout.pixel_size, layout.side, layout.length, layout.area
+        return Sightings(*sizes, self._scene.source.shape[0], store)
+
     def _describe(self, stages: Stages) -> None:
-        scene, seen = self._scene, self.survey
+        scene, seen = self._scene, self.survey()
         camera, floor = seen.camera, seen.floor
         if isinstance(scene.floor, np.ndarray):
             floor = np.broadcast_to(scene.floor, camera.shape)

@@ -122,6 +122,8 @@ segment, overlap, seed
         given = None if scale is None else checked_scale(scale)
         rate = None if frame_rate is None else positive_number("frame_rate", frame_rate)
         workflow = TrackWorkflow(scene, freedom, given, stretch, rate, crops)
+    if not running.get("dry_run"):
+        workflow.sighting.survey()  # so that a refusal starts no cluster and leaves no output
     return run(workflow, out, **running)
 
 
@@ -140,7 +142,7 @@ class TrackWorkflow(Workflow):
         crops: bool,
     ) -> None:
         self.source, self._scene, self.other_files = scene.source, scene, scene.rig_files
-        self._sighting = Sighting(scene, freedom.settings.min_height, freedom.length_at(scale))
+        self.sighting = Sighting(scene, freedom.settings.min_height, freedom.length_at(scale))
         self._freedom, self._scale, self._stretch = freedom, scale, bool(stretch)
         self._frame_rate, self._crops = frame_rate, bool(crops)
         self._times = _times_of(self.source) if frame_rate is None else None
@@ -156,10 +158,10 @@ class TrackWorkflow(Workflow):
 
     def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
         """No stage's size depends on the body, so any will do."""
-        given = self.source, self._recording(self._sighting.sightings())
+        given = self.source, self._recording(self.sighting.sightings())
         body = Body(np.ones(3), np.ones(3), np.ones(3), 1.0, 1.0)
         return [
-            *self._sighting.outline(),
+            *self.sighting.outline(),
             BodyJob(*given, self._scale, self._stretch),
             VoteJob(*given, body),
             HeadingJob(*given, body, PENDING),
@@ -171,7 +173,7 @@ class TrackWorkflow(Workflow):
 
     def conduct(self, stages: Stages) -> None:
         """Run the stages, and warn of frames that need a look."""
-        given = self.source, self._recording(self._sighting.conduct(stages))
+        given = self.source, self._recording(self.sighting.conduct(stages))
         body = BodyJob.result(stages.scratch(BodyJob(*given, self._scale, self._stretch)))
         votes = stages.scratch(VoteJob(*given, body))
         headings = stages.scratch(HeadingJob(*given, body, votes))
