@@ -35,7 +35,8 @@ class Anatomy:
     lengthwise
         0 if the body lies along the rig's x, and 1 if along its y.
     clearance
-        (J,): how far each joint keeps above the floor. It is -inf for those outside the body.
+        (J + 2,): how far each joint, and then each end, keeps above the floor. It is -inf for
+        those that touch it at rest.
     """
 
     def __init__(self, rig: Rig, pose: HostArray) -> None:
@@ -64,7 +65,7 @@ class Anatomy:
         self.ends = [int(flat.real.argmin()), int(flat.real.argmax())]
         self.bottom, self.top = float(vertices[:, 2].min()), float(vertices[:, 2].max())
         height = self.top - self.bottom
-        raised = skeleton.joints[:, 2].astype(np.float64) - self.bottom
+        raised = np.append(skeleton.joints[:, 2], vertices[self.ends, 2]) - self.bottom
         is_inner = raised > _LOWEST_INNER_JOINT * height
         self.clearance = np.where(is_inner, np.minimum(_CLEARANCE * height, raised / 2), -np.inf)
 
@@ -75,6 +76,16 @@ class Anatomy:
         edges = np.column_stack([faces.ravel(), np.roll(faces, -1, axis=1).ravel()])
         there, back = np.unique(edges, axis=0), np.unique(edges[:, ::-1], axis=0)
         return len(there) == len(edges) and np.array_equal(there, back) and self._volume() > 0
+
+    def with_tips(self) -> Rig:
+        """The rig with two more joints, at its `ends`. They move no skin."""
+        rig, tips = self._rig, np.tile(np.eye(4), (2, 1, 1))
+        parents = rig.joint_index[self.ends, rig.joint_weight[self.ends].argmax(axis=1)]
+        points = np.column_stack([rig.vertices[self.ends], np.ones(2)])
+        tips[..., 3] = np.einsum("tij,tj->ti", rig.inverse_bind[parents], points)
+        more = {"parents": parents, "rest_local": tips, "inverse_bind": tips}
+        longer = {name: np.concatenate([getattr(rig, name), more[name]]) for name in more}
+        return Rig(**rig.arrays() | longer | {"joint_names": None})
 
     def motions(self, entries: HostArray) -> HostArray:
         """(entries, V, 3): how fast each vertex moves with each of these entries of the pose."""

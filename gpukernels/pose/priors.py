@@ -13,10 +13,13 @@ from gpukernels.pose.settings import Freedom
 
 #: The area of a mouse's outline in mm². Lengths that suit a mouse grow with the root of this.
 MOUSE_AREA = 2100.0
+#: The angles that `Anatomy.with_tips` adds to a pose.
+TIP_ENTRIES = 6
 _MOUSE_TAU = 10.0
 # Standard deviations about the usual pose: mm for a mouse, and degrees.
 _LIFT_SD, _PITCH_SD, _ROLL_SD, _SIDE_BEND_SD, _UP_BEND_SD = 8.0, 25.0, 15.0, 10.0, 14.0
 _LEAST_MARGIN = 0.05  # of the clearance
+_INEXACT = 0.2  # the mismatch from which the ends too keep above the floor
 _YAW_SD = 15.0  # about the outline's axis
 # How much a real animal's length, width and height vary, as shares of their averages. In a frame
 # they change by the second share of that, and never by less than the third.
@@ -107,9 +110,9 @@ class Priors:
         self._covariance = np.linalg.inv(shows + np.diag(reach**-2.0))
 
     def strategy(self, generations: int) -> Strategy:
-        """A search of so many generations."""
+        """A search of so many generations, for the rig `Anatomy.with_tips`."""
         population, n = int(self.freedom.settings.population), len(self.free)
-        driver = np.full(len(self.base), -1, np.int32)
+        driver = np.full(len(self.base) + TIP_ENTRIES, -1, np.int32)
         driver[self.free] = np.arange(n)
         weights = np.log(population // 4 + 0.5) - np.log(np.arange(population // 4) + 1)
         blend = float(np.clip(_RENEWALS / generations, *_BLEND_RANGE))
@@ -118,6 +121,8 @@ class Priors:
         near[SCALE], near[self.pitch] = _NEAR_SCALE * self.base[SCALE], _NEAR_DEGREES
         # An exact rig needs hardly any margin, and its poses may come near to the floor.
         clearance = self.anatomy.clearance * max(self.body.mismatch, _LEAST_MARGIN)
+        # Else a rig that is longer than the animal hides its nose there.
+        clearance[-2:] -= self.anatomy.length / 2 * max(0, 1 - self.body.mismatch / _INEXACT)
         return Strategy(
             *(driver, self.free, self.step, weights / weights.sum(), blend),
             *(population, int(generations), self.base[self.free]),

@@ -11,7 +11,7 @@ from gpukernels.device.arrays import HostArray, to_host
 from gpukernels.pose.cameras import HeightCamera, view_of
 from gpukernels.pose.clips import USUAL_RATE, Clip, Fits, clip_bytes, take, wrapped
 from gpukernels.pose.engines import observed_bytes, open_engine, pose_bytes, scratch_bytes
-from gpukernels.pose.priors import Priors
+from gpukernels.pose.priors import TIP_ENTRIES, Priors
 from gpukernels.pose.records import TICKS_PER_UNIT, Found, Observed, Searches, error_cap
 from gpukernels.pose.rig import YAW, model_of
 from gpukernels.pose.settings import Freedom
@@ -52,7 +52,7 @@ class Tracker:
     ) -> None:
         self._priors, self._settings = priors, priors.freedom.settings
         view = view_of(window, self._settings.cull or priors.anatomy.is_closed)
-        self._engine = open_engine(device, model_of(priors.freedom.rig), view, threads)
+        self._engine = open_engine(device, model_of(priors.anatomy.with_tips()), view, threads)
         self._tau = error_cap(priors.tau, window.shape)
         self._full = priors.strategy(self._settings.generations)
         self._brief = priors.strategy(ceil_div(self._settings.generations, 2))
@@ -166,7 +166,7 @@ class Tracker:
         outlines = _outlines(frames, rows)
         likeliest, stiffness = priors.springs(outlines, start, *past)
         searches = Searches(
-            (start - shift).astype(np.float32),
+            _with_tips(start - shift),
             np.ascontiguousarray((priors.freedom.limits - shift[..., None])[:, priors.free]),
             np.ascontiguousarray(likeliest),
             np.ascontiguousarray(stiffness),
@@ -176,7 +176,9 @@ class Tracker:
             _keys(self._settings.seed, frames.number[rows], attempt),
         )
         found = self._engine.search(observed, self._brief if brief else self._full, searches)
-        return found._replace(pose=np.where(self._full.driver < 0, priors.base, found.pose + shift))
+        pose = np.tile(priors.base, (len(rows), 1))
+        pose[:, priors.free] = found.pose[:, priors.free] + shift[:, priors.free]
+        return found._replace(pose=pose)
 
     def _judged(
         self, observed: Observed, frames: Clip, found: Found, evaluations: HostArray
@@ -184,12 +186,12 @@ class Tracker:
         """Check fits against their outlines and the floor."""
         engine, settings = self._engine, self._settings
         in_window = found.pose - _shifts(frames.offset, found.pose.shape[1])
-        world, skinning = engine.kinematics(engine.floats(in_window))
+        world, skinning = engine.kinematics(engine.floats(_with_tips(in_window)))
         anatomy = self._priors.anatomy
         level = max(settings.min_height, _OUTLINE_LEVEL * (anatomy.top - anatomy.bottom))
         overlap = engine.overlap(skinning, observed, level)
         iou, misfit = overlap.both / np.maximum(overlap.either, 1), _misfit(observed, found.cost)
-        inner = np.isfinite(anatomy.clearance)
+        inner = np.flatnonzero(np.isfinite(anatomy.clearance[:-2]))
         status = np.select(
             [
                 ~((iou > LEAST_IOU) & (misfit <= settings.max_misfit)),
@@ -209,7 +211,7 @@ def searching_bytes(
     """The most that a `Tracker` holds on one device, besides the clips and their fits."""
     rig, population, n_free = freedom.rig, freedom.settings.population, len(freedom.free) + 3
     state = 8 * n_free * (4 * n_free + population)
-    search = population * pose_bytes(rig.pose_length) + state + 12 * len(rig.vertices)
+    search = population * pose_bytes(rig.pose_length + TIP_ENTRIES) + state + 12 * len(rig.vertices)
     # The frames, and the fits that are drawn on them.
     images = clip_bytes(n_searches, window.shape[0]) + 2 * observed_bytes(n_searches, window)
     return n_searches * search + images + scratch_bytes(rig, window, backend, threads)
@@ -231,6 +233,10 @@ def blank_fits(n: int, pose_length: int) -> Fits:
 def _misfit(observed: Observed, cost: HostArray) -> HostArray:
     """The windows hold nothing but the animal, so the empty scene's cost is all its own."""
     return np.asarray(cost * TICKS_PER_UNIT / np.maximum(to_host(observed.empty_ticks), 1))
+
+
+def _with_tips(poses: HostArray) -> HostArray:
+    return np.pad(poses.astype(np.float32), ((0, 0), (0, TIP_ENTRIES)))
 
 
 def _shifts(offset: HostArray, pose_length: int) -> HostArray:

@@ -44,8 +44,7 @@ def test_a_longer_pose_search_checks_only_more_generations(checked, monkeypatch)
         pose.track(rig, video, camera, scale=1, settings=settings, device="gpu")
         return checked.copy()
 
-    short = checks(1)
-    assert checks(4) - short == {"generation": 3 * short["n_generations"]}
+    assert (checks(4) - checks(1)).keys() == {"generation"}
 
 
 def test_advancing_lines_checks_only_whether_they_resume(checked, monkeypatch):

@@ -40,6 +40,7 @@ def test_the_measures_of_a_walking_ellipsoid_with_dropped_frames(tmp_path, size)
     assert not track.status.any()
     assert not track.rearing.any()
     assert track.iou.min() > 0.7
+    assert track.keypoints.sel(axis="z").min() >= 0
     assert track.confidence.min() > 0.9
     assert off(track.heading, HEADINGS[kept]).max() < 15
     np.testing.assert_allclose(
