@@ -1,16 +1,14 @@
 """Find an animal's build from a few unrelated frames."""
 
 import numpy as np
-from scipy import ndimage
 
 from gpukernels.device import Device
 from gpukernels.device.arrays import HostArray
 from gpukernels.pose.anatomy import Anatomy
 from gpukernels.pose.cameras import HeightCamera
-from gpukernels.pose.clips import Clip, Fits, take
+from gpukernels.pose.clips import Clip
 from gpukernels.pose.priors import MOUSE_AREA, Body, Priors
-from gpukernels.pose.rendering import render
-from gpukernels.pose.rig import SCALE, Rig
+from gpukernels.pose.rig import SCALE
 from gpukernels.pose.settings import Freedom
 from gpukernels.pose.tracker import LEAST_IOU, Tracker
 
@@ -20,9 +18,8 @@ N_FRAMES = 15
 _FIRST_SPREAD, _FIRST_MISMATCH = 0.1, 0.2
 _REFINEMENTS = range(5, 8)  # as the numbers of their random streams
 _LEAST_MISMATCH = 0.01
-# A real mouse departs from a rig by this many mm, once the noise is smoothed away.
-_REAL_RESIDUAL = 0.9
-_SMOOTHING_PIXELS = 5
+# A rig misses about this share of a real animal's outline. Noise alone costs under 0.01.
+_REAL_MISS = 0.1
 # An axis keeps the common scale if it is this near. From above, a taller animal is hard to tell
 # from one that is lifted.
 _SAME_SCALE = np.array([0.02, 0.02, 0.08])
@@ -58,9 +55,8 @@ def calibrate(
         poses, fitting = fits.pose, fits.iou > LEAST_IOU
         if not fitting.any():
             break
-        residual = _residual(freedom.rig, take(frames, fitting), take(fits, fitting), window)
-        # Steeply, since some noise survives the smoothing.
-        mismatch = float(np.clip((residual / (_REAL_RESIDUAL * size)) ** 4, _LEAST_MISMATCH, 1))
+        missed = 1 - np.median(fits.iou[fitting])
+        mismatch = float(np.clip((missed / _REAL_MISS) ** 2, _LEAST_MISMATCH, 1))
         shape = np.median(poses[fitting, SCALE], axis=0)
         body = body._replace(shape=shape, mismatch=mismatch)
     if not fitting.any():
@@ -86,14 +82,3 @@ def calibration_frames(found: HostArray) -> HostArray:
     """The numbers of evenly spaced frames among those that show the animal."""
     numbers = np.flatnonzero(found)
     return numbers[sample_frames(len(numbers))]
-
-
-def _residual(rig: Rig, frames: Clip, fits: Fits, window: HeightCamera) -> float:
-    """The median error in height that is too broad to be noise."""
-    poses = fits.pose.copy()
-    poses[:, :2] -= frames.offset
-    drawn = render(rig, poses, window, device="cpu", threads=1)
-    inside = (drawn > 0) & (frames.window > 0)
-    errors = np.where(inside, frames.window - drawn, 0)
-    smooth = ndimage.uniform_filter(errors, _SMOOTHING_PIXELS, axes=(1, 2))
-    return float(np.median(np.abs(smooth[inside]))) if inside.any() else np.inf

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import ndimage
 
 import gpuflow
-from gpukernels.pose import make_rodent
+from gpukernels.pose import HeightCamera, make_rodent, render
 from tests.gpuflow.helpers import write_zarr
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpuflow.GpuflowWarning")
@@ -55,8 +55,12 @@ each_job = pytest.mark.parametrize("name", JOBS)
 
 
 @pytest.fixture
-def run(name, tmp_path):
+def run(name, tmp_path, monkeypatch):
     """Runs the job on a labelled array that is stored as it is, and given by its path."""
+    if name == "track-pose":  # It refuses frames without an animal.
+        poses = RIG.rest_pose() + np.outer(range(4), np.eye(RIG.pose_length)[1])
+        heights = render(RIG, poses, HeightCamera(HOLE.shape, 2), device="cpu")
+        monkeypatch.setitem(globals(), "FRAMES", np.uint16(230.5 - heights))
     numbers = iter(range(99))
 
     def run(array, **options):

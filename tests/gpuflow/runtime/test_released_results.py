@@ -49,7 +49,7 @@ COMMANDS = {
     "label": "label frames.npy out",
     "paint": "paint lines out --keys A1.png",
     "score-poses": "score-poses depth.npy out --rig rig.npz --pixel-size 2 --poses poses.npy",
-    "track-pose": "track-pose depth.npy out --rig rig.npz --pixel-size 2 --generations 2",
+    "track-pose": "track-pose mouse.npy out --rig rig.npz --pixel-size 2 --generations 2",
     "drainage": "drainage dem.npy out --channel-area 20",
     "streamlines": "streamlines dem.npy out",
     "hillslopes": "hillslopes dem.npy out --threshold 10",
@@ -83,6 +83,9 @@ def write_inputs():
     depth = np.full((4, 32, 40), 600, "uint16")
     depth[:, 12:20, 10:30] = 580
     np.save("depth.npy", depth)
+    frame, row, col = np.indices(depth.shape)
+    ridge = np.minimum(20 - 2 * abs(col - 17 - 2 * frame), 20 - 4 * abs(row - 16)).clip(0)
+    np.save("mouse.npy", np.uint16(600 - ridge))
     np.savez(
         "rig.npz",
         vertices=[(-20, -8, 0), (20, -8, 0), (20, 8, 0), (-20, 8, 0), (0, 0, 20)],

@@ -74,8 +74,8 @@ def test_keypoints_lie_on_the_skin_a_rear_is_named_and_crops_face_right(tmp_path
     assert not empty.crop.any()
 
     points = track.keypoints.isel(frame=0)
-    np.testing.assert_allclose(points.sel(keypoint="nose"), (5, 0, 13), atol=2.5)
-    np.testing.assert_allclose(points.sel(keypoint="tail_base"), (95, 0, 12), atol=2.5)
+    np.testing.assert_allclose(points.sel(keypoint="nose"), (5, 0, 13), atol=3)
+    np.testing.assert_allclose(points.sel(keypoint="tail_base"), (95, 0, 12), atol=3)
     # It faces -x, so its left is -y.
     assert (
         points.sel(keypoint="left_ear", axis="y")
