@@ -84,7 +84,7 @@ def write_inputs():
     depth[:, 12:20, 10:30] = 580
     np.save("depth.npy", depth)
     frame, row, col = np.indices(depth.shape)
-    ridge = np.minimum(20 - 2 * abs(col - 17 - 2 * frame), 20 - 4 * abs(row - 16)).clip(0)
+    ridge = np.minimum(24 - 2 * abs(col - 20), 24 - 4 * abs(row - 7 - 6 * frame)).clip(0)
     np.save("mouse.npy", np.uint16(600 - ridge))
     np.savez(
         "rig.npz",

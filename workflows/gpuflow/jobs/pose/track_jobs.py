@@ -10,7 +10,6 @@ import numpy as np
 from gpuflow.errors import as_input_errors
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
-from gpuflow.jobs._digest import digest
 from gpuflow.jobs.pose.scene import SECONDS_PER_FACE
 from gpuflow.jobs.pose.sighting import Sightings
 from gpuflow.runtime import Context, Load, MapJob, Memory, Output, Setting
@@ -103,8 +102,8 @@ class Stage(MapJob):
         self.n_frames = source.shape[0]
 
     def parameters(self) -> dict[str, Any]:
-        """What the client read of an earlier stage."""
-        return {"body": digest(*self.body) if self.body else None}
+        """The workflow's own, and the stages before, decide everything."""
+        return {}
 
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         """The stages that find the animal watch the input."""
