@@ -68,7 +68,7 @@ class TrackSettings:
     population: int = 64
     generations: int = 32
     min_height: float = 6.0
-    max_misfit: float = 0.7
+    max_misfit: float = 0.6
     segment: int = 128
     overlap: int = 8
     seed: int = 0

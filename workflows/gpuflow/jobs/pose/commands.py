@@ -153,7 +153,7 @@ def _add_tracking(parser: argparse.ArgumentParser) -> None:
         "--max-misfit",
         type=float,
         metavar="SHARE",
-        help="above this a frame is lost (default: 0.7)",
+        help="above this a frame is lost (default: 0.6)",
     )
 
 
