@@ -23,6 +23,7 @@ from gpukernels.device.arrays import Array, load_cupy, to_host
 from gpukernels.pose import TrackSettings, score, simulate_video, skin, track
 
 TARGET_POSES_PER_SECOND = 20e6
+TARGET_FRAMES_PER_SECOND = 9000
 ON_DEVICE = "poses on the GPU"
 # The tuner tries four launch shapes twice each, for every size of launch.
 _TUNING_RUNS = 9
@@ -83,6 +84,9 @@ def measure_tracking(report: Report, scene: Scene, n_frames: int, check: bool) -
     apart = skin(rig, found.pose, device="cpu") - skin(rig, poses, device="cpu")
     row = {"mean_error_mm": float(np.linalg.norm(apart, axis=-1).mean(dtype=float))}
     report.add_row("tracking", **row, **({} if check else {"frames_per_s": n_frames / seconds}))
+    if not check:
+        name = "frames tracked a second (for an H100)"
+        report.at_least(name, n_frames / seconds, TARGET_FRAMES_PER_SECOND)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

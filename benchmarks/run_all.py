@@ -18,10 +18,11 @@ from _scaling import model
 from gpukernels.device import find_gpus
 
 _NOT_ABOUT_SPEED = ("regions_accuracy", "regions_weights", "sift_quality")
+_NEED_DATA = ("pose_real",)
 SCRIPTS = {
     path.stem: path
     for path in sorted(Path(__file__).parent.glob("[!_]*.py"))
-    if path.stem not in ("run_all", *_NOT_ABOUT_SPEED)
+    if path.stem not in ("run_all", *_NOT_ABOUT_SPEED, *_NEED_DATA)
 }
 
 
