@@ -85,7 +85,8 @@ class Anatomy:
         tips[..., 3] = np.einsum("tij,tj->ti", rig.inverse_bind[parents], points)
         more = {"parents": parents, "rest_local": tips, "inverse_bind": tips}
         longer = {name: np.concatenate([getattr(rig, name), more[name]]) for name in more}
-        return Rig(**rig.arrays() | longer | {"joint_names": None})
+        names = np.arange(rig.n_joints + 2).astype(str)
+        return Rig(**rig.arrays() | longer | {"joint_names": names})
 
     def motions(self, entries: HostArray) -> HostArray:
         """(entries, V, 3): how fast each vertex moves with each of these entries of the pose."""

@@ -67,11 +67,12 @@ def test_the_gpu_gives_the_same_track(tmp_path):
     rig, camera = make_rodent(rings=4, sides=4), HeightCamera((16, 16), 8.0)
     frames, _ = simulate_video(rig, camera, 2)
     settings = {"population": 4, "generations": 2, "segment": 1, "overlap": 1, "max_misfit": 1}
-    result = run(frames, tmp_path / "out", rig=rig, pixel_size=8, device="gpu", **settings)
-    assert_same(
-        result,
-        track(rig, frames, camera, scale=1, settings=TrackSettings(**settings), device="cpu"),
+    on_gpu, on_cpu = (
+        run(frames, tmp_path / device, rig=rig, pixel_size=8, crops=True, device=device, **settings)
+        for device in ("gpu", "cpu")
     )
+    assert on_cpu.crop.any()
+    assert on_gpu.equals(on_cpu)
 
 
 def test_raw_depth_of_a_walled_arena_with_only_a_rig_and_a_pixel_size(tmp_path, command):
