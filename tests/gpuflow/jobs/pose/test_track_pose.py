@@ -4,8 +4,8 @@ import pytest
 
 import gpuflow
 from gpuflow import track_pose
-from gpuflow.errors import GpuflowWarning, InputError
-from gpuflow.jobs.pose import track_jobs
+from gpuflow.errors import InputError
+from gpuflow.jobs.pose import measure_jobs, track_jobs
 from gpukernels.pose import HeightCamera, TrackSettings, make_rodent, simulate_video, skin, track
 from tests.gpuflow.helpers import write_zarr
 
@@ -35,17 +35,19 @@ def video():
 
 def test_chunks_and_workers_change_no_bit(tmp_path, threaded_cluster, video, monkeypatch):
     frames, expected = video
-    assert_same(run(frames, tmp_path / "alone"), expected)
-    monkeypatch.setattr(track_jobs, "_FRAMES_PER_CHUNK", 8)
+    assert_same(alone := run(frames, tmp_path / "alone", crops=True), expected)
+    monkeypatch.setattr(track_jobs, "_FRAMES_PER_VOTING_STEP", 5)
+    monkeypatch.setattr(measure_jobs, "_CROPS_PER_CHUNK", 7)
+    monkeypatch.setattr(measure_jobs, "FRAMES_PER_CHUNK", 8)
     store = write_zarr(tmp_path / "frames", frames, (3, 20, 44))
     with threaded_cluster(2) as client:
-        assert_same(run(store, tmp_path / "spread", client=client), expected)
+        assert run(store, tmp_path / "spread", client=client, crops=True).equals(alone)
 
 
 def test_joining_resumes_from_a_checkpoint(tmp_path, video, monkeypatch):
     frames, expected = video
-    monkeypatch.setattr(track_jobs, "_FRAMES_PER_CHUNK", 8)
-    add, calls = track_jobs._Joining.add, []
+    monkeypatch.setattr(measure_jobs, "FRAMES_PER_CHUNK", 8)
+    add, calls = measure_jobs._Joining.add, []
 
     def fail_once(self, steps, batch):
         calls.append(steps.start)
@@ -53,7 +55,7 @@ def test_joining_resumes_from_a_checkpoint(tmp_path, video, monkeypatch):
             raise RuntimeError("the power went")
         add(self, steps, batch)
 
-    monkeypatch.setattr(track_jobs._Joining, "add", fail_once)
+    monkeypatch.setattr(measure_jobs._Joining, "add", fail_once)
     with pytest.raises(RuntimeError, match="the power went"):
         run(frames, tmp_path / "out", checkpoint_every=0)
     assert_same(run(frames, tmp_path / "out"), expected)
@@ -65,11 +67,12 @@ def test_the_gpu_gives_the_same_track(tmp_path):
     rig, camera = make_rodent(rings=4, sides=4), HeightCamera((16, 16), 8.0)
     frames, _ = simulate_video(rig, camera, 2)
     settings = {"population": 4, "generations": 2, "segment": 1, "overlap": 1, "max_misfit": 1}
-    result = run(frames, tmp_path / "out", rig=rig, pixel_size=8, device="gpu", **settings)
-    assert_same(
-        result,
-        track(rig, frames, camera, scale=1, settings=TrackSettings(**settings), device="cpu"),
+    on_gpu, on_cpu = (
+        run(frames, tmp_path / device, rig=rig, pixel_size=8, crops=True, device=device, **settings)
+        for device in ("gpu", "cpu")
     )
+    assert on_cpu.crop.any()
+    assert on_gpu.equals(on_cpu)
 
 
 def test_raw_depth_of_a_walled_arena_with_only_a_rig_and_a_pixel_size(tmp_path, command):
@@ -86,7 +89,7 @@ def test_raw_depth_of_a_walled_arena_with_only_a_rig_and_a_pixel_size(tmp_path, 
 
     result = gpuflow.open_result(out).compute()
     assert result.status.values.tolist() == [0, 0, 0, 0, 2, 0, 0, 0]
-    assert result.status.flag_meanings == "tracked lost empty"
+    assert result.status.flag_meanings == "tracked lost empty under_floor jumped"
     np.testing.assert_allclose(result.scale, 1.2, rtol=0.01)
     error = np.linalg.norm(skin(RIG, result.pose) - skin(RIG, poses), axis=-1)
     assert np.delete(error, 4, axis=0).mean() < 1
@@ -123,9 +126,5 @@ def test_the_tracking_options_of_the_command(tmp_path, command, video):
 
 def test_a_video_without_an_animal(tmp_path):
     frames = np.zeros((3, 40, 44))
-    with pytest.raises(InputError, match="give the scale"):
-        run(frames, tmp_path / "unknown", scale=None)
-    with pytest.warns(GpuflowWarning, match="3 are empty"):
-        result = run(frames, tmp_path / "out")
-    assert result.pose.isnull().all()
-    assert "the input is gone" in gpuflow.plot(result, tmp_path / "out.png").get_suptitle()
+    with pytest.raises(InputError, match="No animal shows"):
+        run(frames, tmp_path / "out")
