@@ -1,0 +1,108 @@
+"""Clusters on the CPU. A few frames at a time become planes of signals, which stay in cache."""
+
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukernels._arithmetic import ceil_div
+from gpukernels._simd import aligned_zeros
+from gpukernels.device.arrays import HostArray
+from gpukernels.device.threads import for_each_span
+from gpukernels.histogram.keys import Keys
+from gpukernels.photons.check import N_SIGNS
+from gpukernels.photons.cpu_signals import CpuStream
+from gpukernels.photons.numba_kernels import clusters, signals
+from gpukernels.photons.numba_kernels.clusters import LANES
+from gpukernels.photons.records import Found, Search, most_clusters, new_arrays
+from gpukernels.photons.signals import SignalMaps
+
+_SAMPLES_AT_A_TIME = 1 << 17
+
+
+class _Scratch(NamedTuple):
+    planes: HostArray
+    columns: HostArray
+    centres: HostArray
+
+
+def scratch_bytes(rows: int, cols: int, size: int) -> int:
+    """What one thread works in."""
+    shapes = _scratch_shapes(rows, cols, size)
+    return signals.SCRATCH_BYTES + sum(4 * (n * length + LANES) for n, length in shapes)
+
+
+class CpuFinder(CpuStream):
+    """Threads take different frames, unless the pedestal is tracked."""
+
+    def __init__(
+        self,
+        maps: SignalMaps,
+        thresholds: HostArray,
+        search: Search,
+        batch_shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        threads: int,
+    ) -> None:
+        super().__init__(maps, dtype, 1 if maps.weight else threads)
+        self._search = search
+        self._thresholds = aligned_zeros((len(thresholds), _padded(thresholds.shape[1])), "f4")
+        self._thresholds[:, : thresholds.shape[1]] = thresholds
+        self._shapes = _scratch_shapes(search.rows, search.cols, search.size)
+        self._margin = _margin(search.cols, search.size)
+        self._spare: SimpleQueue[_Scratch] = SimpleQueue()
+
+    def find(self, frames: HostArray, keys: Keys, first_frame: int) -> Found:
+        """The clusters of `frames`, which are numbered from `first_frame`."""
+        search, margin, step = self._search, self._margin, self._shapes[0][0]
+        own = (search.first_row * search.cols, search.stop_row * search.cols)
+        n_clusters = np.zeros(len(frames), np.int64)
+        signs = np.zeros((len(frames), N_SIGNS), np.int64)
+        pieces = [new_arrays(0, search.size)] * max(1, ceil_div(len(frames), step))
+
+        def search_frames(start: int, stop: int) -> None:
+            planes, columns, centres = scratch = self._take_scratch()
+            tiles = signals.new_scratch()
+            for first in range(start, stop, step):
+                part = slice(first, min(stop, first + step))
+                samples, counts = self._samples(frames[part]), n_clusters[part]
+                signals.fill_planes(
+                    samples, keys[part], *own, self._maps, tiles, margin, planes, signs[part]
+                )
+                n_found = clusters.find_centres(
+                    planes, margin, keys[part], self._thresholds, search, columns, centres, counts
+                )
+                pieces[first // step] = arrays = new_arrays(n_found, search.size)
+                clusters.describe(
+                    planes, margin, search, centres, counts, first_frame + first, arrays
+                )
+            self._spare.put(scratch)
+
+        for_each_span(search_frames, len(frames), step, self._threads_for(frames))
+        joined = tuple(np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+        return Found(joined, n_clusters, signs)
+
+    def _take_scratch(self) -> _Scratch:
+        try:
+            return self._spare.get_nowait()
+        except Empty:
+            planes, columns = (aligned_zeros(shape, np.float32) for shape in self._shapes[:2])
+            planes[...] = -0.0
+            return _Scratch(planes, columns, np.empty(self._shapes[2], np.int32))
+
+
+def _scratch_shapes(rows: int, cols: int, size: int) -> list[tuple[int, int]]:
+    """Those of `_Scratch`, whose elements all have 4 bytes."""
+    plane = _padded(rows * cols + 2 * _margin(cols, size))
+    n_frames = max(1, _SAMPLES_AT_A_TIME // plane)
+    n_centres = n_frames * most_clusters(rows, cols, size)
+    return [(n_frames, plane), (3, _padded(LANES + cols + size)), (n_centres, 2)]
+
+
+def _margin(cols: int, size: int) -> int:
+    return _padded(size // 2 * cols)
+
+
+def _padded(length: int) -> int:
+    """Whole cache lines, with room for lanes that start at the last element."""
+    return (ceil_div(length, LANES) + 1) * LANES
