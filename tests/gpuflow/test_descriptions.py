@@ -38,6 +38,8 @@ JOBS = {
     "reduce": Job(partial(gpuflow.reduce_frames, function=lambda f: f.sum(0)), keeps_channels=True),
     "pedestal": Job(gpuflow.measure_pedestal),
     "histogram": Job(partial(gpuflow.pixel_histogram, n_bins=8, xmin=0, xmax=256)),
+    "calibrate": Job(partial(gpuflow.calibrate_frames, pedestal=20, gain=2)),
+    "clusters": Job(partial(gpuflow.find_clusters, pedestal=100, noise=2)),
     "keypoints": Job(gpuflow.find_keypoints),
     "align": Job(partial(gpuflow.align_stack, model="translation")),
     "warp": Job(partial(gpuflow.warp_stack, transforms=SHIFTS)),

@@ -15,10 +15,13 @@ from .jobs.alignment.alignment import align_stack as align_stack
 from .jobs.alignment.keypoints import find_keypoints as find_keypoints
 from .jobs.alignment.keypoints import frame_keypoints as frame_keypoints
 from .jobs.alignment.warping import warp_stack as warp_stack
+from .jobs.detector.clusters import find_clusters as find_clusters
 from .jobs.detector.counting import pixel_histogram as pixel_histogram
+from .jobs.detector.energies import calibrate_frames as calibrate_frames
 from .jobs.detector.peaks import BadPixel as BadPixel
 from .jobs.detector.peaks import fit_peaks as fit_peaks
 from .jobs.detector.pedestal import measure_pedestal as measure_pedestal
+from .jobs.detector.results import photon_positions as photon_positions
 from .jobs.detector.scurves import fit_scurves as fit_scurves
 from .jobs.frames.functions import map_frames as map_frames
 from .jobs.frames.functions import reduce_frames as reduce_frames

@@ -4,7 +4,7 @@ import pytest
 from matplotlib.image import imread
 
 
-@pytest.mark.parametrize("family", ["scurves", "pose", "streamlines", "sift", "paint"])
+@pytest.mark.parametrize("family", ["scurves", "photons", "pose", "streamlines", "sift", "paint"])
 def test_a_demo_passes_its_checks_and_leaves_a_picture(command, tmp_path, family):
     status, output, errors = command("demo", family, "-o", tmp_path, "--workers", 0)
     assert status == 0, errors

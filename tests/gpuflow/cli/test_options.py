@@ -15,6 +15,8 @@ FUNCTIONS = {
     "histogram": "pixel_histogram",
     "fit-peaks": "fit_peaks",
     "fit-scurves": "fit_scurves",
+    "calibrate": "calibrate_frames",
+    "clusters": "find_clusters",
     "score-poses": "score_poses",
     "track-pose": "track_pose",
     "streamlines": "trace_streamlines",

@@ -42,6 +42,8 @@ COMMANDS = {
     "histogram with maps": f"histogram frames.npy out {BINS} --pedestal map.npy --gain map.npy",
     "fit-peaks": "fit-peaks counts out --window 10 90 --model charge-sharing",
     "fit-scurves": "fit-scurves scan.npy out --values 100 2",
+    "calibrate": "calibrate frames.npy out --pedestal map.npy --gain map.npy --sum 2",
+    "clusters": "clusters frames.npy out --pedestal 48 --noise map.npy",
     "keypoints": "keypoints frames.npy out",
     "align": "align frames.npy out",
     "warp": "warp frames.npy out --transforms shifts.csv",

@@ -5,6 +5,7 @@ import numpy as np
 import gpuflow
 from gpukernels.histogram.scan_simulation import CountingDetector
 from gpukernels.histogram.simulation import CU_K_ALPHA, Detector
+from gpukernels.photons.simulation import SmallPixelDetector
 
 _QUIETLY = {"workers": 0, "device": "cpu", "quiet": True}
 _BINS = ["--bins", "100", "--range", "-40", "260"]
@@ -57,10 +58,27 @@ def fit_scurves(folder, scale=1):
     ]
 
 
+def _photons(folder, scale, drift=0):
+    detector = SmallPixelDetector(32, 48)
+    gpuflow.measure_pedestal(detector.darks(50), folder / "dark.zarr", **_QUIETLY)
+    frames = _stored(detector.expose(512 * scale, drift=drift).frames, folder / "frames.zarr")
+    return [frames, "{out}", "--pedestal", str(folder / "dark.zarr"), "--gain", "60"]
+
+
+def calibrate(folder, scale=1):
+    return ["calibrate", *_photons(folder, scale), "--sum", "4", "--frames", "4", str(512 * scale)]
+
+
+def tracked_clusters(folder, scale=1):
+    return ["clusters", *_photons(folder, scale, drift=5), "--track-drift"]
+
+
 CASES = {
     "pedestal": pedestal,
     "histogram": histogram,
     "histogram-tracked": tracked_histogram,
     "fit-peaks": fit_peaks,
     "fit-scurves": fit_scurves,
+    "calibrate": calibrate,
+    "clusters": tracked_clusters,
 }

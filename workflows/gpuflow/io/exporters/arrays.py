@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 #: The first of these that a result has is what a file of one array holds, and NXdata's signal.
-MAIN_ARRAYS = ("frames", "counts", "gain", "mu", "pedestal", "threshold")
+MAIN_ARRAYS = ("frames", "counts", "gain", "mu", "pedestal", "threshold", "energy", "photons")
 
 
 def blocks(array: "xr.DataArray") -> Iterator[tuple[Region, NDArray[Any]]]:

@@ -1,7 +1,8 @@
 """Tables as CSV that spreadsheets and programs both read exactly."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike, absolute, filesystem
 
+_CELLS_AT_A_TIME = 1 << 18
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
 
@@ -28,9 +30,7 @@ def write_table(path: PathLike, frame: pd.DataFrame) -> None:
     try:
         with system.open(inner, "w", encoding=encoding, errors="replace", newline="") as file:
             file.write(",".join(header) + "\n")
-            for start in range(0, len(frame), 2**16):
-                part = [_spelled(column) for _, column in frame.iloc[start : start + 2**16].items()]
-                file.write("".join(",".join(row) + "\n" for row in zip(*part, strict=True)))
+            file.writelines(_lines(frame))
     except OSError as error:
         reason = error.strerror or type(error).__name__
         raise InputError(f"Cannot write {location} ({reason}); choose another place.") from error
@@ -39,6 +39,21 @@ def write_table(path: PathLike, frame: pd.DataFrame) -> None:
 def write_columns(path: PathLike, columns: Mapping[str, Any]) -> None:
     """`write_table` for arrays by name."""
     write_table(path, pd.DataFrame(columns, copy=False))
+
+
+def write_numbers(path: Path, names: Sequence[str], blocks: Iterable[Sequence[Any]]) -> None:
+    """The same for a table of numbers that is larger than memory, given some rows at a time."""
+    with path.open("w", encoding="ascii", newline="") as file:
+        file.write(",".join(names) + "\n")
+        for columns in blocks:
+            file.writelines(_lines(pd.DataFrame(dict(enumerate(columns)), copy=False)))
+
+
+def _lines(frame: pd.DataFrame) -> Iterator[str]:
+    step = max(1, _CELLS_AT_A_TIME // max(1, frame.shape[1]))
+    for start in range(0, len(frame), step):
+        part = [_spelled(column) for _, column in frame.iloc[start : start + step].items()]
+        yield "".join(",".join(row) + "\n" for row in zip(*part, strict=True))
 
 
 def _is_numeric(column: pd.Series) -> bool:

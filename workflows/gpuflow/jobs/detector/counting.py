@@ -25,7 +25,7 @@ from gpuflow.jobs.detector.clipping import (
 from gpuflow.jobs.detector.keys import By
 from gpuflow.jobs.detector.maps import PIXELS, MapLike
 from gpuflow.jobs.detector.matching import read_calibration
-from gpuflow.jobs.detector.selection import InvalidValue, Selection, SelectionJob, Span, select
+from gpuflow.jobs.detector.selection import InvalidValue, Selection, Span, TiledJob, select
 from gpuflow.jobs.detector.stages import noticed_staging
 from gpuflow.runtime import (
     Arrays,
@@ -181,7 +181,7 @@ def pixel_histogram(
     return run(job, out, **running)
 
 
-class HistogramJob(SelectionJob):
+class HistogramJob(TiledJob):
     """Counts that add over steps, or with a tracked pedestal, that take the steps in order."""
 
     name = "histogram"

@@ -19,6 +19,8 @@ from gpukernels.histogram.keys import Keys
 By: TypeAlias = str | int | None
 
 KEY, CELL = "key", "storage_cell"
+#: A fact of frames that `calibrate_frames` wrote.
+CALIBRATED = "pedestal_subtracted"
 _MODULO = "frame modulo "
 # These are read from a packet's header, and are -1 for a frame of which none came.
 _FROM_PACKETS = (CELL, "high_gain")
@@ -108,9 +110,10 @@ def key_name(by: str | int) -> str:
 
 
 def storage_cells(selection: Selection) -> FrameKeys | None:
-    """Those of the chosen frames, if the source knows them."""
-    is_known = CELL in selection.source.description.per_frame
-    return frame_keys(selection, CELL) if is_known else None
+    """Those of the chosen frames, if the source knows them and they still differ in pedestal."""
+    said = selection.source.description
+    matters = CELL in said.per_frame and CALIBRATED not in said.facts
+    return frame_keys(selection, CELL) if matters else None
 
 
 def mixes_cells(keys: FrameKeys | None, cells: FrameKeys | None) -> bool:

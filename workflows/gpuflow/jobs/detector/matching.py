@@ -1,4 +1,4 @@
-"""Read a histogram's maps, and match them to the run: in stages, in keys and in gain mode."""
+"""Read a job's maps, and match them to the run: in stages, in keys and in gain mode."""
 
 import copy
 import os
@@ -39,7 +39,7 @@ from gpukernels.histogram.stages import STAGE_BITS, GainStages
 
 def read_calibration(
     selection: Selection,
-    axis: Axis,
+    axis: Axis | None,
     *,
     pedestal: "MapLike | None",
     gain: "MapLike | None",
@@ -53,7 +53,7 @@ def read_calibration(
     n_sigma: float | None,
     n_darks: int | None,
 ) -> Calibration:
-    """Read and check the options of `pixel_histogram`."""
+    """Read and check the options of `pixel_histogram`, or without `axis`, of a job with no bins."""
     if not track_drift and (n_sigma is not None or n_darks is not None):
         raise InputError("n_sigma and n_darks set drift tracking; add --track-drift or drop them.")
     if gain is not None and gain_reference is not None:
@@ -84,6 +84,10 @@ def read_calibration(
             "leave out --track-drift."
         )
     staging = _staging(selection, found, maps, axis, gain_stages)
+    layout = staging.layout if staging else False
+    stage_parameters = {"gain_stages": layout}
+    if axis is not None:
+        stage_parameters = _stage_parameters(selection, staging or Staging(), gain_stages)
     error = None
     if "noise" in maps and "n_samples" in maps:
         error = standard_error(maps["noise"][..., :1, :, :], maps["n_samples"])
@@ -93,8 +97,8 @@ def read_calibration(
         mask=bad,
         noise=maps.get("noise"),
         pedestal_error=error,
-        gain_stages=staging.layout if staging else False,
-        stage_parameters=_stage_parameters(selection, staging or Staging(), gain_stages),
+        gain_stages=layout,
+        stage_parameters=stage_parameters,
         keys=keys,
         is_flat_field=factors is not None,
         drift=_drift(maps, n_sigma, n_darks) if track_drift else None,
@@ -245,13 +249,15 @@ def _staging(
     selection: Selection,
     found: Mapping[str, KeyedMap],
     maps: Mapping[str, Planes],
-    axis: Axis,
+    axis: Axis | None,
     option: GainStages | None,
 ) -> Staging | None:
     """None if nobody says, and no sample with stage bits could fall in a bin."""
     given = [found[name] for name in ("pedestal", "gain") if name in found]
     needed_by = next((each.subject for each in given if each.planes.shape[1] > 1), "")
     staging = stated_staging(selection, option, needed_by)
+    if axis is None:
+        return staging or noticed_staging(selection)
     adc_range = (staging.bits if staging else STAGE_BITS["jungfrau"]).adc_range
     # With nothing to correct, bins beyond the ADC's range ask for the words as they were recorded.
     if not given and axis.xmax > adc_range + 1 and (staging is None or staging.is_implied):

@@ -29,7 +29,7 @@ from gpuflow.jobs.detector.keys import (
     storage_cells,
 )
 from gpuflow.jobs.detector.maps import PIXELS
-from gpuflow.jobs.detector.selection import InvalidValue, Selection, SelectionJob, Span, select
+from gpuflow.jobs.detector.selection import InvalidValue, Selection, Span, TiledJob, select
 from gpuflow.jobs.detector.stages import (
     Staging,
     has_switched_frames,
@@ -148,7 +148,7 @@ def _keys(selection: Selection, by: By) -> tuple[FrameKeys | None, list[str]]:
     return keys, []
 
 
-class PedestalJob(SelectionJob):
+class PedestalJob(TiledJob):
     """Integer sums, which merge exactly."""
 
     name = "pedestal"

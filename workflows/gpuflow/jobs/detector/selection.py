@@ -84,6 +84,11 @@ class Selection:
         rows, cols = self.rows, self.cols
         return range(rows.start + top, rows.stop + top), range(cols.start + left, cols.stop + left)
 
+    def cropped(self) -> Source:
+        """The region of interest of all frames."""
+        is_whole = self.frame_shape == self.source.shape[1:]
+        return self.source if is_whole else Cropped(self.source, self.rows, self.cols)
+
 
 def select(
     source: SourceLike,
@@ -149,35 +154,23 @@ def _invalid_value(source: Source, given: InvalidValue) -> float | None:
 
 
 class SelectionJob(FrameJob):
-    """Steps and tiles follow the source's chunks, and each band is a row of chunks of the output.
+    """A job on the chosen samples. Its `source` is cut to the region of interest.
 
     Attributes
     ----------
-    band, chunk
-        Rows and columns of a band, and of a chunk of `bytes_per_pixel`.
+    start_of_steps
+        The frame where the first step would start if it were whole.
     """
 
     takes_gpu_frames = True
 
-    def __init__(self, selection: Selection, bytes_per_pixel: int) -> None:
-        source = selection.source
-        if selection.frame_shape != source.shape[1:]:
-            source = Cropped(source, selection.rows, selection.cols)
+    def __init__(self, selection: Selection, **division: Any) -> None:
+        super().__init__(selection.cropped(), **division)
         self.frames, self.rows, self.cols = selection.frames, selection.rows, selection.cols
         self.invalid_value = selection.invalid_value
-        self.saturation = source.description.saturation
-        self._detector_pixels, self._readout = selection.pixels, selection.readout
-        (n_rows, n_cols), tile = source.shape[1:], _tile(source)
-        pixels_per_chunk = max(1, CHUNK_BYTES // bytes_per_pixel)
-        self.band = _even_piece(tile[0], n_rows, max(1, pixels_per_chunk // tile[1])), tile[1]
-        self.chunk = self.band[0], _even_piece(tile[1], n_cols, pixels_per_chunk)
-        super().__init__(source, tile=tile, band_rows=self.band[0])
-        self._first_step = self.frames.start // self.step_frames
-
-    @property
-    def stage_name(self) -> str:
-        """Checkpoints of version 0.1 have no count of saturated samples, so cannot be continued."""
-        return self.name if self.saturation is None else f"{self.name}-with-saturation"
+        self.saturation = self.source.description.saturation
+        self.detector_pixels, self.readout = selection.pixels, selection.readout
+        self.start_of_steps = self.frames.start - self.frames.start % self.step_frames
 
     def parameters(self) -> dict[str, Any]:
         frames, *roi = ([span.start, span.stop] for span in (self.frames, self.rows, self.cols))
@@ -194,18 +187,18 @@ class SelectionJob(FrameJob):
 
     def units(self) -> Units:
         """Only the steps that hold chosen frames."""
-        n_steps = ceil_div(self.frames.stop, self.step_frames) - self._first_step
+        n_steps = ceil_div(self.frames.stop - self.start_of_steps, self.step_frames)
         return replace(super().units(), n_steps=n_steps)
 
     def region(self, parts: range, steps: range) -> Region:
         """The first and the last step may be cut short."""
-        ends = ((self._first_step + step) * self.step_frames for step in (steps.start, steps.stop))
+        ends = (self.start_of_steps + step * self.step_frames for step in (steps.start, steps.stop))
         frames = (min(max(end, self.frames.start), self.frames.stop) for end in ends)
         return (slice(*frames), *self.pixels(parts))
 
     def pixel_coordinates(self) -> list[Output]:
         """Rows and columns of the whole detector."""
-        axes = zip(("row", "col"), self._detector_pixels, *self._readout, strict=True)
+        axes = zip(("row", "col"), self.detector_pixels, *self.readout, strict=True)
         return [
             Output.coordinate(
                 name, np.array(at), units="pixel", readout_start=first, detector_size=n
@@ -218,6 +211,28 @@ class SelectionJob(FrameJob):
         if backend == "gpu" and self.source.packing:
             nbytes = max(nbytes, GPU_DECODING_BYTES)
         return self.steps_within(parts, nbytes)
+
+
+class TiledJob(SelectionJob):
+    """Steps and tiles follow the source's chunks, and each band is a row of chunks of the output.
+
+    Attributes
+    ----------
+    band, chunk
+        Rows and columns of a band, and of a chunk of `bytes_per_pixel`.
+    """
+
+    def __init__(self, selection: Selection, bytes_per_pixel: int) -> None:
+        (n_rows, n_cols), tile = selection.frame_shape, _tile(selection.cropped())
+        pixels_per_chunk = max(1, CHUNK_BYTES // bytes_per_pixel)
+        self.band = _even_piece(tile[0], n_rows, max(1, pixels_per_chunk // tile[1])), tile[1]
+        self.chunk = self.band[0], _even_piece(tile[1], n_cols, pixels_per_chunk)
+        super().__init__(selection, tile=tile, band_rows=self.band[0])
+
+    @property
+    def stage_name(self) -> str:
+        """Checkpoints of version 0.1 have no count of saturated samples, so cannot be continued."""
+        return self.name if self.saturation is None else f"{self.name}-with-saturation"
 
     def band_slices(self, parts: range) -> list[slice]:
         """The rows of each part within a batch."""

@@ -1,6 +1,7 @@
 """The commands that read a detector's frames."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import gpuflow
@@ -30,9 +31,14 @@ def _pedestal(arguments: argparse.Namespace) -> None:
 def _histogram(arguments: argparse.Namespace) -> None:
     """Histogram each pixel over time, less a pedestal and over a gain if given."""
     arguments.xmin, arguments.xmax = arguments.range
+    run_with_maps(gpuflow.pixel_histogram, arguments)
+
+
+def run_with_maps(job: Callable[..., object], arguments: argparse.Namespace) -> None:
+    """Run a job whose command has the options of `add_corrections`."""
     if arguments.gain and len(arguments.gain) == 1:
         arguments.gain = arguments.gain[0]
-    run_job(gpuflow.pixel_histogram, frames_of(arguments), arguments, **_selection(arguments))
+    run_job(job, frames_of(arguments), arguments, **_selection(arguments))
 
 
 def _selection(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -72,6 +78,11 @@ def _add_histogram(parser: argparse.ArgumentParser) -> None:
         metavar="DTYPE",
         help="of the counts: uint8, uint16, uint32 (default), uint64, float32 or float64",
     )
+    add_corrections(parser, drift_gate="--n-sigma", default_gate=1)
+
+
+def add_corrections(parser: argparse.ArgumentParser, *, drift_gate: str, default_gate: int) -> None:
+    """Add the options for samples and maps. `drift_gate` names that for the width of the gate."""
     _add_selection(parser)
     corrections = parser.add_argument_group("corrections")
     add_dark_maps(corrections)
@@ -98,10 +109,10 @@ def _add_histogram(parser: argparse.ArgumentParser) -> None:
     add("--mask", metavar="MAP", help="a result of fit-peaks, or a map that is 0 at good pixels")
     add("--track-drift", action="store_true", help="let the pedestal follow the dark samples")
     add(
-        "--n-sigma",
+        drift_gate,
         type=float,
         metavar="X",
-        help="dark means within X times the noise (default: 1)",
+        help=f"dark means within X times the noise (default: {default_gate})",
     )
     add("--n-darks", type=int, metavar="N", help="frames to remember (default: the dark run's)")
 

@@ -11,7 +11,7 @@ from gpuflow.jobs._arguments import (
 )
 from gpuflow.jobs.detector.commands.frames import add_dark_maps
 
-_NOTHING_FITTED = 1
+_NOTHING_SUCCEEDED = 1
 
 
 def add_commands(commands: Commands) -> None:
@@ -26,13 +26,18 @@ def _fit_peaks(arguments: argparse.Namespace) -> int:
 
 
 def status_of_fit(arguments: argparse.Namespace) -> int:
-    """The command's exit status, once its result is stored."""
+    """The exit status of a command that fits pixels."""
+    return exit_status(arguments, "no pixel was fitted")
+
+
+def exit_status(arguments: argparse.Namespace, failure: str) -> int:
+    """1 unless the stored result has a ``status`` of 0."""
     from gpuflow.io.result import ResultStore
 
     if arguments.dry_run or (ResultStore(arguments.out).read("status") == 0).any():
         return 0
-    print("gpuflow: error: no pixel was fitted; 'status' in the result says why.", file=sys.stderr)
-    return _NOTHING_FITTED
+    print(f"gpuflow: error: {failure}; 'status' in the result says why.", file=sys.stderr)
+    return _NOTHING_SUCCEEDED
 
 
 def _add_fit_peaks(parser: argparse.ArgumentParser) -> None:
