@@ -218,7 +218,7 @@ def test_flagged_frames_are_counted(command, tmp_path, job, statuses):
     status, _, said = command(name, tmp_path / "in.npy", tmp_path / "out", *maps, *more)
     result = gpuflow.open_result(tmp_path / "out")
     assert result.status.values.tolist() == statuses
-    assert "Frames: {} sound, {} pedestal_off, {} no_data.".format(*np.bincount(statuses)) in said
+    assert ": {} sound, {} pedestal_off, {} no_data.".format(*np.bincount(statuses)) in said
     assert (status, "No frame is sound" in said) == ((0, False) if 0 in statuses else (1, True))
 
 

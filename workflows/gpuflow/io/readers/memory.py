@@ -160,12 +160,14 @@ def open_array(array: Any) -> ArraySource:
     """The frames of a NumPy, Dask or xarray object."""
     if is_instance(array, "xarray", "Dataset"):
         check_finished("The dataset", array.attrs)
-        if "frames" not in array:
+        stacks = [name for name in array.data_vars if array[name].dims == ("frame", "row", "col")]
+        name = stacks[0] if len(stacks) == 1 and "frames" not in array else "frames"
+        if name not in array:
             raise InputError(
                 "The dataset has no variable called 'frames'; pass one of its variables "
                 f"({some([str(name) for name in array.data_vars])}), as in dataset[name]."
             )
-        frames = array["frames"]
+        frames = array[name]
         if (mapping := frames.attrs.get("grid_mapping")) in array.data_vars:
             frames = frames.assign_coords({mapping: array[mapping]})
         return _open_labelled(frames, array.encoding.get("source"))

@@ -166,14 +166,14 @@ class SelectionJob(FrameJob):
 
     def __init__(self, selection: Selection, **division: Any) -> None:
         super().__init__(selection.cropped(), **division)
-        self.frames, self.rows, self.cols = selection.frames, selection.rows, selection.cols
+        self.frames, self._roi = selection.frames, (selection.rows, selection.cols)
         self.invalid_value = selection.invalid_value
         self.saturation = self.source.description.saturation
         self.detector_pixels, self.readout = selection.pixels, selection.readout
         self.start_of_steps = self.frames.start - self.frames.start % self.step_frames
 
     def parameters(self) -> dict[str, Any]:
-        frames, *roi = ([span.start, span.stop] for span in (self.frames, self.rows, self.cols))
+        frames, *roi = ([span.start, span.stop] for span in (self.frames, *self._roi))
         return {"frames": frames, "roi": roi, "invalid_value": self.invalid_value}
 
     def selection(self) -> Selection:

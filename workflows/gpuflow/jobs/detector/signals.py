@@ -221,18 +221,18 @@ class SignalJob(SelectionJob):
         status = result.read("status")
         n_sound, n_off, n_empty = (int(np.count_nonzero(status == each)) for each in FrameStatus)
         stages.summarise(sound_frames=n_sound, pedestal_off_frames=n_off, no_data_frames=n_empty)
-        stages.say(
-            f"{outcome} Frames: {n_sound:,} sound, {n_off:,} pedestal_off, {n_empty:,} no_data."
-        )
+        items = "frames" if self.listed_frames.step == 1 else "sums"
+        counts = f"{n_sound:,} sound, {n_off:,} pedestal_off, {n_empty:,} no_data"
+        stages.say(f"{outcome} {items.capitalize()}: {counts}.")
         opening = "" if n_sound else "No frame is sound. "
         if n_off:
             stages.warn(
-                f"{opening}The pedestal does not fit {n_off:,} of {len(status):,} frames (see "
+                f"{opening}The pedestal does not fit {n_off:,} of {len(status):,} {items} (see "
                 f"'status' and 'below'); measure it again, or use --track-drift{advice}."
             )
         elif not n_sound:
             stages.warn(
-                f"{opening}Every sample is invalid; check the maps, the mask and the invalid "
+                f"{opening}All {items} lack data; check the maps, the mask and the invalid "
                 f"value.{self.lacking_stages()}"
             )
 
