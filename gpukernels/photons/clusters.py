@@ -116,8 +116,8 @@ def clustering_memory(
     of all keys.
     """
     n_pixels, n_planes = rows * cols, max(1, map_stages)
-    if n_clusters is None:
-        n_clusters = n_frames * most_clusters(rows, cols, size)
+    most = n_frames * most_clusters(rows, cols, size)
+    n_clusters = most if n_clusters is None else n_clusters
     result = n_clusters * cluster_bytes(size) + 8 * (N_SIGNS + 1) * n_frames
     maps = preparing_bytes(n_pixels, dtype, map_stages) + _THRESHOLD_BYTES * n_planes * n_pixels
     if backend == "cpu":
@@ -132,7 +132,7 @@ def clustering_memory(
         "the kernel's maps": signal_maps_bytes(n_pixels, dtype, n_planes) + 4 * n_planes * n_pixels,
         "two batches of frames": 2 * n_frames * n_pixels * dtype.itemsize,
         "signals and centres": n_frames * cuda_clusters.frame_bytes(rows, cols),
-        "clusters": result,
+        "clusters": min(most, int(cuda_clusters.HEADROOM * n_clusters)) * cluster_bytes(size),
     }
     return Needs({"the kernel's maps": maps, "clusters": result}, gpu)
 

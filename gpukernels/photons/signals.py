@@ -62,7 +62,7 @@ def signal_maps(maps: Maps, dtype: np.dtype[Any], invalid_value: float | None) -
     if maps.bits.adc_range:
         require_stage_bits(dtype)
     with np.errstate(over="ignore"):
-        pedestal = maps.pedestal.astype(_pedestal_dtype(dtype))
+        pedestal = maps.pedestal.astype(pedestal_dtype(dtype))
         gain, gate = maps.gain.astype(np.float32), maps.gate.astype(np.float32)
     gate[(gate > 0) & (gate < LEAST_NORMAL)] = LEAST_NORMAL
     unusable = np.isinf(pedestal) | np.isinf(gain) | (np.abs(gain) < LEAST_NORMAL)
@@ -76,7 +76,7 @@ def signal_maps(maps: Maps, dtype: np.dtype[Any], invalid_value: float | None) -
 
 def signal_maps_bytes(n_pixels: int, dtype: np.dtype[Any], map_stages: int) -> int:
     """The most that `SignalMaps` hold. `map_stages` counts the stages of all keys."""
-    per_stage = _pedestal_dtype(dtype).itemsize + 4
+    per_stage = pedestal_dtype(dtype).itemsize + 4
     return n_pixels * (max(1, map_stages) * per_stage + 8 + 4)
 
 
@@ -169,5 +169,6 @@ class SignalStream(Closing):
         return self._engine
 
 
-def _pedestal_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def pedestal_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """What samples of `dtype` are subtracted in."""
     return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
