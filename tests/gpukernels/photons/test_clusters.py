@@ -182,13 +182,12 @@ def test_a_wrong_pedestal_shows_in_the_status(planted):
 
 def test_aare_finds_the_same_clusters(planted):
     aare = pytest.importorskip("aare")
-    frames, pedestal = planted[0][:5], planted[1].round()
-    ours = find_clusters(frames, pedestal, 10, device="cpu")
+    frame, pedestal = planted[0][0], planted[1].round()  # After one, aare's pedestal has moved.
+    ours = find_clusters(frame, pedestal, 10, device="cpu")
     finder = aare.ClusterFinder((90, 90), cluster_size=(3, 3), dtype=np.float64)
     for step in np.tile([-10, 10], 500):
         finder.push_pedestal_frame((pedestal + step).astype(np.uint16))
-    for frame in frames:
-        finder.find_clusters(frame, update_pedestal=False)
+    finder.find_clusters(frame)
     vector = finder.steal_clusters()
     theirs, etas = np.array(vector), aare.calculate_eta2(vector)
     assert (theirs["x"].tolist(), theirs["y"].tolist()) == (ours.x.tolist(), ours.y.tolist())
