@@ -61,12 +61,12 @@ def fit_scurves(folder, scale=1):
 def _photons(folder, scale, drift=0):
     detector = SmallPixelDetector(32, 48)
     gpuflow.measure_pedestal(detector.darks(50), folder / "dark.zarr", **_QUIETLY)
-    frames = _stored(detector.expose(512 * scale, drift=drift).frames, folder / "frames.zarr")
+    frames = _stored(detector.expose(384 * scale, drift=drift).frames, folder / "frames.zarr")
     return [frames, "{out}", "--pedestal", str(folder / "dark.zarr"), "--gain", "60"]
 
 
 def calibrate(folder, scale=1):
-    return ["calibrate", *_photons(folder, scale), "--sum", "4", "--frames", "4", str(512 * scale)]
+    return ["calibrate", *_photons(folder, scale), "--sum", "4", "--frames", "4", str(384 * scale)]
 
 
 def tracked_clusters(folder, scale=1):

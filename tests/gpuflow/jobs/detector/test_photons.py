@@ -1,5 +1,6 @@
 """The jobs calibrate and clusters, against NumPy and SciPy, and against aare where it is there."""
 
+import errno
 import struct
 from functools import partial
 from itertools import count
@@ -12,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
 
 import gpuflow
+from gpuflow.io.pieces import Pieces
 from gpuflow.simulate import SmallPixelDetector
 from tests.gpuflow.cases import assert_same_bits
 from tests.gpuflow.helpers import write_zarr
@@ -30,6 +32,9 @@ ENERGY[(FRAMES == LOST) | MASK] = np.nan
 THRESHOLD = np.float32(5 * DETECTOR.noise / DETECTOR.gain)
 EXAMPLE = np.uint16([[[0, 0], [0, 0]], [[120, 40], [30, 10]]])
 INVALID = -(2**31)
+# The kernels' own tests try the emulator's other order of threads.
+ONE_GPU = pytest.param("gpu", marks=pytest.mark.cuda)
+both_devices = pytest.mark.parametrize("device", ["cpu", ONE_GPU], indirect=True)
 
 
 @pytest.fixture
@@ -89,21 +94,21 @@ def tracked(frames, dark, gate=2):
     return np.array(signals), total * (1 / len(DARKS))
 
 
-def test_the_worked_example_as_energy_and_as_photons(calibrate, device):
+def test_the_worked_example_as_energy_and_as_photons(calibrate):
     raw, maps = np.uint16([[[756, 920, 1076, 1080, 1400, 9]]]), {"pedestal": 1000, "gain": 20}
-    energy = calibrate(raw, invalid_value=9, device=device, **maps).energy
+    energy = calibrate(raw, invalid_value=9, **maps).energy
     assert_array_equal(energy[0, 0], np.float32([-12.2, -4, 3.8, 4, 20, np.nan]))
-    photons = calibrate(raw, invalid_value=9, photon_energy=8, device=device, **maps).photons
+    photons = calibrate(raw, invalid_value=9, photon_energy=8, **maps).photons
     assert photons.values.tolist() == [[[-2, 0, 0, 1, 3, INVALID]]]
     assert (energy.units, photons.invalid_value, photons.dtype) == ("keV", INVALID, "int32")
 
 
 @pytest.mark.parametrize(("chunks", "step_bytes"), [((5, 6, 7), 1 << 25), ((2, 14, 18), 700)])
-def test_sums_of_chosen_samples(calibrate, tmp_path, monkeypatch, device, chunks, step_bytes):
+def test_sums_of_chosen_samples(calibrate, tmp_path, monkeypatch, chunks, step_bytes):
     """With the shorter steps, a sum's frames are read in pieces."""
     monkeypatch.setattr("gpuflow.jobs.detector.energies._STEP_BYTES", step_bytes)
     source, energy = write_zarr(tmp_path / "in", FRAMES, chunks), ENERGY[1:, 2:13, 1:]
-    options = {**OPTIONS, "frames": (1, None), "roi": ((2, 13), (1, 18)), "device": device}
+    options = {**OPTIONS, "frames": (1, None), "roi": ((2, 13), (1, 18))}
     with pytest.warns(gpuflow.GpuflowWarning, match="last sum has only 2 of 5"):
         result = calibrate(source, sum=5, **options).compute()
     groups = np.split(energy, range(5, 22, 5))
@@ -135,6 +140,7 @@ def test_a_result_is_a_source_and_exports_as_frames(calibrate, run, tmp_path):
     assert (again.row[0], again.col[0]) == (2, 1)
 
 
+@both_devices
 def test_a_raw_set_with_stages_and_storage_cells(calibrate, clusters, run, tmp_path, device):
     cells = np.arange(23) % 2 * 15
     offsets = np.uint16(20 * cells)[:, None, None]
@@ -157,10 +163,10 @@ def test_a_raw_set_with_stages_and_storage_cells(calibrate, clusters, run, tmp_p
 
 
 @pytest.mark.parametrize("size", [3, 9])
-def test_clusters_of_chosen_samples_count_in_the_whole_input(clusters, tmp_path, device, size):
+def test_clusters_of_chosen_samples_count_in_the_whole_input(clusters, tmp_path, size):
     source = write_zarr(tmp_path / "in", FRAMES, (5, 6, 7))
     chosen = {"frames": (2, 22), "roi": ((1, 13), (2, 18))}
-    result = clusters(source, size=size, device=device, **chosen, **OPTIONS).compute()
+    result = clusters(source, size=size, **chosen, **OPTIONS).compute()
     assert_clusters(result, ENERGY[2:22, 1:13, 2:], THRESHOLD[1:13, 2:], size, (2, 1, 2))
     assert (result.frame[0], result.row[0], result.col[0], result.dx[0]) == (2, 1, 2, -(size // 2))
 
@@ -177,6 +183,7 @@ def test_workers_and_chunks_change_no_bit(found, clusters, calibrate, tmp_path, 
     assert_array_equal(converted.invalid, np.isnan(ENERGY).sum(axis=0))
 
 
+@both_devices
 def test_both_jobs_track_a_drift(calibrate, clusters, run, tmp_path, device):
     dark = run(gpuflow.measure_pedestal, DARKS)
     frames = SmallPixelDetector(14, 18).expose(30, drift=3).frames
@@ -192,6 +199,7 @@ def test_both_jobs_track_a_drift(calibrate, clusters, run, tmp_path, device):
 
 
 @pytest.mark.usefixtures("gpu_wins")
+@pytest.mark.parametrize("gpu", [ONE_GPU], indirect=True)
 def test_the_gpu_decodes_for_both(calibrate, clusters, run, monkeypatch, gpu):
     source = run(gpuflow.ingest, FRAMES[:8], chunks=2).encoding["source"]
     results = [clusters(source, device="gpu", **OPTIONS)]
@@ -220,6 +228,19 @@ def test_flagged_frames_are_counted(command, tmp_path, job, statuses):
     assert result.status.values.tolist() == statuses
     assert ": {} sound, {} pedestal_off, {} no_data.".format(*np.bincount(statuses)) in said
     assert (status, "No frame is sound" in said) == ((0, False) if 0 in statuses else (1, True))
+
+
+def test_clusters_that_cannot_be_saved_fail_the_run(clusters, monkeypatch):
+    save = Pieces.save
+
+    def fail_at_the_last(pieces, name, arrays):
+        if name == "2":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(pieces, name, arrays)
+
+    monkeypatch.setattr(Pieces, "save", fail_at_the_last)
+    with pytest.raises(OSError, match="No space left"):
+        clusters(FRAMES[:3], **OPTIONS)
 
 
 def test_a_run_without_photons_is_sound_and_has_a_picture_and_files(clusters, tmp_path):

@@ -1,6 +1,8 @@
 """Single photons, each as a window of pixels about its largest signal."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -22,7 +24,13 @@ from gpukernels._checks import positive_number, whole_number
 from gpukernels._needs import Needs
 from gpukernels.device.arrays import Array
 from gpukernels.histogram.stages import GainStages
-from gpukernels.photons import ClusterFinder, clustering_memory, count_hits
+from gpukernels.photons import (
+    ClusterFinder,
+    cluster_bytes,
+    clustering_memory,
+    count_hits,
+    most_clusters,
+)
 from gpukernels.photons.records import CLUSTER_DTYPES, SIZES
 
 if TYPE_CHECKING:
@@ -32,6 +40,7 @@ if TYPE_CHECKING:
 _STEP_SAMPLES = 1 << 23
 _FEWEST_STEPS = 16
 _CLUSTERS_PER_CHUNK = {3: 1 << 18, 5: 1 << 17, 7: 1 << 16, 9: 1 << 15}
+_MOST_SAVERS = 4
 _SECONDS_PER_SAMPLE = 5e-9
 _LONG_NAMES = {
     "cluster_frame": "frame of the input",
@@ -170,16 +179,20 @@ class ClustersJob(SignalJob, RowMap):
 
     def kernel_memory(self, setting: Setting) -> Needs:
         rows, cols = self.source.shape[1:]
-        return clustering_memory(
+        n_frames = min(self.step_frames, len(self.frames))
+        needs = clustering_memory(
             rows,
             cols,
             self.source.dtype,
             size=self.size,
             map_stages=self.calibration.map_stages,
-            n_frames=min(self.step_frames, len(self.frames)),
+            n_frames=n_frames,
             backend=setting.backend,
             threads=setting.threads,
         )
+        densest = n_frames * most_clusters(rows, cols, self.size) * cluster_bytes(self.size)
+        saving = min(setting.writers, _MOST_SAVERS) * densest
+        return Needs({**needs.host, "clusters being saved": saving}, needs.gpu)
 
     def start(self, parts: range, context: Context) -> "_Finder":
         """A stream that starts from the maps, or from where tracking had got."""
@@ -234,14 +247,30 @@ class _Finder(SignalTask):
         )
         self._finder = context.resources.enter_context(finder)
         self._hits = np.zeros((rows, cols), np.uint64)
+        # Saving clusters takes longer than finding them.
+        self._n_savers = min(context.writers, _MOST_SAVERS)
+        savers = ThreadPoolExecutor(max(1, self._n_savers), thread_name_prefix="gpuflow-write")
+        self._savers = context.resources.enter_context(savers)
+        self._saving: deque[Future[None]] = deque()
 
     def take(self, step: int, frames: slice, batch: Array) -> None:
         found = self._finder.find(batch, self._keys(frames), first_frame=frames.start)
         self._clipped.add(batch)
         rows = found.arrays()
-        self._job.save_rows(self._context, step, rows)
+        self._saving.append(self._savers.submit(self._job.save_rows, self._context, step, rows))
         self._hits = self._hits + count_hits(rows["y"], rows["x"], found.pixels)
         self._append(below=found.below, status=found.status, n_clusters=found.n_clusters)
+        self._wait_for_all_but(self._n_savers)
+
+    def snapshot(self) -> list[Arrays]:
+        """A step counts only once its clusters are saved."""
+        self._wait_for_all_but(0)
+        return super().snapshot()
+
+    def _wait_for_all_but(self, n_left: int) -> None:
+        while len(self._saving) > n_left:
+            self._saving[0].result()  # It stays if it has failed, so that no snapshot hides that.
+            self._saving.popleft()
 
     def by_pixel(self) -> Arrays:
         if not self._job.sequential:
