@@ -8,6 +8,7 @@ TMPDIR).
 """
 
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -119,12 +120,15 @@ def compare(
     if not find_spec("aare"):
         commands = {name: each for name, each in commands.items() if name.startswith(OURS)}
     usages: dict[str, list[Usage]] = {name: [] for name in commands}
+    cpu_seconds: dict[str, list[float]] = {name: [] for name in commands}
     for name in commands:
         if name.startswith(OURS):
-            usage_of(commands[name])
+            usage_of([*commands[name], "--frames", "0", str(min(n_frames, _SUMMED))])
     for _ in range(report.settings["repeats"]):
         for name, command in commands.items():
+            before = _cpu_seconds_of_children()
             usages[name].append(usage_of(command))
+            cpu_seconds[name].append(_cpu_seconds_of_children() - before)
     if "aare" in commands and not agree():
         raise SystemExit(f"No figures: gpuflow and aare give different answers for {title}.")
     seconds = {name: statistics.median(each.seconds for each in usages[name]) for name in usages}
@@ -133,10 +137,16 @@ def compare(
             title,
             contender=name,
             median_s=median,
+            cpu_s=statistics.median(cpu_seconds[name]),
             frames_per_s=n_frames / median,
             peak_mb=max(each.peak_bytes for each in usages[name]) / 1e6,
             times_aare=seconds["aare"] / median if "aare" in seconds else None,
         )
+
+
+def _cpu_seconds_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def memory(report: Report, title: str, commands: Mapping[int, Sequence[str]]) -> None:

@@ -171,6 +171,13 @@ def test_clusters_of_chosen_samples_count_in_the_whole_input(clusters, tmp_path,
     assert (result.frame[0], result.row[0], result.col[0], result.dx[0]) == (2, 1, 2, -(size // 2))
 
 
+def test_the_noise_alone_may_have_keys(clusters):
+    factors = np.reshape([1, 16], (2, 1, 1))
+    noise = (DETECTOR.noise * factors)[:, None]
+    result = clusters(FRAMES[:8], by=2, **OPTIONS | {"noise": noise})
+    assert_clusters(result, ENERGY[:8], np.tile(THRESHOLD * factors, (4, 1, 1)))
+
+
 def test_workers_and_chunks_change_no_bit(found, clusters, calibrate, tmp_path, threaded_cluster):
     source = write_zarr(tmp_path / "in", FRAMES, (3, 14, 18))
     with threaded_cluster(2) as client:
@@ -356,7 +363,7 @@ def test_a_real_camera_is_sound_in_the_dark_and_too_bright_in_light(run, cluster
     signals = np.float32(darks[40:]) - np.float32(dark.pedestal)
     assert_clusters(result, signals, np.float32(3 * dark.noise))
     assert not result.status.any()
-    with pytest.warns(gpuflow.GpuflowWarning, match="No frame is sound.*too much light"):
+    with pytest.warns(gpuflow.GpuflowWarning, match="No frame is sound.*Too much light"):
         clusters(bright[:3], pedestal=dark)
 
 

@@ -223,7 +223,7 @@ class ClustersJob(SignalJob, RowMap):
                 "run of several frames, or --noise."
             )
         outcome = f"Clusters: {n_clusters:,}, or {per_frame:,.1f} a frame."
-        self.judge(stages, result, outcome, "; too much light looks the same")
+        self.judge(stages, result, outcome, " Too much light looks the same.")
 
 
 class _Finder(SignalTask):

@@ -38,8 +38,13 @@ def export_clusters(
         if kind.startswith("tif") and not names:
             names = ["hits"]
         export_arrays(result, target, names, format)
-    elif kind and (kind not in _OWN_FORMATS or asked not in ("", kind)):
+    elif target.suffix and kind not in _OWN_FORMATS:
         raise target.unknown_format(".clust", ".csv", ".h5", ".tif", ".npy", "")
+    elif asked and (asked != kind or asked not in _OWN_FORMATS):
+        raise InputError(
+            f"Cannot write {target.path} as {format!r}; choose from clust, csv, h5, tif and npy, "
+            "and for a file, by its suffix."
+        )
     elif kind == "csv":
         _write_csv(result, target.file(None if target.suffix else "clusters.csv"), names or _TABLE)
     elif kind == "clust":

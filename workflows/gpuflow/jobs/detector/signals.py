@@ -85,7 +85,12 @@ class MapOptions:
             raise InputError(
                 "drift_sigma and n_darks set drift tracking; add --track-drift or drop them."
             )
-        return read_calibration(selection, None, n_sigma=gate, **options)
+        found = read_calibration(selection, None, n_sigma=gate, **options)
+        planes = np.asarray(found.pedestal)
+        if found.keys and planes.ndim == 3:  # Only the noise may have keys, and kernels go by this.
+            by_key = np.broadcast_to(planes, (len(found.keys.values), *planes.shape))
+            return replace(found, pedestal=by_key)
+        return found
 
     def files(self) -> Sequence[str]:
         """Those that arrays given as maps are read from."""
@@ -228,7 +233,7 @@ class SignalJob(SelectionJob):
         if n_off:
             stages.warn(
                 f"{opening}The pedestal does not fit {n_off:,} of {len(status):,} {items} (see "
-                f"'status' and 'below'); measure it again, or use --track-drift{advice}."
+                f"'status' and 'below'); measure it again, or use --track-drift.{advice}"
             )
         elif not n_sound:
             stages.warn(
