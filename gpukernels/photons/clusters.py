@@ -13,7 +13,14 @@ from gpukernels.histogram.corrections import Corrections, Drift, Maps, kernel_ma
 from gpukernels.histogram.frames import N_STAGES
 from gpukernels.histogram.stages import GainStages
 from gpukernels.photons.check import N_SIGNS
-from gpukernels.photons.records import SIZES, Clusters, Search, cluster_bytes, most_clusters
+from gpukernels.photons.records import (
+    HEADROOM,
+    SIZES,
+    Clusters,
+    Search,
+    cluster_bytes,
+    most_clusters,
+)
 from gpukernels.photons.signals import (
     LEAST_NORMAL,
     SignalStream,
@@ -124,7 +131,7 @@ def clustering_memory(
         from gpukernels.photons import cpu_clusters
 
         scratch = threads * cpu_clusters.scratch_bytes(rows, cols, size)
-        host = {"clusters, in pieces and joined": 2 * result, "kernel scratch": scratch}
+        host = {"clusters, and a copy as they grow": 2 * result, "kernel scratch": scratch}
         return Needs({"the kernel's maps": maps, **host}, {})
     from gpukernels.photons import cuda_clusters
 
@@ -132,7 +139,7 @@ def clustering_memory(
         "the kernel's maps": signal_maps_bytes(n_pixels, dtype, n_planes) + 4 * n_planes * n_pixels,
         "two batches of frames": 2 * n_frames * n_pixels * dtype.itemsize,
         "signals and centres": n_frames * cuda_clusters.frame_bytes(rows, cols),
-        "clusters": min(most, int(cuda_clusters.HEADROOM * n_clusters)) * cluster_bytes(size),
+        "clusters": min(most, int(HEADROOM * n_clusters)) * cluster_bytes(size),
     }
     return Needs({"the kernel's maps": maps, "clusters": result}, gpu)
 

@@ -13,8 +13,8 @@ from gpukernels.histogram.keys import Keys
 from gpukernels.photons.check import N_SIGNS
 from gpukernels.photons.cpu_signals import CpuStream
 from gpukernels.photons.numba_kernels import clusters, signals
-from gpukernels.photons.numba_kernels.clusters import LANES
-from gpukernels.photons.records import Found, Search, most_clusters, new_arrays
+from gpukernels.photons.numba_kernels.signals import LANES
+from gpukernels.photons.records import HEADROOM, Found, Search, joined, most_clusters, new_arrays
 from gpukernels.photons.signals import SignalMaps
 
 _SAMPLES_AT_A_TIME = 1 << 17
@@ -23,13 +23,15 @@ _SAMPLES_AT_A_TIME = 1 << 17
 class _Scratch(NamedTuple):
     planes: HostArray
     columns: HostArray
+    marked: HostArray
     centres: HostArray
 
 
 def scratch_bytes(rows: int, cols: int, size: int) -> int:
     """What one thread works in."""
     shapes = _scratch_shapes(rows, cols, size)
-    return signals.SCRATCH_BYTES + sum(4 * (n * length + LANES) for n, length in shapes)
+    marked = 8 * ceil_div(cols, LANES)
+    return signals.SCRATCH_BYTES + marked + sum(4 * (n * length + LANES) for n, length in shapes)
 
 
 class CpuFinder(CpuStream):
@@ -58,11 +60,11 @@ class CpuFinder(CpuStream):
         own = (search.first_row * search.cols, search.stop_row * search.cols)
         n_clusters = np.zeros(len(frames), np.int64)
         signs = np.zeros((len(frames), N_SIGNS), np.int64)
-        pieces = [new_arrays(0, search.size)] * max(1, ceil_div(len(frames), step))
+        pieces: dict[int, tuple[HostArray, ...]] = {}
 
         def search_frames(start: int, stop: int) -> None:
-            planes, columns, centres = scratch = self._take_scratch()
-            tiles = signals.new_scratch()
+            planes, columns, marked, centres = scratch = self._take_scratch()
+            tiles, arrays, n_kept = signals.new_scratch(), new_arrays(0, search.size), 0
             for first in range(start, stop, step):
                 part = slice(first, min(stop, first + step))
                 samples, counts = self._samples(frames[part]), n_clusters[part]
@@ -70,17 +72,34 @@ class CpuFinder(CpuStream):
                     samples, keys[part], *own, self._maps, tiles, margin, planes, signs[part]
                 )
                 n_found = clusters.find_centres(
-                    planes, margin, keys[part], self._thresholds, search, columns, centres, counts
+                    *(planes, margin, keys[part], self._thresholds, search),
+                    *(columns, marked, centres, counts),
                 )
-                pieces[first // step] = arrays = new_arrays(n_found, search.size)
+                if n_kept + n_found + clusters.SPARE_PATCHES > len(arrays[0]):
+                    arrays = self._grown(arrays, n_kept, n_found, part.stop - start, stop - start)
                 clusters.describe(
-                    planes, margin, search, centres, counts, first_frame + first, arrays
+                    *(planes, margin, search, centres, counts, first_frame + first),
+                    *(tiles[0], n_kept, arrays),
                 )
+                n_kept += n_found
+            pieces[start] = tuple(array[:n_kept] for array in arrays)
             self._spare.put(scratch)
 
         for_each_span(search_frames, len(frames), step, self._threads_for(frames))
-        joined = tuple(np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
-        return Found(joined, n_clusters, signs)
+        in_order = [pieces[start] for start in sorted(pieces)]
+        return Found(joined(in_order, search.size), n_clusters, signs)
+
+    def _grown(
+        self, arrays: tuple[HostArray, ...], n_kept: int, n_more: int, n_done: int, n_frames: int
+    ) -> tuple[HostArray, ...]:
+        """Room for `n_frames` at the rate of those done. What is never written costs nothing."""
+        search = self._search
+        most = n_frames * most_clusters(search.rows, search.cols, search.size)
+        expected = min(most, int(HEADROOM * (n_kept + n_more) * n_frames / n_done))
+        grown = new_arrays(expected + clusters.SPARE_PATCHES, search.size)
+        for new, old in zip(grown, arrays, strict=True):
+            new[:n_kept] = old[:n_kept]
+        return grown
 
     def _take_scratch(self) -> _Scratch:
         try:
@@ -88,11 +107,12 @@ class CpuFinder(CpuStream):
         except Empty:
             planes, columns = (aligned_zeros(shape, np.float32) for shape in self._shapes[:2])
             planes[...] = -0.0
-            return _Scratch(planes, columns, np.empty(self._shapes[2], np.int32))
+            marked = np.empty(ceil_div(self._search.cols, LANES), np.int64)
+            return _Scratch(planes, columns, marked, np.empty(self._shapes[2], np.int32))
 
 
 def _scratch_shapes(rows: int, cols: int, size: int) -> list[tuple[int, int]]:
-    """Those of `_Scratch`, whose elements all have 4 bytes."""
+    """Those of the planes, the columns and the centres, whose elements have 4 bytes."""
     plane = _padded(rows * cols + 2 * _margin(cols, size))
     n_frames = max(1, _SAMPLES_AT_A_TIME // plane)
     n_centres = n_frames * most_clusters(rows, cols, size)

@@ -24,9 +24,11 @@ from gpukernels.photons.check import N_SIGNS
 from gpukernels.photons.cuda_signals import Collect, CudaStream
 from gpukernels.photons.records import (
     CLUSTER_DTYPES,
+    HEADROOM,
     SIZES,
     Found,
     Search,
+    joined,
     most_clusters,
     new_arrays,
 )
@@ -37,8 +39,6 @@ MODULE = CudaModule(
     {"mark_centres": [(str(size),) for size in SIZES], "scan_lines": [()], "write_clusters": [()]},
 )
 
-#: Room for this many times a batch's clusters, so that it seldom has to grow.
-HEADROOM = 1.25
 _TILE = _WARP = 32
 _SCAN_BLOCK = 1024
 _WRITTEN_AS_BITS = ("total", "eta_x", "eta_y")
@@ -114,7 +114,7 @@ class CudaFinder(CudaStream):
 
         self._in_batches(frames, keys, launch)
         with self._workspace.device:
-            arrays = _joined(pieces, self._search.size, load_cupy().empty if stays else np.empty)
+            arrays = joined(pieces, self._search.size, load_cupy().empty if stays else np.empty)
         return Found(arrays, n_clusters, signs.astype(np.int64))
 
     def _written(self, write: Any, n_found: int, stays: bool, stream: Stream) -> tuple[Array, ...]:
@@ -183,14 +183,3 @@ class CudaFinder(CudaStream):
         full = {n: bound for n, bound in self._launches.items() if n == len(scratch.planes)}
         self._launches = {**full, n_frames: _Launches(mark, scan, write)}
         return self._launches[n_frames]
-
-
-def _joined(pieces: list[tuple[Array, ...]], size: int, empty: Any) -> tuple[Array, ...]:
-    if len(pieces) == 1:
-        return pieces[0]
-    joined, start = new_arrays(sum(len(piece[0]) for piece in pieces), size, empty), 0
-    for piece in pieces:
-        for whole, array in zip(joined, piece, strict=True):
-            whole[start : start + len(array)] = array
-        start += len(piece[0])
-    return joined

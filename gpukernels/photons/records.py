@@ -12,6 +12,8 @@ from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.photons.check import frame_status, share_below
 
 SIZES = (3, 5, 7, 9)
+#: Arrays get room for this many times the clusters expected, so that they seldom have to grow.
+HEADROOM = 1.25
 
 #: The arrays with an entry for each cluster, in the order in which kernels take them.
 CLUSTER_DTYPES: dict[str, Any] = {
@@ -121,6 +123,18 @@ def new_arrays(n_clusters: int, size: int, empty: Any = np.empty) -> tuple[Array
         empty((n_clusters, size, size) if name == "patch" else (n_clusters,), dtype)
         for name, dtype in CLUSTER_DTYPES.items()
     )
+
+
+def joined(pieces: list[tuple[Array, ...]], size: int, empty: Any = np.empty) -> tuple[Array, ...]:
+    """The clusters of all `pieces`, in turn."""
+    if len(pieces) == 1:
+        return pieces[0]
+    arrays, start = new_arrays(sum(len(piece[0]) for piece in pieces), size, empty), 0
+    for piece in pieces:
+        for whole, array in zip(arrays, piece, strict=True):
+            whole[start : start + len(array)] = array
+        start += len(piece[0])
+    return arrays
 
 
 def cluster_bytes(size: int) -> int:

@@ -1,7 +1,8 @@
 """The Numba kernels that turn samples into signals, and signals into sums.
 
-A tile of one frame passes through a few short loops, each of which vectorises, and rests in L1
-between them. There is no fastmath, which would round differently from the other back end.
+Narrow samples with a fixed pedestal take one pass, in lanes. Otherwise a tile of one frame passes
+through a few short loops, each of which vectorises, and rests in L1 between them. There is no
+fastmath, which would round differently from the other back end.
 """
 
 from collections.abc import Callable
@@ -12,13 +13,14 @@ from numba.extending import overload
 from numpy import float32, float64, int32, uint64
 
 from gpukernels._jit import inline, lean_helper, lean_kernel
-from gpukernels._simd import aligned_zeros
+from gpukernels._simd import absolute, aligned_zeros, bits, convert, count_bits, load, select, store
 from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.numba_kernels.samples import value_or_nan
 from gpukernels.photons.check import NEGATIVE, POSITIVE, VALID
 from gpukernels.photons.signals import NEGLIGIBLE, SignalMaps
 from gpukernels.photons.sums import INVALID_COUNT, MAX_COUNT, Summing
 
+LANES = 16
 TILE = 2048
 #: The maps of this many pixels stay in L2 while the frames pass.
 PANEL = 8 * TILE
@@ -139,6 +141,59 @@ def _convert(
     signals: HostArray,
 ) -> tuple[int, int, int]:
     """Fill `signals`, with `mark` for the invalid, and return their signs."""
+    done = negative = positive = valid = 0
+    if samples.itemsize <= 2 and not maps.weight:
+        done = len(samples) - len(samples) % LANES
+        negative, positive, valid = _in_lanes(samples[:done], key, first, maps, mark, signals)
+        if done == len(samples):
+            return negative, positive, valid
+    rest = _in_passes(samples[done:], key, first + done, maps, mark, scratch, signals[done:])
+    return negative + rest[0], positive + rest[1], valid + rest[2]
+
+
+@lean_helper
+def _in_lanes(
+    samples: HostArray, key: int, first: int, maps: SignalMaps, mark: float32, signals: HostArray
+) -> tuple[int, int, int]:
+    plane, pedestals, gains = key * maps.n_stages, maps.pedestal, maps.gain
+    step, top_from = float32(maps.adc_range), float32(maps.adc_range * maps.top_code)
+    twice, thrice, beyond = float32(2) * step, float32(3) * step, float32(4) * step
+    invalid, zero = float32(maps.invalid), _zero(maps.has_gain, mark)
+    negative = positive = valid = 0
+    for at in range(0, len(samples), LANES):
+        pixel, value = first + at, convert(load(samples, at, LANES), float32)
+        value = select(value == invalid, _NAN, value)
+        signal = value - convert(load(pedestals, (plane, pixel), LANES), float32)
+        if maps.adc_range:
+            in_middle = value - step - convert(load(pedestals, (plane + 1, pixel), LANES), float32)
+            in_top = select(value >= thrice, value - thrice, value - twice)
+            in_top -= convert(load(pedestals, (plane + 2, pixel), LANES), float32)
+            in_top = select((value >= top_from) & (value < beyond), in_top, _NAN)
+            signal = select(value < step, signal, select(value < twice, in_middle, in_top))
+        if maps.has_gain:
+            gain = load(gains, (plane, pixel), LANES)
+            if maps.adc_range:
+                gain = select(value < step, gain, load(gains, (plane + 1, pixel), LANES))
+                gain = select(value < twice, gain, load(gains, (plane + 2, pixel), LANES))
+            signal = select(absolute(signal) < NEGLIGIBLE, _ZERO, signal) / gain
+        signal = select(absolute(signal) < NEGLIGIBLE, signal * _ZERO + zero, signal)
+        negative += count_bits(bits(signal < _ZERO))
+        positive += count_bits(bits(signal > _ZERO))
+        valid += count_bits(bits(signal == signal))
+        store(signals, at, select(signal == signal, signal, mark))
+    return negative, positive, valid
+
+
+@lean_helper
+def _in_passes(
+    samples: HostArray,
+    key: int,
+    first: int,
+    maps: SignalMaps,
+    mark: float32,
+    scratch: HostArray,
+    signals: HostArray,
+) -> tuple[int, int, int]:
     plane, width = key * maps.n_stages, uint64(len(samples))
     differences, divisors = scratch[_DIFFERENCES], maps.gain[plane, first:]
     invalid, second_from = maps.invalid, float32(maps.adc_range if maps.adc_range else np.nan)
@@ -201,8 +256,7 @@ def _divide(
     if has_gain:
         for at in range(width):
             differences[at] = _significant(differences[at]) / divisors[at]
-    # Where -0.0 is the mark, no valid zero may keep its sign.
-    zero = _ZERO if mark == 0 or not has_gain else -_ZERO
+    zero = _zero(has_gain, mark)
     negative = positive = valid = int32(0)
     for at in range(width):
         signal = differences[at]
@@ -212,6 +266,12 @@ def _divide(
         kept = signal * _ZERO + zero if abs(signal) < NEGLIGIBLE else signal
         signals[at] = kept if signal == signal else mark
     return negative, positive, valid  # type: ignore[return-value]
+
+
+@inline
+def _zero(has_gain: bool, mark: float32) -> float32:
+    """Adding -0.0 leaves the sign that a negative gain gave a zero, unless that is the mark."""
+    return -_ZERO if has_gain and mark != 0 else _ZERO
 
 
 @inline

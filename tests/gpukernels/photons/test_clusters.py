@@ -125,6 +125,17 @@ def test_the_fullest_frames_lose_no_cluster(device, shape):
     assert (found.patch.sum(axis=(1, 2)) == 100).all()
 
 
+def test_a_run_that_grows_brighter_loses_no_cluster():
+    frames = np.zeros((20, 250, 250), np.uint16)
+    for at, frame in enumerate(frames):
+        frame[: at * at // 2 : 2, ::2] = 100
+    for threads in 1, 2:
+        found = find_clusters(frames, 0, 1, device="cpu", threads=threads)
+        centres = np.column_stack([found.cluster_frame, found.y, found.x])
+        np.testing.assert_array_equal(centres, np.argwhere(frames))
+        assert (found.patch == np.pad([[100]], 1)).all()
+
+
 def test_thresholds_are_strict_and_zero_sums_give_zero(device):
     frames = np.float32([[[49, 50, 0]], [[-60, 60, -70]], [[-np.inf, np.inf, 0]]])
     found = find_clusters(frames, 0, 10, device=device)

@@ -29,6 +29,8 @@ def calibrating(shape, backend):
 
 def clustering(shape, backend):
     frames, corrections = fullest(shape)
+    if backend == "cpu":
+        frames[: shape[0] // 3, :40] = 0  # so that the first room for clusters is too small
     options = {"size": 3, "threads": 1}
 
     def work():
