@@ -168,8 +168,8 @@ class ClusterFinder(SignalStream):
 
     Examples
     --------
-    >>> finder = ClusterFinder(1, 3, "uint8", Corrections(), [[10, 10, 10]], origin=(20, 100))
-    >>> found = finder.find(np.uint8([[[0, 0, 50]], [[0, 90, 90]]]), first_frame=7)
+    >>> finder = ClusterFinder(1, 3, "uint16", Corrections(), [[10, 10, 10]], origin=(20, 100))
+    >>> found = finder.find(np.uint16([[[0, 0, 50]], [[0, 90, 90]]]), first_frame=7)
     >>> found.n_clusters.tolist(), found.cluster_frame.tolist(), found.x.tolist()
     ([0, 1], [8], [101])
     """

@@ -20,9 +20,6 @@ class CpuStream:
         """A copy of the tracked pedestal's total, (pixels,)."""
         return np.array(self._maps.total)
 
-    def pin(self, array: HostArray) -> None:
-        """The CPU reads any memory at full speed."""
-
     def close(self) -> None:
         """Nothing is held but ordinary arrays."""
 

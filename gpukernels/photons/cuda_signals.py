@@ -59,10 +59,6 @@ class CudaStream:
         with self._workspace.callers_stream():
             return to_host(self._maps.total)
 
-    def pin(self, array: HostArray) -> None:
-        """Pin `array` and keep it alive until `close`."""
-        self._workspace.pin(array)
-
     def close(self) -> None:
         """Wait for the GPU. Its memory is released with this object."""
         self._workspace.close()

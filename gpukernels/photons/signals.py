@@ -153,11 +153,6 @@ class SignalStream(Closing):
             if engine is not None:
                 engine.close()
 
-    def pin(self, array: HostArray) -> None:
-        """Let a GPU read frames straight from `array`, which is kept alive until `close`."""
-        with self._lock:
-            self._open_engine().pin(array)
-
     def _accept(self, frames: ArrayLike | Array, keys: ArrayLike | None) -> tuple[Array, Keys]:
         stack = as_stack(frames, self._frame_shape, self._backend)
         accept_dtype(stack.dtype, self._dtype, self._taker)

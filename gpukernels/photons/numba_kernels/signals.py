@@ -142,11 +142,13 @@ def _convert(
 ) -> tuple[int, int, int]:
     """Fill `signals`, with `mark` for the invalid, and return their signs."""
     done = negative = positive = valid = 0
-    if samples.itemsize <= 2 and not maps.weight:
-        done = len(samples) - len(samples) % LANES
-        negative, positive, valid = _in_lanes(samples[:done], key, first, maps, mark, signals)
-        if done == len(samples):
-            return negative, positive, valid
+    # Numba settles this test when it compiles, and builds no lanes for wide samples.
+    if isinstance(_value(samples[0], maps.invalid), float32):  # noqa: SIM102
+        if not maps.weight:
+            done = len(samples) - len(samples) % LANES
+            negative, positive, valid = _in_lanes(samples[:done], key, first, maps, mark, signals)
+    if done == len(samples):
+        return negative, positive, valid
     rest = _in_passes(samples[done:], key, first + done, maps, mark, scratch, signals[done:])
     return negative + rest[0], positive + rest[1], valid + rest[2]
 

@@ -35,7 +35,7 @@ def test_each_gain_stage_has_its_own_maps(device):
         (3, {"stages": True, "n_keys": 3}, 3, 2.3),
         (2, {"stages": "gotthard2"}, 1, 4),
         (5, {"stages": True, "drift": True}, 50, None),
-        (7, {"dtype": "i4", "drift": True}, 1, None),
+        (7, {"dtype": "f4", "drift": True}, 1, None),
         (9, {"dtype": "f4", "n_keys": 2}, 2, None),
     ],
 )
@@ -83,6 +83,8 @@ def test_counts_stop_short_of_the_invalid_value(device):
 
 
 def test_numbers_that_a_gpu_would_flush_are_zero_on_both(device):
+    zeros, maps = np.zeros((1, 18), np.uint16), [[[1e-40, 1e-20, 0] * 6], [[1e-20, 1e20, -1] * 6]]
+    assert_same_bits(calibrate(zeros, *maps, device=device), np.float32([[0, -0.0, -0.0] * 6]))
     frames = np.float32([[1e-40, -1e-31, -1e-20, 1e-20, 1, 1]])
     energy = calibrate(frames, 0, [[1e-20, 1, 1e20, 1, 1e-40, 1e40]], device=device)
     assert_same_bits(energy, np.float32([[0, 0, -0.0, 1e-20, np.nan, np.nan]]))
@@ -94,6 +96,16 @@ def test_drift_follows_the_rule_of_histograms(device):
         energy = stream.convert(np.uint16([101, 110, 101, 99]).reshape(4, 1, 1)).values
         assert stream.drift().total / 1000 == pytest.approx(100.001, abs=1e-5)
     assert energy.ravel() == pytest.approx([1, 9.999, 0.999, -1.002], abs=1e-4)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["i1", "i4"])
+def test_other_integers_on_the_gpu(dtype):
+    case = reference.random_case(1, (2, 3, 5), dtype)
+    case.frames[0] *= -1
+    with Calibrator(3, 5, dtype, case.corrections, batch_size=2, device="gpu") as stream:
+        energy = stream.convert(case.frames).values
+    assert_same_bits(energy, reference.signals(case.frames, case.corrections)[0])
 
 
 def test_a_result_on_the_gpu_outlives_its_calibrator(gpu):

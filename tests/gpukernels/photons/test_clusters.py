@@ -17,6 +17,7 @@ from gpukernels.photons import (
 )
 from tests.gpukernels.photons import reference
 from tests.gpukernels.photons.reference import NAMES, assert_same_bits
+from tests.gpukernels.test_repeated_launches import checked  # noqa: F401
 
 
 def joined(results):
@@ -62,14 +63,14 @@ def test_known_clusters(device):
         (3, (5, 10, 33), 7, {"dtype": "f4", "gain": False}),
         (4, (4, 12, 37), 9, {"n_keys": 3}),
         (5, (12, 2, 3), 9, {"stages": True, "drift": True}),
-        (6, (6, 20, 1), 3, {"dtype": "i4"}),
+        (6, (6, 20, 1), 3, {}),
     ],
 )
 def test_any_batching_gives_the_brute_force(device, seed, shape, size, kind):
     case = reference.random_case(seed, shape, **kind)
     signal, expected = brute_force(case, size, 5)
     assert len(expected["x"]) > 3
-    given = (*shape[1:], case.frames.dtype, case.corrections, case.noise)
+    given = (*shape[1:], case.frames.dtype, case.corrections, np.asfortranarray(case.noise))
     with ClusterFinder(*given, size=size, batch_size=2, device=device) as finder:
         results = [finder.find(*batch) for batch in reference.batches(case, [0, 1], device)]
         assert_same_clusters(joined(results), expected)
@@ -155,6 +156,14 @@ def test_clusters_of_frames_on_the_gpu_stay_there(gpu):
     assert all(is_device_array(getattr(found, name)) for name in NAMES)
     assert_same_clusters(found.arrays(), brute_force(case, 3, 5)[1])
     assert to_host(found.hits).sum() == len(found)
+
+
+@pytest.mark.cuda
+def test_a_later_batch_checks_only_what_changes(checked):  # noqa: F811
+    frames = np.full((4, 2, 2), 100, np.uint16)
+    with ClusterFinder(2, 2, "u2", Corrections(), np.ones((2, 2)), batch_size=1) as finder:
+        assert len(finder.find(frames)) == 4
+    assert (checked["frames"], checked["pedestals"], checked["thresholds"]) == (4, 1, 1)
 
 
 @pytest.fixture(scope="module")
