@@ -143,7 +143,7 @@ def random_case(seed, shape, dtype="u2", *, stages=False, n_keys=0, gain=True, d
         frames=frames,
         corrections=Corrections(pedestal, gains if gain else None, mask, 7, stages, tracked),
         noise=noise,
-        keys=rng.integers(n_keys, size=len(frames)) if n_keys else None,
+        keys=np.cumsum(rng.integers(1, n_keys, len(frames))) % n_keys if n_keys else None,
     )
 
 
