@@ -67,6 +67,8 @@ def signal_maps(maps: Maps, dtype: np.dtype[Any], invalid_value: float | None) -
     gate[(gate > 0) & (gate < LEAST_NORMAL)] = LEAST_NORMAL
     unusable = np.isinf(pedestal) | np.isinf(gain) | (np.abs(gain) < LEAST_NORMAL)
     pedestal[unusable] = np.nan
+    if dtype.itemsize <= 2:  # It could show only in a negligible difference.
+        pedestal[np.abs(pedestal) < NEGLIGIBLE] = 0
     total = np.where(unusable[0], np.nan, maps.pedestal[0]) if maps.weight else np.zeros(1)
     marks = (invalid_sample(invalid_value, dtype), *maps.bits)
     return SignalMaps(

@@ -13,7 +13,7 @@ from numba.extending import overload
 from numpy import float32, float64, int32, uint64
 
 from gpukernels._jit import inline, lean_helper, lean_kernel
-from gpukernels._simd import absolute, aligned_zeros, bits, convert, count_bits, load, select, store
+from gpukernels._simd import Lanes, absolute, aligned_zeros, convert, load, select, store, total
 from gpukernels.device.arrays import HostArray
 from gpukernels.histogram.numba_kernels.samples import value_or_nan
 from gpukernels.photons.check import NEGATIVE, POSITIVE, VALID
@@ -29,6 +29,8 @@ _DIFFERENCES, _DIVISORS, _SIGNALS = range(_SCRATCH_ROWS)
 SCRATCH_BYTES = 4 * _SCRATCH_ROWS * (TILE + 16)
 
 _NAN, _ZERO = float32(np.nan), float32(0)
+_NO_NARROW_SAMPLE = 1 << 16
+_NO_COUNTS = np.zeros(LANES, np.int32)
 
 
 def new_scratch() -> HostArray:
@@ -143,7 +145,7 @@ def _convert(
     """Fill `signals`, with `mark` for the invalid, and return their signs."""
     done = negative = positive = valid = 0
     # Numba settles this test when it compiles, and builds no lanes for wide samples.
-    if isinstance(_value(samples[0], maps.invalid), float32):  # noqa: SIM102
+    if isinstance(_value(samples[0], maps.invalid), float32):  # type: ignore[misc]  # noqa: SIM102
         if not maps.weight:
             done = len(samples) - len(samples) % LANES
             negative, positive, valid = _in_lanes(samples[:done], key, first, maps, mark, signals)
@@ -157,33 +159,38 @@ def _convert(
 def _in_lanes(
     samples: HostArray, key: int, first: int, maps: SignalMaps, mark: float32, signals: HostArray
 ) -> tuple[int, int, int]:
-    plane, pedestals, gains = key * maps.n_stages, maps.pedestal, maps.gain
-    step, top_from = float32(maps.adc_range), float32(maps.adc_range * maps.top_code)
-    twice, thrice, beyond = float32(2) * step, float32(3) * step, float32(4) * step
-    invalid, zero = float32(maps.invalid), _zero(maps.has_gain, mark)
-    negative = positive = valid = 0
+    pedestals, gains, low = maps.pedestal, maps.gain, key * maps.n_stages
+    step, has_gain, zero = maps.adc_range, maps.has_gain, _zero(maps.has_gain, mark)
+    top_from = step * maps.top_code
+    invalid = int(maps.invalid) if maps.invalid == maps.invalid else _NO_NARROW_SAMPLE
+    negative = positive = valid = load(_NO_COUNTS, 0, LANES)
     for at in range(0, len(samples), LANES):
-        pixel, value = first + at, convert(load(samples, at, LANES), float32)
-        value = select(value == invalid, _NAN, value)
-        signal = value - convert(load(pedestals, (plane, pixel), LANES), float32)
-        if maps.adc_range:
-            in_middle = value - step - convert(load(pedestals, (plane + 1, pixel), LANES), float32)
-            in_top = select(value >= thrice, value - thrice, value - twice)
-            in_top -= convert(load(pedestals, (plane + 2, pixel), LANES), float32)
-            in_top = select((value >= top_from) & (value < beyond), in_top, _NAN)
-            signal = select(value < step, signal, select(value < twice, in_middle, in_top))
-        if maps.has_gain:
-            gain = load(gains, (plane, pixel), LANES)
-            if maps.adc_range:
-                gain = select(value < step, gain, load(gains, (plane + 1, pixel), LANES))
-                gain = select(value < twice, gain, load(gains, (plane + 2, pixel), LANES))
-            signal = select(absolute(signal) < NEGLIGIBLE, _ZERO, signal) / gain
-        signal = select(absolute(signal) < NEGLIGIBLE, signal * _ZERO + zero, signal)
-        negative += count_bits(bits(signal < _ZERO))
-        positive += count_bits(bits(signal > _ZERO))
-        valid += count_bits(bits(signal == signal))
+        pixel, raw = first + at, convert(load(samples, at, LANES), int32)
+        pedestal, is_valid = load(pedestals, (low, pixel), LANES), raw != invalid
+        is_low, is_below_top = raw < step, raw < 2 * step
+        if step:
+            pedestal = select(is_low, pedestal, load(pedestals, (low + 1, pixel), LANES))
+            pedestal = select(is_below_top, pedestal, load(pedestals, (low + 2, pixel), LANES))
+            is_valid &= is_below_top | (raw >= top_from) & (raw < 4 * step)
+        # Without stages the mask is -1. The difference is 0 or significant, as the pedestal is.
+        signal = select(is_valid, convert(raw & step - 1, float32) - pedestal, _NAN)
+        if has_gain:
+            gain = load(gains, (low, pixel), LANES)
+            if step:
+                gain = select(is_low, gain, load(gains, (low + 1, pixel), LANES))
+                gain = select(is_below_top, gain, load(gains, (low + 2, pixel), LANES))
+            signal /= gain
+            signal = select(absolute(signal) < NEGLIGIBLE, signal * _ZERO + zero, signal)
+        negative -= convert(signal < _ZERO, int32)
+        positive -= convert(signal > _ZERO, int32)
+        valid -= convert(signal == signal, int32)
         store(signals, at, select(signal == signal, signal, mark))
-    return negative, positive, valid
+    return _sum_of(negative), _sum_of(positive), _sum_of(valid)
+
+
+@inline
+def _sum_of(counts: Lanes) -> int:
+    return int(total(convert(counts, float32)))
 
 
 @lean_helper
@@ -203,13 +210,13 @@ def _in_passes(
     if maps.weight:
         totals, gates, weight = maps.total[first:], maps.gate[first:], maps.weight
         for at in range(width):
-            value, total = _value(samples[at], invalid), totals[at]
-            mean = total * weight
+            value, running = _value(samples[at], invalid), totals[at]
+            mean = running * weight
             is_switched = value >= second_from
             switched |= is_switched
             is_dark = abs(_significant(float32(value) - float32(mean))) < gates[at]
             # Adding zero, because a store that may be skipped becomes a slow masked one.
-            totals[at] = total + (value - mean if is_dark & (not is_switched) else 0.0)
+            totals[at] = running + (value - mean if is_dark & (not is_switched) else 0.0)
             differences[at] = value - maps.pedestal.dtype.type(mean)
     else:
         pedestals = maps.pedestal[plane, first:]
