@@ -62,7 +62,7 @@ def build_templates(sampler: Sampler, seed: int) -> Templates:
         links["status"][at_seed] = AlignStatus.OK
     links["matrix"][at_seed] = np.eye(3)
     rigid = _averaged(sampler, [seed], links[at_seed : at_seed + 1], 0)
-    # Without much noise a mean gains nothing, and it smears whatever moves by itsampler.
+    # Without much noise a mean gains nothing, and it smears whatever moves by itself.
     if likeness < _LITTLE_NOISE:
         for _ in range(_PASSES):
             rigid = _averaged(sampler, samples, links, at_seed)

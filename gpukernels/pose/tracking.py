@@ -84,7 +84,7 @@ def track(
 
     Examples
     --------
-    >>> from gpukernels.pose import make_rodent, render
+    >>> from gpukernels.pose import forward_kinematics, make_rodent, render
     >>> rig, camera = make_rodent(), HeightCamera((64, 64), pixel_size=2.0)
     >>> poses = np.tile(rig.rest_pose(), (3, 1))
     >>> poses[:, rig.parameter_index("rz")] = 100, 105, 110

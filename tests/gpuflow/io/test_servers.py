@@ -173,7 +173,7 @@ def test_folders_are_read_if_the_server_lists_them(serve, status):
     zarr.consolidate_metadata("group.zarr")
     url = serve(Listing)
     assert_reads(f"{url}/group.zarr")
-    assert_reads([f"{url}/scan/{file.name}" for file in Path("scan").iterdir()])
+    assert_reads([f"{url}/scan/f{number}.npy" for number in range(7, 7 + len(FRAMES))])
     for source in (f"{url}/scan", f"{url}/scan/*.npy"):
         if status is None:
             assert_reads(source)

@@ -76,7 +76,8 @@ def test_the_aligners_estimate_covers_the_search_for_spots_and_the_polish():
         finally:
             tracemalloc.stop()
     host, _ = aligner_memory(checked_settings(shape, frames.dtype, upsample=False))
-    assert 1 <= host["polishing"] / peak < 2.5  # Beads have next to no keypoints to match.
+    # Beads have next to no keypoints to match.
+    assert 1 <= (host["spots"] + host["polishing"]) / peak < 2.5
 
 
 @pytest.mark.cuda

@@ -6,7 +6,7 @@ import xarray as xr
 
 import gpuflow
 from gpuflow.errors import GpuflowWarning, InputError
-from gpuflow.jobs.pose import tracking
+from gpuflow.jobs.pose import track_jobs, tracking
 from gpuflow.jobs.pose.track_jobs import Recording, SegmentsJob
 from gpuflow.runtime import PENDING
 from gpuflow.runtime.planning.plan import make_plan
@@ -121,6 +121,16 @@ def test_the_command_fails_if_nothing_was_tracked_and_keeps_the_result(tmp_path,
     status, _, said = command("track-pose", tmp_path / "in.npy", tmp_path / "out", *options)
     assert (status, "No frame was tracked" in said) == (1, True)
     assert (gpuflow.open_result(tmp_path / "out").status == 1).all()
+
+
+def test_a_recording_that_is_decided_in_pieces_has_the_same_track(tmp_path, monkeypatch):
+    whole = run(HEIGHTS, tmp_path / "whole")
+    monkeypatch.setattr(track_jobs, "_FRAMES_PER_PATH", 6)
+    monkeypatch.setattr(track_jobs, "_FRAMES_AROUND_A_PATH", 4)
+    monkeypatch.setattr(track_jobs.Stage.column, "__defaults__", (2,))
+    pieces = run(HEIGHTS, tmp_path / "pieces")
+    for name in ("heading", "speed", "status"):
+        np.testing.assert_array_equal(pieces[name], whole[name])
 
 
 def test_a_gpu_gets_full_batches_of_segments():

@@ -107,7 +107,8 @@ def test_huge_inputs_are_planned_without_being_read(tmp_path):
         score_poses(FRAMES[0], tmp_path / "out", poses=poses, **options),
         track_pose(video, tmp_path / "out", **options),
     ]
-    assert all(plan.n_tasks <= 3 and sum(plan.host_memory.values()) < 1 << 30 for plan in plans)
+    assert [plan.n_tasks for plan in plans] == [1, 1, 8]  # One for each stage.
+    assert all(sum(plan.host_memory.values()) < 1 << 30 for plan in plans)
 
 
 def test_one_frame_keeps_every_worker_busy(tmp_path, threaded_cluster, watch):

@@ -76,7 +76,7 @@ def _open_list(paths: Any) -> MapFile | Mosaic | None:
         return None
     if len(paths) == 1:
         return open_raster(paths[0])
-    files = list(dict.fromkeys(listing.listed_files(paths)))
+    files = listing.in_natural_order(set(listing.listed_files(paths)))
     for file in files:
         if not listing.kind_of(file):
             raise listing.not_found(file)

@@ -1,6 +1,6 @@
 """The stages from fits to the result's arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,14 @@ from gpuflow.io.pieces import Pieces
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import COPIES_IN_CODECS, Source
 from gpuflow.jobs.pose.results import pose_coordinates
-from gpuflow.jobs.pose.track_jobs import FRAMES_PER_CHUNK, Recording, Stage
+from gpuflow.jobs.pose.track_jobs import FRAMES_PER_CHUNK, PathStage, Recording, Stage
 from gpuflow.runtime import Arrays, Context, Memory, Output, Setting, flag_attributes
 from gpukernels._arithmetic import ceil_div
+from gpukernels.device.arrays import HostArray
 from gpukernels.pose import TrackStatus
 from gpukernels.pose.clips import Fits, clip_bytes, concatenate
 from gpukernels.pose.engines import pose_bytes
-from gpukernels.pose.heading import DECIDING_BYTES_PER_FRAME, velocities
+from gpukernels.pose.heading import velocities
 from gpukernels.pose.measures import CROP_SIDE, Evidence, Finisher, crops
 from gpukernels.pose.priors import Body
 from gpukernels.pose.rodent import KEYPOINTS, rodent_keypoints
@@ -119,29 +120,20 @@ class _Joining:
         return [self._finisher.state]
 
 
-class SpeedJob(Stage):
+class SpeedJob(PathStage):
     """Measures the speed between the frames that were tracked."""
 
     name = "measure speed"
-    item = "paths"
-    uses_gpu = False
-    n_steps = 1
 
     def outputs(self) -> Sequence[Output]:
         return [
             self.column("speed", "float64", units="mm/s", long_name="of the centre, over 0.2 s")
         ]
 
-    def memory(self, parts: range, setting: Setting) -> Memory:
-        return Memory({"outlines": DECIDING_BYTES_PER_FRAME * self.n_frames})
-
-    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        def measure(steps: range, batch: None) -> None:
-            frames, centre = slice(0, self.n_frames), context.result.read("centre")
-            velocity = velocities(centre, self.recording.time(frames), np.isfinite(centre[:, 0]))
-            context.result.write("speed", (frames,), np.abs(velocity))
-
-        return measure
+    def along(self, frames: slice, result: ResultStore) -> Mapping[str, HostArray]:
+        centre = result.read("centre", (frames,))
+        velocity = velocities(centre, self.recording.time(frames), np.isfinite(centre[:, 0]))
+        return {"speed": np.abs(velocity)}
 
 
 class CropsJob(Stage):

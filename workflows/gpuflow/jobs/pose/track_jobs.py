@@ -1,6 +1,7 @@
 """The stages from sightings to fits: the animal's build, its head's end, and the segments."""
 
-from collections.abc import Callable, Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -45,6 +46,8 @@ _WINDOWS_IN_CODECS = 128
 # In whole searches: both ways round at half the effort, then three refinements.
 _SEARCHES_PER_CALIBRATION = 4
 _COPIES_IN_CALIBRATION = 8
+# At 30 frames a second, 9.7 hours and 2.4 more on either side.
+_FRAMES_PER_PATH, _FRAMES_AROUND_A_PATH = 1 << 20, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -251,13 +254,42 @@ class VoteJob(Stage):
         return take(seen.clip(own, outlines.axis[lead:]), probed[lead:])
 
 
-class HeadingJob(Stage):
-    """Decides which end is the head, over the whole recording at once."""
+class PathStage(Stage):
+    """Sees a whole recording at once. One of many hours goes in long pieces that overlap."""
 
-    name = "tell head from tail"
     item = "paths"
     uses_gpu = False
-    n_steps = 1
+
+    def __init__(self, source: Source, recording: Recording, body: Body | None = None) -> None:
+        super().__init__(source, recording, body)
+        self.n_steps = ceil_div(self.n_frames, _FRAMES_PER_PATH)
+
+    @abstractmethod
+    def along(self, frames: slice, result: ResultStore) -> Mapping[str, HostArray]:
+        """The outputs for these frames."""
+
+    def memory(self, parts: range, setting: Setting) -> Memory:
+        n = min(self.n_frames, _FRAMES_PER_PATH + 2 * _FRAMES_AROUND_A_PATH)
+        return Memory({"outlines": DECIDING_BYTES_PER_FRAME * n})
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        def store(steps: range, batch: None) -> None:
+            start = steps.start * _FRAMES_PER_PATH
+            stop = min(steps.stop * _FRAMES_PER_PATH, self.n_frames)
+            first = max(0, start - _FRAMES_AROUND_A_PATH)
+            seen = slice(first, min(stop + _FRAMES_AROUND_A_PATH, self.n_frames))
+            for name, values in self.along(seen, context.result).items():
+                context.result.write(
+                    name, (slice(start, stop),), values[start - first : stop - first]
+                )
+
+        return store
+
+
+class HeadingJob(PathStage):
+    """Decides which end is the head."""
+
+    name = "tell head from tail"
 
     def __init__(
         self, source: Source, recording: Recording, body: Body, votes: ResultStore
@@ -269,20 +301,10 @@ class HeadingJob(Stage):
         numbers = [self.column(name, "float64") for name in ("heading", "confidence")]
         return [*numbers, self.column("backwards", "bool")]
 
-    def memory(self, parts: range, setting: Setting) -> Memory:
-        return Memory({"outlines": DECIDING_BYTES_PER_FRAME * self.n_frames})
-
-    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
-        def choose(steps: range, batch: None) -> None:
-            frames, length = slice(0, self.n_frames), self.recording.sightings.length
-            outlines, votes = (
-                self.recording.outlines(frames),
-                Votes(*map(self._votes.read, Votes._fields)),
-            )
-            for name, values in decide(outlines, votes, length, self._body)._asdict().items():
-                context.result.write(name, (frames,), values)
-
-        return choose
+    def along(self, frames: slice, result: ResultStore) -> Mapping[str, HostArray]:
+        votes = Votes(*(self._votes.read(name, (frames,)) for name in Votes._fields))
+        seen = self.recording
+        return decide(seen.outlines(frames), votes, seen.sightings.length, self._body)._asdict()
 
 
 class SegmentsJob(Stage):
