@@ -42,6 +42,8 @@ _KEPT_SAMPLE_BYTES = 32 << 20
 _FEWEST_PAIRS_SURVEYED = 2 * PROBES
 # The bytes are besides the detector's own batch.
 _GPU_BATCH_PIXELS, _MOST_GPU_PAIRS, _GPU_BATCH_BYTES = 1 << 24, 256, 2 << 30
+# Threads wait for each other after each step of a batch, which costs less if each has several pairs.
+_CPU_PIXELS_PER_THREAD, _MOST_PAIRS_PER_THREAD = 1 << 21, 8
 # Two templates, or the ends of two chains.
 _FURTHER_REFERENCES = 2
 _PIECE = "survey"
@@ -83,7 +85,8 @@ class Fitting:
     def batch_size(self, setting: Setting) -> int:
         """Frames to register at a time."""
         if setting.backend == "cpu":
-            return setting.threads
+            each = min(_CPU_PIXELS_PER_THREAD // prod(self.geometry.shape), _MOST_PAIRS_PER_THREAD)
+            return 1 if setting.threads == 1 else setting.threads * max(1, each)
         sizes = range(1, self.frames_for_a_gpu() + 1)
         budget = setting.gpu_share * _GPU_BATCH_BYTES
         return max(1, bisect(sizes, budget, key=lambda n: sum(self._gpu_memory(n).values())))
