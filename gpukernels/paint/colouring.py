@@ -32,7 +32,10 @@ def colour_cut(
     key_colours = dict(zip(keys, entries, strict=True))
     verdicts = hand_over(plan, graphs, key_colours, len(palette), candidates)
     for frame, colours in key_colours.items():
-        verdicts[frame] = Verdict(colours, np.ones(len(colours)), np.zeros_like(colours))
-    packed = {n: each._replace(colours=palette[each.colours]) for n, each in verdicts.items()}
+        verdicts[frame] = Verdict(colours, np.ones(len(colours)), np.zeros_like(colours), colours)
+    packed = {
+        n: each._replace(colours=palette[each.colours], seconds=palette[each.seconds])
+        for n, each in verdicts.items()
+    }
     traces = [between_colours(key.traces, packed[n].colours) for n, key in keys.items()]
     return packed, Style(keys[plan.keys[0]].paper, np.vstack(traces))

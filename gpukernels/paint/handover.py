@@ -20,6 +20,10 @@ _ROUNDS = (4, 2, 2)
 _A_KEY_IS_SURE = 0.9
 # A far key may match well and yet be wrong, as when a wheel has turned by one spoke.
 _STEPS_OF_FULL_SAY = 2
+# A painter corrects a region because the other guides have it wrong, so it must outweigh them all.
+_SAY_OF_A_CORRECTION = 30
+#: In a drawing's corrections, a region that has none.
+FREE = -1
 
 
 class Doubt(IntEnum):
@@ -31,11 +35,12 @@ class Doubt(IntEnum):
 
 
 class Verdict(NamedTuple):
-    """For each region: its likeliest colour, how probable that is, and what speaks against it."""
+    """For each region: its likeliest colour and how probable, what speaks against, and the next."""
 
     colours: Indices
     confidences: Floats
     doubts: Indices
+    seconds: Indices
 
 
 def hand_over(
@@ -44,11 +49,15 @@ def hand_over(
     key_colours: Mapping[int, Indices],
     n_colours: int,
     candidates: Callable[[int, int], Candidates],
+    corrections: Mapping[int, Indices] | None = None,
 ) -> dict[int, Verdict]:
     """Decide the drawings of ``plan.order``. Colours are numbers, with 0 for transparent.
 
-    The first pass works outwards from the keys. Later ones can look both ways.
+    The first pass works outwards from the keys. Later ones can look both ways. `corrections` has,
+    for some of those drawings, each region's colour or `FREE`.
     """
+    fixed = {n: np.full(len(graph.areas), FREE) for n, graph in graphs.items()}
+    fixed |= corrections or {}
     beliefs = {key: np.eye(n_colours)[colours] for key, colours in key_colours.items()}
     scores: dict[tuple[int, int], Floats] = {}
     verdicts = {}
@@ -66,14 +75,14 @@ def hand_over(
             }
             steps = np.array([plan.guides[target][guide] for guide in matches])
             for _ in range(rounds):
-                belief = _pool(_odds(matches, beliefs), steps)
+                belief = _pool(_odds(matches, beliefs), _says(matches, steps, fixed), fixed[target])
                 for guide, match in matches.items():
                     match.reconsider(belief, beliefs[guide])
             scores |= {(target, guide): match.scores for guide, match in matches.items()}
             odds = _odds(matches, beliefs)
-            beliefs[target] = _pool(odds, steps)
+            beliefs[target] = _pool(odds, _says(matches, steps, fixed), fixed[target])
             is_key = [guide in key_colours for guide in matches]
-            verdicts[target] = _judge(beliefs[target], odds, is_key)
+            verdicts[target] = _judge(beliefs[target], odds, is_key, fixed[target])
     return verdicts
 
 
@@ -83,25 +92,38 @@ def _odds(matches: Mapping[int, Match], beliefs: Mapping[int, Floats]) -> Floats
     return np.asarray(odds + 1 / odds.shape[2])
 
 
-def _pool(odds: Floats, steps: Indices) -> Floats:
+def _says(matches: Mapping[int, Match], steps: Indices, fixed: Mapping[int, Indices]) -> Floats:
+    """(guides, regions): less for a far guide, and more where it offers a corrected region."""
+    corrected = [
+        (match.chances * (fixed[guide] != FREE)[match.regions]).sum(axis=1)
+        for guide, match in matches.items()
+    ]
+    nearness = np.minimum(1, _STEPS_OF_FULL_SAY / steps[:, None])
+    return np.asarray(nearness * (1 + _SAY_OF_A_CORRECTION * np.square(corrected)))
+
+
+def _pool(odds: Floats, says: Floats, fixed: Indices) -> Floats:
     """A geometric mean, in which a guide counts for more the better it matches the region.
 
     A product would count the keys again for each drawing that their colours came through.
     """
     totals = odds.sum(axis=2, keepdims=True)
-    say = np.sqrt(totals) * np.minimum(1, _STEPS_OF_FULL_SAY / steps[:, None, None])
+    say = np.sqrt(totals) * says[..., None]
     say /= say.sum(axis=0)
     pooled = np.exp((say * np.log(odds / totals)).sum(axis=0))
+    pooled[fixed != FREE] = np.eye(odds.shape[2])[fixed[fixed != FREE]]
     return np.asarray(pooled / pooled.sum(axis=1, keepdims=True))
 
 
-def _judge(belief: Floats, odds: Floats, is_key: list[bool]) -> Verdict:
+def _judge(belief: Floats, odds: Floats, is_key: list[bool], fixed: Indices) -> Verdict:
     totals = odds.sum(axis=2)
     colours, confidences = belief.argmax(axis=1), belief.max(axis=1)
     sure = odds[is_key] >= _A_KEY_IS_SURE * totals[is_key][..., None]
-    disagree = sure.any(axis=0).sum(axis=1) > 1
+    disagree = (sure.any(axis=0).sum(axis=1) > 1) & (fixed == FREE)
     unmatched = 1 / totals.max(axis=0) > (1 - confidences) / 2
     doubts = np.select(
         [disagree, unmatched], [Doubt.KEYS_DISAGREE, Doubt.NO_MATCH], Doubt.SEVERAL_COLOURS_FIT
     )
-    return Verdict(colours, np.where(disagree, np.minimum(confidences, 0.5), confidences), doubts)
+    confidences = np.where(disagree, np.minimum(confidences, 0.5), confidences)
+    seconds = np.where(np.arange(belief.shape[1]) == colours[:, None], -1, belief).argmax(axis=1)
+    return Verdict(colours, confidences, doubts, seconds)

@@ -14,9 +14,9 @@ def _plots() -> Handlers:
 
 
 def _exports() -> Handlers:
-    from gpuflow.jobs.paint import exports
+    from gpuflow.jobs.paint import exports, label_exports
 
-    return {"paint": exports.export_cels, "label": exports.export_regions}
+    return {"paint": exports.export_cels, "label": label_exports.export_regions}
 
 
 def _demo(folder: Path, **options: Any) -> tuple[Path, Path]:

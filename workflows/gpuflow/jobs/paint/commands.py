@@ -1,36 +1,21 @@
-"""The ``label`` and ``paint`` commands."""
+"""The ``paint`` command."""
 
 import argparse
 
 import gpuflow
-from gpuflow.jobs._arguments import Commands, add_channel, add_frames, add_job, frames_of, run_job
+from gpuflow.jobs._arguments import Commands, add_channel, add_job, run_job
+from gpuflow.jobs.paint.label_command import add_label
 
 
 def add_commands(commands: Commands) -> None:
     """Add ``label`` and ``paint``."""
-    add_job(commands, "label", _label, _add_label)
+    add_label(commands)
     add_job(commands, "paint", _paint, _add_paint)
-
-
-def _label(arguments: argparse.Namespace) -> None:
-    """Number and measure the connected regions of each frame."""
-    run_job(gpuflow.label_regions, frames_of(arguments), arguments)
 
 
 def _paint(arguments: argparse.Namespace) -> None:
     """Fill line drawings in the colours of painted keys."""
     run_job(gpuflow.paint_frames, arguments.source, arguments)
-
-
-def _add_label(parser: argparse.ArgumentParser) -> None:
-    add_frames(parser, "FRAMES")
-    parser.add_argument(
-        "--threshold",
-        type=float,
-        metavar="VALUE",
-        help="regions are the pixels above this (default: those that are not zero)",
-    )
-    parser.add_argument("--invert", action="store_true", help="label the other pixels")
 
 
 def _add_paint(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Painted cels as PNG or TGA, and the tables of `paint` and `label` as CSV."""
+"""Painted cels as PNG or TGA, and their doubts as CSV."""
 
 from pathlib import Path
 
@@ -7,10 +7,10 @@ import pandas as pd
 import xarray as xr
 
 from gpuflow.errors import InputError, import_extra
-from gpuflow.io.exporters.arrays import write_npy
-from gpuflow.io.exporters.tables import write_columns, write_table
+from gpuflow.io.exporters.tables import write_table
 from gpuflow.io.exporters.target import Target
 from gpuflow.io.result import flag_names, values_of
+from gpuflow.jobs.paint.results import box_columns
 
 _SAVE_OPTIONS = {"png": {}, "tga": {"compression": "tga_rle"}}
 
@@ -51,7 +51,7 @@ def _doubts(result: xr.Dataset) -> pd.DataFrame:
             "cut": result["cut"].values[frames].tolist(),
             "frame": result["doubt_frame"].values,
             "file": result["file"].values[frames].tolist(),
-            **_sides(result["doubt_box"]),
+            **box_columns(result["doubt_box"]),
             "area": result["doubt_area"].values,
             "reason": flag_names(result["doubt_reason"]),
             "confidence": result["doubt_confidence"].values.astype(np.float64).round(3),
@@ -59,22 +59,3 @@ def _doubts(result: xr.Dataset) -> pd.DataFrame:
             "painted": np.full(len(frames), int(not result.attrs["parameters"]["strict"])),
         }
     )
-
-
-def export_regions(result: xr.Dataset, target: Target) -> None:
-    """The region table as CSV, and the labels as npy. A folder gets both."""
-    target.write(result, {"regions.csv": _write_regions, "labels.npy": _write_labels})
-
-
-def _write_regions(result: xr.Dataset, path: Path) -> None:
-    columns = {"frame": "region_frame", "label": "region_label", "area": "area"}
-    table = {name: values_of(result[array]) for name, array in columns.items()}
-    write_columns(path, table | _sides(result["box"]))
-
-
-def _write_labels(result: xr.Dataset, path: Path) -> None:
-    write_npy(path, result["labels"])
-
-
-def _sides(boxes: xr.DataArray) -> dict[str, np.ndarray]:
-    return dict(zip(boxes["side"].values.tolist(), boxes.values.T, strict=True))

@@ -1,7 +1,7 @@
 """The small arrays of a painted result: what each drawing is, and what needs a look."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from gpuflow.jobs.paint.inputs import Drawings
 from gpuflow.runtime import Output, flag_attributes
 from gpukernels.paint import Doubt, Verdict, unpacked
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 BOX_SIDES = Output.coordinate("side", np.array(["x0", "y0", "x1", "y1"]))
 
@@ -80,6 +83,11 @@ def doubt_outputs(drawings: Drawings, doubts: Doubts) -> list[Output]:
         Output.of("doubt_guess", (*along, "rgba"), unpacked(doubts.guesses)),
         BOX_SIDES,
     ]
+
+
+def box_columns(boxes: "xr.DataArray") -> dict[str, NDArray[Any]]:
+    """For a table."""
+    return dict(zip(boxes["side"].values.tolist(), boxes.values.T, strict=True))
 
 
 def _numbers(drawings: Drawings) -> NDArray[np.int64]:
