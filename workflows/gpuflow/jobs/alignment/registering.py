@@ -42,7 +42,7 @@ _KEPT_SAMPLE_BYTES = 32 << 20
 _FEWEST_PAIRS_SURVEYED = 2 * PROBES
 # The bytes are besides the detector's own batch.
 _GPU_BATCH_PIXELS, _MOST_GPU_PAIRS, _GPU_BATCH_BYTES = 1 << 24, 256, 2 << 30
-# Threads wait for each other after each step of a batch, which costs less if each has several pairs.
+# Threads wait for each other after each step of a batch. That costs less with several pairs each.
 _CPU_PIXELS_PER_THREAD, _MOST_PAIRS_PER_THREAD = 1 << 21, 8
 # Two templates, or the ends of two chains.
 _FURTHER_REFERENCES = 2
