@@ -1,6 +1,9 @@
-"""How well painted drawings agree with an artist's."""
+"""How well painted drawings agree with an artist's.
 
-from typing import NamedTuple
+A segment is a 4-connected area of paper, with no gap closed. Those of over 10 pixels count.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,24 +12,58 @@ from gpukernels.paint.ink import CLEAR, PAPER, packed, read_ink
 from gpukernels.regions import Guide, Request, label, sample
 
 _SMALLEST_SEGMENT = 11
+# As a packed colour this is invisible, so no paint has it.
+_UNDECIDED = 1
+_WHITE = 0xFFFFFFFF
 
 
 class Accuracy(NamedTuple):
-    """Shares, from 0 to 1. A segment is a 4-connected area of paper, with no gap closed.
+    """Shares, from 0 to 1.
 
     Attributes
     ----------
     segments
-        Of the segments over 10 pixels, those whose majority colour is exactly the artist's.
+        Of the segments, those whose majority colour is exactly the artist's.
     foreground
-        The same by area, of all segments that the artist painted.
+        The same by area, of all segments that the artist painted, however small.
     wrong
-        Of the segments over 10 pixels, those with another colour. A blank is neither.
+        Of the segments, those with another colour. A blank is neither.
     """
 
     segments: float
     foreground: float
     wrong: float
+
+
+class Grade(NamedTuple):
+    """Counts, which can be summed over cuts.
+
+    Attributes
+    ----------
+    segments, right
+        All segments, and those whose majority colour is exactly the artist's.
+    sure, sure_and_wrong
+        The segments of which most is not doubtful, and those of them that are not right.
+    pixels, right_pixels
+        What the artist painted off the lines, and how much of that has exactly that colour.
+    """
+
+    segments: int
+    right: int
+    sure: int
+    sure_and_wrong: int
+    pixels: int
+    right_pixels: int
+
+    def percentages(self) -> dict[str, float]:
+        """``seg``, ``pix`` and ``sure``; and ``sure_wrong``, which is of the sure segments."""
+        shares = {
+            "seg": (self.right, self.segments),
+            "pix": (self.right_pixels, self.pixels),
+            "sure": (self.sure, self.segments),
+            "sure_wrong": (self.sure_and_wrong, self.sure),
+        }
+        return {name: 100 * part / max(whole, 1) for name, (part, whole) in shares.items()}
 
 
 def accuracy(
@@ -36,23 +73,55 @@ def accuracy(
     blank: NDArray[np.bool_] | None = None,
 ) -> Accuracy:
     """Pool stacks of RGBA drawings. `blank` marks the pixels that were left undecided."""
-    undecided, rows = 1, []  # as a packed colour this is invisible, so no paint has it
+    rows = []
     for frame, drawing in enumerate(lines):
-        index = label(read_ink(drawing).kinds == PAPER, dense=False, device="cpu")
-        requests = [Request(index.runs_of(segment + 1)) for segment in range(index.count)]
-        ours, theirs = (
-            np.where(c[frame, ..., 3], packed(c[frame]), CLEAR) for c in (painted, truth)
-        )
+        ours, theirs = _colours(painted[frame]), _colours(truth[frame])
         if blank is not None:
-            ours[blank[frame]] = undecided
-        winners = [
-            [s.winner for s in sample(Guide(v), requests, device="cpu")] for v in (ours, theirs)
-        ]
-        rows.append(np.column_stack([index.areas[1:], np.array(winners).T]))
-    areas, ours, theirs = np.vstack(rows).T
+            ours[blank[frame]] = _UNDECIDED
+        rows.append(_majorities(read_ink(drawing).kinds == PAPER, ours, theirs))
+    areas, ours, theirs = np.hstack(rows)
     counts, is_right = areas >= _SMALLEST_SEGMENT, ours == theirs
     return Accuracy(
         float(is_right[counts].mean()),
         float(np.average(is_right, weights=areas * (theirs != CLEAR))),
-        float((~is_right & (ours != undecided))[counts].mean()),
+        float((~is_right & (ours != _UNDECIDED))[counts].mean()),
     )
+
+
+def grade(
+    lines: NDArray[np.uint8],
+    painted: NDArray[np.uint8],
+    truth: NDArray[np.uint8],
+    doubtful: NDArray[np.bool_],
+    unscored: NDArray[np.bool_] | None = None,
+) -> Grade:
+    """Pool stacks of RGBA drawings. `unscored` marks the pixels whose true colour is not known.
+
+    Unlike `accuracy`, this sees a segment that is only partly wrong.
+    """
+    counts = np.zeros(len(Grade._fields), int)
+    for frame, drawing in enumerate(lines):
+        paper = read_ink(drawing).kinds == PAPER
+        if unscored is not None:
+            paper &= ~unscored[frame]
+        ours, theirs = _colours(painted[frame]), _colours(truth[frame])
+        is_paint = paper & (theirs != (CLEAR if (theirs == CLEAR).any() else _WHITE))
+        table = _majorities(paper, ours, theirs, doubtful[frame].astype(np.uint32))
+        _, our_colours, their_colours, doubts = table[:, table[0] >= _SMALLEST_SEGMENT]
+        is_right, is_sure = our_colours == their_colours, doubts == 0
+        counts[0] += len(is_right)
+        marks = is_right, is_sure, is_sure & ~is_right, is_paint, is_paint & (ours == theirs)
+        counts[1:] += [np.count_nonzero(each) for each in marks]
+    return Grade(*counts.tolist())
+
+
+def _colours(cel: NDArray[np.uint8]) -> NDArray[np.uint32]:
+    return np.where(cel[..., 3], packed(cel), np.uint32(CLEAR))
+
+
+def _majorities(paper: NDArray[np.bool_], *images: NDArray[np.uint32]) -> NDArray[Any]:
+    """A column for each segment: its area, then its commonest value in each image."""
+    index = label(paper, dense=False, device="cpu")
+    requests = [Request(index.runs_of(segment + 1)) for segment in range(index.count)]
+    winners = [[s.winner for s in sample(Guide(image), requests, device="cpu")] for image in images]
+    return np.array([index.areas[1:], *winners], np.int64)

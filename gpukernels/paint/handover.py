@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukernels.paint.matching import Match
+from gpukernels.paint.matching import Company, Match
 from gpukernels.paint.pairing import Candidates
 from gpukernels.paint.scheduling import Schedule
 from gpukernels.paint.sheet import Floats, Graph, Indices
@@ -24,6 +24,7 @@ _STEPS_OF_FULL_SAY = 2
 _SAY_OF_A_CORRECTION = 30
 #: In a drawing's corrections, a region that has none.
 FREE = -1
+P = dict(mix=0,rounds=(4,2,2),inner=0,sharp=1,judge=0,eps=None,eps0=1,up=1)
 
 
 class Doubt(IntEnum):
@@ -59,14 +60,17 @@ def hand_over(
     fixed = {n: np.full(len(graph.areas), FREE) for n, graph in graphs.items()}
     fixed |= corrections or {}
     beliefs = {key: np.eye(n_colours)[colours] for key, colours in key_colours.items()}
+    companies = {n: Company(graph) for n, graph in graphs.items()}
+    closings = {n: Closings(graphs[n]) for n in plan.order}
     scores: dict[tuple[int, int], Floats] = {}
     verdicts = {}
-    for rounds in _ROUNDS:
+    for rounds in P["rounds"]:
         for target in plan.order:
             matches = {
                 guide: Match(
-                    graphs[target],
-                    graphs[guide],
+                    companies[target],
+                    companies[guide],
+                    beliefs[guide],
                     candidates(target, guide),
                     scores.get((target, guide)),
                 )
@@ -74,22 +78,69 @@ def hand_over(
                 if guide in beliefs
             }
             steps = np.array([plan.guides[target][guide] for guide in matches])
-            for _ in range(rounds):
-                belief = _pool(_odds(matches, beliefs), _says(matches, steps, fixed), fixed[target])
-                for guide, match in matches.items():
-                    match.reconsider(belief, beliefs[guide])
+            for done in range(rounds + 1):
+                odds = _odds(matches)
+                belief = _pool(odds, _says(matches, steps, fixed), fixed[target])
+                if done == rounds or P["inner"]:
+                    belief = closings[target].join(belief)
+                if done < rounds:
+                    colouring = companies[target].painted(belief)
+                    for match in matches.values():
+                        match.reconsider(colouring)
             scores |= {(target, guide): match.scores for guide, match in matches.items()}
-            odds = _odds(matches, beliefs)
-            beliefs[target] = _pool(odds, _says(matches, steps, fixed), fixed[target])
             is_key = [guide in key_colours for guide in matches]
-            verdicts[target] = _judge(beliefs[target], odds, is_key, fixed[target])
+            sharp = belief ** P["sharp"]
+            beliefs[target] = sharp / sharp.sum(axis=1, keepdims=True)
+            verdicts[target] = _judge(beliefs[target] if P["judge"] else belief, odds, is_key, fixed[target])
     return verdicts
 
 
-def _odds(matches: Mapping[int, Match], beliefs: Mapping[int, Floats]) -> Floats:
+def _odds(matches: Mapping[int, Match]) -> Floats:
     """(guides, regions, colours). The odds of 1 that nothing matches go to all colours alike."""
-    odds = np.array([match.colours(beliefs[guide]) for guide, match in matches.items()])
+    odds = np.array([match.colours() for match in matches.values()])
     return np.asarray(odds + 1 / odds.shape[2])
+
+
+class Closings:
+    def __init__(self, graph):
+        is_gap = graph.kinds == 0
+        self.owners, self.others = graph.owners[is_gap], graph.others[is_gap]
+        self.back = np.lexsort((self.owners, self.others))
+        self.graph = graph
+
+    def join(self, belief):
+        if not len(self.owners) or P["eps"] is None:
+            return belief
+        n = belief.shape[1]
+        areas = self.graph.areas
+        eps = np.full((len(self.owners), n), P["eps"])
+        eps[:, 0] = P["eps0"]
+        eps[areas[self.others] < areas[self.owners]] *= P["up"]
+        if P["mix"]:
+            belief = belief.copy()
+            order = np.argsort(-areas, kind="stable")
+            rank = np.argsort(order)
+            down = np.flatnonzero(rank[self.others] < rank[self.owners])
+            for region in order[np.isin(order, self.owners[down])]:
+                at = down[self.owners[down] == region]
+                theirs = belief[self.others[at]]
+                w = (theirs * belief[region] / eps[at]).sum(axis=1)
+                if P["mix"] == 2:
+                    w *= theirs.max(axis=1) > belief[region].max()
+                belief[region] = (belief[region] + w @ theirs) / (1 + w.sum())
+            return belief
+        own = np.log(belief + 1e-300)
+        messages = np.zeros((len(self.owners), n))
+        total = own
+        for _ in range(3):
+            cavity = total[self.others] - messages[self.back]
+            cavity = np.exp(cavity - cavity.max(axis=1, keepdims=True))
+            cavity /= cavity.sum(axis=1, keepdims=True)
+            messages = np.log1p(cavity / eps)
+            total = own.copy()
+            np.add.at(total, self.owners, messages)
+        total = np.exp(total - total.max(axis=1, keepdims=True))
+        return total / total.sum(axis=1, keepdims=True)
 
 
 def _says(matches: Mapping[int, Match], steps: Indices, fixed: Mapping[int, Indices]) -> Floats:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukernels.paint.ink import N_KINDS, PAPER
+from gpukernels.paint.ink import MAIN, N_KINDS, PAPER
 from gpukernels.paint.motion import Motion, estimate_motions
 from gpukernels.paint.sheet import Floats, Indices, Sheet, sum_by
 from gpukernels.paint.weights import AT_FIRST_SIGHT, IN_COMPANY, weigh
@@ -56,7 +56,7 @@ class _Passage:
     """Where the regions of one drawing go in another. Tables are (origin, goal) regions."""
 
     def __init__(self, origin: Sheet, goal: Sheet, motions: list[Motion], session: Session) -> None:
-        self.shapes = _Shapes(origin)
+        self.shapes = _Shapes(origin, np.arange(origin.count))
         fits = np.array([motion.fit(origin) for motion in motions])
         self.fit = fits.max(axis=0)
         trust = np.exp(8 * (fits - self.fit))
@@ -114,24 +114,38 @@ def _shape_cues(ours: "_Shapes", theirs: "_Shapes") -> dict[str, Floats]:
 
 
 class _Shapes:
-    """Measures of each region that do not depend on its place."""
+    """Measures of each region that do not depend on its place.
 
-    def __init__(self, sheet: Sheet) -> None:
-        graph, (rows, cols) = sheet.graph, sheet.kinds.shape
-        self.areas = graph.areas + 10.0
-        offsets = sheet.points - graph.centres[:, None]
-        spread, stretch = (np.abs(offsets) ** 2).mean(axis=1), (offsets**2).mean(axis=1)
+    Regions with the same number in `groups` are measured together, as one shape.
+    """
+
+    def __init__(self, sheet: Sheet, groups: Indices) -> None:
+        graph = sheet.graph
+
+        def total(values: Floats, owners: Indices = groups) -> Floats:
+            return np.asarray(sum_by(owners, values, sheet.count)[groups])
+
+        def mean(values: Floats) -> Floats:
+            return np.asarray(total(graph.areas * values.mean(axis=1)) / total(graph.areas))
+
+        self.areas = total(graph.areas) + 10.0
+        offsets = sheet.points - mean(sheet.points)[:, None]
+        spread, stretch = mean(np.abs(offsets) ** 2), mean(offsets**2)
         self.lengths = np.sqrt(spread + np.abs(stretch) + 2)
         self.widths = np.sqrt(spread - np.abs(stretch) + 2)
-        outline = sum_by(graph.owners, graph.lengths, sheet.count) + 1
-        pens = np.zeros((sheet.count, N_KINDS))
-        pens[:, 1] = 1
-        np.add.at(pens, (graph.owners, np.maximum(graph.kinds, PAPER + 1)), graph.lengths)
-        self.pens = pens / pens.sum(axis=1, keepdims=True)
-        traced = graph.lengths * (graph.kinds > 1)
-        self.trace_sides = sum_by(graph.owners, traced * graph.normals, sheet.count) / (
-            sum_by(graph.owners, traced, sheet.count) + 0.05 * outline
+        self.slants = stretch / (spread + 2)
+
+        owners = groups[graph.owners]
+        outer = graph.lengths * (owners != groups[graph.others])
+        pens = total(outer[:, None] * np.eye(N_KINDS)[np.maximum(graph.kinds, MAIN)], owners)
+        pens[:, MAIN] += 1
+        outline = pens.sum(axis=1)
+        self.pens = pens / outline[:, None]
+        traced = outer * (graph.kinds > MAIN)
+        self.trace_sides = total(traced * graph.normals, owners) / (
+            total(traced, owners) + 0.05 * outline
         )
+        rows, cols = sheet.kinds.shape
         borders = (graph.boxes == [0, 0, cols, rows]).sum(axis=1)
         self.is_backdrop = (borders >= 2) & (graph.areas > rows * cols / 50)
 
