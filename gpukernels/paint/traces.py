@@ -1,12 +1,13 @@
 """Colour-trace lines: they are painted over, in the way that the keys show."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels.paint.closing import spread
-from gpukernels.paint.ink import MAIN, SAME_PAINT, difference
+from gpukernels.paint.ink import CLEAR, MAIN, SAME_PAINT, difference
 from gpukernels.paint.sheet import Indices, Sheet
 
 # What a trace pixel became, unless it is a colour of its own.
@@ -14,30 +15,33 @@ _NEARER, _FARTHER = -1, -2
 _MOST_LINE_COLOURS = 64
 
 
-def trace_sides(sheet: Sheet) -> tuple[Indices, Indices, Indices]:
-    """The flat index of each trace pixel, its nearest region, and the region across the line."""
-    is_trace = sheet.kinds > MAIN
-    pixels, territories = np.flatnonzero(is_trace), sheet.territories.reshape(-1)
+def line_sides(sheet: Sheet, *, main: bool = False) -> tuple[Indices, Indices, Indices]:
+    """The flat index of each trace (or main) pixel, its nearest region, and the one across."""
+    is_line = sheet.kinds == MAIN if main else sheet.kinds > MAIN
+    pixels, territories = np.flatnonzero(is_line), sheet.territories.reshape(-1)
     if not len(pixels):
         return pixels, pixels, pixels
     here, there = sheet.seams
-    is_open = sheet.kinds.reshape(-1)[there] != MAIN
+    is_open = is_line.reshape(-1)[here] & (main | (sheet.kinds.reshape(-1)[there] != MAIN))
     here, there = here[is_open], there[is_open]
-    pairs = np.zeros(is_trace.shape, np.int32)
+    pairs = np.zeros(is_line.shape, np.int32)
     pairs.reshape(-1)[here] = territories[here] * sheet.count + territories[there]
-    one, other = np.divmod(spread(pairs * is_trace, is_trace).reshape(-1)[pixels], sheet.count)
+    one, other = np.divmod(spread(pairs, is_line).reshape(-1)[pixels], sheet.count)
     nearer = territories[pixels]
     return pixels, nearer, np.select([nearer == one, nearer == other], [other, one], nearer)
 
 
 def observe_traces(sheet: Sheet, key: NDArray[np.uint32], colours: NDArray[np.uint32]) -> Indices:
     """Rows of (pen, nearer region, farther region, outcome, pixels) for the lines of one key."""
-    pixels, nearer, farther = trace_sides(sheet)
+    pixels, nearer, farther = line_sides(sheet)
     painted = key.reshape(-1)[pixels]
+    # A gap in the paint is no colour for a line. The key has been saved without it.
+    is_gap = (painted == CLEAR) & (colours[nearer] != CLEAR) & (colours[farther] != CLEAR)
+    pixels, nearer, farther, painted = (a[~is_gap] for a in (pixels, nearer, farther, painted))
     to_nearer, to_farther = (difference(painted, colours[side]) for side in (nearer, farther))
     outcomes = np.where(to_farther < to_nearer, _FARTHER, _NEARER)
     is_own = np.minimum(to_nearer, to_farther) > SAME_PAINT
-    outcomes[is_own] = _without_noise(painted[is_own], colours)
+    outcomes[is_own] = without_noise(painted[is_own], colours)
     rows = np.column_stack([sheet.kinds.reshape(-1)[pixels], nearer, farther, outcomes])
     return np.column_stack(np.unique(rows, axis=0, return_counts=True))
 
@@ -48,7 +52,7 @@ def between_colours(seen: Indices, colours: NDArray[np.uint32]) -> Indices:
     return np.column_stack([pens, colours[nearer], colours[farther], outcomes, counts])
 
 
-def _without_noise(values: NDArray[np.uint32], fills: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def without_noise(values: NDArray[np.uint32], fills: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """Each value as the fill that it is near, or else as the commonest value that it is near."""
     distinct, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     commonest = distinct[np.argsort(-counts, kind="stable")[:_MOST_LINE_COLOURS]]
@@ -83,5 +87,15 @@ def recolour_traces(pens: Indices, nearer: Indices, farther: Indices, seen: Indi
             outcome = _FARTHER if theirs > ours + 0.2 else _NEARER
         return {_NEARER: near, _FARTHER: far}.get(outcome, outcome)
 
-    cases, case = np.unique(np.column_stack([pens, nearer, farther]), axis=0, return_inverse=True)
-    return np.array([decide(*row) for row in cases.tolist()], np.uint32)[case.reshape(-1)]
+    return for_each_case(decide, pens, nearer, farther).astype(np.uint32)
+
+
+def for_each_case(decide: Callable[..., int], *columns: Indices) -> Indices:
+    """`decide` for each row of some columns, which have few distinct rows."""
+    codes = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        distinct, which = np.unique(column, return_inverse=True)
+        codes = codes * len(distinct) + which
+    _, firsts, case = np.unique(codes, return_index=True, return_inverse=True)
+    rows = np.column_stack([column[firsts] for column in columns]).tolist()
+    return np.array([decide(*row) for row in rows], np.int64)[case]

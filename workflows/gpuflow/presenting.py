@@ -1,7 +1,7 @@
 """A picture and an export for every result: its family's own, or else the default."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from gpuflow.errors import GpuflowError, InputError
 from gpuflow.io.exporters.datasets import export_arrays
 from gpuflow.io.exporters.target import Target
+from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.origins import Origins
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import open_frames
@@ -88,13 +89,14 @@ def export(
         written.
     options
         Where the workflow has them: ``arrays`` (names); ``format``, for the files of a folder or
-        the kind of a table; ``source``, the job's input, if it has moved or was an array in memory.
+        the kind of a table; ``source``, the job's input, if it has moved or was an array in memory;
+        ``palette``, to recolour painted cels.
     """
     dataset = as_dataset(result)
     workflow, family = _origin("export", dataset)
     exporter = (family.exports() if family else {}).get(workflow, export_arrays)
     options = _checked(f"export a {workflow} result", exporter, options)
-    origins = _origins(dataset, options.get("source"))
+    origins = _origins(dataset, options.get("source"), files_behind(options.get("palette")))
     with naming_damage(dataset), Target(dest, overwrite, origins) as target:
         exporter(dataset, target, **options)
     return target.files
@@ -113,11 +115,13 @@ def _origin(verb: str, result: "xr.Dataset") -> tuple[str, Family | None]:
     return workflow, next((each for each in families() if workflow in each.workflows), None)
 
 
-def _origins(result: "xr.Dataset", moved_input: Any = None) -> Origins:
-    others: list[str] = []
+def _origins(
+    result: "xr.Dataset", moved_input: Any = None, also_read: Sequence[str] = ()
+) -> Origins:
+    others = list(also_read)
     if moved_input is not None:
         with suppress(GpuflowError):  # The plot says what is wrong with it.
-            others = open_frames(moved_input).local_paths()
+            others += open_frames(moved_input).local_paths()
     return Origins(result.attrs, result.encoding.get("source"), others)
 
 

@@ -50,6 +50,7 @@ def add_commands(commands: Commands) -> None:
         "--format", help="of the files in a folder, such as png, or of a track's table, such as dlc"
     )
     parser.add_argument("--source", metavar="FRAMES", help="a movie's frames, if they have moved")
+    parser.add_argument("--palette", metavar="FILE", help="recolour painted cels with this palette")
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
 
 
@@ -175,6 +176,7 @@ def _plot(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     """Write a result in a format that other programs read."""
     options = {"arrays": arguments.array, "format": arguments.format, "source": arguments.source}
+    options["palette"] = arguments.palette
     files = gpuflow.export(
         arguments.result, arguments.dest, overwrite=arguments.overwrite, **options
     )

@@ -1,10 +1,10 @@
-"""Tables of numbers in text files, as people, programs and spreadsheets write them."""
+"""Tables in text files, as people, programs and spreadsheets write them."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -135,6 +135,27 @@ def text_columns(path: PathLike) -> set[str]:
     return {
         label for i, label in enumerate(layout.names or ()) if 2 * numbers[i] < max(1, len(data))
     }
+
+
+def read_words(path: PathLike, makes_sense: Callable[[list[str]], bool]) -> dict[int, list[str]]:
+    """The cells of a table that holds text, by line number.
+
+    The delimiter is the one with which the most rows make sense.
+    """
+    name, text = absolute(path), _table_text(path)
+
+    def rows(delimiter: str) -> dict[int, list[str]]:
+        return {row.line: row.cells for row in _rows(name, text, delimiter) if not row.comment}
+
+    tables, errors = [], []
+    for delimiter in _DELIMITERS:
+        try:
+            tables.append(rows(delimiter))
+        except InputError as error:
+            errors.append(error)
+    if not tables:
+        raise errors[0]
+    return max(tables, key=lambda table: sum(map(makes_sense, table.values())))
 
 
 def _table_text(path: PathLike) -> str:

@@ -111,7 +111,7 @@ def test_a_key_may_lack_its_lines(out):
     lines, truth = walk(2)
     is_line = (truth[0] == BLACK).all(axis=-1)
     key = truth[0][tuple(ndimage.distance_transform_edt(is_line, return_indices=True)[1])]
-    assert_equal(paint(lines, out, {1: key}).painted, [key, truth[1]])
+    assert_equal(paint(lines, out, {1: key}).painted, truth)
 
 
 def test_white_lines_and_white_paint_on_transparency(out):

@@ -29,12 +29,20 @@ def _add_paint(parser: argparse.ArgumentParser) -> None:
     add("out", metavar="OUT", help="the Zarr store to write")
     add(
         "--keys",
-        required=True,
         nargs="+",
         action="extend",
         metavar="KEYS",
         help="painted drawings, numbered like their lines: files, a folder or a glob",
     )
+    add(
+        "--corrections",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="tables of drawing, x, y and colour, or numbered pictures with dabs of colour",
+    )
+    add("--palette", metavar="FILE", help="the colours and their names: CSV, .gpl or a model sheet")
+    add("--model-sheet", metavar="PICTURE", help="a painted pose that guides every cut, like a key")
     add("--strict", action="store_true", help="leave doubtful regions blank")
     add(
         "--confidence",

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -13,11 +14,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import GpuflowError, InputError, import_extra
 from gpuflow.io.description import Description
 from gpuflow.io.lazy_files import ZARR_METADATA
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.readers import SourceLike, open_frames
+from gpuflow.io.readers.files import open_file
 from gpuflow.io.readers.formats import format_by_name
 from gpuflow.io.readers.interpreting import require_one_channel
 from gpuflow.io.readers.listing import (
@@ -31,10 +33,12 @@ from gpuflow.io.readers.listing import (
 )
 from gpuflow.io.source import Region, Source, Stamp
 
-KeysLike: TypeAlias = PathLike | Sequence[PathLike] | Mapping[int, Any]
+KeysLike: TypeAlias = PathLike | Sequence[PathLike] | Mapping[int, Any] | Mapping[str, Any]
 
 _PICTURES = ("PNG", "TGA", "TIFF", "BMP", "JPEG")
-_LAST_NUMBER = re.compile(r"([0-9]+)[^0-9]*$")
+_HAVE_DPI = ("PNG", "TIFF", "BMP", "JPEG")
+# A single letter after the number marks an in-between, as in 2, 2a, 3.
+_LAST_NUMBER = re.compile(r"([0-9]+)([a-z](?![a-z]))?[^0-9]*$", re.IGNORECASE)
 _MOST_DIGITS = 18
 
 
@@ -47,6 +51,23 @@ class Drawing:
     name: str
     source: Source
     frame: int = 0
+    letter: str = ""
+
+    @property
+    def place(self) -> tuple[str, int, str]:
+        """Drawings are sorted by this."""
+        return self.cut, self.number, self.letter
+
+    @property
+    def dpi(self) -> tuple[float, float]:
+        """Across and down, or NaN if the file does not say."""
+        if format_by_name(self.source.location) in _HAVE_DPI:
+            pillow = import_extra("PIL.Image", "paint", "Painting")
+            with suppress(OSError, GpuflowError), open_file(self.source.location) as file:
+                across, down = pillow.open(file, formats=_HAVE_DPI).info.get("dpi", (0, 0))
+                if min(across, down) > 1:  # TIFF has 1 for none.
+                    return float(across), float(down)
+        return np.nan, np.nan
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,12 +116,12 @@ class Drawings(Source):
 
     def __init__(self, location: str, items: Sequence[Drawing]) -> None:
         self.location = location
-        self.items = sorted(items, key=lambda item: (item.cut, item.number))
+        self.items = sorted(items, key=lambda item: item.place)
         for before, item in zip(self.items, self.items[1:], strict=False):
-            if (item.cut, item.number) == (before.cut, before.number):
+            if item.place == before.place:
                 raise InputError(
-                    f"{before} and {item} both have the number {item.number}; keep one, or put "
-                    "each sequence in a sub-folder of its own."
+                    f"{before} and {item} both have the number {item.number}{item.letter}; keep "
+                    "one, or put each sequence in a sub-folder of its own."
                 )
             if item.cut == before.cut:
                 _require_same_size(item, before)
@@ -119,6 +140,12 @@ class Drawings(Source):
         """The frames of each cut."""
         names = [item.cut for item in self.items]
         return {n: range(names.index(n), names.index(n) + names.count(n)) for n in sorted({*names})}
+
+    def find(self, cut: str, number: int, letter: str) -> int | None:
+        """A drawing's position. A letter that all of a cut's names share tells nothing."""
+        frames = [n for n, item in enumerate(self.items) if item.place[:2] == (cut, number)]
+        is_plain = len({item.letter for item in self.items if item.cut == cut}) == 1
+        return next((n for n in frames if is_plain or self.items[n].letter == letter), None)
 
     def read(self, region: Region, out: NDArray[Any]) -> None:
         """Fill `out` with `region`."""
@@ -167,37 +194,49 @@ def open_drawings(lines: SourceLike, channel: int | str | None = None) -> Drawin
     return Drawings(stack.location, items)
 
 
-def open_keys(keys: KeysLike, drawings: Drawings) -> Drawings:
-    """The keys of `drawings`: numbered pictures, or ``{number: picture}`` for a single cut.
+def open_painted(given: KeysLike, drawings: Drawings, role: str = "key") -> Drawings:
+    """Pictures that go with some of `drawings`: numbered ones, or ``{number: picture}``.
 
-    With several cuts, a key belongs to the cut that its folder is named after.
+    With several cuts, a picture belongs to the cut that its folder is named after.
     """
     cuts = drawings.cuts()
-    if isinstance(keys, Mapping):
-        location, items = "keys by number", [_numbered_key(*entry) for entry in keys.items()]
+    if isinstance(given, Mapping):
+        location, items = f"{role}s by number", [_numbered_key(*entry) for entry in given.items()]
     else:
-        location = _location(keys)
-        items = [_open_picture(cut, file) for cut, file in _picture_files(keys)]
+        location = _location(given)
+        items = [_open_picture(cut, file) for cut, file in _picture_files(given)]
     if not items:
         raise InputError(
-            f"There is no key in {location}; give a painted picture that has its drawing's "
+            f"There is no {role} in {location}; give a painted picture that has its drawing's "
             "number in its name."
         )
-    by_number = {(item.cut, item.number): item for item in drawings.items}
-    for index, key in enumerate(items):
-        folder = name_of(key.source.location.rpartition("/")[0])
-        cut = next(iter(cuts)) if len(cuts) == 1 and not key.cut else folder
-        items[index] = key = replace(key, cut="" if "" in cuts else cut)
-        if (key.cut, key.number) not in by_number:
-            where = f" in a cut named {key.cut}" if key.cut else ""
+    for index, item in enumerate(items):
+        folder = name_of(item.source.location.rpartition("/")[0])
+        cut = next(iter(cuts)) if len(cuts) == 1 and not item.cut else folder
+        cut = "" if "" in cuts else cut
+        if (frame := drawings.find(cut, item.number, item.letter)) is None:
+            where = f" in a cut named {cut}" if cut else ""
             raise InputError(
-                f"The key {key} has no drawing numbered {key.number}{where}; rename it or leave "
-                "it out."
+                f"The {role} {item} has no drawing numbered {item.number}{item.letter}{where}; "
+                "rename it or leave it out."
             )
-        _require_same_size(key, by_number[key.cut, key.number])
-    for cut in sorted(cuts.keys() - {key.cut for key in items}):
-        raise InputError(f"The cut {cut} has no key; put one in a folder {cut} under {location}.")
+        items[index] = replace(item, cut=cut, letter=drawings.items[frame].letter)
+        _require_same_size(item, drawings.items[frame])
     return Drawings(location, items)
+
+
+def open_sheet(picture: Any) -> Drawings:
+    """A single picture that belongs to no drawing, from a path or an array."""
+    source = _numbered_key(0, picture).source
+    return Drawings(source.location, [Drawing("", 0, name_of(source.location), source)])
+
+
+def number_in(name: str) -> tuple[int, str] | None:
+    """The last number in a drawing's name, and the letter after it."""
+    found = _LAST_NUMBER.search(name)
+    if not found or len(found[1]) > _MOST_DIGITS:
+        return None
+    return int(found[1]), (found[2] or "").lower()
 
 
 def _as_paths(given: object) -> list[Any]:
@@ -219,9 +258,9 @@ def _picture_files(given: object) -> list[tuple[str, str]]:
         if kind == "directory":
             files += _pictures_in(location)
         elif kind == "file":
-            files += [("", file) for file in listed_files([path]) if _is_picture(file)]
+            files += [("", file) for file in listed_files([path]) if is_picture(file)]
         elif is_pattern(location):
-            files += [("", file) for file in matches(location) if _is_picture(file)]
+            files += [("", file) for file in matches(location) if is_picture(file)]
         elif "::" not in location:
             raise not_found(location)
     is_stack = len(files) == 1 and open_frames(files[0][1]).shape[0] > 1
@@ -230,31 +269,34 @@ def _picture_files(given: object) -> list[tuple[str, str]]:
 
 def _pictures_in(folder: str) -> list[tuple[str, str]]:
     found = entries(folder)
-    if pictures := [("", file) for file in found if _is_picture(file)]:
+    if pictures := [("", file) for file in found if is_picture(file)]:
         return pictures
     if set(ZARR_METADATA) & set(map(name_of, found)) or kind_of(f"{folder}/.zarray"):
         return []
     cuts = [entry for entry in found if kind_of(entry) == "directory"]
-    return [(name_of(cut), file) for cut in cuts for file in entries(cut) if _is_picture(file)]
+    return [(name_of(cut), file) for cut in cuts for file in entries(cut) if is_picture(file)]
 
 
-def _is_picture(file: str) -> bool:
+def is_picture(file: str) -> bool:
+    """Going by its name."""
     return format_by_name(file) in _PICTURES
 
 
 def _open_picture(cut: str, file: str, channel: int | str | None = None) -> Drawing:
-    number = _LAST_NUMBER.search(name_of(file).rpartition(".")[0])
-    if not number or len(number[1]) > _MOST_DIGITS:
+    if not (found := number_in(name_of(file).rpartition(".")[0])):
         raise InputError(f"{file} has no number in its name; name it like A0001.png or move it.")
-    return Drawing(cut, int(number[1]), name_of(file), _one_picture(file, channel))
+    return Drawing(cut, found[0], name_of(file), _one_picture(file, channel), letter=found[1])
 
 
 def _numbered_key(number: object, picture: Any) -> Drawing:
-    if not isinstance(number, Integral):
+    found = (int(number), "") if isinstance(number, Integral) else None
+    if isinstance(number, str) and re.fullmatch("[0-9]+[a-z]", number):
+        found = number_in(number)
+    if not found:
         raise InputError(f"Keys must be given by their drawing's number, not by {number!r}.")
     is_path = isinstance(picture, str | os.PathLike)
     source = _one_picture(picture if is_path else np.asarray(picture)[None])
-    return Drawing("", int(number), str(number), source)
+    return Drawing("", found[0], str(number), source, letter=found[1])
 
 
 def _one_picture(picture: Any, channel: int | str | None = None) -> Source:

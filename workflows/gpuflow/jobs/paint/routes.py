@@ -40,11 +40,14 @@ class _Entry(NamedTuple):
 class RoutedTask:
     """Holds a task's `session`, which is closed however the task ends."""
 
-    def __init__(self, context: Context) -> None:
-        if context.backend == "gpu":
+    def __init__(
+        self, context: Context, threads: int | None = None, *, may_use_gpu: bool = True
+    ) -> None:
+        device = context.device if may_use_gpu else "cpu"
+        if context.backend == "gpu" and may_use_gpu:
             make_way_if_the_gpu_is_lost()  # The session would take the CPU without a word.
         # No guide is sampled twice, so none is worth keeping.
-        session = Session(context.device, max_guides=0, threads=context.threads, warn=False)
+        session = Session(device, max_guides=0, threads=threads or context.threads, warn=False)
         self.session = context.resources.enter_context(session)
         self._pieces = context.result.pieces
         self._booked = session.report()

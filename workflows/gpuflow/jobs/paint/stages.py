@@ -1,47 +1,33 @@
-"""The four jobs of painting. Only the third is sequential, and it touches no pixels."""
+"""What the jobs of painting share: the pictures, the options, and a worker's threads."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
-from functools import lru_cache
 from math import prod
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuflow.errors import InputError
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import COPIES_IN_CODECS, Stamp
-from gpuflow.jobs.paint.inputs import Drawings
+from gpuflow.jobs.paint.inputs import Drawing, Drawings
+from gpuflow.jobs.paint.palette import Palette
 from gpuflow.jobs.paint.routes import RoutedTask
 from gpuflow.runtime import Context, MapJob, Memory, Output, Setting
-from gpukernels.paint import (
-    Candidates,
-    Graph,
-    Key,
-    Schedule,
-    Sheet,
-    Style,
-    Verdict,
-    colour_cut,
-    extend_lines,
-    find_territories,
-    limit_threads,
-    memory_on_gpu,
-    memory_to_colour,
-    memory_to_pair,
-    memory_to_read,
-    memory_to_render,
-    pair_up,
-    read_ink,
-    read_key,
-    render,
-)
+from gpukernels.device import Backend
+from gpukernels.device.threads import default_threads, for_each_span
+from gpukernels.paint import Sheet, memory_on_gpu, read_ink
+from gpukernels.paint.palettes import pose_of, snap
+from gpukernels.regions import Session
 
-Mapper = Callable[[range, Any], None]
-
-_IMAGE = ("frame", "row", "col")
-_SHEETS_KEPT = 4
+IMAGE = ("frame", "row", "col")
+#: Does one step on any thread, and returns its chunk of each output.
+Work = Callable[[int, RoutedTask], Mapping[str, NDArray[Any]]]
+# Threads wait for each other at the end of a batch.
+_STEPS_PER_THREAD, _MOST_STEPS = 2, 32
 
 
 @dataclass(frozen=True)
@@ -55,14 +41,78 @@ class Options:
     extend_lines: int
 
 
-class _Stage(MapJob):
+class Pictures(NamedTuple):
+    """All that a run paints from.
+
+    Drawings are known by their position, or *frame*. With a model sheet, each cut also has a
+    *pose*: a key and its drawing that are made from the sheet, whose frames follow the others'.
+    """
+
+    drawings: Drawings
+    keys: Drawings | None
+    dabs: Drawings | None
+    model_sheet: Drawings | None
+    palette: Palette
+
+    def by_frame(self, painted: Drawings | None) -> dict[int, Drawing]:
+        """The keys or the dabs."""
+        frames = {item.place: frame for frame, item in enumerate(self.drawings.items)}
+        return {frames[item.place]: item for item in painted.items} if painted else {}
+
+    def cuts(self) -> list[list[int]]:
+        """The frames of each cut, after that of any pose."""
+        cuts = [list(frames) for frames in self.drawings.cuts().values()]
+        first = self.drawings.shape[0]
+        return [[first + n, *cut] for n, cut in enumerate(cuts)] if self.model_sheet else cuts
+
+    def is_pose(self, frame: int) -> bool:
+        """Whether this frame is none of the drawings."""
+        return frame >= self.drawings.shape[0]
+
+    def read(self, frame: int, painted: Drawing | None) -> tuple[NDArray[np.uint8], Any]:
+        """A drawing, and its `painted` form or None. A pose brings its own."""
+        if self.model_sheet and self.is_pose(frame):
+            first = list(self.drawings.cuts().values())[frame - self.drawings.shape[0]][0]
+            sheet = self.model_sheet.items[0]
+            try:
+                drawing, picture = pose_of(
+                    sheet.read(), read_ink(self.drawings.items[first].read())
+                )
+            except ValueError as error:
+                raise InputError(
+                    f"{sheet} is no model sheet: {error}; give one with a pose in flat colours."
+                ) from error
+            return drawing, self._snapped(picture)
+        return self.drawings.items[frame].read(), painted and self._snapped(painted.read())
+
+    def _snapped(self, picture: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return snap(picture, self.palette.colours) if self.palette.names else picture
+
+
+class Stage(MapJob):
+    """Its steps are spread over a worker's threads, so a host with a GPU uses its cores too."""
+
     item = "drawings"
 
-    def __init__(self, drawings: Drawings, options: Options) -> None:
-        self.source: Drawings = drawings
-        self.options = options
-        self.n_steps = drawings.shape[0]
-        self._pixels = prod(drawings.shape[1:3])
+    def __init__(self, pictures: Pictures, options: Options) -> None:
+        # The runtime looks for sources among a job's attributes, to bring them to the workers.
+        self.source: Drawings = pictures.drawings
+        self.keys, self.dabs, self.model_sheet, self.palette = pictures[1:]
+        self.options, self.n_steps = options, self.source.shape[0]
+        self.n_pixels = prod(self.source.shape[1:3])
+
+    @property
+    def pictures(self) -> Pictures:
+        """As this process can read them."""
+        return Pictures(self.source, self.keys, self.dabs, self.model_sheet, self.palette)
+
+    @abstractmethod
+    def work(self, context: Context) -> Work:
+        """What is done for each step."""
+
+    @abstractmethod
+    def step_memory(self) -> dict[str, int]:
+        """What one step holds on the host while it runs."""
 
     def parameters(self) -> dict[str, Any]:
         return asdict(self.options)
@@ -70,216 +120,76 @@ class _Stage(MapJob):
     def stamps(self, group: range, step: int) -> Iterable[Stamp]:
         return ()
 
-    def _image(self, name: str, dtype: str, **attrs: Any) -> Output:
-        shape = self.source.shape[:3]
-        return Output(name, _IMAGE, shape, dtype, (1, *shape[1:]), attrs)
-
-    def _write(self, context: Context, name: str, frame: int, image: Any) -> None:
-        room = [(0, n - size) for n, size in zip(self.source.shape[1:], image.shape, strict=False)]
-        context.result.write(name, (slice(frame, frame + 1),), np.pad(image, room)[None])
-
-    def _sheet(self, regions: ResultStore, frame: int) -> Sheet:
-        place = (slice(frame, frame + 1), *map(slice, self.source.items[frame].shape))
-        return Sheet(regions.read("territories", place)[0], regions.read("kinds", place)[0])
-
-    def _gpu_memory(self, setting: Setting) -> dict[str, int]:
-        return memory_on_gpu(self._pixels) if setting.backend == "gpu" else {}
-
-
-class _ReadingStage(_Stage):
-    """Has a step for each drawing, and reads it and its key."""
-
-    def __init__(self, drawings: Drawings, keys: Drawings, options: Options) -> None:
-        super().__init__(drawings, options)
-        self.keys = keys
-        frames = {(item.cut, item.number): frame for frame, item in enumerate(drawings.items)}
-        self.key_of = {frames[key.cut, key.number]: n for n, key in enumerate(keys.items)}
-
-    def stamps(self, group: range, step: int) -> Iterable[Stamp]:
-        return self.source.frame_stamps(step)
-
-    def _picture_memory(self) -> dict[str, int]:
-        read_and_padded = 2
-        return {"pictures": (read_and_padded + COPIES_IN_CODECS) * prod(self.source.chunks)}
-
-
-class RegionsJob(_ReadingStage):
-    """Cuts each drawing into regions, and reads its key if it has one."""
-
-    name = "regions"
-
-    def outputs(self) -> Sequence[Output]:
-        return [self._image("territories", "int32"), self._image("kinds", "uint8")]
+    def batch_steps(self, parts: range, backend: Backend) -> int:
+        return min(_STEPS_PER_THREAD * default_threads(), _MOST_STEPS)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        host = self._picture_memory() | memory_to_read(self._pixels)
-        return Memory(host, self._gpu_memory(setting))
+        at_once = min(setting.threads, setting.batch_steps)
+        chunks = sum(
+            prod(each.chunks) * np.dtype(each.dtype).itemsize
+            for each in self.outputs()
+            if each.values is None
+        )
+        host = {purpose: at_once * size for purpose, size in self.step_memory().items()}
+        host["outputs"] = (setting.batch_steps + COPIES_IN_CODECS) * chunks
+        gpu = memory_on_gpu(self.n_pixels) if setting.backend == "gpu" and self.uses_gpu else {}
+        return Memory(host, {purpose: at_once * size for purpose, size in gpu.items()})
 
-    def mapper(self, parts: range, context: Context) -> Mapper:
-        """Saves the pieces ``facts-FRAME``, ``graph-FRAME`` and ``key-FRAME``."""
-        task, pieces = RoutedTask(context), context.result.pieces
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        work, chunks = self.work(context), {each.name: each.chunks for each in self.outputs()}
+        at_once = min(context.threads, context.batch_steps)
+        idle: SimpleQueue[RoutedTask] = SimpleQueue()
+        for _ in range(at_once):
+            idle.put(RoutedTask(context, context.threads // at_once, may_use_gpu=self.uses_gpu))
 
-        def find(steps: range, batch: None) -> None:
-            frame = steps.start
-            kinds = read_ink(self.source.items[frame].read(), self.options.threshold).kinds
-            facts = {"blank": not kinds.any(), "digest": hashlib.sha256(kinds.data).hexdigest()}
-            if self.options.extend_lines:
-                extend_lines(kinds, self.options.extend_lines)
-            sheet = Sheet(find_territories(kinds, self.options.gap, task.session), kinds)
-            self._write(context, "territories", frame, sheet.territories)
-            self._write(context, "kinds", frame, sheet.kinds)
-            facts["regions"] = sheet.count
-            pieces.save(f"facts-{frame}", {name: np.array(fact) for name, fact in facts.items()})
-            pieces.save(f"graph-{frame}", sheet.graph._asdict())
-            if frame in self.key_of:
-                key = read_key(self.keys.items[self.key_of[frame]].read(), sheet, task.session)
-                pieces.save(f"key-{frame}", key._asdict())
-            task.book(frame)
+        def take(steps: range, batch: None) -> None:
+            done: dict[int, Mapping[str, NDArray[Any]]] = {}
 
-        return find
+            def run(start: int, stop: int) -> None:
+                task = idle.get()
+                try:
+                    done.update((step, work(step, task)) for step in steps[start:stop])
+                finally:
+                    idle.put(task)
 
+            for_each_span(run, len(steps), 1, at_once)
+            for step in steps:
+                for name, values in done.pop(step).items():
+                    context.result.write(
+                        name,
+                        (slice(step, step + 1),),
+                        _padded(values, chunks[name][1:])[None],
+                        copy=False,
+                    )
 
-class MotionJob(_Stage):
-    """Compares each drawing with some earlier ones."""
+        return take
 
-    name = "motion"
+    def image(self, name: str, dtype: str, *, rgba: bool = False, **attrs: Any) -> Output:
+        """An array with a picture for each drawing."""
+        shape = self.source.shape if rgba else self.source.shape[:3]
+        return Output(name, (*IMAGE, "rgba")[: len(shape)], shape, dtype, (1, *shape[1:]), attrs)
 
-    def __init__(
-        self,
-        drawings: Drawings,
-        options: Options,
-        regions: ResultStore,
-        pairs: Mapping[int, Sequence[int]],
-        most_regions: int,
-    ) -> None:
-        super().__init__(drawings, options)
-        self._regions, self._most_regions = regions, most_regions
-        self._pairs = list(pairs.items())
-        self.n_steps = len(pairs)
+    def picture_memory(self) -> dict[str, int]:
+        """A drawing and its key, as they are decoded."""
+        return {"pictures": (2 + COPIES_IN_CODECS) * prod(self.source.chunks)}
 
-    def memory(self, parts: range, setting: Setting) -> Memory:
-        host = memory_to_pair(self._pixels, self._most_regions, _SHEETS_KEPT)
-        return Memory(host, self._gpu_memory(setting))
-
-    def mapper(self, parts: range, context: Context) -> Mapper:
-        """Saves the pieces ``TARGET-GUIDE``."""
-        task, pieces = RoutedTask(context), context.result.pieces
-        limit_threads(context.threads)
-        sheet_of = lru_cache(_SHEETS_KEPT)(lambda frame: self._sheet(self._regions, frame))
-
-        def follow(steps: range, batch: None) -> None:
-            later, earlier_ones = self._pairs[steps.start]
-            for earlier in earlier_ones:
-                back, forth = pair_up(sheet_of(later), sheet_of(earlier), task.session)
-                pieces.save(f"{later}-{earlier}", back._asdict())
-                pieces.save(f"{earlier}-{later}", forth._asdict())
-            task.book(steps.start)
-
-        return follow
+    def stored_sheet(self, regions: ResultStore, frame: int, session: Session) -> Sheet:
+        """As the stage that finds regions has left it."""
+        if self.pictures.is_pose(frame):
+            territories, kinds = regions.pieces.load(f"pose-{frame}").values()
+        else:
+            territories, kinds = read_regions(regions, frame, self.source.items[frame].shape)
+        return Sheet(territories, kinds)
 
 
-class ColoursJob(_Stage):
-    """Hands the colours over, a cut to a step."""
-
-    name = "colours"
-    item = "cuts"
-    uses_gpu = False
-
-    def __init__(
-        self,
-        drawings: Drawings,
-        options: Options,
-        regions: ResultStore,
-        motion: ResultStore,
-        plans: Sequence[Schedule],
-        most_regions: int,
-        n_colours: int,
-    ) -> None:
-        super().__init__(drawings, options)
-        self._regions, self._motion, self._plans = regions, motion, plans
-        self._most_regions, self._n_colours = most_regions, n_colours
-        self.n_steps = len(plans)
-
-    def memory(self, parts: range, setting: Setting) -> Memory:
-        n_drawings = max(len(plan.models) for plan in self._plans)
-        return Memory(memory_to_colour(n_drawings, self._most_regions, self._n_colours))
-
-    def mapper(self, parts: range, context: Context) -> Mapper:
-        """Saves the pieces ``verdict-FRAME``, with packed colours, and ``style-CUT``."""
-        found, pieces = self._regions.pieces, context.result.pieces
-
-        def candidates(target: int, guide: int) -> Candidates:
-            return Candidates(**self._motion.pieces.load(f"{target}-{guide}"))
-
-        def choose(steps: range, batch: None) -> None:
-            plan = self._plans[steps.start]
-            if not plan.keys:
-                return
-            graphs = {n: Graph(**found.load(f"graph-{n}")) for n in (*plan.keys, *plan.order)}
-            keys = {n: Key(**found.load(f"key-{n}")) for n in plan.keys}
-            verdicts, style = colour_cut(plan, graphs, keys, candidates)
-            for frame, verdict in verdicts.items():
-                pieces.save(f"verdict-{frame}", verdict._asdict())
-            pieces.save(f"style-{steps.start}", style._asdict())
-
-        return choose
+def read_regions(
+    store: ResultStore, frame: int, shape: tuple[int, ...]
+) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+    """A drawing's territories and kinds."""
+    place = (slice(frame, frame + 1), *map(slice, shape))
+    return store.read("regions", place)[0].astype(np.int32), store.read("line_kinds", place)[0]
 
 
-class CelsJob(_ReadingStage):
-    """Draws each cel. Keys are copied."""
-
-    name = "paint"
-    uses_gpu = False
-
-    def __init__(
-        self,
-        drawings: Drawings,
-        keys: Drawings,
-        options: Options,
-        regions: ResultStore,
-        colours: ResultStore,
-        plans: Sequence[Schedule],
-    ) -> None:
-        super().__init__(drawings, keys, options)
-        self._regions, self._colours = regions, colours
-        cuts = zip(drawings.cuts().values(), plans, strict=True)
-        self._plans = {n: (cut, plan) for cut, (frames, plan) in enumerate(cuts) for n in frames}
-
-    def outputs(self) -> Sequence[Output]:
-        _, rows, cols, _ = shape = self.source.shape
-        return [
-            Output("painted", (*_IMAGE, "rgba"), shape, "uint8", self.source.chunks),
-            self._image("doubtful", "bool", long_name="pixels of the regions that need a look"),
-            Output.coordinate("row", np.arange(rows), units="pixel"),
-            Output.coordinate("col", np.arange(cols), units="pixel"),
-            Output.coordinate("rgba", np.array(list("rgba"))),
-        ]
-
-    def memory(self, parts: range, setting: Setting) -> Memory:
-        return Memory(self._picture_memory() | memory_to_render(self._pixels))
-
-    def mapper(self, parts: range, context: Context) -> Mapper:
-        def paint(steps: range, batch: None) -> None:
-            cel, doubtful = self._cel(steps.start)
-            self._write(context, "painted", steps.start, cel)
-            self._write(context, "doubtful", steps.start, doubtful)
-
-        return paint
-
-    def _cel(self, frame: int) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        drawing, (cut, plan) = self.source.items[frame], self._plans[frame]
-        no_doubt = np.zeros(drawing.shape, bool)
-        if frame in self.key_of:
-            return self.keys.items[self.key_of[frame]].read(), no_doubt
-        if not plan.keys:
-            return drawing.read(), no_doubt
-        style = Style(**self._colours.pieces.load(f"style-{cut}"))
-        if frame not in plan.models:
-            return np.broadcast_to(style.paper, (*drawing.shape, 4)), no_doubt
-        verdict = Verdict(**self._colours.pieces.load(f"verdict-{plan.models[frame]}"))
-        sheet = self._sheet(self._regions, frame)
-        ink = read_ink(drawing.read(), self.options.threshold)
-        in_doubt = verdict.confidences < self.options.confidence
-        is_blank = in_doubt & self.options.strict
-        cel = render(ink, sheet, verdict.colours, is_blank, style)
-        return cel, in_doubt[sheet.territories] & ~sheet.lines
+def _padded(values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    room = [(0, wanted - size) for wanted, size in zip(shape, values.shape, strict=True)]
+    return values if values.shape == shape else np.pad(values, room)
