@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from gpukernels.paint.paper import find_ink
+from gpukernels.paint.paper import FAINT, find_ink
 
 # Kinds of pixel. A trace line is MAIN plus its high channels as bits: red 1, green 2, blue 4.
 PAPER, MAIN = 0, 1
@@ -96,7 +96,7 @@ def read_ink(drawing: NDArray[np.uint8], threshold: float = 0.0, pens: Pens = NO
     pen_kinds = _kinds_of(inks, 255 - on_white(seen), pens, is_noisy)[which]
 
     kinds = np.zeros(drawing.shape[:2], np.uint8)
-    kinds.reshape(-1)[pixels] = pen_kinds * (coverage > 255 * threshold)
+    kinds.reshape(-1)[pixels] = pen_kinds * (coverage > max(255 * threshold, FAINT))
     for colour, kind, side in zip(*pens, strict=True):
         if side:
             is_alike = np.abs(on_white(seen) - colour).max(axis=1) <= SAME_PAINT * (1 + is_noisy)
@@ -132,11 +132,14 @@ def _kinds_of(
         known, kinds = np.vstack([known, PURE_PENS]), np.r_[kinds, np.arange(MAIN + 1, N_KINDS)]
     theirs, kinds = 255.0 - np.vstack([[0, 0, 0], known]), np.r_[MAIN, kinds]
     cosines = alignment(darkness, theirs)
+    if is_noisy:  # JPEG halves the colourfulness of a thin line.
+        vivid = 2 * darkness - darkness.mean(axis=1, keepdims=True)
+        cosines[:, 1:] = np.maximum(cosines, alignment(vivid, theirs))[:, 1:]
     is_grey = alignment(theirs, theirs[:1])[:, 0] > SAME_HUE
     is_darker = darkness.max(axis=1, initial=0)[:, None] > _DARKER * theirs.max(axis=1)
     cosines[:, 1:][(is_darker | is_grey | (cosines < _LIKE_HUE))[:, 1:]] = -1
     bits = ((inks[:, :3] >= _HIGH) * [1, 2, 4]).sum(axis=1)
-    return np.where(is_pure(inks), MAIN + bits, kinds[cosines.argmax(axis=1)]).astype(np.uint8)
+    return np.asarray(np.where(is_pure(inks), MAIN + bits, kinds[cosines.argmax(axis=1)]), np.uint8)
 
 
 def _open_marks(
@@ -147,7 +150,7 @@ def _open_marks(
     marks.reshape(-1)[pixels] = True
     marks = ndimage.maximum_filter(ndimage.minimum_filter(marks, side), side)
     kinds[marks] = kind * ndimage.maximum_filter(kinds == PAPER, 3)[marks]
-    return marks.reshape(-1)
+    return np.asarray(marks).reshape(-1)
 
 
 def over(ink: NDArray[np.uint8], fill: NDArray[np.uint8]) -> NDArray[np.uint8]:

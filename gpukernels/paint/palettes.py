@@ -113,7 +113,7 @@ def _largest_figure(sheet: NDArray[np.uint8], paints: NDArray[np.uint32]) -> NDA
     values = distinct[np.maximum(numbers - 1, 0)]
     parts, count = ndimage.label(values != CLEAR, np.ones((3, 3)))
     if not count:
-        return values
+        return np.asarray(values)
     return np.where(parts == 1 + np.bincount(parts.ravel())[1:].argmax(), values, np.uint32(CLEAR))
 
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Of 255. Paper is no darker than the first, and ink as faint as the second cannot be seen.
-_DARKEST_PAPER, _FAINT = 48, 8
+#: Of 255. Ink as faint as this cannot be seen, and bounds nothing.
+FAINT = 8
+_DARKEST_PAPER = 48
 _NOISE_SPREADS = 6
 # White is paper if it mostly reaches this far each way. A white line does not.
 _WIDER_THAN_A_LINE = 6
@@ -43,10 +44,10 @@ def find_ink(drawing: NDArray[np.uint8]) -> Inked:
         pixels = np.flatnonzero(coverage != 0)
         if ringing := _ringing(coverage, pixels):
             pixels, is_noisy = pixels[coverage.reshape(-1)[pixels] > ringing], True
-    is_kept = coverage.reshape(-1)[pixels] > _FAINT
+    is_kept = coverage.reshape(-1)[pixels] > FAINT
     faint = np.flatnonzero(~is_kept)
     for step in _NEIGHBOURS:  # The fringe of a soft line is a part of it.
-        is_kept[faint] |= beside(coverage, pixels[faint], step) > _FAINT
+        is_kept[faint] |= beside(coverage, pixels[faint], step) > FAINT
     return Inked(pixels[is_kept], flat[pixels[is_kept]], is_on_white, is_noisy)
 
 

@@ -52,7 +52,7 @@ def learn_pens(keys: Iterable[tuple[NDArray[np.uint8], NDArray[np.uint8]]]) -> P
         for pen in _pens_of(drawing, picture, ink):
             if all(np.abs(pen.colour - other.colour).max() > SAME_PAINT for other in found):
                 found.append(pen)
-    if not any(pen.goes for pen in found):
+    if not found:
         return NO_PENS
     kinds = [_kind_for(pen.colour, taken) if pen.goes else MAIN for pen in found]
     colours, _, sides = zip(*found, strict=True)
@@ -147,7 +147,7 @@ def _line_width(ink: Ink) -> float:
     outline = np.count_nonzero(lines[1:] != lines[:-1]) + np.count_nonzero(
         lines[:, 1:] != lines[:, :-1]
     )
-    return 2 * np.count_nonzero(lines) / max(outline, 1)
+    return 2 * int(np.count_nonzero(lines)) / max(int(outline), 1)
 
 
 def _kind_for(colour: NDArray[np.int16], taken: set[int]) -> int:

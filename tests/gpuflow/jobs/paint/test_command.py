@@ -51,8 +51,13 @@ def test_the_contact_sheet_marks_doubtful_regions(painted):
     panels = gpuflow.plot(painted).axes
     assert [axes.get_title() for axes in panels] == ["4: key", "5: 1 doubtful", "6: key"]
     assert [len(axes.patches) for axes in panels] == [0, 1, 0]
-    is_hatched = [(axes.images[0].get_array() == (230, 0, 126)).all(-1).any() for axes in panels]
-    assert is_hatched == [False, True, False]
+    # A blank is shown grey, and a stripe is black and then white.
+    stripe = np.uint8([236, 0, 255, 255, 236]).repeat(3).tobytes()
+    assert [stripe in axes.images[0].get_array().tobytes() for axes in panels] == [
+        False,
+        True,
+        False,
+    ]
     with pytest.raises(gpuflow.InputError, match="no frame 0"):
         gpuflow.plot(painted, frames=[0])
 

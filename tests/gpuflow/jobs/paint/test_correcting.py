@@ -111,7 +111,7 @@ def test_a_key_with_a_large_region_left_out_is_named(out):
     [
         "drawing,x,y,colour\n4,{x},{y},#E6B414\n",
         "4 {x} {y} #e6b414ff\n",
-        "Corrections\r\n\r\nColor;Y;X;Frame;note\r\n#e6b414;{y},0;{x},5;4,0;the eye, again\r\n;1;1;2;\r\n",
+        "Fixes\r\n\r\nColor;Y;X;Frame;note\r\n#e6b414;{y},0;{x},5;4,0;eye, left\r\n;1;1;2;\r\n",
         "file\tx\ty\tcolour\nA0004.png\t{x}\t{y}\tclear\nA0004.png\t{x}\t{y}\t#e6b414\n",
     ],
 )

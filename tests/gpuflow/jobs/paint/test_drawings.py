@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 import gpuflow
-from gpuflow.jobs.paint.inputs import open_drawings, open_keys
+from gpuflow.jobs.paint.inputs import open_drawings, open_painted
 from tests.gpuflow.jobs.paint.running import save
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8)
@@ -29,7 +29,7 @@ def test_a_stack_is_numbered_from_one(tmp_path):
     gpuflow.ingest(np.stack([RGBA] * 3), tmp_path / "stack.zarr", workers=0, quiet=True)
     drawings = open_drawings(tmp_path / "stack.zarr")
     assert [item.number for item in drawings.items] == [1, 2, 3]
-    np.testing.assert_array_equal(open_keys({3: GREY}, drawings).items[0].read(), RGBA)
+    np.testing.assert_array_equal(open_painted({3: GREY}, drawings).items[0].read(), RGBA)
 
 
 def test_the_scans_are_read_as_their_run_lengths_say(sample_data):
@@ -75,4 +75,4 @@ def test_errors_name_the_file(tmp_path, lines, keys, message):
             if "broken" in path.name:
                 path.write_bytes(b"not a picture")
     with pytest.raises(gpuflow.GpuflowError, match=message):
-        open_keys(tmp_path / "keys", open_drawings(tmp_path / "lines"))
+        gpuflow.paint_frames(tmp_path / "lines", tmp_path / "out", keys=tmp_path / "keys")

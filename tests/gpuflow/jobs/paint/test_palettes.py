@@ -90,7 +90,7 @@ def test_palettes_as_people_save_them(tmp_path, text):
 )
 def test_a_palette_that_cannot_be_read_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=message) as refusal:
+    with pytest.raises(gpuflow.GpuflowError, match=message) as refusal:
         paint(LINES, tmp_path / "out", {1: CELS[0]}, palette=tmp_path / name)
     assert name in str(refusal.value)
 

@@ -60,7 +60,7 @@ def _add_paint(parser: argparse.ArgumentParser) -> None:
         "--threshold",
         type=float,
         metavar="SHARE",
-        help="for soft lines: the ink cover, 0 to 1, that makes a line (default: any ink)",
+        help="for soft lines: the ink cover, 0 to 1, that makes a line (default: any seen)",
     )
     add(
         "--extend-lines",

@@ -85,8 +85,8 @@ class MotionJob(Stage):
             table = self._earlier.candidates(*self._digests[step].tolist())
             if table is None:
                 table = np.zeros((2, len(Candidates._fields), self._most_regions, N_CANDIDATES))
-                sheets = [sheet_of(frame, task) for frame in self._pairs[step]]
-                for own, found in zip(table, pair_up(*sheets, task.session), strict=True):
+                later, earlier = (sheet_of(frame, task) for frame in self._pairs[step])
+                for own, found in zip(table, pair_up(later, earlier, task.session), strict=True):
                     own[:, : len(found.regions), : found.regions.shape[1]] = found
             task.book(step)
             return {"candidates": table[:, :, : self._most_regions]}

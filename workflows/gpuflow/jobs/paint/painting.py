@@ -83,7 +83,8 @@ def paint_frames(
     gap
         Gaps in the lines of up to twice this many pixels count as closed.
     threshold
-        A pixel bounds regions if ink covers more than this share of it. By default any ink does.
+        A pixel bounds regions if ink covers more than this share of it. By default, any that
+        can be seen.
     extend_lines
         Lines that stop within this many pixels of the border count as reaching it.
     options

@@ -119,10 +119,8 @@ class Facts(NamedTuple):
     @classmethod
     def load(cls, pieces: Pieces, frame: int) -> Self:
         """From those of `RegionsJob`."""
-        arrays = pieces.load(f"facts-{frame}")
-        return cls(
-            *(arrays[name] if arrays[name].ndim else arrays[name].item() for name in cls._fields)
-        )
+        arrays: dict[str, Any] = pieces.load(f"facts-{frame}")
+        return cls(**{name: each if each.ndim else each.item() for name, each in arrays.items()})
 
 
 class RegionsJob(Stage):
