@@ -1,14 +1,16 @@
 """Dense motion between two drawings, by OpenCV's DIS optical flow."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels.paint.backends import routed
 from gpukernels.paint.sheet import Floats, Sheet, pick
+from gpukernels.paint.tables import FINE_BITS, HIT, STRAIGHT, Sight
 
 # Drawings are scaled to one size, so that no setting depends on the resolution.
 _SIDE = 384
@@ -30,35 +32,42 @@ def limit_threads(threads: int) -> None:
 
 @dataclass(frozen=True)
 class View:
-    """A square of a drawing, scaled to `_SIDE`: a point p lies at ``(p - corner) * scale``."""
+    """A square of a drawing, scaled: a point p lies at ``(p - corner) * scale``.
+
+    Attributes
+    ----------
+    distances
+        To the nearest line, in units of which `STRAIGHT` make a pixel; at most the side.
+    lines
+        A picture that brightens towards the lines.
+    masses
+        A picture in which a figure stands out from the paper round it.
+    """
 
     corner: complex
     scale: float
-    distances: NDArray[np.float32]  # to the nearest line
-    sizes: NDArray[np.float32]  # of the region there, from 0 for a speck to 1 for the whole square
+    distances: NDArray[np.int32]
+    lines: NDArray[np.uint8]
+    masses: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, sheet: Sheet, centre: complex, side: float) -> "View":
-        """The square of this side round `centre`."""
-        cv2, corner, scale = load_opencv(), centre - side * (0.5 + 0.5j), _SIDE / side
-        ys, xs = np.ogrid[:_SIDE, :_SIDE]
-        territories = sheet.at(corner + (xs + 1j * ys) / scale)
-        paper = np.ones((_SIDE, _SIDE), np.uint8)
-        lines = np.rint((_line_points(sheet) - corner) * scale)
-        lines = lines[(np.minimum(lines.real, lines.imag) >= 0)]
-        lines = lines[np.maximum(lines.real, lines.imag) < _SIDE]
-        paper[lines.imag.astype(int), lines.real.astype(int)] = 0
-        distances = np.minimum(cv2.distanceTransform(paper, cv2.DIST_L2, 5), _SIDE)
-        sizes = (np.log1p(sheet.graph.areas * scale**2) / np.log(_SIDE**2 / 4)).clip(0, 1)
-        return cls(corner, scale, distances, sizes.astype(np.float32)[territories])
-
-    def lines(self) -> Floats:
-        """A picture that brightens towards the lines."""
-        return np.asarray(np.exp(-self.distances / _FADE))
-
-    def masses(self) -> Floats:
-        """A picture in which a figure stands out from the paper round it."""
-        return np.asarray(0.7 * (1 - self.sizes) ** 0.5 + 0.3 * self.lines())
+    def of(cls, sheet: Sheet, centre: complex, side: float, pixels: int = _SIDE) -> "View":
+        """The square of this side round `centre`, as `pixels` x `pixels`."""
+        corner, scale = centre - side * (0.5 + 0.5j), pixels / side
+        seen, sources = [], []
+        for start, length in zip((corner.imag, corner.real), sheet.kinds.shape, strict=True):
+            at = np.rint((np.arange(length) - start) * scale)
+            seen.append(np.where((at >= 0) & (at < pixels), at, -1).astype(np.int32))
+            source = np.rint(start + np.arange(pixels) * (1 / scale))
+            sources.append(source.clip(0, length - 1).astype(np.int32))
+        # From 0 for a speck to 1 for a region as large as the square.
+        sizes = (np.log1p(sheet.graph.areas * scale**2) / np.log(pixels**2 / 4)).clip(0, 1)
+        weights = 0.7 * np.sqrt(1 - sizes.astype(np.float32))
+        sight = Sight._make([sheet.guide.tables, *seen, *sources, weights, _fade(_FADE, pixels)])
+        distances, pictures = routed(
+            sheet.session, "views", [pixels], lambda backend: backend.draw_view(sight)
+        )
+        return cls(corner, scale, distances, *pictures)
 
 
 @dataclass(frozen=True)
@@ -77,11 +86,22 @@ class Motion:
     def fit(self, sheet: Sheet) -> Floats:
         """For each region, how much of its outline lands on lines: 0 to 1."""
         owners, points = sheet.outlines
-        missed = pick(
-            self.goal.distances, (self.carry(points) - self.goal.corner) * self.goal.scale
+        views, pixels = (self.origin, self.goal), len(self.flow)
+        if not self.flow.shape == self.goal.distances.shape == (pixels, pixels):
+            raise ValueError(f"The flow must have the shape of its views, not {self.flow.shape}.")
+        given = (
+            points.view(float).reshape(-1, 2),
+            owners.astype(np.int32, copy=False),
+            sheet.count,
+            np.array([(view.corner.real, view.corner.imag, view.scale) for view in views]),
+            np.ascontiguousarray(self.flow, np.complex64)[..., None].view(np.float32),
+            self.goal.distances,
+            _fade(_NEAR_A_LINE, pixels),
         )
-        hits = np.bincount(owners, np.exp(-missed / _NEAR_A_LINE), sheet.count)
-        return np.asarray(hits / np.bincount(owners, minlength=sheet.count).clip(1))
+        sums = routed(
+            sheet.session, "fits", [len(owners)], lambda backend: backend.sum_hits(*given)
+        )
+        return np.asarray(sums[:, 0] / HIT / sums[:, 1].clip(1))
 
 
 def estimate_motions(one: Sheet, other: Sheet) -> list[tuple[Motion, Motion]]:
@@ -90,26 +110,42 @@ def estimate_motions(one: Sheet, other: Sheet) -> list[tuple[Motion, Motion]]:
     Two start from the drawings laid centre on centre, which suits one figure. One starts from
     no movement, which suits a scene with parts that hold still.
     """
-    points = [_line_points(sheet) for sheet in (one, other)]
-    centres = [complex(each.mean()) for each in points]
-    middle, side = _square_round(np.concatenate(points))
+    (ours, our_centre), (theirs, their_centre) = _extent(one), _extent(other)
+    middle, side = _square_round(np.r_[ours, theirs])
     still = View.of(one, middle, side), View.of(other, middle, side)
-    middle, side = _square_round(np.r_[points[0] - centres[0], points[1] - centres[1]])
-    centred = View.of(one, centres[0] + middle, side), View.of(other, centres[1] + middle, side)
-    guesses = ((centred, View.lines), (centred, View.masses), (still, View.masses))
-    return [(_flow(a, b, picture), _flow(b, a, picture)) for (a, b), picture in guesses]
-
-
-def _flow(origin: View, goal: View, picture: Callable[[View], Floats]) -> Motion:
+    middle, side = _square_round(np.r_[ours - our_centre, theirs - their_centre])
+    centred = View.of(one, our_centre + middle, side), View.of(other, their_centre + middle, side)
     cv2 = load_opencv()
     solver = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    flow = solver.calc(*((255 * picture(view)).astype(np.uint8) for view in (origin, goal)), None)
-    return Motion(origin, goal, flow.view(np.complex64)[..., 0])
+
+    def motion(origin: View, goal: View, picture: str) -> Motion:
+        flow = solver.calc(getattr(origin, picture), getattr(goal, picture), None)
+        return Motion(origin, goal, flow.view(np.complex64)[..., 0])
+
+    guesses = ((centred, "lines"), (centred, "masses"), (still, "masses"))
+    return [(motion(a, b, picture), motion(b, a, picture)) for (a, b), picture in guesses]
 
 
-def _line_points(sheet: Sheet) -> Floats:
-    ys, xs = np.divmod(np.flatnonzero(sheet.lines), sheet.lines.shape[1])
-    return np.asarray(xs + 1j * ys) if len(xs) else np.zeros(1, complex)
+@cache
+def _fade(length: float, pixels: int) -> NDArray[np.float32]:
+    """The two factors of ``exp(-distance / length)``. See `FINE_BITS`."""
+    fine = 1 << FINE_BITS
+    distances = np.r_[0:fine, 0 : pixels * STRAIGHT + 1 : fine] / STRAIGHT
+    factors = np.exp(-distances / length)
+    # Denormal products are slow on a CPU, and zero on a GPU.
+    return np.where(factors < 1e-20, 0, factors).astype(np.float32)
+
+
+def _extent(sheet: Sheet) -> tuple[Floats, complex]:
+    """Two opposite corners of the box round the lines, and the mean of their pixels."""
+    runs, _, is_line = sheet.strips
+    if not is_line.any():
+        return np.zeros(2, complex), 0j
+    ys, x0s, x1s = runs.compress(is_line, axis=0).T.astype(np.int64, order="C")
+    lengths = x1s - x0s
+    total = np.complex128(lengths @ (x0s + x1s - 1) // 2, lengths @ ys)
+    corners = np.array([complex(x0s.min(), ys[0]), complex(x1s.max() - 1, ys[-1])])
+    return corners, complex(total / lengths.sum())
 
 
 def _square_round(points: Floats) -> tuple[complex, float]:

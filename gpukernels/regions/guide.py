@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from gpukernels._checks import as_array
 from gpukernels.device.arrays import Array, HostArray, to_host
-from gpukernels.regions.tables import INT32_MAX, GuideTables
+from gpukernels.regions.tables import FLAGS, INT32_MAX, LABEL, STOP, VALUE, GuideTables
 
 # A table has a counter per label, so labels stay below the pixel count, or this in a small guide.
 _LABELS_ALWAYS_ALLOWED = 1 << 16
@@ -75,8 +75,26 @@ class Guide:
         runs = np.zeros((len(starts), 4), np.int32)
         runs.T[:3] = xs + lengths, ranks, columns["labels"]
         runs[:, 3] = columns.get("flags", 0)
-        areas = np.bincount(runs[:, 2], lengths).astype(np.int64)
+        self._keep(palette, row_starts, runs, lengths)
 
+    @classmethod
+    def _of_labelled_runs(
+        cls, shape: tuple[int, int], runs: HostArray, labels: HostArray, flags: HostArray
+    ) -> "Guide":
+        """From runs (y, x0, x1) that tile the rows. Values are labels, and nothing is checked."""
+        guide = cls.__new__(cls)
+        guide.shape = shape
+        table = np.empty((len(runs), 4), np.int32)
+        table[:, STOP], table[:, FLAGS] = runs[:, 2], flags
+        table[:, VALUE] = table[:, LABEL] = labels
+        row_starts = np.r_[np.flatnonzero(runs[:, 1] == 0), len(runs)]
+        guide._keep(np.arange(labels.max() + 1), row_starts, table, runs[:, 2] - runs[:, 1])
+        return guide
+
+    def _keep(
+        self, palette: HostArray, row_starts: HostArray, runs: HostArray, lengths: HostArray
+    ) -> None:
+        areas = np.bincount(runs[:, LABEL], lengths).astype(np.int64)
         self.palette: HostArray = palette.astype(np.uint32)
         self.tables = GuideTables(row_starts.astype(np.int32), runs, areas)
         for array in (self.palette, *self.tables):

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -23,7 +23,7 @@ from gpukernels.regions import cuda_labelling, cuda_sampling
 from gpukernels.regions.guide import Guide
 from gpukernels.regions.index import RegionIndex
 from gpukernels.regions.labelling import as_mask, label
-from gpukernels.regions.routing import Router, WorkClass
+from gpukernels.regions.routing import Answer, Router, WorkClass
 from gpukernels.regions.sampling import (
     Request,
     Sample,
@@ -216,6 +216,22 @@ class Session(Closing):
             self._trim_results()
         return samples
 
+    def route(
+        self,
+        kind: str,
+        sizes: Iterable[int],
+        on_cpu: Callable[[], Answer],
+        on_gpu: Callable[[], Answer],
+    ) -> Answer:
+        """Route other work by the same rules, and `report` it as `kind`.
+
+        Both functions give a NumPy array or a tuple of them. As both may be called, neither may
+        change what the other reads.
+        """
+        work = WorkClass(kind, tuple(int(size).bit_length() for size in sizes))
+        with self._open():
+            return self._router.run(lambda: work, kind, on_cpu, on_gpu, _same_arrays)
+
     def close(self) -> None:
         """Forget all guides and results, and return their memory to the card."""
         with self._lock:
@@ -284,7 +300,9 @@ def _select(batch: Batch, rows: list[int]) -> Batch:
     return Batch(np.concatenate(masks), requests)
 
 
-def _same_arrays(ours: Iterable[Any], theirs: Iterable[Any]) -> bool:
+def _same_arrays(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, np.ndarray):
+        return np.array_equal(ours, theirs)
     return all(np.array_equal(to_host(a), to_host(b)) for a, b in zip(ours, theirs, strict=True))
 
 
