@@ -5,9 +5,11 @@ Each takes a few milliseconds, so they use one thread and leave the others to ot
 
 import numpy as np
 
+from gpukernels._arithmetic import ceil_div
+from gpukernels._simd import aligned_zeros
 from gpukernels.device.arrays import HostArray, read_only
-from gpukernels.paint.numba_kernels import closing, motion, sheet
-from gpukernels.paint.tables import N_COLUMNS, STRAIGHT, Sight
+from gpukernels.paint.numba_kernels import closing, motion, patches, refinement, sheet
+from gpukernels.paint.tables import BANDS, BORDER, N_COLUMNS, PATCH, STRAIGHT, STRIDE, Sight
 from gpukernels.regions import RegionIndex, label
 
 _NO_ZONES = np.zeros(0, np.int32)
@@ -105,3 +107,41 @@ def sum_hits(
     sums = np.zeros((n_owners, 2), np.int64)
     motion.sum_hits(points, owners, frames, flow, distances, fade, sums)
     return sums
+
+
+def find_flows(pictures: HostArray, levels: int) -> HostArray:
+    """(n, side, side, 2): from each picture to its partner, whose number differs in the last bit."""
+    pyramid, halves = [], np.require(pictures, requirements="W")
+    for _ in range(levels):
+        sources, side = halves, halves.shape[1] // 2
+        halves = np.empty((len(pictures), side, side), np.uint8)
+        pyramid.append(np.empty((len(pictures), *[side + 2 * BORDER] * 2), np.float32))
+        for images in zip(sources, halves, pyramid[-1], strict=True):
+            patches.halve(*images)
+    flows = np.zeros((*halves.shape, 2), np.float32)
+    for level in reversed(pyramid):
+        flows = _finer_flows(level, flows)
+    return flows
+
+
+def _finer_flows(pictures: HostArray, flows: HostArray) -> HostArray:
+    """Improve the flows of one level, and double them for the next."""
+    side, lanes = flows.shape[1], refinement.LANES
+    covered = side - (side - PATCH) % STRIDE
+    centres = slice(PATCH // 2, covered - PATCH // 2 + 1, STRIDE)
+    slopes, images = np.empty((2, side, side + PATCH), np.float32), np.empty((2, side, side), "f4")
+    state = np.empty((BANDS, patches.N_STATES), np.float32)
+    pitch = lanes * (ceil_div(side // 2, lanes) + 1)
+    work = aligned_zeros((side + 2, refinement.N_PLANES, 2, pitch), np.float32)
+    larger = np.empty((len(flows), 2 * side, 2 * side, 2), np.float32)
+    for number, flow in enumerate(flows):
+        pair, shifts = (pictures[number], pictures[number ^ 1]), flow[centres, centres].copy()
+        sums = np.zeros((3, covered, covered), np.float32)
+        patches.find_slopes(pair[0], slopes)
+        patches.search_patches(*pair, slopes, shifts, state)
+        patches.blend_patches(*pair, shifts, sums)
+        refinement.warp(*pair, sums, images, work)
+        refinement.differentiate(images, work)
+        refinement.refine(work, flow)
+        patches.enlarge(flow, larger[number])
+    return larger

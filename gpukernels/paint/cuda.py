@@ -12,7 +12,7 @@ from gpukernels._arithmetic import ceil_div
 from gpukernels.device.arrays import DeviceArray, HostArray, load_cupy, to_host
 from gpukernels.device.modules import CudaModule
 from gpukernels.device.transfers import to_device
-from gpukernels.paint.tables import N_COLUMNS, Sight
+from gpukernels.paint.tables import BANDS, BORDER, N_COLUMNS, PATCH, STRIDE, Sight
 from gpukernels.regions import RegionIndex, label
 
 
@@ -27,17 +27,23 @@ CLOSING = _module(
 )
 SHEET = _module("sheet.cu", "list_changes", "sum_contacts")
 MOTION = _module("motion.cu", "mark_lines", "draw_view", "sum_hits")
+FLOW = _module("flow.cu", "halve", "search_patches", "blend_patches", "refine", "enlarge")
 
 _WARP, _LARGEST_BLOCK = 32, 1024
 # Steps of a spread that get the whole card. They cross any line; what is left lies in passages.
 _WIDE_STEPS = 8
 _PIXELS_PER_THREAD = 16
+_PLANES_OF_WORK = 12
 
 upload = writable_copy = to_device
 
 
 def _launch(module: CudaModule, name: str, *arguments: Any, **shape: Any) -> None:
     module.kernel(name).launch(*arguments, stream=load_cupy().cuda.get_current_stream(), **shape)
+
+
+def _block_for(pixels: int) -> int:
+    return min(_LARGEST_BLOCK, _WARP * ceil_div(pixels, _PIXELS_PER_THREAD * _WARP))
 
 
 def mark_walls(areas: DeviceArray) -> DeviceArray:
@@ -88,8 +94,7 @@ def spread(
     threads = ceil_div(size, _PIXELS_PER_THREAD)
     for step in range(_WIDE_STEPS):
         _launch(CLOSING, "advance", *search, step, threads=threads if step else size)
-    block = min(_LARGEST_BLOCK, _WARP * ceil_div(threads, _WARP))
-    _launch(CLOSING, "finish", *search, _WIDE_STEPS, blocks=1, block=block)
+    _launch(CLOSING, "finish", *search, _WIDE_STEPS, blocks=1, block=_block_for(size))
 
 
 def list_changes(territories: DeviceArray, kinds: DeviceArray) -> tuple[DeviceArray, int]:
@@ -142,3 +147,26 @@ def sum_hits(
     tables = map(to_device, (points, owners, frames, flow, distances, fade))
     _launch(MOTION, "sum_hits", *tables, len(points), len(flow), sums, threads=len(points))
     return to_host(sums)
+
+
+def find_flows(pictures: HostArray, levels: int) -> HostArray:
+    """Five launches for each level take the whole batch. The host waits once, for the flows."""
+    cupy, n, pyramid, halves = load_cupy(), len(pictures), [], to_device(pictures)
+    for _ in range(levels):
+        sources, side = halves, halves.shape[1] // 2
+        halves, size = cupy.empty((n, side, side), np.uint8), (side + 2 * BORDER) ** 2
+        pyramid.append(cupy.empty((n, size), np.float32))
+        _launch(FLOW, "halve", sources, side, halves, pyramid[-1], threads=(size, n))
+    flows = cupy.zeros((*halves.shape, 2), np.float32)
+    for level in reversed(pyramid):
+        side = flows.shape[1]
+        patches, size = (side - PATCH) // STRIDE + 1, side * side
+        shifts = cupy.empty((n, patches, patches, 2), np.float32)
+        work = cupy.empty((n, _PLANES_OF_WORK, size), np.float32)
+        bands = {"blocks": (BANDS, n), "block": PATCH * ceil_div(patches, BANDS)}
+        _launch(FLOW, "search_patches", level, flows, side, shifts, **bands)
+        _launch(FLOW, "blend_patches", level, shifts, side, work, threads=(size, n))
+        _launch(FLOW, "refine", work, side, blocks=n, block=_block_for(size))
+        flows = cupy.empty((n, 2 * side, 2 * side, 2), np.float32)
+        _launch(FLOW, "enlarge", work, side, flows, threads=(4 * size, n))
+    return to_host(flows)

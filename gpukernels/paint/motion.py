@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukernels.paint.backends import routed
+from gpukernels.paint.flow import find_flows
 from gpukernels.paint.sheet import Floats, Sheet, pick
 from gpukernels.paint.tables import FINE_BITS, HIT, STRAIGHT, Sight
 
@@ -115,15 +116,13 @@ def estimate_motions(one: Sheet, other: Sheet) -> list[tuple[Motion, Motion]]:
     still = View.of(one, middle, side), View.of(other, middle, side)
     middle, side = _square_round(np.r_[ours - our_centre, theirs - their_centre])
     centred = View.of(one, our_centre + middle, side), View.of(other, their_centre + middle, side)
-    cv2 = load_opencv()
-    solver = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-
-    def motion(origin: View, goal: View, picture: str) -> Motion:
-        flow = solver.calc(getattr(origin, picture), getattr(goal, picture), None)
-        return Motion(origin, goal, flow.view(np.complex64)[..., 0])
-
-    guesses = ((centred, "lines"), (centred, "masses"), (still, "masses"))
-    return [(motion(a, b, picture), motion(b, a, picture)) for (a, b), picture in guesses]
+    pictures = [[view.lines for view in centred]]
+    pictures += [[view.masses for view in views] for views in (centred, still)]
+    flows = find_flows(np.array(pictures), one.session)
+    return [
+        (Motion(a, b, there), Motion(b, a, back))
+        for (a, b), (there, back) in zip((centred, centred, still), flows, strict=True)
+    ]
 
 
 @cache

@@ -20,6 +20,11 @@ FINE_BITS = 10
 # A point that lands on a line. Hits are integers, so that the order of their sum is free.
 HIT = 1 << 30
 
+# The optical flow. Square patches lie on a grid, and are searched in bands of its rows.
+PATCH, STRIDE, BANDS = 8, 3, 8
+# A picture is kept with copies of its edge round it, as far as a patch can overhang.
+BORDER = PATCH
+
 
 class Sight(NamedTuple):
     """A drawing, and how a view of it is scaled."""

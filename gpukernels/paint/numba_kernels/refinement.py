@@ -1,0 +1,199 @@
+"""The optical flow's variational refinement. ``flow.cu`` rounds in the same order.
+
+`work` is (rows + 2, planes, 2, pitch), with a frame of zeros. A row keeps its even and its odd
+columns apart, so that the pixels of one colour of the chequerboard fill whole vectors.
+"""
+
+import numpy as np
+from numpy import float32, uint64
+
+from gpukernels._jit import lean_inline, lean_kernel
+from gpukernels._simd import Lanes, load, sqrt, store
+from gpukernels.device.arrays import HostArray
+from gpukernels.paint.numba_kernels.patches import locate
+from gpukernels.paint.tables import BORDER
+
+LANES = 16
+# Planes: the flow, and the change to it; the derivatives, with T for that between the pictures;
+# whether there is a pixel to the right and below, and the bond with it; the two equations.
+U, V, DU, DV, X, Y, T, XX, XY, YY, XT, YT = range(12)
+HAS_RIGHT, HAS_BELOW, RIGHT, BELOW, UU, VV, UV, FOR_U, FOR_V, N_PLANES = range(12, 22)
+
+_ROUNDS, _HALF_SWEEPS = 5, 10
+_SMOOTHNESS, _BRIGHTNESS, _GRADIENTS = float32(10), float32(2.5), float32(5)
+_FLAT, _SMALL, _OVERSHOOT = float32(0.01), float32(1e-4), float32(1.6)
+# Flows are rounded to this, since a GPU takes the tiniest floats for zero and a CPU does not.
+_STEPS_IN_A_PIXEL = float32(1 << 16)
+_ONE, _HALF = float32(1), float32(0.5)
+_NEXT = uint64(1)
+
+
+@lean_kernel
+def warp(
+    origin: HostArray, goal: HostArray, sums: HostArray, images: HostArray, work: HostArray
+) -> None:
+    """Start from the blended patches; `images` gets the pictures' mean and their difference."""
+    side, last = images.shape[1], sums.shape[1] - 1
+    for y in range(side):
+        for x in range(side):
+            at_y, at_x = uint64(min(y, last)), uint64(min(x, last))
+            u, v = (
+                sums[0, at_y, at_x] / sums[2, at_y, at_x],
+                sums[1, at_y, at_x] / sums[2, at_y, at_x],
+            )
+            (row, down), (column, right) = locate(y, v, goal), locate(x, u, goal)
+            top, left = uint64(row), uint64(column)
+            upper, lower = goal[top, left], goal[top + _NEXT, left]
+            upper += (goal[top, left + _NEXT] - upper) * right
+            lower += (goal[top + _NEXT, left + _NEXT] - lower) * right
+            theirs, ours = (
+                upper + (lower - upper) * down,
+                origin[uint64(y + BORDER), uint64(x + BORDER)],
+            )
+            images[0, uint64(y), uint64(x)] = _HALF * (theirs + ours)
+            images[1, uint64(y), uint64(x)] = theirs - ours
+            line, odd, place = uint64(y + 1), uint64(x & 1), uint64(LANES + (x >> 1))
+            work[line, U, odd, place], work[line, V, odd, place] = u, v
+            work[line, DU, odd, place] = work[line, DV, odd, place] = 0
+            work[line, HAS_RIGHT, odd, place] = x + 1 < side
+            work[line, HAS_BELOW, odd, place] = y + 1 < side
+
+
+@lean_kernel
+def differentiate(images: HostArray, work: HostArray) -> None:
+    """Central differences, in which a border pixel is its own outer neighbour."""
+    last = images.shape[1] - 1
+    for y in range(last + 1):
+        here, up, down = uint64(y), uint64(max(y - 1, 0)), uint64(min(y + 1, last))
+        top, under_up = uint64(max(y - 2, 0)), uint64(max(y, 1))
+        bottom, over_down = uint64(min(y + 2, last)), uint64(min(y, last - 1))
+        for x in range(last + 1):
+            at, left, right = uint64(x), uint64(max(x - 1, 0)), uint64(min(x + 1, last))
+            line, odd, place = uint64(y + 1), uint64(x & 1), uint64(LANES + (x >> 1))
+            work[line, X, odd, place] = images[0, here, right] - images[0, here, left]
+            work[line, Y, odd, place] = images[0, down, at] - images[0, up, at]
+            work[line, T, odd, place] = images[1, here, at]
+            work[line, XT, odd, place] = images[1, here, right] - images[1, here, left]
+            work[line, YT, odd, place] = images[1, down, at] - images[1, up, at]
+            work[line, XX, odd, place] = (
+                images[0, here, uint64(min(x + 2, last))]
+                - images[0, here, uint64(min(x, last - 1))]
+            ) - (images[0, here, uint64(max(x, 1))] - images[0, here, uint64(max(x - 2, 0))])
+            work[line, XY, odd, place] = (images[0, down, right] - images[0, down, left]) - (
+                images[0, up, right] - images[0, up, left]
+            )
+            work[line, YY, odd, place] = (images[0, bottom, at] - images[0, over_down, at]) - (
+                images[0, under_up, at] - images[0, top, at]
+            )
+
+
+@lean_kernel
+def refine(work: HostArray, flow: HostArray) -> None:
+    """Solve for the change by over-relaxation, with new weights in each round.
+
+    Each half-sweep follows a row behind the one before, so that the rows stay in the cache.
+    """
+    side = len(flow)
+    stop = LANES + side // 2
+    for _ in range(_ROUNDS):
+        for front in range(1, side + _HALF_SWEEPS + 1):
+            if front <= side:
+                for odd in range(2):
+                    for x in range(LANES, stop, LANES):
+                        _bond(work, front, odd, x)
+                for odd in range(2):
+                    for x in range(LANES, stop, LANES):
+                        _set_up(work, front, odd, x)
+            for sweep in range(max(0, front - 1 - side), min(_HALF_SWEEPS, front - 1)):
+                y = front - 1 - sweep
+                for x in range(LANES, stop, LANES):
+                    _relax(work, y, (y - 1 + sweep) & 1, x)
+    for y in range(uint64(side)):
+        for x in range(side):
+            odd, place = uint64(x & 1), uint64(LANES + (x >> 1))
+            for axis in range(2):
+                found = (
+                    work[y + _NEXT, U + axis, odd, place] + work[y + _NEXT, DU + axis, odd, place]
+                )
+                flow[y, uint64(x), axis] = np.rint(found * _STEPS_IN_A_PIXEL) / _STEPS_IN_A_PIXEL
+
+
+@lean_inline
+def _bond(work: HostArray, y: int, odd: int, x: int) -> None:
+    """Pixels hold together less where the flow already breaks."""
+    has_right = load(work, (y, HAS_RIGHT, odd, x), LANES)
+    has_below = load(work, (y, HAS_BELOW, odd, x), LANES)
+    squares = has_right * 0 + _SMALL
+    for axis in range(2):
+        here = _so_far(work, y, axis, odd, x)
+        across = (_so_far(work, y, axis, 1 - odd, x + odd) - here) * has_right
+        down = (_so_far(work, y + 1, axis, odd, x) - here) * has_below
+        squares = squares + (across * across + down * down)
+    bond = _SMOOTHNESS / sqrt(squares)
+    store(work, (y, RIGHT, odd, x), bond * has_right)
+    store(work, (y, BELOW, odd, x), bond * has_below)
+
+
+@lean_inline
+def _so_far(work: HostArray, y: int, axis: int, odd: int, x: int) -> Lanes:
+    return load(work, (y, U + axis, odd, x), LANES) + load(work, (y, DU + axis, odd, x), LANES)
+
+
+@lean_inline
+def _set_up(work: HostArray, y: int, odd: int, x: int) -> None:
+    """The equations, from three constraints that count less the more they are broken."""
+    du, dv = load(work, (y, DU, odd, x), LANES), load(work, (y, DV, odd, x), LANES)
+    gx, gy = load(work, (y, X, odd, x), LANES), load(work, (y, Y, odd, x), LANES)
+    gt, xy = load(work, (y, T, odd, x), LANES), load(work, (y, XY, odd, x), LANES)
+    xx, yy = load(work, (y, XX, odd, x), LANES), load(work, (y, YY, odd, x), LANES)
+    xt, yt = load(work, (y, XT, odd, x), LANES), load(work, (y, YT, odd, x), LANES)
+    a, off = _ONE / (gx * gx + gy * gy + _FLAT), gt + gx * du + gy * dv
+    b, off_x = _ONE / (xx * xx + xy * xy + _FLAT), xt + xx * du + xy * dv
+    c, off_y = _ONE / (xy * xy + yy * yy + _FLAT), yt + xy * du + yy * dv
+    a = a * (_BRIGHTNESS / sqrt(off * off * a + _SMALL))
+    trust = _GRADIENTS / sqrt(off_x * off_x * b + off_y * off_y * c + _SMALL)
+    b, c = b * trust, c * trust
+
+    left, right, above, below = _bonds(work, y, odd, x)
+    held = left + right + above + below + _FLAT
+    store(work, (y, UU, odd, x), _ONE / (a * gx * gx + b * xx * xx + c * xy * xy + held))
+    store(work, (y, VV, odd, x), _ONE / (a * gy * gy + b * xy * xy + c * yy * yy + held))
+    store(work, (y, UV, odd, x), a * gx * gy + b * xx * xy + c * xy * yy)
+    for axis in range(2):
+        here = load(work, (y, U + axis, odd, x), LANES)
+        pull = _pull(work, y, U + axis, odd, x, here)
+        if axis:
+            store(work, (y, FOR_V, odd, x), pull - (a * gy * gt + b * xy * xt + c * yy * yt))
+        else:
+            store(work, (y, FOR_U, odd, x), pull - (a * gx * gt + b * xx * xt + c * xy * yt))
+
+
+@lean_inline
+def _relax(work: HostArray, y: int, odd: int, x: int) -> None:
+    coupling, other = load(work, (y, UV, odd, x), LANES), load(work, (y, DV, odd, x), LANES)
+    for axis in range(2):
+        old = load(work, (y, DU + axis, odd, x), LANES)
+        wanted = _pull(work, y, DU + axis, odd, x, float32(0))
+        wanted = wanted + load(work, (y, FOR_U + axis, odd, x), LANES) - other * coupling
+        other = old + (wanted * load(work, (y, UU + axis, odd, x), LANES) - old) * _OVERSHOOT
+        store(work, (y, DU + axis, odd, x), other)
+
+
+@lean_inline
+def _bonds(work: HostArray, y: int, odd: int, x: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    return (
+        load(work, (y, RIGHT, 1 - odd, x + odd - 1), LANES),
+        load(work, (y, RIGHT, odd, x), LANES),
+        load(work, (y - 1, BELOW, odd, x), LANES),
+        load(work, (y, BELOW, odd, x), LANES),
+    )
+
+
+@lean_inline
+def _pull(work: HostArray, y: int, plane: int, odd: int, x: int, here: Lanes) -> Lanes:
+    """The four neighbours of a plane, less `here`, each times its bond."""
+    left, right, above, below = _bonds(work, y, odd, x)
+    across = left * (load(work, (y, plane, 1 - odd, x + odd - 1), LANES) - here)
+    across = across + right * (load(work, (y, plane, 1 - odd, x + odd), LANES) - here)
+    along = above * (load(work, (y - 1, plane, odd, x), LANES) - here)
+    return across + (along + below * (load(work, (y + 1, plane, odd, x), LANES) - here))
