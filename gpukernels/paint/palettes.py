@@ -26,6 +26,7 @@ _SWATCH_SIDE = 7
 _SAME_SWATCH = 2
 _COLOURS_AT_A_TIME = 1 << 12
 _OUTLINE = 2 * SAME_PAINT
+_BULK = (15, 85)
 
 
 def nearest_entries(
@@ -119,15 +120,19 @@ def _largest_figure(sheet: NDArray[np.uint8], paints: NDArray[np.uint32]) -> NDA
 
 def _fitted(figure: NDArray[np.uint32], like: Ink) -> NDArray[np.uint32]:
     """Scaled and moved onto the lines of another drawing, but no farther than its border."""
-    ours, theirs = np.argwhere(figure != CLEAR), np.argwhere(like.kinds != PAPER)
-    shape = np.array(like.kinds.shape)
-    if not len(ours):
+    shape, whole = np.array(like.kinds.shape), np.argwhere(figure != CLEAR)
+    if not len(whole):
         return np.zeros(shape, np.uint32)
-    theirs = theirs if len(theirs) else np.array([0 * shape, shape - 1])
-    size, other = np.ptp(ours, axis=0) + 1, np.ptp(theirs, axis=0) + 1
-    scale = min(np.sqrt(other.prod() / size.prod()), (shape / size).min())
-    middle = np.clip(theirs.min(axis=0) + other / 2, scale * size / 2, shape - scale * size / 2)
-    offset = ours.min(axis=0) + size / 2 - middle / scale
-    return np.asarray(
-        ndimage.affine_transform(figure, [1 / scale] * 2, offset, tuple(shape), order=0)
+    lines = np.argwhere(like.kinds != PAPER)
+    edges = np.argwhere(figure != ndimage.maximum_filter(figure, 3))
+    # Notes and peg holes lie far from a figure, and are a small part of the ink.
+    ours, theirs = (
+        np.percentile(each if len(each) else [0 * shape, shape], _BULK, axis=0)
+        for each in (edges, lines)
     )
+    first, stop = whole.min(axis=0) - 1, whole.max(axis=0) + 2
+    scale = np.sqrt((np.ptp(theirs, axis=0) + 1).prod() / (np.ptp(ours, axis=0) + 1).prod())
+    scale = min(scale, (shape / (stop - first)).min())
+    offset = np.clip(ours.mean(axis=0) - theirs.mean(axis=0) / scale, stop - shape / scale, first)
+    moved = ndimage.affine_transform(figure, [1 / scale] * 2, offset, tuple(shape), order=0)
+    return np.asarray(moved)

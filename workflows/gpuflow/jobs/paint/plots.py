@@ -126,7 +126,7 @@ def _full_size(rows: int, cols: int, title: str) -> tuple[Figure, list[Axes]]:
     zoom = max(1, _PANEL_PIXELS // max(rows, cols))
     width, height = max(zoom * cols, _PANEL_PIXELS), zoom * rows + _TITLE_PIXELS
     figure = Figure((width / _DPI, height / _DPI), _DPI)
-    figure.suptitle(title, y=1 - 8 / height, va="top")
+    figure.suptitle(title, fontsize="medium", y=1 - 8 / height, va="top")
     axes = figure.add_axes(
         ((width - zoom * cols) // 2 / width, 0, zoom * cols / width, zoom * rows / height)
     )

@@ -179,11 +179,8 @@ class RegionsJob(Stage):
                 extend_lines(kinds, options.extend_lines)
             digest = lines_digest(kinds, options.gap)
             kept = self._earlier.regions(digest, kinds.shape)
-            sheet = (
-                Sheet(*kept)
-                if kept
-                else Sheet(find_territories(kinds, options.gap, task.session), kinds)
-            )
+            found = kept or (find_territories(kinds, options.gap, task.session), kinds)
+            sheet = Sheet(*found, task.session)
 
             marked = [pictures.read(frame, dabs[frame])[1]] if frame in dabs else []
             if is_pose or frame in habits.keys:

@@ -179,7 +179,7 @@ class Stage(MapJob):
             territories, kinds = regions.pieces.load(f"pose-{frame}").values()
         else:
             territories, kinds = read_regions(regions, frame, self.source.items[frame].shape)
-        return Sheet(territories, kinds)
+        return Sheet(territories, kinds, session)
 
 
 def read_regions(
