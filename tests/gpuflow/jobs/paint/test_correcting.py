@@ -129,6 +129,8 @@ def test_a_table_as_people_save_it(out, tmp_path, text):
         ("9,5,5,#ffffff", "line 2, names the drawing '9'"),
         ("2,160,5,#ffffff", "outside its drawing of 160 x 120"),
         ("2,5,-5,#ffffff", "x and y in pixels"),
+        ("2,1.005,5,#ffffff", "thousands or a fraction"),
+        ("2,5,5,", "No row of .*fix.csv has a colour"),
         ("2,5,5,gold", "the colour 'gold'.*--palette"),
         ("1,5,5,#ffffff", "is a key"),
     ],

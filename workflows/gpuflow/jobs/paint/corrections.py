@@ -16,6 +16,7 @@ CorrectionsLike: TypeAlias = PathLike | Sequence[Any] | Mapping[int, Any] | Mapp
 
 _DRAWING_COLUMNS = ("file", "drawing", "frame", "number")
 _COORDINATE = re.compile(r"([0-9]{1,9})(?:[.,][0-9]*)?")
+_THOUSANDS = re.compile(r"[1-9][0-9]?[.,][0-9]{3}")
 _FORM = "give a drawing, x, y and a colour"
 
 
@@ -47,7 +48,9 @@ def open_corrections(
     for number, entry in enumerate(entries, 1):
         if is_table(entry):
             tables.append(absolute(entry))
-            points += [_point(*row, drawings, palette) for row in _rows_of(tables[-1])]
+            if not (rows := list(_rows_of(tables[-1]))):
+                raise InputError(f"No row of {tables[-1]} has a colour; fill some in, and save it.")
+            points += [_point(*row, drawings, palette) for row in rows]
         elif isinstance(entry, str | os.PathLike):
             pictures.append(entry)
         else:
@@ -70,7 +73,12 @@ def _rows_of(location: str) -> Iterator[tuple[str, list[str]]]:
     rows = read_words(location, lambda cells: bool(_columns(cells)) or _is_bare_row(cells))
     first = next((line for line, cells in rows.items() if _columns(cells)), None)
     columns = _columns(rows[first]) if first else []
-    first = first or next((line - 1 for line, cells in rows.items() if _is_bare_row(cells)), None)
+    if first is None and any(map(_is_bare_row, rows.values())):
+        first = next(
+            line - 1
+            for line, cells in rows.items()
+            if len(cells) >= 4 and re.search("[0-9]", cells[-2])
+        )
     if first is None:
         raise InputError(
             f"{location} has no columns named drawing, x, y and colour; add that header."
@@ -100,6 +108,10 @@ def _point(where: str, cells: Sequence[str], drawings: Drawings, palette: Palett
     if not _is_bare_row(cells):
         raise InputError(f"{where} has {', '.join(cells)[:80]!r}; {_FORM}, with x and y in pixels.")
     *cut, name, x, y, text = (cell.removeprefix("'") for cell in cells)
+    if doubtful := next(filter(_THOUSANDS.fullmatch, (x, y)), None):
+        raise InputError(
+            f"{where} has {doubtful}, which may be thousands or a fraction; give whole pixels."
+        )
     cuts = drawings.cuts()
     if len(cuts) > 1 and not any(cut):
         raise InputError(f"{where} names no cut, and there are several; add a column named cut.")
