@@ -6,7 +6,7 @@ Each takes a few milliseconds, so they use one thread and leave the others to ot
 import numpy as np
 
 from gpukernels._arithmetic import ceil_div
-from gpukernels._simd import aligned_zeros
+from gpukernels._simd import WIDTH, aligned_zeros
 from gpukernels.device.arrays import HostArray, read_only
 from gpukernels.paint.numba_kernels import closing, motion, patches, refinement, sheet
 from gpukernels.paint.tables import BANDS, BORDER, N_COLUMNS, PATCH, STRAIGHT, STRIDE, Sight
@@ -84,10 +84,11 @@ def sum_contacts(
 def draw_view(sight: Sight) -> tuple[HostArray, HostArray]:
     """The distances to the lines, and the pictures of lines and of masses."""
     side, drawing = len(sight.source_ys), sight.drawing[:2]
-    framed = np.full((side + 2 * motion.FRAME,) * 2, side * STRAIGHT, np.int32)
+    outer = side + 2 * motion.FRAME
+    framed = np.full((outer, outer + WIDTH), side * STRAIGHT, np.int32)
     motion.mark_lines(*drawing, sight.seen_ys, sight.seen_xs, framed)
     for step in (1, -1):
-        motion.sweep(framed, step, np.empty(side, np.int32))
+        motion.sweep(framed, step, np.empty(side + WIDTH, np.int32))
     found = np.empty((side, side), np.int32), np.empty((2, side, side), np.uint8)
     sources = sight.source_ys, sight.source_xs
     motion.shade(*drawing, *sources, framed, sight.weights, sight.fade, *found)
@@ -126,13 +127,11 @@ def find_flows(pictures: HostArray, levels: int) -> HostArray:
 
 def _finer_flows(pictures: HostArray, flows: HostArray) -> HostArray:
     """Improve the flows of one level, and double them for the next."""
-    side, lanes = flows.shape[1], refinement.LANES
+    side = flows.shape[1]
     covered = side - (side - PATCH) % STRIDE
     centres = slice(PATCH // 2, covered - PATCH // 2 + 1, STRIDE)
-    slopes, images = np.empty((2, side, side + PATCH), np.float32), np.empty((2, side, side), "f4")
+    slopes, work = np.empty((2, side, side + PATCH), np.float32), _blank_work(side)
     state = np.empty((BANDS, patches.N_STATES), np.float32)
-    pitch = lanes * (ceil_div(side // 2, lanes) + 1)
-    work = aligned_zeros((side + 2, refinement.N_PLANES, 2, pitch), np.float32)
     larger = np.empty((len(flows), 2 * side, 2 * side, 2), np.float32)
     for number, flow in enumerate(flows):
         pair, shifts = (pictures[number], pictures[number ^ 1]), flow[centres, centres].copy()
@@ -140,8 +139,20 @@ def _finer_flows(pictures: HostArray, flows: HostArray) -> HostArray:
         patches.find_slopes(pair[0], slopes)
         patches.search_patches(*pair, slopes, shifts, state)
         patches.blend_patches(*pair, shifts, sums)
-        refinement.warp(*pair, sums, images, work)
-        refinement.differentiate(images, work)
+        refinement.warp(*pair, sums, work)
+        for planes in refinement.DERIVATIVES:
+            refinement.differentiate(work, *planes)
         refinement.refine(work, flow)
         patches.enlarge(flow, larger[number])
     return larger
+
+
+def _blank_work(side: int) -> HostArray:
+    """The zeros before one half of a row also serve as those after the half before it."""
+    first, stop = refinement.LANES, refinement.LANES + side // 2
+    shape = (side + 2, refinement.N_PLANES, 2, first * ceil_div(stop, first))
+    work = aligned_zeros(shape, np.float32)
+    work[1:-2, refinement.HAS_BELOW, :, first:stop] = 1
+    work[1:-1, refinement.HAS_RIGHT, :, first:stop] = 1
+    work[:, refinement.HAS_RIGHT, 1, stop - 1] = 0
+    return work

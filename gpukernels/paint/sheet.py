@@ -6,6 +6,7 @@ Points are complex numbers, x + iy.
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from math import prod
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -213,6 +214,9 @@ def pick(image: NDArray[Any], points: Floats) -> NDArray[Any]:
 
 def sum_by(groups: Indices, values: Floats, n_groups: int) -> Floats:
     """The sum of the values in each group. They may be complex, or rows."""
-    sums = np.zeros((n_groups, *values.shape[1:]), np.result_type(values, float))
-    np.add.at(sums, groups, values)
-    return sums
+    if values.dtype.kind == "c":
+        return as_points(*(sum_by(groups, part, n_groups) for part in (values.real, values.imag)))
+    width = prod(values.shape[1:])
+    slots = groups if width == 1 else (groups.astype(np.intp)[:, None] * width + np.arange(width))
+    sums = np.bincount(slots.ravel(), values.ravel(), n_groups * width).astype(float, copy=False)
+    return sums.reshape(n_groups, *values.shape[1:])

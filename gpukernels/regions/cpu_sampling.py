@@ -18,8 +18,11 @@ def sample_batch(
 
     def work(start: int, stop: int) -> None:
         part = slice(start, stop)
+        # Masks do not overlap, so each piece ends a run of the guide or one of the mask.
+        pieces = np.empty((len(guide.runs) + len(batch.runs), 4), np.int32)
+        scratch = np.zeros(n_bins, np.int64), np.full(len(guide.areas), -1, np.int64), pieces
         sampling.sample_requests(
-            *guide, cols, batch.runs, batch.requests[part], n_bins, records[part]
+            *guide, cols, batch.runs, batch.requests[part], *scratch, records[part]
         )
 
     grain = max(1, _RUNS_WORTH_A_THREAD * len(records) // max(1, len(batch.runs)))

@@ -21,7 +21,19 @@ from gpukernels.device.arrays import (
 from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_sampling
 from gpukernels.regions.guide import Guide
-from gpukernels.regions.tables import BY_LABEL, DX, DY, INT32_MAX, NO_WINNER, Batch, GuideTables
+from gpukernels.regions.tables import (
+    BY_LABEL,
+    DX,
+    DY,
+    FIRST_RUN,
+    INT32_MAX,
+    LAST_RUN,
+    NO_WINNER,
+    Batch,
+    GuideTables,
+)
+
+_NO_SHIFT = (0, 0)
 
 
 class Request(NamedTuple):
@@ -40,7 +52,7 @@ class Request(NamedTuple):
     """
 
     runs: ArrayLike
-    shift: tuple[int, int] | Array = (0, 0)
+    shift: tuple[int, int] | Array = _NO_SHIFT
     ignore: int = 0
     require: int = 0
     by_label: bool = False
@@ -141,7 +153,9 @@ def records_on_gpu(
 def as_samples(guide: Guide, batch: Batch, records: HostArray) -> list[Sample]:
     """Raw records as named tuples, with values in place of their ranks."""
     samples = []
-    for by_label, record in zip(batch.requests[:, BY_LABEL], records.tolist(), strict=True):
+    for by_label, record in zip(
+        batch.requests[:, BY_LABEL].tolist(), records.tolist(), strict=True
+    ):
         if record[2] == NO_WINNER:
             record[2] = None
         elif not by_label:
@@ -157,20 +171,26 @@ def pack_requests(
     """Check the requests; return them as tables, and the shifts that are on the GPU, if any."""
     if not isinstance(guide, Guide):
         raise TypeError(f"guide must be a Guide, not {type(guide).__name__}.")
-    masks, rows, resident, first = [np.zeros((0, 3), np.int64)], [], {}, 0
+    masks, rows, resident, first = [np.zeros((0, 3), np.int32)], [], {}, 0
     for number, request in enumerate(requests):
         if not isinstance(request, Request):
             raise TypeError(f"Each request must be a Request, not {type(request).__name__}.")
-        masks.append(_integers("runs", request.runs, (-1, 3)))
-        if is_device_array(request.shift):
-            resident[number] = _device_shifts("shift", request.shift, (2,))
-        shift = (0, 0) if number in resident else _integers("shift", request.shift, (2,))
-        flags = [
-            whole_number(name, getattr(request, name), 0, 255) for name in ("ignore", "require")
-        ]
-        rows.append((first, first + len(masks[-1]), *shift, *flags, bool(request.by_label)))
-        first += len(masks[-1])
-    table, runs = np.array(rows, np.int64).reshape(-1, 7), np.concatenate(masks)
+        mask, shift, ignore, require, by_label = request
+        # A drawing asks about hundreds of regions, so what is plainly right skips the checks.
+        if not (type(mask) is np.ndarray and mask.dtype == np.int32 and mask.shape[1:] == (3,)):
+            mask = _integers("runs", mask, (-1, 3))
+        if shift is not _NO_SHIFT:
+            if is_device_array(shift):
+                resident[number] = _device_shifts("shift", shift, (2,))
+            shift = _NO_SHIFT if number in resident else _integers("shift", shift, (2,))
+        if not (type(ignore) is type(require) is int and 0 <= ignore | require <= 255):
+            ignore = whole_number("ignore", ignore, 0, 255)
+            require = whole_number("require", require, 0, 255)
+        masks.append(mask)
+        rows.append((first, first + len(mask), *shift, ignore, require, bool(by_label)))
+        first += len(mask)
+    table = np.array(rows, np.int64).reshape(-1, 7)
+    runs = np.ascontiguousarray(np.concatenate(masks, dtype=np.int32))
 
     on_device = _gather(resident, len(table)) if resident else None
     if is_device_array(shifts):
@@ -181,8 +201,8 @@ def pack_requests(
         on_device = _device_shifts("shifts", shifts, (len(table), 2))
     elif shifts is not None:
         table[:, DY : DX + 1] += _integers("shifts", shifts, (len(table), 2))
-    _check_runs(runs, table, np.repeat(np.arange(len(table)), [len(mask) for mask in masks[1:]]))
-    return Batch(runs.astype(np.int32, order="C"), table), on_device
+    _check_runs(runs, table)
+    return Batch(runs, table), on_device
 
 
 def _bins(guide: Guide) -> int:
@@ -221,18 +241,22 @@ def _gather(resident: dict[int, DeviceArray], n_requests: int) -> DeviceArray:
     return shifts
 
 
-def _check_runs(runs: HostArray, table: HostArray, owners: HostArray) -> None:
-    y, x0, x1 = runs.T
-    in_order = np.ones(len(runs), bool)
-    in_order[1:] = (y[1:] > y[:-1]) | ((y[1:] == y[:-1]) & (x0[1:] >= x1[:-1]))
-    in_order[1:] |= owners[1:] != owners[:-1]
-    dy, dx = table[owners, DY], table[owners, DX]
-    fits = (np.abs(y + dy) <= INT32_MAX) & (x0 + dx >= -INT32_MAX) & (x1 + dx <= INT32_MAX)
-    for is_fine, fault in (
+def _check_runs(runs: HostArray, table: HostArray) -> None:
+    y, x0, x1 = np.ascontiguousarray(runs.T)
+    in_order = np.ones(len(runs) + 1, bool)
+    in_order[1:-1] = (y[1:] > y[:-1]) | ((y[1:] == y[:-1]) & (x0[1:] >= x1[:-1]))
+    in_order[table[:, FIRST_RUN]] = True
+    checks = [
         (x0 < x1, "is empty; x0 must be below x1"),
         (in_order, "is out of raster order or overlaps the one before; sort and merge them"),
-        (fits, "overflows 32 bits when shifted; use a smaller shift"),
-    ):
+    ]
+    farthest = max(int(runs.max(initial=0)), -int(runs.min(initial=0)))
+    if farthest + np.abs(table[:, DY : DX + 1]).max(initial=0) > INT32_MAX:
+        dy, dx = np.repeat(table[:, DY : DX + 1], table[:, LAST_RUN] - table[:, FIRST_RUN], 0).T
+        fits = (np.abs(y + dy) <= INT32_MAX) & (x0 + dx >= -INT32_MAX) & (x1 + dx <= INT32_MAX)
+        checks.append((fits, "overflows 32 bits when shifted; use a smaller shift"))
+    for is_fine, fault in checks:
         if not is_fine.all():
             run = is_fine.argmin()
-            raise ValueError(f"Run {tuple(runs[run].tolist())} of request {owners[run]} {fault}.")
+            request = np.searchsorted(table[:, LAST_RUN], run, side="right")
+            raise ValueError(f"Run {tuple(runs[run].tolist())} of request {request} {fault}.")

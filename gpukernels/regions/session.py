@@ -199,12 +199,11 @@ class Session(Closing):
         with self._open():
             if guide not in self._numbers:
                 self._numbers[guide] = next(self._unused_numbers)
-            keys = [_key(self._numbers[guide], batch.runs, row) for row in batch.requests.tolist()]
+            number, table = self._numbers[guide], batch.requests.tolist()
+            keys = [_key(number, batch.runs, request) for request in table]
             missing = {key: row for row, key in enumerate(keys) if key not in self._results}
             for by_label in (0, 1):
-                rows = [
-                    row for row in missing.values() if batch.requests[row, BY_LABEL] == by_label
-                ]
+                rows = [row for row in missing.values() if table[row][BY_LABEL] == by_label]
                 if rows:
                     answers = self._sample(guide, _select(batch, rows))
                     self._results.update(zip((keys[row] for row in rows), answers, strict=True))
@@ -289,10 +288,12 @@ class Session(Closing):
 
 def _key(guide: int, runs: HostArray, request: list[int]) -> Hashable:
     mask = runs[request[FIRST_RUN] : request[LAST_RUN]]
-    return guide, hashlib.blake2b(mask.tobytes(), digest_size=16).digest(), *request[DY:]
+    return guide, hashlib.sha256(mask).digest(), *request[DY:]
 
 
 def _select(batch: Batch, rows: list[int]) -> Batch:
+    if len(rows) == len(batch.requests):
+        return batch
     requests = batch.requests[rows]
     masks = [batch.runs[first:last] for first, last in requests[:, :DY]]
     ends = np.cumsum([0, *map(len, masks)])

@@ -4,13 +4,14 @@ import numpy as np
 from numpy import float32, int32, int64, uint8, uint64
 
 from gpukernels._jit import lean_inline, lean_kernel
+from gpukernels._simd import WIDTH, load, minimum, store
 from gpukernels.device.arrays import HostArray
 from gpukernels.paint.tables import DIAGONAL, FINE_BITS, HIT, KNIGHT, STRAIGHT
 from gpukernels.regions.tables import FLAGS, LABEL, STOP
 
 #: Distances are worked out within a frame of this width, which a knight's move does not leave.
 FRAME = 2
-_ONE, _TWO, _THREE, _FOUR = uint64(1), uint64(2), uint64(3), uint64(4)
+_ONE, _TWO = uint64(1), uint64(2)
 _FINE = 1 << FINE_BITS
 
 
@@ -34,29 +35,28 @@ def mark_lines(
 def sweep(framed: HostArray, step: int, row: HostArray) -> None:
     """Carry chamfer distances down and right if `step` is 1, or up and left if it is -1.
 
-    `row` is scratch, so that the compiler sees no overlap with the rows that are read.
+    `row` is scratch. Both arrays run on for `WIDTH` columns.
     """
-    side = len(row)
+    side = len(row) - WIDTH
     first = 0 if step > 0 else side - 1
     for count in range(side):
         y = FRAME + first + step * count
-        here, near, far = uint64(y), uint64(y - step), uint64(y - 2 * step)
-        for x in range(uint64(side)):
-            knight = min(
-                min(framed[near, x], framed[near, x + _FOUR]),
-                min(framed[far, x + _ONE], framed[far, x + _THREE]),
+        near, far = y - step, y - 2 * step
+        for left in range(0, side, WIDTH):
+            knight = minimum(load(framed, (near, left)), load(framed, (near, left + 4)))
+            steep = minimum(load(framed, (far, left + 1)), load(framed, (far, left + 3)))
+            diagonal = minimum(load(framed, (near, left + 1)), load(framed, (near, left + 3)))
+            slanted = minimum(minimum(knight, steep) + KNIGHT, diagonal + DIAGONAL)
+            straight = minimum(
+                load(framed, (near, left + 2)) + STRAIGHT, load(framed, (y, left + 2))
             )
-            diagonal = min(framed[near, x + _ONE], framed[near, x + _THREE])
-            row[x] = min(
-                min(int32(knight + KNIGHT), int32(diagonal + DIAGONAL)),
-                min(int32(framed[near, x + _TWO] + STRAIGHT), framed[here, x + _TWO]),
-            )
+            store(row, left, minimum(slanted, straight))
         # Less the way come so far, the distance is a running minimum: one instruction a pixel.
         least = int64(row[first])
         for along in range(side):
             x = uint64(first + step * along)
             least = min(least, row[x] - along * STRAIGHT)
-            framed[here, x + _TWO] = least + along * STRAIGHT
+            framed[uint64(y), x + _TWO] = least + along * STRAIGHT
 
 
 @lean_kernel

@@ -5,7 +5,7 @@ patch is one vector.
 """
 
 import numpy as np
-from numpy import float32, int32, int64, uint64
+from numpy import float32, int32, uint64
 
 from gpukernels._jit import lean_inline, lean_kernel
 from gpukernels._simd import Lanes, absolute, load, maximum, spread, store, total
@@ -179,7 +179,8 @@ def _compare(
     upper = _between(goal, row, column, right)
     squares = plain = by_x = by_y = spread(_ZERO)
     for y in range(PATCH):
-        lower = _between(goal, row + y + 1, column, right)
+        row += _NEXT
+        lower = _between(goal, row, column, right)
         difference = (
             upper + (lower - upper) * down - load(origin, (BORDER + top + y, BORDER + left))
         )
@@ -191,18 +192,18 @@ def _compare(
 
 
 @lean_inline
-def locate(start: int, shift: float, picture: HostArray) -> tuple[int, float]:
+def locate(start: int, shift: float, picture: HostArray) -> tuple[uint64, float]:
     """The pixel of a picture before a shifted place, and the way on from it."""
     place = float32(start + BORDER) + shift
     place = min(max(place, _ONE), float32(len(picture) - BORDER - 1))
     whole = int32(place)
-    return int64(whole), place - float32(whole)
+    return uint64(whole), place - float32(whole)
 
 
 @lean_inline
-def _between(picture: HostArray, row: int, column: int, right: float) -> Lanes:
+def _between(picture: HostArray, row: uint64, column: uint64, right: float) -> Lanes:
     first = load(picture, (row, column))
-    return first + (load(picture, (row, column + 1)) - first) * right
+    return first + (load(picture, (row, column + _NEXT)) - first) * right
 
 
 @lean_kernel
@@ -215,7 +216,8 @@ def blend_patches(origin: HostArray, goal: HostArray, shifts: HostArray, sums: H
             (first, down), (x, right) = locate(top, v, goal), locate(left, u, goal)
             upper = _between(goal, first, x, right)
             for y in range(top, top + PATCH):
-                lower = _between(goal, first + y - top + 1, x, right)
+                first += _NEXT
+                lower = _between(goal, first, x, right)
                 ours = load(origin, (BORDER + y, BORDER + left))
                 weight = _ONE / maximum(absolute(upper + (lower - upper) * down - ours), _ONE)
                 store(sums, (0, y, left), load(sums, (0, y, left)) + weight * u)

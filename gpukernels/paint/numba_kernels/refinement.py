@@ -8,16 +8,18 @@ import numpy as np
 from numpy import float32, uint64
 
 from gpukernels._jit import lean_inline, lean_kernel
-from gpukernels._simd import Lanes, load, sqrt, store
+from gpukernels._simd import Lanes, load, select, sqrt, store
 from gpukernels.device.arrays import HostArray
 from gpukernels.paint.numba_kernels.patches import locate
 from gpukernels.paint.tables import BORDER
 
 LANES = 16
-# Planes: the flow, and the change to it; the derivatives, with T for that between the pictures;
+# Planes: the flow and the change to it; the pictures' mean and derivatives, with T between them;
 # whether there is a pixel to the right and below, and the bond with it; the two equations.
-U, V, DU, DV, X, Y, T, XX, XY, YY, XT, YT = range(12)
-HAS_RIGHT, HAS_BELOW, RIGHT, BELOW, UU, VV, UV, FOR_U, FOR_V, N_PLANES = range(12, 22)
+U, V, DU, DV, MEAN, X, Y, T, XX, XY, YY, XT, YT = range(13)
+HAS_RIGHT, HAS_BELOW, RIGHT, BELOW, UU, VV, UV, FOR_U, FOR_V, N_PLANES = range(13, 23)
+#: In this order: a plane, and where its two derivatives go. UV is not in use yet.
+DERIVATIVES = (MEAN, X, Y), (T, XT, YT), (X, XX, XY), (Y, UV, YY)
 
 _ROUNDS, _HALF_SWEEPS = 5, 10
 _SMOOTHNESS, _BRIGHTNESS, _GRADIENTS = float32(10), float32(2.5), float32(5)
@@ -29,69 +31,52 @@ _NEXT = uint64(1)
 
 
 @lean_kernel
-def warp(
-    origin: HostArray, goal: HostArray, sums: HostArray, images: HostArray, work: HostArray
-) -> None:
-    """Start from the blended patches; `images` gets the pictures' mean and their difference."""
-    side, last = images.shape[1], sums.shape[1] - 1
+def warp(origin: HostArray, goal: HostArray, sums: HostArray, work: HostArray) -> None:
+    """Start from the blended patches, and look where that leads in the goal.
+
+    The last rows and columns may be under no patch, and follow their neighbours.
+    """
+    side, last = len(work) - 2, sums.shape[1] - 1
     for y in range(side):
+        line, at_y, our_y = uint64(y + 1), uint64(min(y, last)), uint64(y + BORDER)
         for x in range(side):
-            at_y, at_x = uint64(min(y, last)), uint64(min(x, last))
-            u, v = (
-                sums[0, at_y, at_x] / sums[2, at_y, at_x],
-                sums[1, at_y, at_x] / sums[2, at_y, at_x],
-            )
-            (row, down), (column, right) = locate(y, v, goal), locate(x, u, goal)
-            top, left = uint64(row), uint64(column)
+            at_x, odd, place = uint64(min(x, last)), uint64(x & 1), uint64(LANES + (x >> 1))
+            weight = sums[2, at_y, at_x]
+            u, v = sums[0, at_y, at_x] / weight, sums[1, at_y, at_x] / weight
+            (top, down), (left, right) = locate(y, v, goal), locate(x, u, goal)
             upper, lower = goal[top, left], goal[top + _NEXT, left]
             upper += (goal[top, left + _NEXT] - upper) * right
             lower += (goal[top + _NEXT, left + _NEXT] - lower) * right
-            theirs, ours = (
-                upper + (lower - upper) * down,
-                origin[uint64(y + BORDER), uint64(x + BORDER)],
-            )
-            images[0, uint64(y), uint64(x)] = _HALF * (theirs + ours)
-            images[1, uint64(y), uint64(x)] = theirs - ours
-            line, odd, place = uint64(y + 1), uint64(x & 1), uint64(LANES + (x >> 1))
+            theirs, ours = upper + (lower - upper) * down, origin[our_y, uint64(x + BORDER)]
             work[line, U, odd, place], work[line, V, odd, place] = u, v
-            work[line, DU, odd, place] = work[line, DV, odd, place] = 0
-            work[line, HAS_RIGHT, odd, place] = x + 1 < side
-            work[line, HAS_BELOW, odd, place] = y + 1 < side
+            work[line, MEAN, odd, place] = _HALF * (theirs + ours)
+            work[line, T, odd, place] = theirs - ours
 
 
 @lean_kernel
-def differentiate(images: HostArray, work: HostArray) -> None:
-    """Central differences, in which a border pixel is its own outer neighbour."""
-    last = images.shape[1] - 1
-    for y in range(last + 1):
-        here, up, down = uint64(y), uint64(max(y - 1, 0)), uint64(min(y + 1, last))
-        top, under_up = uint64(max(y - 2, 0)), uint64(max(y, 1))
-        bottom, over_down = uint64(min(y + 2, last)), uint64(min(y, last - 1))
-        for x in range(last + 1):
-            at, left, right = uint64(x), uint64(max(x - 1, 0)), uint64(min(x + 1, last))
-            line, odd, place = uint64(y + 1), uint64(x & 1), uint64(LANES + (x >> 1))
-            work[line, X, odd, place] = images[0, here, right] - images[0, here, left]
-            work[line, Y, odd, place] = images[0, down, at] - images[0, up, at]
-            work[line, T, odd, place] = images[1, here, at]
-            work[line, XT, odd, place] = images[1, here, right] - images[1, here, left]
-            work[line, YT, odd, place] = images[1, down, at] - images[1, up, at]
-            work[line, XX, odd, place] = (
-                images[0, here, uint64(min(x + 2, last))]
-                - images[0, here, uint64(min(x, last - 1))]
-            ) - (images[0, here, uint64(max(x, 1))] - images[0, here, uint64(max(x - 2, 0))])
-            work[line, XY, odd, place] = (images[0, down, right] - images[0, down, left]) - (
-                images[0, up, right] - images[0, up, left]
-            )
-            work[line, YY, odd, place] = (images[0, bottom, at] - images[0, over_down, at]) - (
-                images[0, under_up, at] - images[0, top, at]
-            )
+def differentiate(work: HostArray, source: int, along: int, down: int) -> None:
+    """Central differences of a plane, in which a border pixel is its own outer neighbour."""
+    side = len(work) - 2
+    for y in range(1, side + 1):
+        above, below = max(y - 1, 1), min(y + 1, side)
+        for odd in range(2):
+            for x in range(LANES, LANES + side // 2, LANES):
+                here = load(work, (y, source, odd, x), LANES)
+                has_left = load(work, (y, HAS_RIGHT, 1 - odd, x + odd - 1), LANES) > 0
+                has_right = load(work, (y, HAS_RIGHT, odd, x), LANES) > 0
+                left = select(has_left, load(work, (y, source, 1 - odd, x + odd - 1), LANES), here)
+                right = select(has_right, load(work, (y, source, 1 - odd, x + odd), LANES), here)
+                upper = load(work, (above, source, odd, x), LANES)
+                store(work, (y, down, odd, x), load(work, (below, source, odd, x), LANES) - upper)
+                store(work, (y, along, odd, x), right - left)
 
 
 @lean_kernel
 def refine(work: HostArray, flow: HostArray) -> None:
     """Solve for the change by over-relaxation, with new weights in each round.
 
-    Each half-sweep follows a row behind the one before, so that the rows stay in the cache.
+    Each half-sweep follows a row behind the one before, so that the rows stay in the cache. The
+    change is left at zero again.
     """
     side = len(flow)
     stop = LANES + side // 2
@@ -116,6 +101,7 @@ def refine(work: HostArray, flow: HostArray) -> None:
                     work[y + _NEXT, U + axis, odd, place] + work[y + _NEXT, DU + axis, odd, place]
                 )
                 flow[y, uint64(x), axis] = np.rint(found * _STEPS_IN_A_PIXEL) / _STEPS_IN_A_PIXEL
+                work[y + _NEXT, DU + axis, odd, place] = 0
 
 
 @lean_inline
@@ -173,7 +159,7 @@ def _relax(work: HostArray, y: int, odd: int, x: int) -> None:
     coupling, other = load(work, (y, UV, odd, x), LANES), load(work, (y, DV, odd, x), LANES)
     for axis in range(2):
         old = load(work, (y, DU + axis, odd, x), LANES)
-        wanted = _pull(work, y, DU + axis, odd, x, float32(0))
+        wanted = _pull(work, y, DU + axis, odd, x, old * 0)
         wanted = wanted + load(work, (y, FOR_U + axis, odd, x), LANES) - other * coupling
         other = old + (wanted * load(work, (y, UU + axis, odd, x), LANES) - old) * _OVERSHOOT
         store(work, (y, DU + axis, odd, x), other)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import uint64
 
-from gpukernels._jit import kernel
+from gpukernels._jit import kernel, lean_helper, lean_kernel
 from gpukernels.device.arrays import HostArray
 from gpukernels.regions.numba_kernels.labelling import number_roots, unite
 from gpukernels.regions.tables import (
@@ -23,7 +23,7 @@ from gpukernels.regions.tables import (
 )
 
 
-@kernel
+@lean_kernel
 def sample_requests(
     row_starts: HostArray,
     guide: HostArray,
@@ -31,14 +31,15 @@ def sample_requests(
     cols: int,
     runs: HostArray,
     requests: HostArray,
-    n_bins: int,
+    votes: HostArray,
+    counted_by: HostArray,
+    pieces: HostArray,
     records: HostArray,
 ) -> None:
-    """Fill one row of `records` per request."""
-    votes = np.zeros(n_bins, np.int64)
-    counted_by = np.full(len(areas), -1, np.int64)
-    # Masks do not overlap, so each piece ends a run of the guide or one of the mask.
-    pieces = np.empty((len(guide) + len(runs), 4), np.int32)
+    """Fill one row of `records` per request.
+
+    The three before it are scratch: 0 for each choice, -1 for each label, and room for overlaps.
+    """
     for number in range(len(requests)):
         request, record = requests[number], records[number]
         inside, n_pieces = _usable_pieces(row_starts, guide, cols, runs, request, pieces)
@@ -71,7 +72,7 @@ def sample_requests(
         record[7], record[8] = middle_y, middle_x
 
 
-@kernel
+@lean_helper
 def _usable_pieces(
     row_starts: HostArray,
     guide: HostArray,
