@@ -1,6 +1,6 @@
 """Painting line art from painted keys.
 
-Each drawing is cut into regions (`read_ink`, `find_territories`), and some pairs of drawings are
+Each drawing is cut into regions (`read_ink`, `cut_into_regions`), and some pairs of drawings are
 compared (`schedule`, `pair_up`). The keys' colours are then handed through the cut (`read_key`,
 `colour_cut`), and each cel is drawn (`render`).
 """
@@ -8,10 +8,11 @@ compared (`schedule`, `pair_up`). The keys' colours are then handed through the 
 from gpukernels.paint.cel import render
 from gpukernels.paint.closing import MOST_REGIONS, extend_lines, find_territories
 from gpukernels.paint.colouring import Style, colour_cut
-from gpukernels.paint.grading import accuracy
+from gpukernels.paint.grading import Grade, accuracy, grade
 from gpukernels.paint.handover import Doubt, Verdict
 from gpukernels.paint.ink import read_ink, unpacked
 from gpukernels.paint.keys import Key, read_key
+from gpukernels.paint.leaks import cut_into_regions
 from gpukernels.paint.memory import (
     memory_on_gpu,
     memory_to_colour,
@@ -29,6 +30,7 @@ __all__ = [
     "MOST_REGIONS",
     "Candidates",
     "Doubt",
+    "Grade",
     "Graph",
     "Key",
     "Schedule",
@@ -38,8 +40,10 @@ __all__ = [
     "accuracy",
     "cartoon",
     "colour_cut",
+    "cut_into_regions",
     "extend_lines",
     "find_territories",
+    "grade",
     "limit_threads",
     "memory_on_gpu",
     "memory_to_colour",

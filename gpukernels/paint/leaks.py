@@ -4,197 +4,237 @@ Where a stroke ends, it is continued to the end that faces it or else to the lin
 bridges only split a fold or a lock of hair, and the lines alone cannot tell which. So all are
 kept, and the hand-over gives both sides one colour unless the guides differ across them.
 
-Points are complex numbers, x + iy. Every length is relative to the drawing or to its pen.
+Points are complex numbers, x + iy. Lengths are relative to the drawing or to its pen.
 """
 
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukernels._checks import whole_number
+from gpukernels.paint.backends import as_images
 from gpukernels.paint.closing import LARGEST_HOLE, MOST_REGIONS, find_territories
 from gpukernels.paint.ink import MAIN, N_KINDS, PAPER
-from gpukernels.paint.motion import load_opencv
 from gpukernels.paint.sheet import Floats, Indices, Sheet, pick
-from gpukernels.regions import Session
+from gpukernels.regions import RegionIndex, Session, label
 
 # As a trace line, a bridge is shared between its own two sides, and none across a main line.
 _BRIDGE = N_KINDS - 1
 _MOST_ENDS = 1000
-P = dict(blunt=0.9, reach=0.25, pair_room=0.25, ray_room=1.5, least=4, facing=0.9, cone=50, detour=4, corner=2.5, corner_room=1.5, straight=1.7, ray=.05, raypen=16, cray=1.5)
+_TURNS = np.exp(1j * np.radians(np.linspace(-50, 50, 21)))
+# How well two ends face each other is the sum of two cosines: 2 in line, and 1 to 1.4 at a corner.
+_FACING, _IN_LINE = 0.9, 1.7
+# The longest bridge between ends in line, as a share of the drawing's longer side.
+_REACH_IN_LINE = 0.25
+# The longest of any other kind: this share, or this many widths of the pen.
+_REACH, _REACH_IN_PENS = 0.05, 16
+# An end looks for a partner up to this many times as far as the nearest line ahead.
+_DETOUR = 4
+# The least area on either side of a bridge, in squares of its length, and in squares of the pen.
+_ROOM_OF_A_PAIR, _ROOM, _ROOM_IN_PENS = 0.25, 1.5, 4
 
 
-class Ends(NamedTuple):
-    """Where strokes end, and the unit vector along which each was heading."""
+class _Ends(NamedTuple):
+    """Where strokes end or turn a corner, the unit vector out of each, and the pen's width."""
 
     places: Floats
     headings: Floats
     is_corner: NDArray[np.bool_]
+    pen: float
 
 
-class Bridge(NamedTuple):
-    """A straight closing, and the least area that it must leave on either side."""
+class _Bridge(NamedTuple):
+    """A straight closing.
+
+    Attributes
+    ----------
+    path
+        Its pixels of paper, from the stroke's end on. They touch at least by their corners.
+    across
+        A step to one side of it: 1 or i.
+    room
+        The least area that it must leave on either side.
+    """
 
     start: complex
     stop: complex
+    path: Floats
+    across: complex
     room: float
 
 
-def cut_into_regions(kinds: NDArray[np.uint8], gap: int, session: Session) -> Sheet:
-    """`find_territories`, with gaps of any width closed too, unless `gap` is 0.
+def cut_into_regions(kinds: NDArray[np.uint8], gap: int, session: Session | None) -> Sheet:
+    """Cut a drawing as `find_territories` does, and at gaps of any width too, unless `gap` is 0.
 
-    Holes are marked as main lines in `kinds`. A closed gap stays paper there.
+    Holes are marked as main lines in `kinds`. A closed gap stays paper there, so it is a contact
+    of the kind `PAPER` in the sheet's graph.
+
+    Examples
+    --------
+    >>> kinds = np.zeros((60, 80), np.uint8)
+    >>> kinds[30, :30] = kinds[30, 45:] = MAIN
+    >>> [cut_into_regions(kinds, gap, None).count for gap in (0, 2)]
+    [1, 2]
     """
-    bridges, pen = _propose(kinds) if gap else ([], 0)
-    if not bridges:
-        return Sheet(find_territories(kinds, gap, session), kinds)
-    bridges, pockets = _worth_keeping(kinds, bridges, session)
-    closed = _with_bridges(kinds, bridges)
-    closed.reshape(-1)[pockets] = _BRIDGE
+    (lines,), gap = as_images(kinds=(kinds, np.uint8)), whole_number("gap", gap, 0)
+    ends = _stroke_ends(lines) if gap else None
+    if ends is None or not (bridges := _propose(lines, ends)):
+        return Sheet(find_territories(kinds, gap, session), kinds, session)
+    paper = _with_bridges(lines, bridges) == PAPER
+    index = session.label(paper) if session else label(paper, device="cpu")
+    kept, specks = _worth_keeping(bridges, index)
+    closed = _with_bridges(lines, [bridge for bridge, _ in kept])
+    for speck in specks:
+        for y, x0, x1 in index.runs_of(speck):
+            closed[y, x0:x1] = _BRIDGE
     territories = find_territories(closed, gap, session)
     np.copyto(kinds, MAIN, where=closed == MAIN)
-    return Sheet(territories, kinds)
+    for bridge, inward in kept:
+        _give_the_gap(territories, kinds, bridge, inward, ceil(ends.pen))
+    return Sheet(territories, kinds, session)
 
 
-def _propose(kinds: NDArray[np.uint8]) -> tuple[list[Bridge], float]:
+def _stroke_ends(kinds: NDArray[np.uint8]) -> _Ends:
+    """The hairpins and corners of the ink's outline."""
+    from gpukernels.paint.numba_kernels.leaks import find_turns, trace_outlines
+
+    n_ink = np.count_nonzero(kinds)
+    points, is_last = np.empty(4 * n_ink, np.complex64), np.zeros(4 * n_ink, bool)
+    n_points = trace_outlines(kinds, np.zeros(kinds.shape, bool), points, is_last)
+    points, stops = points[:n_points], np.flatnonzero(is_last) + 1
+    pen = min(2 * n_ink / max(n_points, 1), max(kinds.shape) / 50)
+    is_free, places, headings = np.ones(n_points, bool), [], []
+    # A long look gives the best heading, a short one finds stubs, and the last finds corners.
+    for steps, bluntest in ((4 * pen + 4, 0.9), (1.5 * pen + 2, 0.9), (1.5 * pen + 4, 2.5)):
+        outward, depths = np.zeros(n_points, np.complex64), np.zeros(n_points, np.float32)
+        find_turns(points, stops, round(steps), bluntest, is_free, depths, outward)
+        at = np.flatnonzero(outward)
+        places.append(points[at].astype(complex))
+        headings.append(outward[at].astype(complex) / depths[at])
+    is_corner = np.repeat([False, False, True], [len(each) for each in places])
+    found = np.concatenate(places), np.concatenate(headings), is_corner
+    return _Ends._make([*(each[:_MOST_ENDS] for each in found), pen])
+
+
+def _propose(kinds: NDArray[np.uint8], ends: _Ends) -> list[_Bridge]:
+    """Pair the ends that face each other, and continue those that no partner explains."""
     from gpukernels.paint.numba_kernels.leaks import first_ink, look_ahead
 
-    ends, pen = _stroke_ends(kinds)
-    if not len(ends.places):
-        return [], pen
-    reach = P["reach"] * max(kinds.shape)
-    least = P["least"] * (pen + 1) ** 2
-    turns = np.exp(1j * np.radians(np.linspace(-P["cone"], P["cone"], 21)))
-    ahead = look_ahead(kinds, ends.places, ends.headings, turns, reach)
-    free = np.nan_to_num(np.abs(ahead - ends.places), nan=reach)
+    places, headings, is_corner, pen = ends
+    reach = max(_REACH * max(kinds.shape), _REACH_IN_PENS * (pen + 1))
+    farthest = max(_REACH_IN_LINE * max(kinds.shape), reach)
 
-    is_single, is_open, bridges = np.ones(len(free), bool), np.ones(len(free), bool), []
-    for one, other, facing in _facing_pairs(ends, np.minimum(reach, P["detour"] * (free + pen))):
-        start, stop = ends.places[[one, other]].tolist()
-        if not (is_single[one] and is_single[other]):
+    def bridge(start: complex, stop: complex, room: float) -> _Bridge:
+        span = stop - start
+        steps = int(max(abs(span.real), abs(span.imag), 1))
+        path = np.rint(start + span / steps * np.arange(steps + 1))
+        path = path[kinds[path.imag.astype(int), path.real.astype(int)] == PAPER]
+        least = max(room * abs(span) ** 2, _ROOM_IN_PENS * (pen + 1) ** 2)
+        return _Bridge(start, stop, path, 1j if abs(span.real) > abs(span.imag) else 1, least)
+
+    ahead = look_ahead(kinds, places, headings, _TURNS, farthest)
+    free = np.nan_to_num(np.abs(ahead - places), nan=farthest)
+    is_paired, is_explained = np.zeros((2, len(places)), bool)
+    bridges = []
+    for pair, facing in _facing_pairs(ends, np.minimum(farthest, _DETOUR * (free + pen))):
+        if is_paired[pair].any():
             continue
+        start, stop = places[pair].tolist()
         length = abs(stop - start)
-        is_plain = facing >= P["straight"] and not ends.is_corner[[one, other]].any()
-        if length > max(P["ray"] * max(kinds.shape), P["raypen"] * pen) and not is_plain:
+        if length > reach and (facing < _IN_LINE or is_corner[pair].any()):
             continue
         if np.isnan(first_ink(kinds, start, (stop - start) / length, length - pen - 2)):
-            is_single[[one, other]] = False
-            is_open[[one, other]] &= facing < P["straight"]
-            room = P["corner_room"] if ends.is_corner[[one, other]].all() else P["pair_room"]
-            bridges.append(Bridge(start, stop, max(least, room * length**2)))
+            is_paired[pair], is_explained[pair] = True, facing >= _IN_LINE
+            bridges.append(bridge(start, stop, _ROOM if is_corner[pair].all() else _ROOM_OF_A_PAIR))
 
     # The stem of a broken T ends on the bridge that mends its bar.
-    reach = max(P["ray"] * max(kinds.shape), P["raypen"] * pen)
-    starts, headings = ends.places[is_open], ends.headings[is_open]
-    stops = look_ahead(_with_bridges(kinds, bridges), starts, headings, turns, reach)
-    stops = np.where(is_single[is_open], stops, ahead[is_open])
-    rooms = np.where(ends.is_corner[is_open], P["cray"], P["ray_room"])
-    for start, stop, room in zip(starts.tolist(), stops.tolist(), rooms, strict=True):
-        if abs(stop - start) <= reach:
-            bridges.append(Bridge(start, stop, max(least, room * abs(stop - start) ** 2)))
-    return bridges, pen
+    mended = _with_bridges(kinds, bridges)
+    ahead[~is_paired] = look_ahead(mended, places[~is_paired], headings[~is_paired], _TURNS, reach)
+    for end in np.flatnonzero(~is_explained & (np.abs(ahead - places) <= reach)):
+        bridges.append(bridge(places[end], ahead[end], _ROOM))
+    return [each for each in bridges if len(each.path)]
 
 
-def _stroke_ends(kinds: NDArray[np.uint8]) -> tuple[Ends, float]:
-    """The hairpins of the ink's outline, and the mean width of the pen."""
-    cv2 = load_opencv()
-    outlines = cv2.findContours(kinds, cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)[0]
-    if not outlines:
-        return Ends(*np.zeros((2, 0), complex), np.zeros(0, bool)), 0.0
-    sizes = np.array([len(outline) for outline in outlines])
-    points = np.concatenate(outlines).astype(float).view(complex).reshape(-1)
-    pen = min(2 * np.count_nonzero(kinds) / len(points), max(kinds.shape) / 50)
-    firsts, lengths = np.repeat(np.cumsum(sizes) - sizes, sizes), np.repeat(sizes, sizes)
-
-    def along(at: Indices, steps: Indices | int) -> Indices:
-        return np.asarray(firsts[at] + (at - firsts[at] + steps) % lengths[at])
-
-    every, is_free = np.arange(len(points)), np.ones(len(points), bool)
-    found, headings = [], []
-    # The long look gives the better heading, and the short one finds stubs.
-    far, close = round(4 * pen + 4), round(1.5 * pen + 2)
-    for steps, blunt in ((far, P["blunt"]), (close, P["blunt"]), (close + 2, P["corner"])):
-        span = np.minimum(steps, lengths // 4 + 1)
-        before, after = points[along(every, -span)], points[along(every, span)]
-        out, chord = points - (before + after) / 2, after - before
-        depth = np.abs(out)
-        is_hairpin = (np.abs(chord) < blunt * depth) & (depth > span / 2)
-        is_ink_inside = (out.conj() * chord).imag <= depth
-        at = np.flatnonzero(is_hairpin & is_ink_inside & is_free & (lengths > 4))
-        near = along(at[:, None], np.arange(-steps, steps + 1).clip(-span[at, None], span[at, None]))
-        merit = np.zeros(len(points))
-        merit[at] = depth[at] + 1e-9 * at
-        is_peak = merit[at] == merit[near].max(axis=1)
-        is_free[near[is_peak]] = False
-        found.append(at[is_peak])
-        headings.append(out[found[-1]] / depth[found[-1]])
-    places = points[np.concatenate(found)]
-    is_corner = np.arange(len(places)) >= len(places) - len(found[-1])
-    return Ends(*(each[:_MOST_ENDS] for each in (places, np.concatenate(headings), is_corner))), pen
+def _facing_pairs(ends: _Ends, reaches: Floats) -> list[tuple[Indices, float]]:
+    """The pairs that could be one stroke or one corner, likeliest first, and how well they face."""
+    lengths = np.abs(ends.places - ends.places[:, None])
+    is_near = (lengths > 0) & (lengths <= np.minimum(reaches, reaches[:, None]))
+    pairs = np.argwhere(np.triu(is_near))
+    spans = ends.places[pairs[:, ::-1]] - ends.places[pairs]
+    cosines = (ends.headings[pairs] * spans.conj()).real / np.abs(spans)
+    facing = cosines.sum(axis=1)
+    chosen = np.flatnonzero((facing > _FACING) & (cosines.min(axis=1) > 0))
+    n_corners = ends.is_corner[pairs[chosen]].sum(axis=1)
+    costs = np.abs(spans[chosen, 0]) / facing[chosen] ** 3 * 2.0**n_corners
+    chosen = chosen[np.argsort(costs, kind="stable")]
+    return list(zip(pairs[chosen], facing[chosen].tolist(), strict=True))
 
 
-def _facing_pairs(ends: Ends, reaches: Floats) -> Indices:
-    """(n, 2) ends that could be one stroke or one corner, the likeliest first."""
-    away = ends.places - ends.places[:, None]
-    lengths = np.abs(away)
-    one, other = np.nonzero(np.triu(lengths <= np.minimum(reaches, reaches[:, None])) & (lengths > 0))
-    towards = away[one, other] / lengths[one, other]
-    cosines = (np.array([ends.headings[one], -ends.headings[other]]) * towards.conj()).real
-    facing = cosines.sum(axis=0)
-    order = np.argsort(lengths[one, other] / np.maximum(facing, 0.1) ** 3 * 2.0 ** ends.is_corner[[one, other]].sum(axis=0), kind="stable")
-    order = order[(facing[order] > P["facing"]) & (cosines.min(axis=0)[order] > 0)]
-    return list(zip(one[order], other[order], facing[order], strict=True))
-
-
-def _path(bridge: Bridge) -> Floats:
-    """Its pixels, which touch at least by their corners."""
-    span = bridge.stop - bridge.start
-    steps = int(max(abs(span.real), abs(span.imag), 1))
-    return np.asarray(np.rint(bridge.start + span / steps * np.arange(steps + 1)))
-
-
-def _with_bridges(kinds: NDArray[np.uint8], bridges: list[Bridge]) -> NDArray[np.uint8]:
+def _with_bridges(kinds: NDArray[np.uint8], bridges: list[_Bridge]) -> NDArray[np.uint8]:
     closed = kinds.copy()
-    if bridges:
-        points = np.concatenate([_path(bridge) for bridge in bridges])
-        points = points[pick(kinds, points) == PAPER]
-        closed[points.imag.astype(int), points.real.astype(int)] = _BRIDGE
+    points = np.concatenate([np.zeros(0, complex), *(bridge.path for bridge in bridges)])
+    closed[points.imag.astype(int), points.real.astype(int)] = _BRIDGE
     return closed
 
 
 def _worth_keeping(
-    kinds: NDArray[np.uint8], bridges: list[Bridge], session: Session
-) -> tuple[list[Bridge], Indices]:
+    bridges: list[_Bridge], index: RegionIndex
+) -> tuple[list[tuple[_Bridge, complex]], set[int]]:
     """Drop the bridges that cut off too little, the worst first, so that what they cut off adds up.
 
-    Also gives the flat indices of the specks of paper that are caught beside the others.
+    `index` labels the paper between all of them. Each that stays comes with the step towards its
+    smaller side. The set has the labels of the specks of paper that are caught beside them.
     """
-    index = session.label(_with_bridges(kinds, bridges) == PAPER)
-    if np.count_nonzero(index.areas > LARGEST_HOLE) >= MOST_REGIONS:
-        return [], np.zeros(0, int)
+    if np.count_nonzero(index.areas[1:] > LARGEST_HOLE) >= MOST_REGIONS:
+        return [], set()
+    steps = np.concatenate([[b.path + b.across, b.path - b.across] for b in bridges], axis=1)
+    stops = np.cumsum([len(bridge.path) for bridge in bridges])
+    beside = np.split(pick(index.labels, steps), stops[:-1], axis=1)
+    sides = [set(labels.ravel().tolist()) - {0} for labels in beside]
     areas, merged = index.areas.copy(), np.arange(index.count + 1)
-    sides, specks = [], []
-    for bridge in bridges:
-        path, span = _path(bridge), bridge.stop - bridge.start
-        path = path[pick(kinds, path) == PAPER]
-        across = 1j if abs(span.real) > abs(span.imag) else 1
-        beside = pick(index.labels, np.array([path - across, path + across]))
-        sides.append(np.unique(beside[beside > 0]))
 
-    def shortfall(number: int) -> float:
-        parts = np.unique(merged[sides[number]])
-        return np.sort(areas[parts])[-2] / bridges[number].room if len(parts) > 1 else 0.0
+    def parts(number: int) -> list[int]:
+        return sorted({merged[side] for side in sides[number]}, key=lambda n: (-areas[n], n))
 
-    kept = []
-    for number in sorted(range(len(bridges)), key=shortfall):
-        parts = np.unique(merged[sides[number]])
-        if shortfall(number) >= 1:
-            kept.append(number)
-        elif len(parts) > 1:
-            areas[parts[0]] = areas[parts].sum()
-            merged[np.isin(merged, parts)] = parts[0]
-    kept = [number for number in kept if shortfall(number) >= 1]
-    for number in kept:
-        for label in sides[number][areas[merged[sides[number]]] < P["least"] * 2]:
-            specks += [np.arange(x0, x1) + y * kinds.shape[1] for y, x0, x1 in index.runs_of(label)]
-    return [bridges[number] for number in kept], np.concatenate([np.zeros(0, int), *specks])
+    def room(number: int) -> float:
+        found = parts(number)
+        return float(areas[found[1]] / bridges[number].room) if len(found) > 1 else 0.0
+
+    for number in sorted(range(len(bridges)), key=room):
+        if room(number) < 1:
+            for part in (found := parts(number))[1:]:
+                areas[found[0]] += areas[part]
+                merged[merged == part] = found[0]
+
+    kept, specks = [], set()
+    areas[0] = 0
+    for number, bridge in enumerate(bridges):
+        if room(number) >= 1:
+            one, other = areas[merged[beside[number]]].max(axis=1)
+            kept.append((bridge, bridge.across if one < other else -bridge.across))
+            specks |= {side for side in sides[number] if areas[merged[side]] <= 2 * LARGEST_HOLE}
+    return kept, specks
+
+
+def _give_the_gap(
+    territories: NDArray[np.int32], kinds: NDArray[np.uint8], bridge: _Bridge, inward: complex, pen: int
+) -> None:
+    """Give the smaller side all the paper that the missing piece of line would have covered.
+
+    So a figure keeps its silhouette, with no notch where its outline is broken.
+    """
+    span, middle = bridge.stop - bridge.start, bridge.path[len(bridge.path) // 2]
+    offsets = inward * np.arange(-pen, pen + 1)
+    stub = bridge.start - span / abs(span) * np.arange(pen + 1)
+    is_covered = (pick(kinds, stub[:, None] + offsets) != PAPER).mean(axis=0) >= 0.5
+    probes = middle + inward * np.array([1, -pen - 2])
+    inner, outer = pick(territories, probes)
+    if pick(kinds, probes).any():
+        return  # A side that is so thin has no paper to spare.
+    band = (bridge.path[:, None] + offsets[is_covered]).ravel()
+    ys, xs = band.imag.astype(int), band.real.astype(int)
+    is_inside = (ys >= 0) & (ys < kinds.shape[0]) & (xs >= 0) & (xs < kinds.shape[1])
+    is_given = is_inside & (pick(territories, band) == outer) & (pick(kinds, band) == PAPER)
+    territories[ys[is_given], xs[is_given]] = inner

@@ -1,9 +1,87 @@
-"""Looking ahead from the ends of strokes. Points are complex numbers, x + iy."""
+"""Finding the ends of strokes, and looking ahead from them. Points are complex numbers, x + iy."""
 
 import numpy as np
 
-from gpukernels._jit import kernel
+from gpukernels._jit import kernel, lean_inline
 from gpukernels.device.arrays import HostArray
+
+
+@kernel
+def trace_outlines(
+    lines: HostArray, is_seen: HostArray, points: HostArray, is_last: HostArray
+) -> int:
+    """List the pixels round each 8-connected piece of ink, and round its holes. Gives their number.
+
+    The walk keeps the ink on its left. `is_seen` marks the pixels whose left side it has passed.
+    """
+    rows, cols = lines.shape
+    n = 0
+    for first_y in range(rows):
+        row, before = lines[first_y], 0
+        for first_x in range(np.uint64(cols)):
+            is_edge, before = row[first_x] != 0 and before == 0, row[first_x]
+            if not is_edge or is_seen[first_y, first_x]:
+                continue
+            x, y, out_x, out_y, first = np.int64(first_x), first_y, -1, 0, n
+            while not (out_x == -1 and is_seen[y, x]):
+                is_seen[y, x] |= out_x == -1
+                next_x, next_y = x + out_y, y - out_x
+                if _is_ink(lines, next_x + out_x, next_y + out_y):
+                    x, y, out_x, out_y = next_x + out_x, next_y + out_y, -out_y, out_x
+                elif _is_ink(lines, next_x, next_y):
+                    x, y = next_x, next_y
+                else:
+                    out_x, out_y = out_y, -out_x
+                    continue
+                points[n] = complex(x, y)
+                n += 1
+            if n > first:
+                is_last[n - 1] = True
+    return n
+
+
+@lean_inline
+def _is_ink(lines: HostArray, x: int, y: int) -> bool:
+    return bool(0 <= y < lines.shape[0] and 0 <= x < lines.shape[1] and lines[y, x] != 0)
+
+
+@kernel
+def find_turns(
+    points: HostArray,
+    stops: HostArray,
+    steps: int,
+    bluntest: float,
+    is_free: HostArray,
+    depths: HostArray,
+    outward: HostArray,
+) -> None:
+    """Mark where an outline turns most sharply round ink, and take the stretch near it as used.
+
+    A turn is the triangle of a point and those `steps` before and after it. `outward` gets the
+    vector from the middle of its base, which may be `bluntest` times as long as that vector.
+    """
+    first = 0
+    for stop in stops:
+        n = stop - first
+        span = min(steps, n // 4 + 1)
+        for at in range(n if n > 4 else 0):
+            before = points[first + (at - span if at >= span else at - span + n)]
+            after = points[first + (at + span if at + span < n else at + span - n)]
+            out, base = points[first + at] - (before + after) * 0.5, after - before
+            depth = np.sqrt(out.real * out.real + out.imag * out.imag)
+            is_sharp = depth > span / 2 and abs(base) < bluntest * depth
+            if is_sharp and is_free[first + at] and (out.conjugate() * base).imag <= depth:
+                depths[first + at], outward[first + at] = depth, out
+        for at in range(first, stop):
+            if not depths[at]:
+                continue
+            for step in range(-span, span + 1):
+                near = first + (at - first + step) % n
+                if depths[near] > depths[at] or (depths[near] == depths[at] and near > at):
+                    outward[at] = 0
+            for step in range(-span, span + 1 if outward[at] else -span):
+                is_free[first + (at - first + step) % n] = False
+        first = stop
 
 
 @kernel
