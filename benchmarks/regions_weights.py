@@ -14,12 +14,12 @@ from scipy.optimize import minimize
 
 from gpukernels.device.arrays import HostArray
 from gpukernels.paint import weights
-from gpukernels.paint.closing import find_territories
 from gpukernels.paint.ink import read_ink
 from gpukernels.paint.keys import common_palette, read_key
-from gpukernels.paint.matching import Match
+from gpukernels.paint.leaks import cut_into_regions
+from gpukernels.paint.matching import Company, Match
 from gpukernels.paint.pairing import N_CANDIDATES, Candidates, compare
-from gpukernels.paint.sheet import Graph, Sheet
+from gpukernels.paint.sheet import Graph
 from gpukernels.paint.simulation import Cartoon
 from gpukernels.regions import Session
 
@@ -48,21 +48,22 @@ class Example:
     def in_company(self, first: Cues, lasting: Cues, rounds: int) -> Cues:
         """All cues, after some rounds of matching with the present weights."""
         scores = (weights.weigh(self.cues, each) for each in (first, lasting))
-        match = Match(self.target, self.guide, Candidates(self.regions, *scores))
         known = np.eye(max(self.colours.max(), self.guide_colours.max()) + 1)[self.guide_colours]
+        target = Company(self.target)
+        match = Match(target, Company(self.guide), known, Candidates(self.regions, *scores))
         for done in range(rounds + 1):
-            odds = match.colours(known) + 1 / known.shape[1]
-            belief = odds / odds.sum(axis=1, keepdims=True)
+            odds = match.colours() + 1 / known.shape[1]
+            colouring = target.painted(odds / odds.sum(axis=1, keepdims=True))
             if done < rounds:
-                match.reconsider(belief, known)
-        return {**self.cues, **match.context(belief, known)}
+                match.reconsider(colouring)
+        return {**self.cues, **match.context(colouring)}
 
 
 def examples(cut: Cartoon) -> Iterator[Example]:
     """Each drawing against the one before, and every other one against the first; both ways."""
     with Session("cpu") as session:
         pens = [read_ink(drawing).kinds for drawing in cut.lines]
-        sheets = [Sheet(find_territories(kinds, 2, session), kinds) for kinds in pens]
+        sheets = [cut_into_regions(kinds, 2, session) for kinds in pens]
         keys = [
             read_key(cel, sheet, session) for cel, sheet in zip(cut.painted, sheets, strict=True)
         ]

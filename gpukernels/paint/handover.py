@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukernels.paint.joining import Closings
 from gpukernels.paint.matching import Company, Match
 from gpukernels.paint.pairing import Candidates
 from gpukernels.paint.scheduling import Schedule
+from gpukernels.paint.shapes import find_backdrops
 from gpukernels.paint.sheet import Floats, Graph, Indices
 
 # Rounds of looking at the neighbours' colours, in each pass over the cut.
@@ -22,9 +24,10 @@ _A_KEY_IS_SURE = 0.9
 _STEPS_OF_FULL_SAY = 2
 # A painter corrects a region because the other guides have it wrong, so it must outweigh them all.
 _SAY_OF_A_CORRECTION = 30
+# The beliefs of a region with this share of the figures' area are raised to the power 1 + this.
+_A_LARGE_SHARE, _FIRMING = 0.01, 0.3
 #: In a drawing's corrections, a region that has none.
 FREE = -1
-P = dict(mix=0,rounds=(4,2,2),inner=0,sharp=1,judge=0,eps=None,eps0=1,up=1)
 
 
 class Doubt(IntEnum):
@@ -60,11 +63,12 @@ def hand_over(
     fixed = {n: np.full(len(graph.areas), FREE) for n, graph in graphs.items()}
     fixed |= corrections or {}
     beliefs = {key: np.eye(n_colours)[colours] for key, colours in key_colours.items()}
+    is_on_paper = any(_leaves_paper(graphs[key], colours) for key, colours in key_colours.items())
     companies = {n: Company(graph) for n, graph in graphs.items()}
-    closings = {n: Closings(graphs[n]) for n in plan.order}
+    closings = {n: Closings(graphs[n], is_on_paper) for n in plan.order}
     scores: dict[tuple[int, int], Floats] = {}
     verdicts = {}
-    for rounds in P["rounds"]:
+    for rounds in _ROUNDS:
         for target in plan.order:
             matches = {
                 guide: Match(
@@ -81,66 +85,39 @@ def hand_over(
             for done in range(rounds + 1):
                 odds = _odds(matches)
                 belief = _pool(odds, _says(matches, steps, fixed), fixed[target])
-                if done == rounds or P["inner"]:
-                    belief = closings[target].join(belief)
+                belief = closings[target].join(belief, fixed[target] == FREE)
                 if done < rounds:
                     colouring = companies[target].painted(belief)
                     for match in matches.values():
                         match.reconsider(colouring)
             scores |= {(target, guide): match.scores for guide, match in matches.items()}
+            belief[closings[target].find_paper(belief)] = np.arange(n_colours) == 0
+            beliefs[target] = belief
             is_key = [guide in key_colours for guide in matches]
-            sharp = belief ** P["sharp"]
-            beliefs[target] = sharp / sharp.sum(axis=1, keepdims=True)
-            verdicts[target] = _judge(beliefs[target] if P["judge"] else belief, odds, is_key, fixed[target])
+            verdicts[target] = _judge(_firmer(belief, graphs[target]), odds, is_key, fixed[target])
     return verdicts
+
+
+def _leaves_paper(graph: Graph, colours: Indices) -> bool:
+    return not (colours[graph.areas.argmax()] and colours[find_backdrops(graph)].all())
+
+
+def _firmer(belief: Floats, graph: Graph) -> Floats:
+    """Each step from a key blurs all beliefs, but a large region seldom goes astray for that.
+
+    This is not passed on, or a long chain would grow sure of its mistakes.
+    """
+    areas = graph.areas
+    figures = max(areas[~find_backdrops(graph)].sum(), 1)
+    powers = 1 + _FIRMING * np.minimum(areas / (_A_LARGE_SHARE * figures), 1)
+    firm = belief ** powers[:, None]
+    return np.asarray(firm / firm.sum(axis=1, keepdims=True))
 
 
 def _odds(matches: Mapping[int, Match]) -> Floats:
     """(guides, regions, colours). The odds of 1 that nothing matches go to all colours alike."""
     odds = np.array([match.colours() for match in matches.values()])
     return np.asarray(odds + 1 / odds.shape[2])
-
-
-class Closings:
-    def __init__(self, graph):
-        is_gap = graph.kinds == 0
-        self.owners, self.others = graph.owners[is_gap], graph.others[is_gap]
-        self.back = np.lexsort((self.owners, self.others))
-        self.graph = graph
-
-    def join(self, belief):
-        if not len(self.owners) or P["eps"] is None:
-            return belief
-        n = belief.shape[1]
-        areas = self.graph.areas
-        eps = np.full((len(self.owners), n), P["eps"])
-        eps[:, 0] = P["eps0"]
-        eps[areas[self.others] < areas[self.owners]] *= P["up"]
-        if P["mix"]:
-            belief = belief.copy()
-            order = np.argsort(-areas, kind="stable")
-            rank = np.argsort(order)
-            down = np.flatnonzero(rank[self.others] < rank[self.owners])
-            for region in order[np.isin(order, self.owners[down])]:
-                at = down[self.owners[down] == region]
-                theirs = belief[self.others[at]]
-                w = (theirs * belief[region] / eps[at]).sum(axis=1)
-                if P["mix"] == 2:
-                    w *= theirs.max(axis=1) > belief[region].max()
-                belief[region] = (belief[region] + w @ theirs) / (1 + w.sum())
-            return belief
-        own = np.log(belief + 1e-300)
-        messages = np.zeros((len(self.owners), n))
-        total = own
-        for _ in range(3):
-            cavity = total[self.others] - messages[self.back]
-            cavity = np.exp(cavity - cavity.max(axis=1, keepdims=True))
-            cavity /= cavity.sum(axis=1, keepdims=True)
-            messages = np.log1p(cavity / eps)
-            total = own.copy()
-            np.add.at(total, self.owners, messages)
-        total = np.exp(total - total.max(axis=1, keepdims=True))
-        return total / total.sum(axis=1, keepdims=True)
 
 
 def _says(matches: Mapping[int, Match], steps: Indices, fixed: Mapping[int, Indices]) -> Floats:

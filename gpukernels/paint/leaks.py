@@ -219,7 +219,11 @@ def _worth_keeping(
 
 
 def _give_the_gap(
-    territories: NDArray[np.int32], kinds: NDArray[np.uint8], bridge: _Bridge, inward: complex, pen: int
+    territories: NDArray[np.int32],
+    kinds: NDArray[np.uint8],
+    bridge: _Bridge,
+    inward: complex,
+    pen: int,
 ) -> None:
     """Give the smaller side all the paper that the missing piece of line would have covered.
 

@@ -28,9 +28,13 @@ class Company:
         roots = np.sqrt(graph.lengths)
         self.contact_shares = roots / np.bincount(owners, roots, count)[owners]
         share = graph.lengths / (np.bincount(owners, graph.lengths, count) + 1)[owners]
-        self._faces = csr_array((share, (owners * N_KINDS + kinds, others)), (count * N_KINDS, count))
+        self._faces = csr_array(
+            (share, (owners * N_KINDS + kinds, others)), (count * N_KINDS, count)
+        )
         self._gaps = csr_array((1.0 * (kinds == PAPER), (owners, others)), (count, count))
-        self._traces = csr_array((np.sqrt(share) * (kinds > MAIN), (owners, others)), (count, count))
+        self._traces = csr_array(
+            (np.sqrt(share) * (kinds > MAIN), (owners, others)), (count, count)
+        )
 
     def painted(self, colours: Floats) -> "Colouring":
         """The drawing with these probabilities, (regions, colours)."""
@@ -147,6 +151,7 @@ class Match:
         strange = around.swapaxes(0, 1) @ self._strangers
         by_colour = {
             "same_across_gap": ours.across_gaps,
+            "same_across_line": np.sqrt(around[:, MAIN]),
             "same_across_trace": ours.across_traces,
             "strange_across_line": strange[MAIN],
             "strange_across_trace": np.sqrt(strange[MAIN + 1 :].sum(axis=0)),

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukernels.paint.ink import MAIN, N_KINDS, PAPER
 from gpukernels.paint.motion import Motion, estimate_motions
-from gpukernels.paint.sheet import Floats, Indices, Sheet, sum_by
+from gpukernels.paint.shapes import Shapes, compare_shapes, find_backdrops
+from gpukernels.paint.sheet import Floats, Indices, Sheet
 from gpukernels.paint.weights import AT_FIRST_SIGHT, IN_COMPANY, weigh
-from gpukernels.regions import LINE, Guide, Request, Session
+from gpukernels.regions import LINE, Request, Session
 
 N_CANDIDATES = 14
 _TRUSTED_SHIFT = 0.4
@@ -42,8 +42,9 @@ def compare(one: Sheet, other: Sheet, session: Session) -> Iterator[dict[str, Fl
     motions = estimate_motions(one, other)
     there = _Passage(one, other, [motion for motion, _ in motions], session)
     back = _Passage(other, one, [motion for _, motion in motions], session)
-    for ours, theirs in ((there, back), (back, there)):
-        yield _shape_cues(ours.shapes, theirs.shapes) | _motion_cues(ours, theirs)
+    alike = compare_shapes(Shapes(one), Shapes(other))
+    yield alike | _motion_cues(there, back)
+    yield {name: cue.T for name, cue in alike.items()} | _motion_cues(back, there)
 
 
 def _shortlist(cues: dict[str, Floats]) -> Candidates:
@@ -56,7 +57,7 @@ class _Passage:
     """Where the regions of one drawing go in another. Tables are (origin, goal) regions."""
 
     def __init__(self, origin: Sheet, goal: Sheet, motions: list[Motion], session: Session) -> None:
-        self.shapes = _Shapes(origin, np.arange(origin.count))
+        self.areas, self.is_backdrop = origin.graph.areas + 10.0, find_backdrops(origin.graph)
         fits = np.array([motion.fit(origin) for motion in motions])
         self.fit = fits.max(axis=0)
         trust = np.exp(8 * (fits - self.fit))
@@ -79,10 +80,9 @@ def _follow_lines(origin: Sheet, goal: Sheet, session: Session) -> tuple[Floats,
     The second table is 1 where that is beyond doubt: nearly the same shape, hardly cut.
     """
     shifts, scores = session.find_shifts(origin.lines, goal.lines, origin.graph.boxes)
-    guide = Guide(goal.territories, goal.territories, goal.lines * np.uint8(LINE))
     requests = [Request(runs, ignore=LINE, by_label=True) for runs in origin.runs]
     covered, rigid = np.zeros((2, origin.count, goal.count), np.float32)
-    for region, found in enumerate(session.sample(guide, requests, shifts=shifts)):
+    for region, found in enumerate(session.sample(goal.guide, requests, shifts=shifts)):
         if found.winner is None or scores[region] < _TRUSTED_SHIFT:
             continue
         ours, theirs = origin.graph.areas[region], goal.graph.areas[found.winner]
@@ -96,72 +96,20 @@ def _follow_lines(origin: Sheet, goal: Sheet, session: Session) -> tuple[Floats,
     return covered, rigid
 
 
-def _shape_cues(ours: "_Shapes", theirs: "_Shapes") -> dict[str, Floats]:
-    def ratio(name: str) -> Floats:
-        return np.asarray(np.abs(np.log(getattr(ours, name)[:, None] / getattr(theirs, name))))
-
-    bounded = ~(ours.is_backdrop[:, None] | theirs.is_backdrop)
-    pens = np.einsum("ap,bp->ab", np.sqrt(ours.pens), np.sqrt(theirs.pens))
-    return {
-        "any": np.ones_like(pens),
-        "same_area": bounded * np.exp(-6 * ratio("areas")),
-        "length_ratio": bounded * np.log1p(ratio("lengths")),
-        "width_ratio": bounded * np.log1p(ratio("widths")),
-        "other_pens": np.sqrt((1 - pens).clip(0)),
-        "trace_sides": np.abs(ours.trace_sides[:, None] - theirs.trace_sides),
-        "both_backdrops": ours.is_backdrop[:, None] & theirs.is_backdrop,
-    }
-
-
-class _Shapes:
-    """Measures of each region that do not depend on its place.
-
-    Regions with the same number in `groups` are measured together, as one shape.
-    """
-
-    def __init__(self, sheet: Sheet, groups: Indices) -> None:
-        graph = sheet.graph
-
-        def total(values: Floats, owners: Indices = groups) -> Floats:
-            return np.asarray(sum_by(owners, values, sheet.count)[groups])
-
-        def mean(values: Floats) -> Floats:
-            return np.asarray(total(graph.areas * values.mean(axis=1)) / total(graph.areas))
-
-        self.areas = total(graph.areas) + 10.0
-        offsets = sheet.points - mean(sheet.points)[:, None]
-        spread, stretch = mean(np.abs(offsets) ** 2), mean(offsets**2)
-        self.lengths = np.sqrt(spread + np.abs(stretch) + 2)
-        self.widths = np.sqrt(spread - np.abs(stretch) + 2)
-        self.slants = stretch / (spread + 2)
-
-        owners = groups[graph.owners]
-        outer = graph.lengths * (owners != groups[graph.others])
-        pens = total(outer[:, None] * np.eye(N_KINDS)[np.maximum(graph.kinds, MAIN)], owners)
-        pens[:, MAIN] += 1
-        outline = pens.sum(axis=1)
-        self.pens = pens / outline[:, None]
-        traced = outer * (graph.kinds > MAIN)
-        self.trace_sides = total(traced * graph.normals, owners) / (
-            total(traced, owners) + 0.05 * outline
-        )
-        rows, cols = sheet.kinds.shape
-        borders = (graph.boxes == [0, 0, cols, rows]).sum(axis=1)
-        self.is_backdrop = (borders >= 2) & (graph.areas > rows * cols / 50)
-
-
 def _motion_cues(there: _Passage, back: _Passage) -> dict[str, Floats]:
-    our_backdrop, their_backdrop = there.shapes.is_backdrop[:, None], back.shapes.is_backdrop
+    our_backdrop, their_backdrop = there.is_backdrop[:, None], back.is_backdrop
     bounded = ~(our_backdrop | their_backdrop)
-    radius = np.sqrt(np.maximum(there.shapes.areas[:, None], back.shapes.areas))
+    radius = np.sqrt(np.maximum(there.areas[:, None], back.areas))
     distance = np.sqrt(there.distance * back.distance.T)
     return {
+        "any": np.ones_like(distance),
         "covers_well_fitted": there.overlap * there.fit[:, None] ** 2,
         "is_covered": np.sqrt(back.overlap.T),
         "distance_in_drawing": bounded * np.log1p(distance / (0.03 * there.side)),
         "distance_in_sizes": bounded * np.log1p(distance / (0.2 * radius)),
         "shifted_cover": (there.shifted + back.shifted.T) / 2,
         "rigid": (there.rigid + back.rigid.T) / 2,
+        "both_backdrops": our_backdrop & their_backdrop,
         "opens_into_backdrop": ~our_backdrop & their_backdrop,
         "lands_in_backdrop": (~our_backdrop & their_backdrop) * there.overlap,
         "backdrop_closes": our_backdrop & ~their_backdrop,

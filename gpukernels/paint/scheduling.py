@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-_NEIGHBOURS = 2
+# A second neighbour on each side costs half as much time again, and paints no better.
+_NEIGHBOURS = 1
 
 
 class Schedule(NamedTuple):
@@ -38,7 +39,7 @@ class Schedule(NamedTuple):
 def schedule(digests: Mapping[int, str], keys: Collection[int]) -> Schedule:
     """Plan a cut, given a digest of the lines of each drawing that is not blank, in order.
 
-    A drawing's guides are the two distinct drawings and the nearest key on either side.
+    A drawing's guides are the next distinct drawing and the nearest key on either side.
     """
     keys = [frame for frame in digests if frame in keys]
     first: dict[str, int] = {}

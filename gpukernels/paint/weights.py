@@ -2,7 +2,8 @@
 
 The weights were fitted by logistic regression to generated cuts in three styles: jointed figures,
 free shapes redrawn each time, and repeated tiles. Each was held to its natural sign.
-After changing a cue, run ``benchmarks/regions_weights.py``.
+`other_slant`, `same_across_line` and the weights for opening into the backdrop were then set on
+hand-drawn cuts, with `any` raised to offset them. After changing a cue, run ``benchmarks/regions_weights.py``.
 """
 
 from collections.abc import Mapping
@@ -13,11 +14,12 @@ from gpukernels.paint.sheet import Floats
 
 # By cue: its weight at first sight, and once the neighbours have been matched.
 OF_THE_LINES = {
-    "any": (3.94, 0.36),
+    "any": (4.19, 0.81),
     # Shape
     "same_area": (1.55, 0.81),
     "length_ratio": (-1.59, -0.75),
     "width_ratio": (-2.38, -1.82),
+    "other_slant": (-1.0, -1.0),
     "other_pens": (-6.86, -3.11),
     "trace_sides": (-0.85, 0.0),
     # Motion
@@ -29,8 +31,8 @@ OF_THE_LINES = {
     "rigid": (0.33, 0.3),
     # The paper round the figures, whose shape says nothing
     "both_backdrops": (2.12, 0.98),
-    "opens_into_backdrop": (-3.76, 0.08),
-    "lands_in_backdrop": (1.08, 1.13),
+    "opens_into_backdrop": (-4.01, -1.3),
+    "lands_in_backdrop": (1.08, 2.5),
     "backdrop_closes": (-2.08, -0.95),
 }
 OF_THE_COMPANY = {
@@ -43,6 +45,7 @@ OF_THE_COMPANY = {
     "taken": -1.93,
     "overfull": -0.53,
     "same_across_gap": 2.38,
+    "same_across_line": -0.8,
     "same_across_trace": -1.2,
     "clear_beside_clear": -3.52,
     "strange_across_line": -0.45,

@@ -23,9 +23,9 @@ def test_the_cpu_benchmark_compares_with_both_peers(tmp_path):
 
 @pytest.mark.parametrize("style", ["free shapes", "repeated tiles"])
 def test_cuts_in_other_styles_are_painted_well(style):
-    found = regions_accuracy.figures([STYLES[style](1001, 3)])
-    assert found["foreground"] >= 90
-    assert found["strict_wrong"] <= 1
+    found = regions_accuracy.figures([regions_accuracy.graded(STYLES[style](1001, 3))])
+    assert found["pix_percent"] >= 90
+    assert found["sure_wrong_percent"] <= 1
 
 
 def test_the_fit_finds_the_cue_that_tells():

@@ -91,8 +91,8 @@ def test_the_flow_does_not_depend_on_the_number_of_threads():
 def test_drawings_are_painted_outwards_from_the_keys():
     plan = schedule({frame: str(frame) for frame in range(9)}, {1, 7})
     assert plan.order == [0, 2, 6, 8, 3, 5, 4]
-    assert plan.guides[4] == {1: 3, 2: 2, 3: 1, 5: 1, 6: 2, 7: 3}
-    assert plan.guides[0] == {1: 1, 2: 2}
+    assert plan.guides[4] == {1: 3, 3: 1, 5: 1, 7: 3}
+    assert plan.guides[0] == {1: 1}
 
 
 def test_repeats_follow_their_first_drawing_or_their_nearest_key():
