@@ -131,13 +131,13 @@ def _finer_flows(pictures: HostArray, flows: HostArray) -> HostArray:
     covered = side - (side - PATCH) % STRIDE
     centres = slice(PATCH // 2, covered - PATCH // 2 + 1, STRIDE)
     slopes, work = np.empty((2, side, side + PATCH), np.float32), _blank_work(side)
-    state = np.empty((BANDS, patches.N_STATES), np.float32)
     larger = np.empty((len(flows), 2 * side, 2 * side, 2), np.float32)
     for number, flow in enumerate(flows):
         pair, shifts = (pictures[number], pictures[number ^ 1]), flow[centres, centres].copy()
         sums = np.zeros((3, covered, covered), np.float32)
         patches.find_slopes(pair[0], slopes)
-        patches.search_patches(*pair, slopes, shifts, state)
+        for way in (1, -1):
+            patches.search_patches(*pair, slopes, shifts, way)
         patches.blend_patches(*pair, shifts, sums)
         refinement.warp(*pair, sums, work)
         for planes in refinement.DERIVATIVES:

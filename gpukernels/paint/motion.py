@@ -1,4 +1,4 @@
-"""Dense motion between two drawings, by OpenCV's DIS optical flow."""
+"""Dense motion between two drawings, by optical flow between scaled views of them."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,7 @@ from gpukernels.paint.sheet import Floats, Sheet, pick
 from gpukernels.paint.tables import FINE_BITS, HIT, STRAIGHT, Sight
 
 # Drawings are scaled to one size, so that no setting depends on the resolution.
-_SIDE = 384
+VIEW_PIXELS = 384
 _MARGIN = 0.12
 _FADE = 6.0
 _NEAR_A_LINE = 1.5
@@ -52,7 +52,7 @@ class View:
     masses: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, sheet: Sheet, centre: complex, side: float, pixels: int = _SIDE) -> "View":
+    def of(cls, sheet: Sheet, centre: complex, side: float, pixels: int) -> "View":
         """The square of this side round `centre`, as `pixels` x `pixels`."""
         corner, scale = centre - side * (0.5 + 0.5j), pixels / side
         seen, sources = [], []
@@ -112,12 +112,15 @@ def estimate_motions(one: Sheet, other: Sheet) -> list[tuple[Motion, Motion]]:
     no movement, which suits a scene with parts that hold still.
     """
     (ours, our_centre), (theirs, their_centre) = _extent(one), _extent(other)
-    middle, side = _square_round(np.r_[ours, theirs])
-    still = View.of(one, middle, side), View.of(other, middle, side)
-    middle, side = _square_round(np.r_[ours - our_centre, theirs - their_centre])
-    centred = View.of(one, our_centre + middle, side), View.of(other, their_centre + middle, side)
+
+    def views(our_origin: complex, their_origin: complex) -> tuple[View, View]:
+        middle, side = _square_round(np.r_[ours - our_origin, theirs - their_origin])
+        first = View.of(one, our_origin + middle, side, VIEW_PIXELS)
+        return first, View.of(other, their_origin + middle, side, VIEW_PIXELS)
+
+    still, centred = views(0, 0), views(our_centre, their_centre)
     pictures = [[view.lines for view in centred]]
-    pictures += [[view.masses for view in views] for views in (centred, still)]
+    pictures += [[view.masses for view in pair] for pair in (centred, still)]
     flows = find_flows(np.array(pictures), one.session)
     return [
         (Motion(a, b, there), Motion(b, a, back))

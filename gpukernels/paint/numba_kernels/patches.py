@@ -16,6 +16,7 @@ _DESCENTS = 12
 _LEAST_DETERMINANT = float32(0.001)
 _PER_PIXEL = float32(1 / PATCH**2)
 _ZERO, _ONE, _TWO = float32(0), float32(1), float32(2)
+_FAR = float32(np.inf)
 _NEXT = uint64(1)
 
 
@@ -63,111 +64,48 @@ def find_slopes(picture: HostArray, slopes: HostArray) -> None:
 
 @lean_kernel
 def search_patches(
-    origin: HostArray, goal: HostArray, slopes: HostArray, shifts: HostArray, state: HostArray
+    origin: HostArray, goal: HostArray, slopes: HostArray, shifts: HostArray, way: int
 ) -> None:
-    """Improve the shift of each patch. `state` is scratch: (`BANDS`, `N_STATES`).
-
-    A descent is a chain of dependent steps. The bands' chains are independent, and take turns so
-    that the processor overlaps them.
-    """
+    """Improve the shift of each patch, going down and right if `way` is 1 and back if it is -1."""
     n = len(shifts)
-    height = (n + BANDS - 1) // BANDS
-    for way in (1, -1):
-        for place in range(height * n):
-            down, along = place // n, place % n
-            column = along if way > 0 else n - 1 - along
-            active = 0
-            for band in range(BANDS):
-                first, stop = band * height, min(band * height + height, n)
-                if first + down < stop:
-                    row = first + down if way > 0 else stop - 1 - down
-                    beside, above = column - way * min(along, 1), row - way * min(down, 1)
-                    _begin(origin, goal, slopes, shifts, row, column, above, beside, state, band)
-                    active |= 1 << band
-            for descent in range(_DESCENTS):
-                for band in range(BANDS):
-                    if active >> band & 1:
-                        row = band * height + down
-                        if way < 0:
-                            row = min(band * height + height, n) - 1 - down
-                        if not _descend(origin, goal, slopes, row, column, state, band) or (
-                            descent == _DESCENTS - 1
-                        ):
-                            active ^= 1 << band
-                            _settle(shifts, uint64(row), uint64(column), state, band)
-                if not active:
+    height, first = (n + BANDS - 1) // BANDS, 0 if way > 0 else n - 1
+    for row in range(first, first + way * n, way):
+        above = row - way
+        if above == n or above // height != row // height:
+            above = row
+        for column in range(first, first + way * n, way):
+            top, left, beside = STRIDE * row, STRIDE * column, column - way * (column != first)
+            least, start_u, start_v = _FAR, _ZERO, _ZERO
+            for y, x in ((row, column), (row, beside), (above, column)):
+                u, v = shifts[uint64(y), uint64(x), 0], shifts[uint64(y), uint64(x), 1]
+                cost = _compare(origin, goal, slopes, top, left, u, v)[0]
+                if cost < least:
+                    least, start_u, start_v = cost, u, v
+
+            xx = xy = yy = sum_x = sum_y = spread(_ZERO)
+            for y in range(top, top + PATCH):
+                gx, gy = load(slopes, (0, y, left)), load(slopes, (1, y, left))
+                xx, xy, yy = xx + gx * gx, xy + gx * gy, yy + gy * gy
+                sum_x, sum_y = sum_x + gx, sum_y + gy
+            a, b, c = total(xx), total(xy), total(yy)
+            determinant = a * c - b * b
+            if abs(determinant) < _LEAST_DETERMINANT:
+                determinant = _LEAST_DETERMINANT
+            a, b, c = c / determinant, -b / determinant, a / determinant
+            mean_x, mean_y = total(sum_x) * _PER_PIXEL, total(sum_y) * _PER_PIXEL
+
+            u, v, before = start_u, start_v, _FAR
+            for _ in range(_DESCENTS):
+                cost, offset, by_x, by_y = _compare(origin, goal, slopes, top, left, u, v)
+                by_x, by_y = by_x - offset * mean_x, by_y - offset * mean_y
+                u, v = u - (a * by_x + b * by_y), v - (b * by_x + c * by_y)
+                if not cost < before:
                     break
-
-
-# Columns of a band's state: the shift, its cost, the inverse Hessian, and the mean gradient.
-_U, _V, _COST, _XX, _XY, _YY, _MEAN_X, _MEAN_Y, N_STATES = range(9)
-
-
-@lean_inline
-def _begin(
-    origin: HostArray,
-    goal: HostArray,
-    slopes: HostArray,
-    shifts: HostArray,
-    row: int,
-    column: int,
-    above: int,
-    beside: int,
-    state: HostArray,
-    band: int,
-) -> None:
-    top, left = STRIDE * row, STRIDE * column
-    least, best_u, best_v = float32(np.inf), _ZERO, _ZERO
-    for y, x in ((row, column), (row, beside), (above, column)):
-        u, v = shifts[uint64(y), uint64(x), 0], shifts[uint64(y), uint64(x), 1]
-        cost = _compare(origin, goal, slopes, top, left, u, v)[0]
-        if cost < least:
-            least, best_u, best_v = cost, u, v
-    shifts[uint64(row), uint64(column), 0], shifts[uint64(row), uint64(column), 1] = best_u, best_v
-
-    xx = xy = yy = sum_x = sum_y = spread(_ZERO)
-    for y in range(top, top + PATCH):
-        gx, gy = load(slopes, (0, y, left)), load(slopes, (1, y, left))
-        xx, xy, yy, sum_x, sum_y = xx + gx * gx, xy + gx * gy, yy + gy * gy, sum_x + gx, sum_y + gy
-    a, b, c = total(xx), total(xy), total(yy)
-    determinant = a * c - b * b
-    if abs(determinant) < _LEAST_DETERMINANT:
-        determinant = _LEAST_DETERMINANT
-    at = uint64(band)
-    state[at, _U], state[at, _V], state[at, _COST] = best_u, best_v, np.inf
-    state[at, _XX], state[at, _XY] = c / determinant, -b / determinant
-    state[at, _YY] = a / determinant
-    state[at, _MEAN_X], state[at, _MEAN_Y] = total(sum_x) * _PER_PIXEL, total(sum_y) * _PER_PIXEL
-
-
-@lean_inline
-def _descend(
-    origin: HostArray,
-    goal: HostArray,
-    slopes: HostArray,
-    row: int,
-    column: int,
-    state: HostArray,
-    band: int,
-) -> bool:
-    """Take a step. False if the one before it had not helped."""
-    at = uint64(band)
-    u, v, before = state[at, _U], state[at, _V], state[at, _COST]
-    cost, offset, x, y = _compare(origin, goal, slopes, STRIDE * row, STRIDE * column, u, v)
-    x, y = x - offset * state[at, _MEAN_X], y - offset * state[at, _MEAN_Y]
-    state[at, _U] = u - (state[at, _XX] * x + state[at, _XY] * y)
-    state[at, _V] = v - (state[at, _XY] * x + state[at, _YY] * y)
-    state[at, _COST] = cost
-    return bool(cost < before)
-
-
-@lean_inline
-def _settle(shifts: HostArray, row: uint64, column: uint64, state: HostArray, band: int) -> None:
-    """A descent that went farther than a patch is wide has run away."""
-    u, v = state[uint64(band), _U], state[uint64(band), _V]
-    dx, dy = u - shifts[row, column, 0], v - shifts[row, column, 1]
-    if dx * dx + dy * dy <= float32(PATCH**2):
-        shifts[row, column, 0], shifts[row, column, 1] = u, v
+                before = cost
+            dx, dy = u - start_u, v - start_v
+            if not dx * dx + dy * dy <= float32(PATCH * PATCH):
+                u, v = start_u, start_v
+            shifts[row, column, 0], shifts[row, column, 1] = u, v
 
 
 @lean_inline

@@ -74,9 +74,9 @@ def best_shifts(
     line pixel, a patch, and a number for each patch.
     """
     side, pitch, (patch_rows, patch_cols) = 2 * reach + 1, maps.shape[2], bounds.shape
-    plain, pooled = int64(0), int64(1)  # Literals would compile the sum twice.
+    plain, pooled = int64(0), int64(1)  # Literals, here or for n, would compile the sum again.
     for number in range(len(windows)):
-        n = 0
+        n = int64(0)
         for y in range(windows[number, 1], windows[number, 3]):
             first = _first_from(xs, row_starts[y], row_starts[y + 1], windows[number, 0])
             for pixel in range(uint64(first), uint64(row_starts[y + 1])):

@@ -199,7 +199,7 @@ def test_a_real_drawing(sample_data):
     same(sheet.territories, expected)
     for ours, theirs in zip(sheet.graph, reference.graph(expected, kinds), strict=True):
         same(ours, theirs)
-    assert_shows(View.of(sheet, 600 + 400j, 900.0), sheet, 600 + 400j, 900.0)
+    assert_shows(View.of(sheet, 600 + 400j, 900.0, 384), sheet, 600 + 400j, 900.0)
 
 
 @pytest.mark.cuda
