@@ -10,18 +10,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-import cv2
 import numpy as np
 from numba.extending import is_jitted
 
 import gpuflow
 
 _WITH_A_CUDA_FORM = {
-    "paint": ("closing", "sheet", "motion"),
+    "paint": ("closing", "sheet", "motion", "patches", "refinement"),
     "regions": ("labelling", "sampling", "shifts"),
 }
 _WITHOUT_ONE = ("label_patches",)
@@ -29,32 +27,26 @@ _WITHOUT_ONE = ("label_patches",)
 
 @contextmanager
 def stopwatches() -> Iterator[Counter[str]]:
-    """CPU seconds inside the kernels, not their wrappers, and in the flow. Compile them first."""
+    """CPU seconds inside the kernels, not their wrappers. Compile them first."""
     seconds: Counter[str] = Counter()
 
-    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             start = time.thread_time()
             answer = function(*arguments)
-            seconds[part] += time.thread_time() - start
+            seconds["kernels"] += time.thread_time() - start
             return answer
 
         return call
 
-    def solver(preset: int, create: Callable[[int], Any] = cv2.DISOpticalFlow_create) -> Any:
-        return SimpleNamespace(calc=timed("flow", create(preset).calc))
-
     with ExitStack() as patches:
-        patches.enter_context(patch.object(cv2, "DISOpticalFlow_create", solver))
         for family, files in _WITH_A_CUDA_FORM.items():
             for file in files:
                 with suppress(ModuleNotFoundError):  # in an older checkout
                     module = import_module(f"gpukernels.{family}.numba_kernels.{file}")
                     for name, kernel in list(vars(module).items()):
                         if is_jitted(kernel) and name not in _WITHOUT_ONE:
-                            patches.enter_context(
-                                patch.object(module, name, timed("kernels", kernel))
-                            )
+                            patches.enter_context(patch.object(module, name, timed(kernel)))
         yield seconds
 
 

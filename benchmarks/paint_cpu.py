@@ -46,7 +46,7 @@ def measure(checkout: Path, cut: Path, repeats: int) -> dict[str, float]:
         raise SystemExit(f"No figures: {checkout} failed to paint {cut}.")
     imported, runs = json.loads(done.stdout)
     if not Path(imported).is_relative_to(checkout / "workflows"):
-        raise SystemExit(f"No figures: {checkout} is not a checkout of gpuflow.")
+        raise SystemExit(f"No figures: {imported} was imported in place of {checkout}.")
     return {part: statistics.median(run[part] for run in runs) for part in runs[0]}
 
 
@@ -60,7 +60,6 @@ def add_cut(report: Report, name: str, ours: dict[str, float], before: float | N
         seconds=total,
         baseline_seconds=before,
         kernels_percent=100 * ours["kernels"] / total,
-        optical_flow_percent=100 * ours["flow"] / total,
         rerun_of_first_run=rerun,
     )
     if before is not None:
@@ -80,6 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if options.drawings < 2:
         parser.error("--drawings must be 2 or more")
+    if options.baseline and not (options.baseline / "workflows/gpuflow").is_dir():
+        parser.error(f"{options.baseline} is no checkout of gpuflow")
     cuts = []
     if options.data:
         cuts = [path.parent for path in sorted(options.data.glob("*/line"))]
@@ -87,7 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             parser.error(f"{options.data} must hold cuts, each with line/ and a key in painted/")
 
     settings = {name: getattr(options, name) for name in ("drawings", "rows", "cols", "repeats")}
-    report = Report("Painting on one core", describe_machine("opencv-python-headless"), settings)
+    report = Report("Painting on one core", describe_machine(), settings)
     with tempfile.TemporaryDirectory() as folder:
         generated = Path(folder, "generated")
         generate(generated, options.drawings, (options.rows, options.cols))

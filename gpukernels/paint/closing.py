@@ -219,7 +219,7 @@ def spread(
     filled = routed(session, "spreading", [image.size], work)
     if is_wide:
         filled = filled.view(np.uint32) ^ _TOP_BIT
-    return filled.astype(labels.dtype, copy=False)
+    return filled.astype(labels.dtype.newbyteorder("="), copy=False)
 
 
 def _check_labels(name: str, labels: NDArray[Any], highest: int) -> None:

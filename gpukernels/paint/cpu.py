@@ -1,4 +1,4 @@
-"""Closing, graphs and views on the CPU: buffers around the Numba kernels.
+"""Closing, graphs, views and flows on the CPU: buffers around the Numba kernels.
 
 Each takes a few milliseconds, so they use one thread and leave the others to other drawings.
 """
@@ -9,7 +9,7 @@ from gpukernels._arithmetic import ceil_div
 from gpukernels._simd import WIDTH, aligned_zeros
 from gpukernels.device.arrays import HostArray, read_only
 from gpukernels.paint.numba_kernels import closing, motion, patches, refinement, sheet
-from gpukernels.paint.tables import BANDS, BORDER, N_COLUMNS, PATCH, STRAIGHT, STRIDE, Sight
+from gpukernels.paint.tables import BORDER, N_COLUMNS, PATCH, STRAIGHT, STRIDE, Sight
 from gpukernels.regions import RegionIndex, label
 
 _NO_ZONES = np.zeros(0, np.int32)
@@ -111,7 +111,7 @@ def sum_hits(
 
 
 def find_flows(pictures: HostArray, levels: int) -> HostArray:
-    """(n, side, side, 2): from each picture to its partner, whose number differs in the last bit."""
+    """(n, side, side, 2): the flow from each picture k to picture ``k ^ 1``."""
     pyramid, halves = [], np.require(pictures, requirements="W")
     for _ in range(levels):
         sources, side = halves, halves.shape[1] // 2

@@ -1,4 +1,4 @@
-"""Closing, graphs and views on the GPU: the host side of the ``.cu`` files.
+"""Closing, graphs, views and flows on the GPU: the host side of the ``.cu`` files.
 
 `cpu` describes the functions. Images stay on the card from one to the next.
 """

@@ -46,8 +46,8 @@ def find_shifts(
 ) -> Shifts:
     """For each box, find the shift that lays the lines round it best on those of a guide.
 
-    A line pixel scores 1 on a guide line and 0.8 on one of the 8 pixels beside it. The search
-    is exhaustive, and maximises the mean score less ``0.003 * (|dy| + |dx|)``. Of equals the
+    A line pixel scores 1 on a guide line and 0.8 on one of the 8 pixels beside it. Of all
+    shifts, the one found maximises the mean score less ``0.003 * (|dy| + |dx|)``. Of equals the
     shortest shift wins, then the lowest dy and dx. Both back ends agree exactly.
 
     Parameters

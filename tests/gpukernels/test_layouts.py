@@ -7,8 +7,9 @@ families' own tests hold the answers for C order against independent ones.
 import numpy as np
 import pytest
 
-from gpukernels import drainage, histogram, pose, regions, sift, streamlines
+from gpukernels import drainage, histogram, paint, pose, regions, sift, streamlines
 from gpukernels.device.arrays import load_cupy, to_host
+from gpukernels.paint.closing import cut_at_necks, spread
 from tests.gpukernels.sift.scenes import motion, texture
 
 RANDOM = np.random.default_rng(0)
@@ -116,6 +117,15 @@ def sampling(host, either, device):
     return regions.sample(guide, requests, shifts=either(shifts), device=device)
 
 
+def closing_gaps(host, either, device):
+    with regions.Session(device) as session:
+        kinds = host((PAINT[0] == 0).astype(np.uint8))
+        sheet = paint.Sheet(host(paint.find_territories(kinds, 1, session)), kinds, session)
+        pieces = cut_at_necks(host(sheet.territories + 1), [1], session)
+        grown = spread(host(PAINT[1]), host(LINES[0]), session)
+        return sheet.strips.territories, kinds, sheet.graph.boxes, sheet.points, *pieces, grown
+
+
 def detecting(host, either, device):
     with sift.SiftPlan(IMAGES.shape[1:], IMAGES.dtype, upsample=False, device=device) as plan:
         found = plan.keypoints_batch(either(IMAGES), either(USABLE))
@@ -171,7 +181,7 @@ CASES = [
         labelling,
         shift_search,
     ),
-    *(sampling, detecting, matching, warping, polishing, tracing, draining),
+    *(sampling, closing_gaps, detecting, matching, warping, polishing, tracing, draining),
 ]
 
 

@@ -4,8 +4,7 @@ import numpy as np
 from scipy import ndimage
 
 from gpukernels.paint.ink import MAIN, PAPER
-from gpukernels.paint.motion import load_opencv
-from gpukernels.paint.sheet import pick, sum_by
+from gpukernels.paint.sheet import pick
 
 
 def spread(labels, allowed):
@@ -89,6 +88,12 @@ def points(territories, kinds):
     return as_points(np.array(chosen), kinds.shape[1])
 
 
+def sum_by(groups, values, n_groups):
+    sums = np.zeros((n_groups, *values.shape[1:]), np.result_type(values, float))
+    np.add.at(sums, groups, values)
+    return sums
+
+
 def graph(territories, kinds):
     (here, there), flat, pens = seams(territories), territories.ravel(), kinds.ravel()
     rows = np.column_stack([flat[here], flat[there], np.maximum(pens[here], pens[there])])
@@ -108,7 +113,9 @@ def graph(territories, kinds):
 
 def view(territories, kinds, centre, side, pixels):
     """Distances in pixels, and the two pictures before they are cut to whole numbers."""
-    cv2, corner, scale = load_opencv(), centre - side * (0.5 + 0.5j), pixels / side
+    import cv2
+
+    corner, scale = centre - side * (0.5 + 0.5j), pixels / side
     ys, xs = np.ogrid[:pixels, :pixels]
     paper = np.ones((pixels, pixels), np.uint8)
     lines = np.rint((as_points(np.flatnonzero(kinds), kinds.shape[1]) - corner) * scale)

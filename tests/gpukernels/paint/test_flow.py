@@ -10,12 +10,12 @@ from gpukernels.paint.tables import STRAIGHT
 from gpukernels.regions import Session
 
 
-def turned_texture(side, turn=1.02 * np.exp(0.05j), shift=3 - 2j):
+def turned_texture(side):
     """A pair of pictures, and the true flow from the first to the second."""
     texture = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(side, side)), 3)
     ys, xs = np.indices(texture.shape)
     points = xs + 1j * ys
-    moved = (points - points.mean()) * turn + points.mean() + shift
+    moved = (points - points.mean()) * 1.02 * np.exp(0.05j) + points.mean() + 3 - 2j
     first = ndimage.map_coordinates(texture, [moved.imag, moved.real], mode="mirror")
     return np.uint8((128 + 400 * np.array([[first, texture]])).clip(0, 255)), moved - points
 

@@ -7,9 +7,10 @@ from scipy import ndimage
 
 from gpukernels.paint import closing, read_ink
 from gpukernels.paint.closing import cut_at_necks, find_territories, spread
+from gpukernels.paint.flow import find_flows
 from gpukernels.paint.ink import MAIN, PAPER
 from gpukernels.paint.motion import Motion, View, estimate_motions
-from gpukernels.paint.sheet import Sheet
+from gpukernels.paint.sheet import Sheet, sum_by
 from gpukernels.paint.tables import STRAIGHT
 from gpukernels.regions import LINE, Guide, Session
 from tests.gpukernels.paint import reference
@@ -149,6 +150,14 @@ def test_the_table_of_contacts_grows_until_they_fit(session, monkeypatch):
         same(ours, theirs)
 
 
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (20,), (20, 1), (20, 2, 3)])
+def test_sums_by_group(shape):
+    rng = np.random.default_rng(0)
+    groups, real = rng.integers(5, size=shape[0], dtype=np.uint8), rng.normal(size=shape)
+    for values in (real, real * (1 + 2j), real > 0):
+        same(sum_by(groups, values, 7), reference.sum_by(groups, values, 7), strict=True)
+
+
 def assert_shows(view, sheet, centre, side):
     expected = reference.view(sheet.territories, sheet.kinds, centre, side, len(view.lines))
     # OpenCV sums its steps in float32, or in 65,536ths.
@@ -211,8 +220,9 @@ def test_a_session_that_compares_the_back_ends_finds_them_alike():
         Motion(view, view, np.zeros((16, 16), np.complex64)).fit(sheet)
         spread(kinds, kinds == PAPER, session)
         cut_at_necks(sheet.territories + 1, [2], session)
+        find_flows(np.zeros((1, 2, 48, 48), np.uint8), session)
         assert session.fallback is None
-        kinds = ("closing", "cutting", "fits", "graphs", "spreading", "views")
+        kinds = ("closing", "cutting", "fits", "flow", "graphs", "spreading", "views")
         routes = {kind: set(routes) for kind, routes in session.report().items()}
         assert routes == {kind: {"cpu", "gpu"} for kind in kinds}
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from gpukernels import paint
+from gpukernels.paint import motion
+from gpukernels.paint.flow import find_flows
 from gpukernels.regions import Session
 from tests.gpukernels.paint.drawing import BLACK, RED
 from tests.gpukernels.regions.peaks import emulated_gpu_peak, host_peak
@@ -21,7 +23,7 @@ def noise(side):
 
 def sheet_of(drawing, session):
     kinds = paint.read_ink(drawing).kinds
-    return paint.Sheet(paint.find_territories(kinds, 2, session), kinds)
+    return paint.Sheet(paint.find_territories(kinds, 2, session), kinds, session)
 
 
 def assert_covers(estimate, call):
@@ -62,6 +64,17 @@ def test_pairing_many_regions(session):
     assert 1 <= sum(paint.memory_to_pair(140**2, one.count, 2).values()) / peak <= 3
 
 
+@pytest.mark.parametrize("side", [24, 1000], ids=["the flow", "the sheets"])
+def test_pairing_drawings_that_are_a_quarter_lines(session, side):
+    drawing = np.zeros((side, side, 4), np.uint8)
+    drawing[:, np.arange(side) % 8 < 2] = BLACK
+    count = sheet_of(drawing, session).count
+    estimate = paint.memory_to_pair(side**2, count, 2)
+    assert_covers(
+        estimate, lambda: paint.pair_up(*(sheet_of(drawing, session) for _ in "ab"), session)
+    )
+
+
 def test_colouring_a_drawing_with_four_guides(session):
     sheet = sheet_of(grid(56, 7, BLACK), session)
     picture = np.full((56, 56, 4), 200, np.uint8)
@@ -80,4 +93,13 @@ def test_reading_a_noisy_key_on_the_gpu():
     drawing, key = grid(48, 24, BLACK), noise(48)
     with Session("gpu", max_guides=0) as session:
         peak = emulated_gpu_peak(lambda: paint.read_key(key, sheet_of(drawing, session), session))
-    assert 1 <= sum(paint.memory_on_gpu(48**2).values()) / peak <= 3
+    assert 1 <= paint.memory_on_gpu(48**2)["masks, labels and guides"] / peak <= 3
+
+
+@pytest.mark.cuda
+@pytest.mark.emulator
+def test_the_optical_flow_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(motion, "VIEW_PIXELS", 48)
+    with Session("gpu") as session:
+        peak = emulated_gpu_peak(lambda: find_flows(np.zeros((3, 2, 48, 48), np.uint8), session))
+    assert 1 <= paint.memory_on_gpu(0)["optical flow"] / peak <= 1.5

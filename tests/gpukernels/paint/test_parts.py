@@ -6,9 +6,7 @@ from scipy import ndimage
 from gpukernels.paint.closing import find_territories
 from gpukernels.paint.grading import accuracy
 from gpukernels.paint.ink import MAIN, PAPER, read_ink
-from gpukernels.paint.motion import estimate_motions, load_opencv
 from gpukernels.paint.scheduling import schedule
-from gpukernels.paint.sheet import Sheet
 from gpukernels.paint.traces import recolour_traces
 from gpukernels.regions import Session
 from tests.gpukernels.paint.drawing import COAT, WHITE, figure, walk
@@ -75,17 +73,6 @@ def test_thin_regions_survive_closing_and_holes_do_not():
         territories = find_territories(kinds, 2, session)
     assert [territories[at] for at in ((1, 5), (6, 5), (5, 21))] == [0, 1, 1]
     assert territories.max() == 1
-
-
-def test_the_flow_does_not_depend_on_the_number_of_threads():
-    with Session("cpu") as session:
-        pens = [read_ink(drawing).kinds for drawing in walk(2)[0]]
-        sheets = [Sheet(find_territories(kinds, 2, session), kinds) for kinds in pens]
-    flows = []
-    for threads in (3, 1):
-        load_opencv().setNumThreads(threads)
-        flows.append([there.flow for there, _ in estimate_motions(*sheets)])
-    np.testing.assert_array_equal(*flows)
 
 
 def test_drawings_are_painted_outwards_from_the_keys():
