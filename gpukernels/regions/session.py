@@ -187,7 +187,8 @@ class Session(Closing):
         )
         on_cpu, on_gpu = (partial(search, device=to) for to in _ROUTES)
         with self._open():
-            return self._router.run(classify, "shifts", on_cpu, on_gpu, _same_arrays)
+            found: Shifts = self._router.run(classify, "shifts", on_cpu, on_gpu, _same_arrays)
+        return found
 
     def sample(
         self, guide: Guide, requests: Iterable[Request], *, shifts: ArrayLike | Array | None = None
@@ -229,7 +230,8 @@ class Session(Closing):
         """
         work = WorkClass(kind, tuple(int(size).bit_length() for size in sizes))
         with self._open():
-            return self._router.run(lambda: work, kind, on_cpu, on_gpu, _same_arrays)
+            answer: Answer = self._router.run(lambda: work, kind, on_cpu, on_gpu, _same_arrays)
+        return answer
 
     def close(self) -> None:
         """Forget all guides and results, and return their memory to the card."""
@@ -288,7 +290,7 @@ class Session(Closing):
 
 def _key(guide: int, runs: HostArray, request: list[int]) -> Hashable:
     mask = runs[request[FIRST_RUN] : request[LAST_RUN]]
-    return guide, hashlib.sha256(mask).digest(), *request[DY:]
+    return guide, hashlib.sha256(mask.data).digest(), *request[DY:]
 
 
 def _select(batch: Batch, rows: list[int]) -> Batch:

@@ -4,6 +4,8 @@ Pictures are float32 with a `BORDER`; flows and shifts are (rows, cols, 2), x fi
 patch is one vector.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy import float32, int32, uint64
 
@@ -130,7 +132,7 @@ def _compare(
 
 
 @lean_inline
-def locate(start: int, shift: float, picture: HostArray) -> tuple[uint64, float]:
+def locate(start: int, shift: float, picture: HostArray) -> tuple[uint64, Any]:
     """The pixel of a picture before a shifted place, and the way on from it."""
     place = float32(start + BORDER) + shift
     place = min(max(place, _ONE), float32(len(picture) - BORDER - 1))

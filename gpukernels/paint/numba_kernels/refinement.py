@@ -90,9 +90,9 @@ def refine(work: HostArray, flow: HostArray) -> None:
                     for x in range(LANES, stop, LANES):
                         _set_up(work, front, odd, x)
             for sweep in range(max(0, front - 1 - side), min(_HALF_SWEEPS, front - 1)):
-                y = front - 1 - sweep
+                row = front - 1 - sweep
                 for x in range(LANES, stop, LANES):
-                    _relax(work, y, (y - 1 + sweep) & 1, x)
+                    _relax(work, row, (row - 1 + sweep) & 1, x)
     for y in range(uint64(side)):
         for x in range(side):
             odd, place = uint64(x & 1), uint64(LANES + (x >> 1))

@@ -55,7 +55,7 @@ def sum_contacts(
     for change in range(len(changes)):
         here = int64(changes[change])
         y, x = here // cols, here % cols
-        dx, dy = (-min(x, 1), 0) if change < n_starts else (0, 1)
+        dx, dy = (-1 if x else 0, 0) if change < n_starts else (0, 1)
         there = here + dy * cols + dx
         ours, theirs = int64(territories[uint64(here)]), int64(territories[uint64(there)])
         if ours == theirs:

@@ -7,6 +7,8 @@ are tried from the highest bound down until none can reach the best so far, so t
 of an exhaustive search.
 """
 
+from typing import Any
+
 from numpy import int64, uint8, uint32, uint64
 
 from gpukernels._jit import lean_helper, lean_kernel
@@ -76,7 +78,7 @@ def best_shifts(
     side, pitch, (patch_rows, patch_cols) = 2 * reach + 1, maps.shape[2], bounds.shape
     plain, pooled = int64(0), int64(1)  # Literals, here or for n, would compile the sum again.
     for number in range(len(windows)):
-        n = int64(0)
+        n: Any = int64(0)
         for y in range(windows[number, 1], windows[number, 3]):
             first = _first_from(xs, row_starts[y], row_starts[y + 1], windows[number, 0])
             for pixel in range(uint64(first), uint64(row_starts[y + 1])):
@@ -120,7 +122,7 @@ def best_shifts(
                     merit = GAIN_PER_POINT * int64(total) + COST_PER_PIXEL * n * nearness
                     order = nearness << 16 | (255 - row) << 8 | 255 - column
                     if merit > best or (merit == best and order > best_order):
-                        best, best_order, best_total = merit, order, int64(total)
+                        best, best_order, best_total = merit, order, int(total)
         shifts[number, 0] = 255 - (best_order >> 8 & 255) - reach
         shifts[number, 1] = 255 - (best_order & 255) - reach
         scores[number] = best_total / (POINTS_ON * max(n, 1))
