@@ -93,15 +93,15 @@ def refine(work: HostArray, flow: HostArray) -> None:
                 row = front - 1 - sweep
                 for x in range(LANES, stop, LANES):
                     _relax(work, row, (row - 1 + sweep) & 1, x)
-    for y in range(uint64(side)):
+    for y in range(side):
+        line = uint64(y + 1)
         for x in range(side):
             odd, place = uint64(x & 1), uint64(LANES + (x >> 1))
             for axis in range(2):
-                found = (
-                    work[y + _NEXT, U + axis, odd, place] + work[y + _NEXT, DU + axis, odd, place]
-                )
-                flow[y, uint64(x), axis] = np.rint(found * _STEPS_IN_A_PIXEL) / _STEPS_IN_A_PIXEL
-                work[y + _NEXT, DU + axis, odd, place] = 0
+                found = work[line, U + axis, odd, place] + work[line, DU + axis, odd, place]
+                steps = np.rint(found * _STEPS_IN_A_PIXEL)
+                flow[uint64(y), uint64(x), axis] = steps / _STEPS_IN_A_PIXEL
+                work[line, DU + axis, odd, place] = 0
 
 
 @lean_inline
