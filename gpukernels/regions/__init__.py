@@ -1,8 +1,10 @@
 """Connected regions of masks, and what lies under them in a painted frame."""
 
+from gpukernels.regions.criteria import Criteria
 from gpukernels.regions.guide import Guide
 from gpukernels.regions.index import RegionIndex, StackIndex
 from gpukernels.regions.labelling import label
+from gpukernels.regions.measuring import measure
 from gpukernels.regions.routing import GpuFallbackWarning
 from gpukernels.regions.sampling import Request, Sample, sample
 from gpukernels.regions.session import Session
@@ -14,6 +16,7 @@ __all__ = [
     "LINE",
     "ORIGINAL_LINE",
     "UNDECIDED",
+    "Criteria",
     "GpuFallbackWarning",
     "Guide",
     "RegionIndex",
@@ -24,5 +27,6 @@ __all__ = [
     "StackIndex",
     "find_shifts",
     "label",
+    "measure",
     "sample",
 ]

@@ -1,4 +1,4 @@
-"""What `label` returns."""
+"""What `label` and `measure` return."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +23,11 @@ class RegionIndex:
     boxes
         (count + 1, 4) int32, indexed by label: half-open (x0, y0, x1, y1). ``boxes[0]`` is zero.
     runs, run_labels
-        (n, 3) int32 runs (y, x0, x1) of the mask in raster order, and the label of each.
+        (n, 3) int32 runs (y, x0, x1) of the mask in raster order, and the label of each: 0 if its
+        region was too small.
+    centroids, intensities
+        (count + 1, 2) mean (x, y) of each label's pixels and (count + 1,) sum of their values, in
+        float64. Label 0 has zeros. None unless they come from `measure`.
     """
 
     labels: Array
@@ -31,6 +35,8 @@ class RegionIndex:
     boxes: Array
     runs: Array
     run_labels: Array
+    centroids: Array = None
+    intensities: Array = None
 
     @property
     def count(self) -> int:

@@ -11,6 +11,7 @@ from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, is_device_array, load_cupy
 from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_labelling
+from gpukernels.regions.criteria import Criteria
 from gpukernels.regions.tables import INT32_MAX
 
 # Bytes for a label, for a run and its label, and for a region's area and box.
@@ -27,8 +28,10 @@ def label(
     dense: bool = True,
     device: Device = "auto",
     threads: int | None = None,
+    connectivity: int = 4,
+    min_area: int = 1,
 ) -> Any:
-    """Find the 4-connected regions of a mask, with their areas and boxes.
+    """Find the connected regions of a mask, with their areas and boxes.
 
     Regions are numbered as `scipy.ndimage.label` numbers them, on both back ends.
 
@@ -43,6 +46,8 @@ def label(
         ``"gpu"``, ``"cpu"``, or ``"auto"`` for a GPU if one works.
     threads
         CPU threads. The default is ``NUMBA_NUM_THREADS``.
+    connectivity, min_area
+        As in `Criteria`.
 
     Returns
     -------
@@ -59,24 +64,37 @@ def label(
     (2, [2, 0, 3, 1])
     """
     pixels, threads = as_mask("mask", mask, (2, 3)), thread_count(threads)
+    criteria = Criteria(connectivity=connectivity, min_area=min_area)
     stack = pixels[None] if pixels.ndim == 2 else pixels
     if select_backend(device, stack) == "gpu":
-        index = cuda_labelling.label_stack(stack, dense)
+        index = cuda_labelling.label_stack(stack, dense, True, criteria)
     else:
         from gpukernels.regions import cpu_labelling  # Numba takes a while to import.
 
-        index = cpu_labelling.label_stack(stack, dense, threads)
+        index = cpu_labelling.label_stack(stack, dense, threads, criteria)
     return index[0] if pixels.ndim == 2 else index
 
 
-def memory_needed(shape: tuple[int, ...], backend: Backend) -> int:
-    """The most bytes that `label` takes there: a checkerboard's, with a region to two pixels."""
-    per_pixel = _LABEL + (_RUN + _REGION) // 2
+def memory_needed(shape: tuple[int, ...], backend: Backend, n_runs: int | None = None) -> int:
+    """The most bytes that `label` takes there, if each run is a region.
+
+    By default there are a checkerboard's runs: one to two pixels.
+    """
+    per_pixel, per_run = _LABEL, _RUN + _REGION
     if backend == "gpu":
-        per_pixel += _MASK + _FOREST // 2
+        per_pixel, per_run = per_pixel + _MASK, per_run + _FOREST
     *rows, cols = shape
     packed_bits = cols // 4
-    return prod(rows) * (cols * per_pixel + packed_bits + _ROW)
+    n_runs = prod(shape) // 2 if n_runs is None else n_runs
+    return prod(rows) * (cols * per_pixel + packed_bits + _ROW) + n_runs * per_run
+
+
+def require_countable(rows: int, cols: int) -> None:
+    """Refuse a frame whose pixels 32 bits cannot number."""
+    if max(rows * cols, rows, cols) > INT32_MAX:
+        raise ValueError(
+            f"A frame of {rows:,} x {cols:,} has more than {INT32_MAX:,} pixels; work on tiles."
+        )
 
 
 def as_mask(name: str, mask: Any, dimensions: tuple[int, ...]) -> Array:
@@ -85,11 +103,7 @@ def as_mask(name: str, mask: Any, dimensions: tuple[int, ...]) -> Array:
     if mask.ndim not in dimensions:
         shapes = " or ".join({2: "(rows, cols)", 3: "(frames, rows, cols)"}[n] for n in dimensions)
         raise ValueError(f"{name} must have shape {shapes}, not {mask.shape}.")
-    rows, cols = mask.shape[-2:]
-    if max(rows * cols, rows, cols) > INT32_MAX:
-        raise ValueError(
-            f"A frame of {rows:,} x {cols:,} has more than {INT32_MAX:,} pixels; work on tiles."
-        )
+    require_countable(*mask.shape[-2:])
     if mask.dtype.itemsize == 1:
         return mask.view(np.uint8)
     if not is_device_array(mask):

@@ -11,6 +11,13 @@ CONFIRMED = 8
 
 INT32_MAX = 2**31 - 1
 
+# A word of a frame has four words of links. Bit x of each says whether two pixels may join:
+#   LEFT (y, x) and (y, x - 1)    FALLING (y, x) and (y - 1, x - 1)
+#   UP   (y, x) and (y - 1, x)    RISING  (y, x - 1) and (y - 1, x)
+LEFT, UP, FALLING, RISING = range(N_LINKS := 4)
+# Columns of a region's sums: of its pixels' places, and of their values in three parts.
+SUM_X, SUM_Y, HIGH, MIDDLE, LOW = range(N_SUMS := 5)
+
 # Columns of a guide's runs. VALUE is the rank of the value in the guide's sorted palette.
 STOP, VALUE, LABEL, FLAGS = range(4)
 # Columns of a batch's requests.

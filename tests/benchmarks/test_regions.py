@@ -16,8 +16,9 @@ def test_the_cpu_benchmark_compares_with_both_peers(tmp_path):
     sizes = ["--rows", "60", "--cols", "90", "--repeats", "1"]
     regions_cpu.main([*sizes, "--json", str(tmp_path / "report.json")])
     report = json.loads((tmp_path / "report.json").read_text())
-    for rows in report["tables"].values():
-        assert {"cc3d", "OpenCV", "gpukernels"} <= {row["contender"] for row in rows}
+    for title, rows in report["tables"].items():
+        peers = {"cc3d"} if "by value" in title else {"cc3d", "OpenCV"}
+        assert peers | {"gpukernels"} <= {row["contender"] for row in rows}
     assert len(report["targets"]) == 2
 
 

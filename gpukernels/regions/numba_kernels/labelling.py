@@ -139,6 +139,21 @@ def measure(runs: HostArray, run_labels: HostArray, areas: HostArray, boxes: Hos
 
 
 @kernel
+def drop_small(min_area: int, run_labels: HostArray, areas: HostArray, boxes: HostArray) -> int:
+    """Move the regions that are large enough to the front, renumber them, and count them."""
+    renamed, count = np.zeros(len(areas), np.uint32), _ZERO
+    for region in range(_ONE, uint64(len(areas))):
+        if areas[region] >= min_area:
+            count += _ONE
+            renamed[region], areas[count] = count, areas[region]
+            for side in range(4):
+                boxes[count, side] = boxes[region, side]
+    for run in range(uint64(len(run_labels))):
+        run_labels[run] = renamed[run_labels[run]]
+    return int(count)
+
+
+@kernel
 def write_labels(runs: HostArray, run_labels: HostArray, cols: int, labels: HostArray) -> None:
     """Fill the flat image `labels`.
 

@@ -1,16 +1,24 @@
+import zipfile
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
+import skimage.measure
+import xarray as xr
 from scipy import ndimage
 
 import gpuflow
 from gpuflow import label_regions
-from gpuflow.jobs.paint.labels import LabelJob
+from gpuflow.cli import main
+from gpuflow.jobs.paint import labels as labelling
 from gpukernels.regions import cuda_labelling
 from tests.gpuflow.helpers import python, write_zarr
 from tests.gpukernels.regions.peaks import host_peak
 
 IMAGES = np.random.default_rng(0).integers(0, 10, (7, 9, 20), np.uint8)
+PLACES = ["frame", "label", "area", "x0", "y0", "x1", "y1"]
+MEASURES = ["centroid_x", "centroid_y", "intensity"]
 
 
 def labelled(source, out, **options):
@@ -42,17 +50,82 @@ def test_masks_in_ragged_chunks(device, tmp_path, monkeypatch):
     assert [(row["work"], row["route"], row["count"]) for row in routes] == [("label", device, 4)]
 
 
-@pytest.mark.parametrize("threshold", [-0.5, 4, 4.5, 300, float("inf")])
-def test_integers_are_compared_exactly(threshold):
-    job = LabelJob(gpuflow.open_frames(IMAGES), threshold, False)
-    np.testing.assert_array_equal(job.mask(IMAGES), IMAGES.astype(float) > threshold)
+def test_every_option_reaches_the_table_in_any_chunks(device, tmp_path):
+    images = np.float32(IMAGES[:3] // 3) / 10
+    images[IMAGES[:3] == 9] = np.nan
+    options = ["--threshold", "0", "--connectivity", "8", "--by-value", "--min-area", "3"]
+    for chunk, where in ((1, device), (2, "cpu")):
+        store, out = write_zarr(tmp_path / f"in{chunk}", images, (chunk, 9, 20)), tmp_path / "out"
+        running = ["--device", where, "--workers", "0", "--quiet", "--overwrite"]
+        assert main(["label", str(store), str(out), *options, *running]) == 0
+        gpuflow.export(out, tmp_path / f"{chunk}.csv")
+    assert (tmp_path / "1.csv").read_bytes() == (tmp_path / "2.csv").read_bytes()
+
+    rows = []
+    for frame, image in enumerate(images.astype(float)):
+        labels = skimage.measure.label(IMAGES[frame] // 3 % 3, connectivity=2)
+        found = [each for each in skimage.measure.regionprops(labels, image) if each.area >= 3]
+        for number, each in enumerate(found, start=1):
+            (y0, x0, y1, x1), (y, x) = each.bbox, each.centroid
+            total = each.image_intensity[each.image].sum()  # exact, for so few float32
+            rows.append([frame, number, each.area, x0, y0, x1, y1, x, y, total])
+    table = pd.read_csv(tmp_path / "1.csv", dtype=str).map(float)
+    assert list(table) == PLACES + MEASURES
+    assert table.to_numpy().tolist() == rows
 
 
-@pytest.mark.parametrize("channels", [(), (4,)])
-def test_the_plan_covers_a_checkerboard(tmp_path, channels):
-    board = np.indices((2, 700, 700)).sum(axis=0) % 2 * 255
+@pytest.mark.parametrize("option", [{"connectivity": 8}, {"by_value": True}, {"min_area": 2}])
+def test_a_result_is_not_reused_for_other_options(tmp_path, option):
+    labelled(IMAGES, tmp_path / "out")
+    with pytest.raises(gpuflow.ResultConflictError, match=f"{next(iter(option))} unset"):
+        labelled(IMAGES, tmp_path / "out", **option)
+
+
+@pytest.mark.parametrize("option", [{"connectivity": 6}, {"min_area": -1}, {"threshold": "5"}])
+def test_bad_options_are_refused_before_any_work(tmp_path, option):
+    with pytest.raises(gpuflow.InputError, match=f"{next(iter(option))} must be"):
+        labelled(IMAGES, tmp_path / "out", **option)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_colour_pixel_is_lost_with_any_of_its_samples(tmp_path):
+    colours = np.moveaxis(IMAGES[:3], 0, -1)[None]
+    marked = xr.DataArray(colours, dims=("frame", "row", "col", "rgb"), attrs={"invalid_value": 4})
+    result = labelled(marked, tmp_path / "out", threshold=-1)
+    assert_matches_scipy(result, (colours != 4).all(axis=-1))
+
+
+def test_work_that_was_saved_without_measures_starts_again(tmp_path, monkeypatch):
+    store, table = write_zarr(tmp_path / "in", IMAGES, (2, 9, 20)), labelling._table
+
+    def as_released(first, index):
+        if first == 4:
+            raise OSError("the disk is full")
+        return {name: rows for name, rows in table(first, index).items() if name not in MEASURES}
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(labelling, "_table", as_released)
+        earlier.setattr(labelling.LabelJob, "stage_name", "label")
+        with pytest.raises(OSError, match="full"):
+            labelled(store, tmp_path / "out", threshold=4, checkpoint_every=0)
+    result = labelled(store, tmp_path / "out", threshold=4)
+    assert_matches_scipy(result, IMAGES > 4)
+    assert result.intensity.sum() == IMAGES[IMAGES > 4].sum()
+
+
+def test_a_released_result_exports_the_columns_that_it_has(tmp_path):
+    with zipfile.ZipFile(Path(__file__).parents[3] / "stored/format-1.zip") as archive:
+        archive.extractall(tmp_path, [n for n in archive.namelist() if n.startswith("label/")])
+    gpuflow.export(tmp_path / "label", tmp_path / "regions.csv")
+    assert list(pd.read_csv(tmp_path / "regions.csv")) == PLACES
+
+
+@pytest.mark.parametrize(("channels", "by_value"), [((), False), ((4,), False), ((), True)])
+def test_the_plan_covers_a_checkerboard(tmp_path, channels, by_value):
+    board = np.indices((2, 700, 700)).sum(axis=0) % 2 * 254 + 1
     frames = np.uint8(np.multiply.outer(board, np.ones(channels)))
-    options = {"threshold": 128, "workers": 0, "quiet": True}
+    rule = {"by_value": True} if by_value else {"threshold": 254.5}
+    options = {"workers": 0, "quiet": True} | rule
     planned = label_regions(frames, tmp_path / "out", dry_run=True, **options).host_memory
     label_regions(frames[:, :9, :9], tmp_path / "compiled", **options)
     peak = host_peak(lambda: label_regions(frames, tmp_path / "out", **options))
@@ -99,8 +172,8 @@ def test_the_command_needs_no_extra_and_its_result_exports(tmp_path):
     rows = assert_matches_scipy(result, IMAGES > 4)
     gpuflow.export(out, tmp_path / "files")
     table = pd.read_csv(tmp_path / "files/regions.csv")
-    assert list(table) == ["frame", "label", "area", "x0", "y0", "x1", "y1"]
-    assert table.to_numpy().tolist() == rows
+    assert list(table) == PLACES + MEASURES
+    assert table[PLACES].to_numpy().tolist() == rows
     np.testing.assert_array_equal(np.load(tmp_path / "files/labels.npy"), result.labels)
     titles = [axes.get_title() for axes in gpuflow.plot(out, frames=[3]).axes]
     assert titles == [f"Frame 3: {int(result.n_regions[3])} regions"]

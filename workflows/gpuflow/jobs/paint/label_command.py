@@ -25,3 +25,17 @@ def _add_label(parser: argparse.ArgumentParser) -> None:
         help="regions are the pixels above this (default: those that are not zero)",
     )
     parser.add_argument("--invert", action="store_true", help="label the other pixels")
+    parser.add_argument(
+        "--connectivity",
+        type=int,
+        choices=(4, 8),
+        help="8 also joins pixels that touch at a corner (default: 4)",
+    )
+    parser.add_argument(
+        "--by-value",
+        action="store_true",
+        help="keep touching values or colours apart, as for a label image",
+    )
+    parser.add_argument(
+        "--min-area", type=int, metavar="PIXELS", help="leave out smaller regions (default: 1)"
+    )

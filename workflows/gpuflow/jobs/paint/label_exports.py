@@ -10,6 +10,9 @@ from gpuflow.io.exporters.target import Target
 from gpuflow.io.result import values_of
 from gpuflow.jobs.paint.results import box_columns
 
+# Results of version 0.1 have none of these.
+_MEASURES = ("centroid_x", "centroid_y", "intensity")
+
 
 def export_regions(result: xr.Dataset, target: Target) -> None:
     """The region table as CSV, and the labels as npy. A folder gets both."""
@@ -19,7 +22,8 @@ def export_regions(result: xr.Dataset, target: Target) -> None:
 def _write_regions(result: xr.Dataset, path: Path) -> None:
     columns = {"frame": "region_frame", "label": "region_label", "area": "area"}
     table = {name: values_of(result[array]) for name, array in columns.items()}
-    write_columns(path, table | box_columns(result["box"]))
+    measures = {name: values_of(result[name]) for name in _MEASURES if name in result}
+    write_columns(path, table | box_columns(result["box"]) | measures)
 
 
 def _write_labels(result: xr.Dataset, path: Path) -> None:

@@ -1,14 +1,15 @@
 """The regions of each frame of a stack."""
 
 from collections.abc import Callable, Mapping
-from math import isnan, prod
-from numbers import Real
+from dataclasses import replace
+from functools import partial
+from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.pieces import Layout
 from gpuflow.io.readers import SourceLike, open_frames
@@ -29,8 +30,8 @@ from gpuflow.runtime import (
     step_length,
 )
 from gpuflow.runtime.api.frames import frames_worth_a_file
-from gpukernels.regions import StackIndex
-from gpukernels.regions.labelling import memory_needed
+from gpukernels.regions import Criteria, StackIndex
+from gpukernels.regions.measuring import most_regions, result_bytes, scratch_bytes
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -39,9 +40,12 @@ _PIXELS_PER_CHUNK = 1 << 22
 _MOST_FRAMES_PER_CHUNK = 1024
 _MOST_PIXELS = MAX_CHUNK_BYTES // 4  # A frame's labels are one chunk.
 _REGIONS_PER_CHUNK = 1 << 18
+_SUMMED = {"long_name": "the sum of the region's pixels"}
 _PIXELS_COMPRESSED_PER_SECOND = 100e6
-# A colour pixel's brightness in float64; later, half a row of the table and a label being encoded.
-_OWN_BYTES_PER_PIXEL = 48
+# Bytes for a row of the table with a column being saved, and for a label being encoded.
+_TABLE_ROW, _ENCODING = 60 + 16, 8
+# A trial of the GPU is run twice, and holds both back ends' first results meanwhile.
+_RESULTS_OF_A_TRIAL = 2
 
 
 def label_regions(
@@ -50,9 +54,12 @@ def label_regions(
     *,
     threshold: float | None = None,
     invert: bool = False,
+    connectivity: int = 4,
+    by_value: bool = False,
+    min_area: int = 1,
     **options: Unpack[JobOptions],
 ) -> "xr.Dataset | Plan":
-    """Number the 4-connected regions of each frame, and measure them.
+    """Number the connected regions of each frame, and measure them.
 
     Parameters
     ----------
@@ -65,6 +72,13 @@ def label_regions(
         counts as the mean of its red, green and blue, laid over white if it has alpha.
     invert
         Label the other pixels. NaN and lost pixels belong to no region either way.
+    connectivity
+        4 joins pixels that share a side, and 8 also those that share a corner.
+    by_value
+        Keep touching pixels apart unless their values or colours are equal: for label images and
+        flat colours.
+    min_area
+        Leave out regions of fewer pixels. The others are numbered without gaps.
     options
         See `RunOptions`, and `open_frames` for ``channel`` and headerless binary.
 
@@ -72,11 +86,20 @@ def label_regions(
     -------
     xarray.Dataset
         ``labels`` (frame, row, col), from 1 in each frame as SciPy numbers them; ``n_regions``
-        (frame); and a table along ``region``: ``region_frame``, ``region_label``, ``area`` and
-        the half-open ``box``. With ``dry_run=True``, the `Plan`.
+        (frame); and a table along ``region``: ``region_frame``, ``region_label``, ``area``, the
+        half-open ``box``, ``centroid_x``, ``centroid_y`` and the summed ``intensity``. With
+        ``dry_run=True``, the `Plan`.
     """
     source, running = opened(source, options)
-    job = LabelJob(require_one_channel(open_frames(source), or_colour=True), threshold, invert)
+    with as_input_errors():
+        criteria = Criteria(
+            threshold=threshold,
+            invert=invert,
+            connectivity=connectivity,
+            by_value=by_value,
+            min_area=min_area,
+        )
+    job = LabelJob(require_one_channel(open_frames(source), or_colour=True), criteria)
     return run(job, out, **running)
 
 
@@ -84,10 +107,10 @@ class LabelJob(RowMap):
     """Writes the labels, and saves the table of each chunk as a piece."""
 
     name = "label"
+    # The pieces that were saved under "label" lack columns, so such work starts again.
+    stage_name = "label and measure"
 
-    def __init__(self, source: Source, threshold: float | None, invert: bool) -> None:
-        if threshold is not None and (not isinstance(threshold, Real) or isnan(threshold)):
-            raise InputError(f"threshold must be a number, not {threshold!r}.")
+    def __init__(self, source: Source, criteria: Criteria) -> None:
         if source.dtype.kind not in "biuf" or source.shape[3:] > (4,):
             raise InputError(
                 f"{source.location} holds {source.dtype} frames of {source.shape[1:]}; give real "
@@ -96,14 +119,25 @@ class LabelJob(RowMap):
         self._pixels = prod(source.shape[1:3])
         if self._pixels > _MOST_PIXELS:
             raise InputError(f"A frame may have {_MOST_PIXELS:,} pixels; cut these into tiles.")
-        self._threshold = None if threshold is None else float(threshold)
-        self._invert = bool(invert)
+        threshold = None if criteria.threshold is None else float(criteria.threshold)
+        self._criteria = replace(criteria, threshold=threshold, invalid_value=source.invalid_value)
         most = min(max(1, _PIXELS_PER_CHUNK // self._pixels), _MOST_FRAMES_PER_CHUNK)
         self._chunk_frames = min(frames_worth_a_file(source), most)
         super().__init__(source, step_frames=step_length(source, multiple_of=self._chunk_frames))
 
     def parameters(self) -> dict[str, Any]:
-        return {"threshold": self._threshold, "invert": self._invert}
+        """A later option is left out at its default, so that earlier results are still known."""
+        criteria = self._criteria
+        named: dict[str, Any] = {"threshold": criteria.threshold, "invert": bool(criteria.invert)}
+        if criteria.connectivity != 4:
+            named["connectivity"] = int(criteria.connectivity)
+        if criteria.by_value:
+            named["by_value"] = True
+        if criteria.min_area > 1:
+            named["min_area"] = int(criteria.min_area)
+        if criteria.invalid_value is not None and self.source.shape[3:] > (1,):
+            named["lost"] = "by sample"
+        return named
 
     def cpu_seconds(self) -> float:
         return self.source.shape[0] * self._pixels / _PIXELS_COMPRESSED_PER_SECOND
@@ -124,6 +158,9 @@ class LabelJob(RowMap):
             Output("region_label", along, (n_rows,), "int32", (chunk,)),
             Output("area", along, (n_rows,), "int64", (chunk,), pixels),
             Output("box", (*along, "side"), (n_rows, 4), "int32", (chunk, 4), pixels),
+            Output("centroid_x", along, (n_rows,), "float64", (chunk,), pixels),
+            Output("centroid_y", along, (n_rows,), "float64", (chunk,), pixels),
+            Output("intensity", along, (n_rows,), "float64", (chunk,), _SUMMED),
         ]
 
     def pieces(self) -> range:
@@ -131,14 +168,22 @@ class LabelJob(RowMap):
         return range(0, self.source.shape[0], self._chunk_frames)
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        shape = (self._chunk_frames, *self.source.shape[1:3])
+        shape, criteria = (self._chunk_frames, *self.source.shape[1:]), self._criteria
+        scratch = partial(scratch_bytes, shape, self.source.dtype, criteria)
+        writing = most_regions(shape, criteria) * _TABLE_ROW + prod(shape[:3]) * _ENCODING
         host = {
             **self.reading_memory(parts, setting),
-            "runs, regions and labels": memory_needed(shape, "cpu"),
-            "masks, tables and encoding": _OWN_BYTES_PER_PIXEL * prod(shape),
+            "runs, regions and labels": result_bytes(shape, criteria),
+            "masks and sums, then tables and encoding": max(scratch("cpu"), writing),
         }
-        gpu = {"masks, runs, regions and labels": memory_needed(shape, "gpu")}
-        return Memory(host, gpu if setting.backend == "gpu" else {})
+        if setting.backend != "gpu":
+            return Memory(host)
+        host["comparing the GPU with the CPU"] = _RESULTS_OF_A_TRIAL * result_bytes(shape, criteria)
+        gpu = {
+            "masks, runs, regions and labels": result_bytes(shape, criteria, "gpu"),
+            "frames and sums": scratch("gpu"),
+        }
+        return Memory(host, gpu)
 
     def conduct(self, stages: Stages) -> None:
         result = stages.compute(self)
@@ -151,13 +196,14 @@ class LabelJob(RowMap):
     def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:
         task, chunk = RoutedTask(context), self._chunk_frames
         at_once = max(1, int(chunk * context.gpu_share))
+        measure = partial(task.session.measure, criteria=self._criteria)
 
         def label(frames: NDArray[Any]) -> StackIndex:
             if len(frames) <= at_once:
-                whole: StackIndex = task.session.label(self.mask(frames), fetch_labels=False)
+                whole: StackIndex = measure(frames, fetch_labels=False)
                 return whole
             starts = range(0, len(frames), at_once)
-            found = [task.session.label(self.mask(frames[at : at + at_once])) for at in starts]
+            found = [measure(frames[at : at + at_once]) for at in starts]
             labels = np.concatenate([each.labels for each in found])
             return StackIndex(labels, tuple(frame for each in found for frame in each))
 
@@ -175,23 +221,6 @@ class LabelJob(RowMap):
 
         return label_step
 
-    def mask(self, frames: NDArray[Any]) -> NDArray[np.bool_]:
-        """The pixels that belong to regions."""
-        values = _brightness(frames) if frames.ndim == 4 else frames
-        if self._threshold is None:
-            mask = values != 0
-        elif values.dtype.kind in "iu" and abs(self._threshold) < 2**64:
-            mask = values > int(self._threshold // 1)  # exact, and with no conversion to float
-        else:
-            mask = values > np.float64(self._threshold)
-        if self._invert:
-            np.logical_not(mask, out=mask)
-        if values.dtype.kind == "f":
-            mask &= ~np.isnan(values)
-        if self.source.invalid_value is not None:
-            mask &= values != self.source.invalid_value
-        return np.asarray(mask)
-
 
 def _table(first_frame: int, index: StackIndex) -> dict[str, NDArray[Any]]:
     return {
@@ -199,15 +228,7 @@ def _table(first_frame: int, index: StackIndex) -> dict[str, NDArray[Any]]:
         "region_label": np.concatenate([np.arange(1, n + 1, dtype=np.int32) for n in index.counts]),
         "area": np.concatenate([areas[1:] for areas in index.areas]),
         "box": np.concatenate([boxes[1:] for boxes in index.boxes]),
+        "centroid_x": np.concatenate([frame.centroids[1:, 0] for frame in index]),
+        "centroid_y": np.concatenate([frame.centroids[1:, 1] for frame in index]),
+        "intensity": np.concatenate([frame.intensities[1:] for frame in index]),
     }
-
-
-def _brightness(frames: NDArray[Any]) -> NDArray[Any]:
-    channels = frames.shape[3]
-    grey = frames[..., 0].astype(np.float64)
-    if channels > 2:
-        grey = (grey + frames[..., 1] + frames[..., 2]) / 3
-    if channels % 2:
-        return np.asarray(grey)
-    white = np.iinfo(frames.dtype).max if frames.dtype.kind in "iu" else 1
-    return np.asarray(white + (grey - white) * (frames[..., -1] / white))
