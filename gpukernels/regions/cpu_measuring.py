@@ -32,18 +32,19 @@ class Image:
 
     def unlink_unequal(self, links: HostArray) -> None:
         """Clear the links between pixels that differ."""
-        rows, cols, channels = self._samples.shape
-        dtype = self._samples.dtype
-        padded = np.zeros(cols + 1 + rows * cols + WORD, dtype)
+        planes = self._samples
+        rows, cols, channels = planes.shape
+        is_clear = None if channels % 2 else planes[..., -1] == 0
+        if planes.dtype.kind != "f":  # Integers are equal if their bits are: take a pixel at once.
+            size = channels * planes.itemsize
+            planes = planes.view(f"u{size if size in (2, 4, 8) else planes.itemsize}")
+        padded = np.zeros(cols + 1 + rows * cols + WORD, planes.dtype)
         plane = padded[cols + 1 : -WORD].reshape(rows, cols)
-        is_clear = None if channels % 2 else self._samples[..., -1] == 0
-        # Signed or not makes no difference, and this halves the types to compile for.
-        compared = padded if dtype.kind == "f" else padded.view(f"u{dtype.itemsize}")
-        for channel in range(channels):
-            plane[...] = self._samples[..., channel]
+        for channel in range(planes.shape[2]):
+            plane[...] = planes[..., channel]
             if is_clear is not None:
                 np.copyto(plane, 0, where=is_clear)
-            measuring.unlink_unequal(compared, cols, links)
+            measuring.unlink_unequal(padded, cols, links)
 
     def measures(
         self, runs: HostArray, run_labels: HostArray, areas: HostArray

@@ -155,7 +155,5 @@ def _on_cpu(stack: HostArray, criteria: Criteria, threads: int) -> StackIndex:
 
 def _same_bits(ours: RegionIndex, theirs: RegionIndex) -> bool:
     """The sum of both infinities is NaN, so values will not do."""
-    return all(
-        np.array_equal(*(to_host(getattr(index, name)).view(np.int32) for index in (ours, theirs)))
-        for name in (field.name for field in fields(RegionIndex))
-    )
+    pairs = ((getattr(ours, each.name), getattr(theirs, each.name)) for each in fields(RegionIndex))
+    return all(np.array_equal(a.view(np.int32), to_host(b).view(np.int32)) for a, b in pairs)

@@ -89,7 +89,7 @@ def sum_integers(
     """Add each run's pixels to its region. For a narrow type the higher parts compile away."""
     for run in range(len(runs)):
         y, region = uint64(runs[run, 0]), run_labels[run]
-        high = middle = low = 0
+        high = middle = low = int64(0)
         for x in range(uint64(runs[run, 1]), uint64(runs[run, 2])):
             value = values[y, x]
             high += int64(value >> 2 * _LIMB)
@@ -117,7 +117,7 @@ def sum_reals(
     for run in range(len(runs)):
         y, region = uint64(runs[run, 0]), run_labels[run]
         scale = _scale(exponents[region])
-        high = middle = low = 0
+        high = middle = low = int64(0)
         if exponents[region] == _INFINITE:
             for x in range(uint64(runs[run, 1]), uint64(runs[run, 2])):
                 high += values[y, x] == np.inf

@@ -142,10 +142,9 @@ def test_true_counts_as_one_whatever_its_byte(device):
 @pytest.mark.parametrize("channels", [2, 3, 4])
 @pytest.mark.parametrize("by_value", [False, True])
 def test_colours(device, channels, by_value):
-    palette = np.uint8(
-        [(90, 0, 0, 255), (0, 90, 0, 255), (0, 0, 0, 255), (90, 0, 0, 101), (255, 255, 255, 255)]
-        + [(1, 2, 3, 0), (4, 5, 6, 0), (200, 77, 200, 255), (77, 200, 200, 255)]
-    )[:, {2: [0, 3], 3: [0, 1, 2], 4: [0, 1, 2, 3]}[channels]]
+    opaque = [(90, 0, 0), (0, 90, 0), (0, 0, 0), (255, 255, 255), (200, 77, 200), (77, 200, 200)]
+    rgba = np.uint8([*((*rgb, 255) for rgb in opaque), (90, 0, 0, 101), (1, 2, 3, 0), (4, 5, 6, 0)])
+    palette = rgba[:, {2: [0, 3], 3: [0, 1, 2], 4: [0, 1, 2, 3]}[channels]]
     image = chosen(palette, (7, 35))
     alpha = image[..., -1] / 255 if channels != 3 else np.ones(image.shape[:2])
     grey = image[..., : 1 if channels == 2 else 3].mean(axis=-1)
