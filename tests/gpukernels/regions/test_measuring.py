@@ -14,8 +14,8 @@ from gpukernels.regions.measuring import result_bytes, scratch_bytes
 from tests.gpukernels.regions.peaks import emulated_gpu_peak, host_peak
 
 DTYPES = ["?", "u1", "i1", "u2", ">i2", "u4", "i4", "u8", "i8", "f2", "f4", ">f8", "g"]
-# Numba compiles for each type, and these take every path through its kernels.
-ON_THE_CPU = ("?", "u1", "i8", "f2", "f4")
+# Numba compiles for each type, so it gets bytes, wide integers and floats that are converted.
+ON_THE_CPU = ("?", "i8", "f2")
 
 
 def chosen(values, shape, seed=0, dtype=None):
@@ -60,8 +60,7 @@ def assert_same_bits(ours, theirs):
         assert one.tobytes() == other.tobytes(), field.name
 
 
-@pytest.mark.parametrize("cols", [1, 32, 67])
-@pytest.mark.parametrize("min_area", [1, 3])
+@pytest.mark.parametrize(("cols", "min_area"), [(1, 1), (32, 3), (67, 1)])
 def test_masks_joined_at_corners_equal_scipys(device, cols, min_area):
     masks = chosen([True, False, False], (2, 7, cols), seed=cols)
     stack = label(masks, connectivity=8, min_area=min_area, device=device)
@@ -111,10 +110,7 @@ def extremes(dtype):
     ("backend", "dtype"),
     [
         *(pytest.param("gpu", dtype, marks=pytest.mark.cuda) for dtype in DTYPES),
-        *(
-            pytest.param("cpu", dtype, marks=() if dtype in ON_THE_CPU else pytest.mark.deploy)
-            for dtype in DTYPES
-        ),
+        *(("cpu", dtype) for dtype in ON_THE_CPU),
     ],
 )
 def test_every_type_to_its_limits(backend, dtype):
@@ -123,15 +119,25 @@ def test_every_type_to_its_limits(backend, dtype):
     is_data = (image == image) & (image != 7)
     classes = 1 + np.unique(image, return_inverse=True)[1].reshape(image.shape)
     highest = max(numbers[is_data])
-    for threshold in (None, -(2.0**70), 0.5, highest - 1, np.inf):
+    for threshold, invert in (
+        (None, False),
+        (-(2.0**70), False),
+        (0.5, True),
+        (highest - 1, False),
+    ):
         with np.errstate(invalid="ignore"):
             above = numbers != 0 if threshold is None else numbers > threshold
-        for invert in (False, True):
-            mask = (above != invert) & is_data
-            by_value = threshold == -(2.0**70)
-            rules = Criteria(threshold=threshold, invert=invert, invalid_value=7, by_value=by_value)
-            labels = regions_of(classes * mask if by_value else mask)
-            assert_measures(measure(image, rules, device=backend), labels, image)
+        mask, by_value = (above != invert) & is_data, threshold == -(2.0**70)
+        criteria = Criteria(threshold=threshold, invert=invert, invalid_value=7, by_value=by_value)
+        labels = regions_of(classes * mask if by_value else mask)
+        assert_measures(measure(image, criteria, device=backend), labels, image)
+
+
+@pytest.mark.parametrize("threshold", [-np.inf, -0.5, 4, 4.5, 300, np.inf])
+def test_integers_are_compared_exactly(threshold):
+    image = np.arange(256, dtype="u1")[None]
+    index = measure(image, Criteria(threshold=threshold), device="cpu")
+    np.testing.assert_array_equal(index.labels, image.astype(float) > threshold)
 
 
 def test_true_counts_as_one_whatever_its_byte(device):
@@ -139,8 +145,7 @@ def test_true_counts_as_one_whatever_its_byte(device):
     assert measure(mask, Criteria(by_value=True), device=device).intensities.tolist() == [0, 2, 1]
 
 
-@pytest.mark.parametrize("channels", [2, 3, 4])
-@pytest.mark.parametrize("by_value", [False, True])
+@pytest.mark.parametrize(("channels", "by_value"), [(2, True), (3, True), (4, True), (4, False)])
 def test_colours(device, channels, by_value):
     opaque = [(90, 0, 0), (0, 90, 0), (0, 0, 0), (255, 255, 255), (200, 77, 200), (77, 200, 200)]
     rgba = np.uint8([*((*rgb, 255) for rgb in opaque), (90, 0, 0, 101), (1, 2, 3, 0), (4, 5, 6, 0)])

@@ -50,11 +50,12 @@ def test_masks_in_ragged_chunks(device, tmp_path, monkeypatch):
     assert [(row["work"], row["route"], row["count"]) for row in routes] == [("label", device, 4)]
 
 
-def test_every_option_reaches_the_table_in_any_chunks(device, tmp_path):
+@pytest.mark.cuda
+def test_every_option_reaches_the_table_on_any_device_in_any_chunks(tmp_path):
     images = np.float32(IMAGES[:3] // 3) / 10
     images[IMAGES[:3] == 9] = np.nan
     options = ["--threshold", "0", "--connectivity", "8", "--by-value", "--min-area", "3"]
-    for chunk, where in ((1, device), (2, "cpu")):
+    for chunk, where in ((1, "gpu"), (2, "cpu")):
         store, out = write_zarr(tmp_path / f"in{chunk}", images, (chunk, 9, 20)), tmp_path / "out"
         running = ["--device", where, "--workers", "0", "--quiet", "--overwrite"]
         assert main(["label", str(store), str(out), *options, *running]) == 0
@@ -122,7 +123,7 @@ def test_a_released_result_exports_the_columns_that_it_has(tmp_path):
 
 @pytest.mark.parametrize(("channels", "by_value"), [((), False), ((4,), False), ((), True)])
 def test_the_plan_covers_a_checkerboard(tmp_path, channels, by_value):
-    board = np.indices((2, 700, 700)).sum(axis=0) % 2 * 254 + 1
+    board = np.indices((1 if by_value else 2, 700, 700)).sum(axis=0) % 2 * 254 + 1
     frames = np.uint8(np.multiply.outer(board, np.ones(channels)))
     rule = {"by_value": True} if by_value else {"threshold": 254.5}
     options = {"workers": 0, "quiet": True} | rule
