@@ -11,7 +11,7 @@ from gpukernels.device import Backend, Device, select_backend
 from gpukernels.device.arrays import Array, is_device_array, load_cupy
 from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_labelling
-from gpukernels.regions.criteria import Criteria
+from gpukernels.regions.criteria import PLAIN, Criteria
 from gpukernels.regions.tables import INT32_MAX
 
 # Bytes for a label, for a run and its label, and for a region's area and box.
@@ -64,7 +64,9 @@ def label(
     (2, [2, 0, 3, 1])
     """
     pixels, threads = as_mask("mask", mask, (2, 3)), thread_count(threads)
-    criteria = Criteria(connectivity=connectivity, min_area=min_area)
+    criteria = PLAIN  # Checking new ones would show in the time of a small mask.
+    if (connectivity, min_area) != (4, 1):
+        criteria = Criteria(connectivity=connectivity, min_area=min_area)
     stack = pixels[None] if pixels.ndim == 2 else pixels
     if select_backend(device, stack) == "gpu":
         index = cuda_labelling.label_stack(stack, dense, True, criteria)
