@@ -20,9 +20,11 @@ from gpukernels.device import Device
 from gpukernels.device.arrays import Array, HostArray, is_device_array, load_cupy, to_host
 from gpukernels.device.threads import thread_count
 from gpukernels.regions import cuda_labelling, cuda_sampling
+from gpukernels.regions.criteria import PLAIN, Criteria
 from gpukernels.regions.guide import Guide
 from gpukernels.regions.index import RegionIndex
 from gpukernels.regions.labelling import as_mask, label
+from gpukernels.regions.measuring import measure_by_route
 from gpukernels.regions.routing import Answer, Router, WorkClass
 from gpukernels.regions.sampling import (
     Request,
@@ -163,6 +165,13 @@ class Session(Closing):
         on_cpu = partial(label, pixels, dense=dense, device="cpu", threads=self._threads)
         with self._open():
             return self._router.run(classify, "label", on_cpu, on_gpu, _same_regions)
+
+    def measure(
+        self, images: ArrayLike | Array, criteria: Criteria = PLAIN, *, fetch_labels: bool = True
+    ) -> Any:
+        """As `gpukernels.regions.measure`, with `fetch_labels` as in `label`."""
+        with self._open():
+            return measure_by_route(self._router, images, criteria, self._threads, fetch_labels)
 
     def find_shifts(
         self,
