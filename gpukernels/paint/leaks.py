@@ -153,7 +153,9 @@ def _propose(kinds: NDArray[np.uint8], ends: _Ends) -> list[_Bridge]:
     mended = _with_bridges(kinds, bridges)
     ahead[~is_paired] = look_ahead(mended, places[~is_paired], headings[~is_paired], _TURNS, reach)
     for end in np.flatnonzero(~is_explained & (np.abs(ahead - places) <= reach)):
-        bridges.append(bridge(places[end], ahead[end], _ROOM))
+        # A stroke may stop short of the border, but a corner that faces it is only a corner.
+        if not is_corner[end] or mended[int(ahead[end].imag), int(ahead[end].real)]:
+            bridges.append(bridge(places[end], ahead[end], _ROOM))
     return [each for each in bridges if len(each.path)]
 
 
@@ -229,15 +231,19 @@ def _give_the_gap(
 
     So a figure keeps its silhouette, with no notch where its outline is broken.
     """
-    span, middle = bridge.stop - bridge.start, bridge.path[len(bridge.path) // 2]
-    offsets = inward * np.arange(-pen, pen + 1)
-    stub = bridge.start - span / abs(span) * np.arange(pen + 1)
-    is_covered = (pick(kinds, stub[:, None] + offsets) != PAPER).mean(axis=0) >= 0.5
-    probes = middle + inward * np.array([1, -pen - 2])
-    inner, outer = pick(territories, probes)
+    probes = bridge.path[len(bridge.path) // 2] + inward * np.array([1, -pen - 2])
     if pick(kinds, probes).any():
         return  # A side that is so thin has no paper to spare.
-    band = (bridge.path[:, None] + offsets[is_covered]).ravel()
+    inner, outer = pick(territories, probes)
+
+    # How far the stroke reaches outwards at either end. A line that is met side on tells nothing.
+    span, offsets = bridge.stop - bridge.start, np.arange(pen + 2)
+    stubs = np.array([bridge.start - span / abs(span), bridge.stop + span / abs(span)])
+    first, last = (pick(kinds, stubs[:, None] - inward * offsets[1:]) != PAPER).cumprod(1).sum(1)
+    first = min(first, pen)
+    along = np.abs(bridge.path - bridge.start) / abs(span)
+    widths = np.rint(first + along * (last - first if last <= pen else 0))
+    band = (bridge.path[:, None] - inward * offsets)[offsets <= widths[:, None]]
     ys, xs = band.imag.astype(int), band.real.astype(int)
     is_inside = (ys >= 0) & (ys < kinds.shape[0]) & (xs >= 0) & (xs < kinds.shape[1])
     is_given = is_inside & (pick(territories, band) == outer) & (pick(kinds, band) == PAPER)

@@ -53,3 +53,18 @@ def test_the_gpu_check_passes_and_gives_no_rates(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert [row["data"] for row in report["tables"]["labels agree"]] == ["line art", "50% noise"]
     assert report["targets"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "least"),
+    [
+        ("dwanko", 0, {"seg": 95, "pix": 99.9, "sure": 70}),
+        ("laughing_girl", 0, {"seg": 95, "pix": 99.9, "sure": 90}),
+        ("children", 5, {"seg": 82.5, "pix": 98.5, "sure": 60}),
+    ],
+)
+def test_hand_drawn_cuts_from_one_key(sample_data, name, key, least):
+    cut, _ = regions_accuracy.read_cut(sample_data(f"paint/{name}"))
+    found = regions_accuracy.graded(cut, key).percentages()
+    assert {measure: found[measure] for measure in least if found[measure] < least[measure]} == {}
+    assert found["sure_wrong"] <= 3
