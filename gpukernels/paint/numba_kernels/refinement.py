@@ -96,12 +96,12 @@ def refine(work: HostArray, flow: HostArray) -> None:
     for y in range(side):
         line = uint64(y + 1)
         for x in range(side):
-            odd, place = uint64(x & 1), uint64(LANES + (x >> 1))
+            half, place = uint64(x & 1), uint64(LANES + (x >> 1))
             for axis in range(2):
-                found = work[line, U + axis, odd, place] + work[line, DU + axis, odd, place]
+                found = work[line, U + axis, half, place] + work[line, DU + axis, half, place]
                 steps = np.rint(found * _STEPS_IN_A_PIXEL)
                 flow[uint64(y), uint64(x), axis] = steps / _STEPS_IN_A_PIXEL
-                work[line, DU + axis, odd, place] = 0
+                work[line, DU + axis, half, place] = 0
 
 
 @lean_inline
