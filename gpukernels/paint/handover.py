@@ -25,7 +25,7 @@ _STEPS_OF_FULL_SAY = 2
 # A painter corrects a region because the other guides have it wrong, so it must outweigh them all.
 _SAY_OF_A_CORRECTION = 30
 # The beliefs of a region with this share of the figures' area are raised to the power 1 + this.
-_A_LARGE_SHARE, _FIRMING = 0.01, 0.3
+_A_LARGE_SHARE, _FIRMING = 0.007, 0.3
 #: In a drawing's corrections, a region that has none.
 FREE = -1
 

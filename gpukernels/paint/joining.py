@@ -32,13 +32,11 @@ class Closings:
         It leans as far as its own matches allow that the two are one. This is a mixture and not a
         product, so a piece never comes out surer than the one that it follows.
         """
+        from gpukernels.paint.numba_kernels.matching import follow_larger
+
         belief = belief.copy()
         apart = np.r_[_APART_FROM_PAPER, np.full(belief.shape[1] - 1, _APART_FROM_PAINT)]
-        for smaller, larger in self._gaps[is_free[self._gaps[:, 0]]].tolist():
-            ours, theirs = belief[smaller], belief[larger]
-            if theirs.max() > ours.max():
-                odds = (ours / apart) @ theirs
-                belief[smaller] = (ours + odds * theirs) / (1 + odds)
+        follow_larger(self._gaps[is_free[self._gaps[:, 0]]], apart, belief)
         return belief
 
     def find_paper(self, belief: Floats) -> Floats:

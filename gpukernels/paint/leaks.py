@@ -22,7 +22,8 @@ from gpukernels.regions import RegionIndex, Session, label
 
 # As a trace line, a bridge is shared between its own two sides, and none across a main line.
 _BRIDGE = N_KINDS - 1
-_MOST_ENDS = 1000
+# Pairing takes time as the square of this. Corners are the first to be left out.
+_MOST_ENDS, _ENDS_AT_A_TIME = 8000, 64
 _TURNS = np.exp(1j * np.radians(np.linspace(-50, 50, 21)))
 # How well two ends face each other is the sum of two cosines: 2 in line, and 1 to 1.4 at a corner.
 _FACING, _IN_LINE = 0.9, 1.7
@@ -78,6 +79,8 @@ def cut_into_regions(kinds: NDArray[np.uint8], gap: int, session: Session | None
     >>> [cut_into_regions(kinds, gap, None).count for gap in (0, 2)]
     [1, 2]
     """
+    from gpukernels.paint.numba_kernels.leaks import give_the_gap
+
     (lines,), gap = as_images(kinds=(kinds, np.uint8)), whole_number("gap", gap, 0)
     ends = _stroke_ends(lines) if gap else None
     if ends is None or not (bridges := _propose(lines, ends)):
@@ -91,8 +94,9 @@ def cut_into_regions(kinds: NDArray[np.uint8], gap: int, session: Session | None
             closed[y, x0:x1] = _BRIDGE
     territories = find_territories(closed, gap, session)
     np.copyto(kinds, MAIN, where=closed == MAIN)
-    for bridge, inward in kept:
-        _give_the_gap(territories, kinds, bridge, inward, ceil(ends.pen))
+    lines = np.ascontiguousarray(kinds, np.uint8)
+    for (start, stop, path, *_), inward in kept:
+        give_the_gap(territories, lines, start, stop, path, inward, ceil(ends.pen))
     return Sheet(territories, kinds, session)
 
 
@@ -110,7 +114,7 @@ def _stroke_ends(kinds: NDArray[np.uint8]) -> _Ends:
     for steps, bluntest in ((4 * pen + 4, 0.9), (1.5 * pen + 2, 0.9), (1.5 * pen + 4, 2.5)):
         outward, depths = np.zeros(n_points, np.complex64), np.zeros(n_points, np.float32)
         find_turns(points, stops, round(steps), bluntest, is_free, depths, outward)
-        at = np.flatnonzero(outward)
+        at = np.flatnonzero(outward != 0)
         places.append(points[at].astype(complex))
         headings.append(outward[at].astype(complex) / depths[at])
     is_corner = np.repeat([False, False, True], [len(each) for each in places])
@@ -132,9 +136,10 @@ def _propose(kinds: NDArray[np.uint8], ends: _Ends) -> list[_Bridge]:
         path = np.rint(start + span / steps * np.arange(steps + 1))
         path = path[kinds[path.imag.astype(int), path.real.astype(int)] == PAPER]
         least = max(room * abs(span) ** 2, _ROOM_IN_PENS * (pen + 1) ** 2)
-        return _Bridge(start, stop, path, 1j if abs(span.real) > abs(span.imag) else 1, least)
+        return _Bridge(start, stop, path, 1j if abs(span.real) > abs(span.imag) else 1 + 0j, least)
 
-    ahead = look_ahead(kinds, places, headings, _TURNS, farthest)
+    ahead, once_mended = np.empty((2, len(places)), complex)
+    look_ahead(kinds, places, headings, _TURNS, farthest, ahead)
     free = np.nan_to_num(np.abs(ahead - places), nan=farthest)
     is_paired, is_explained = np.zeros((2, len(places)), bool)
     bridges = []
@@ -151,7 +156,8 @@ def _propose(kinds: NDArray[np.uint8], ends: _Ends) -> list[_Bridge]:
 
     # The stem of a broken T ends on the bridge that mends its bar.
     mended = _with_bridges(kinds, bridges)
-    ahead[~is_paired] = look_ahead(mended, places[~is_paired], headings[~is_paired], _TURNS, reach)
+    look_ahead(mended, places, headings, _TURNS, reach, once_mended)
+    ahead = np.where(is_paired, ahead, once_mended)
     for end in np.flatnonzero(~is_explained & (np.abs(ahead - places) <= reach)):
         # A stroke may stop short of the border, but a corner that faces it is only a corner.
         if not is_corner[end] or mended[int(ahead[end].imag), int(ahead[end].real)]:
@@ -161,9 +167,13 @@ def _propose(kinds: NDArray[np.uint8], ends: _Ends) -> list[_Bridge]:
 
 def _facing_pairs(ends: _Ends, reaches: Floats) -> list[tuple[Indices, float]]:
     """The pairs that could be one stroke or one corner, likeliest first, and how well they face."""
-    lengths = np.abs(ends.places - ends.places[:, None])
-    is_near = (lengths > 0) & (lengths <= np.minimum(reaches, reaches[:, None]))
-    pairs = np.argwhere(np.triu(is_near))
+    near = [np.zeros((0, 2), np.intp)]
+    for first in range(0, len(reaches), _ENDS_AT_A_TIME):
+        some = slice(first, first + _ENDS_AT_A_TIME)
+        lengths = np.abs(ends.places[first:] - ends.places[some, None])
+        is_near = (lengths > 0) & (lengths <= np.minimum(reaches[first:], reaches[some, None]))
+        near.append(first + np.argwhere(np.triu(is_near)))
+    pairs = np.concatenate(near)
     spans = ends.places[pairs[:, ::-1]] - ends.places[pairs]
     cosines = (ends.headings[pairs] * spans.conj()).real / np.abs(spans)
     facing = cosines.sum(axis=1)
@@ -189,8 +199,6 @@ def _worth_keeping(
     `index` labels the paper between all of them. Each that stays comes with the step towards its
     smaller side. The set has the labels of the specks of paper that are caught beside them.
     """
-    if np.count_nonzero(index.areas[1:] > LARGEST_HOLE) >= MOST_REGIONS:
-        return [], set()
     steps = np.concatenate([[b.path + b.across, b.path - b.across] for b in bridges], axis=1)
     stops = np.cumsum([len(bridge.path) for bridge in bridges])
     beside = np.split(pick(index.labels, steps), stops[:-1], axis=1)
@@ -212,39 +220,11 @@ def _worth_keeping(
 
     kept, specks = [], set()
     areas[0] = 0
+    if np.count_nonzero(areas[np.unique(merged)] > LARGEST_HOLE) >= MOST_REGIONS:
+        return kept, specks  # Pieces must not crowd out the regions that are drawn.
     for number, bridge in enumerate(bridges):
         if room(number) >= 1:
             one, other = areas[merged[beside[number]]].max(axis=1)
             kept.append((bridge, bridge.across if one < other else -bridge.across))
             specks |= {side for side in sides[number] if areas[merged[side]] <= 2 * LARGEST_HOLE}
     return kept, specks
-
-
-def _give_the_gap(
-    territories: NDArray[np.int32],
-    kinds: NDArray[np.uint8],
-    bridge: _Bridge,
-    inward: complex,
-    pen: int,
-) -> None:
-    """Give the smaller side all the paper that the missing piece of line would have covered.
-
-    So a figure keeps its silhouette, with no notch where its outline is broken.
-    """
-    probes = bridge.path[len(bridge.path) // 2] + inward * np.array([1, -pen - 2])
-    if pick(kinds, probes).any():
-        return  # A side that is so thin has no paper to spare.
-    inner, outer = pick(territories, probes)
-
-    # How far the stroke reaches outwards at either end. A line that is met side on tells nothing.
-    span, offsets = bridge.stop - bridge.start, np.arange(pen + 2)
-    stubs = np.array([bridge.start - span / abs(span), bridge.stop + span / abs(span)])
-    first, last = (pick(kinds, stubs[:, None] - inward * offsets[1:]) != PAPER).cumprod(1).sum(1)
-    first = min(first, pen)
-    along = np.abs(bridge.path - bridge.start) / abs(span)
-    widths = np.rint(first + along * (last - first if last <= pen else 0))
-    band = (bridge.path[:, None] - inward * offsets)[offsets <= widths[:, None]]
-    ys, xs = band.imag.astype(int), band.real.astype(int)
-    is_inside = (ys >= 0) & (ys < kinds.shape[0]) & (xs >= 0) & (xs < kinds.shape[1])
-    is_given = is_inside & (pick(territories, band) == outer) & (pick(kinds, band) == PAPER)
-    territories[ys[is_given], xs[is_given]] = inner

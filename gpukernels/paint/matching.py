@@ -7,10 +7,17 @@ from scipy.sparse import csr_array
 
 from gpukernels.paint.ink import MAIN, N_KINDS, PAPER
 from gpukernels.paint.pairing import Candidates
-from gpukernels.paint.sheet import Floats, Graph, Indices
+from gpukernels.paint.sheet import Floats, Graph
 from gpukernels.paint.weights import OF_THE_COMPANY, weigh
 
 _N_LANDMARKS = 8
+# `root` is that of the length, and `share` is its share of those of all the owner's contacts.
+_CONTACT = np.dtype(
+    {
+        "names": ["owner", "other", "kind", "root", "share", "normal"],
+        "formats": ["i8", "i8", "i8", "f8", "f8", "c16"],
+    }
+)
 
 
 class Company:
@@ -26,7 +33,9 @@ class Company:
 
         owners, others, kinds = graph.owners, graph.others, graph.kinds
         roots = np.sqrt(graph.lengths)
-        self.contact_shares = roots / np.bincount(owners, roots, count)[owners]
+        shares = roots / np.bincount(owners, roots, count)[owners]
+        columns = owners, others, kinds, roots, shares, graph.normals
+        self.contacts = np.rec.fromarrays(columns, _CONTACT).view(_CONTACT, np.ndarray)
         share = graph.lengths / (np.bincount(owners, graph.lengths, count) + 1)[owners]
         self._faces = csr_array(
             (share, (owners * N_KINDS + kinds, others)), (count * N_KINDS, count)
@@ -73,12 +82,16 @@ class Match:
         scores: Floats | None = None,
     ) -> None:
         self.target, self.guide = target, guide
-        self.regions, first_scores, self._lasting_scores = candidates
+        regions, first_scores, self._lasting_scores = candidates
+        self.regions = np.ascontiguousarray(regions, np.intp)
         self.scores = first_scores if scores is None else scores
-        self._echoes = _matching_contacts(target, guide, self.regions)
         self._offered = guide_colours[self.regions]
         areas = guide.graph.areas
         self._needed = np.minimum(target.graph.areas[:, None] / areas[self.regions], 1)
+        # For each two regions of the guide, the longest contact between them.
+        self._longest = np.full((len(areas), len(areas)), -1, np.int32)
+        order = np.argsort(guide.graph.lengths, kind="stable")
+        self._longest[guide.graph.owners[order], guide.graph.others[order]] = order
 
         theirs = guide.painted(guide_colours).surroundings
         self._surroundings = np.sqrt(theirs.reshape(len(theirs), -1))
@@ -114,12 +127,13 @@ class Match:
         )
 
     def _contact_cues(self, chances: Floats) -> dict[str, Floats]:
-        echoes = self._echoes
-        support = chances.ravel()[echoes.neighbours]
-        return {
-            name: np.bincount(echoes.pairs, support * share, chances.size).reshape(chances.shape)
-            for name, share in echoes.shares.items()
-        }
+        """Which contacts of the target the guide has too, if both candidates are right."""
+        from gpukernels.paint.numba_kernels.matching import compare_contacts
+
+        cues = np.zeros((3, *chances.shape))
+        sides = self.target.contacts, self.guide.contacts
+        compare_contacts(*sides, self._longest, self.regions, chances, *cues)
+        return dict(zip(("same_neighbours", "neighbours_kept", "same_contacts"), cues, strict=True))
 
     def _layout_cues(self, chances: Floats) -> dict[str, Floats]:
         """Whether nearby regions lie as far, and the same way, from the candidate as from it."""
@@ -161,37 +175,3 @@ class Match:
         alike = np.sqrt(around.reshape(len(around), -1)) @ self._surroundings.T
         cues["same_surroundings"] = np.take_along_axis(alike, self.regions, 1)
         return cues
-
-
-class _Echoes(NamedTuple):
-    """Contacts of the target that the guide has too, if two candidates are both right."""
-
-    pairs: Indices  # flat index of the owner's candidate
-    neighbours: Indices  # and of its neighbour's
-    shares: dict[str, Floats]
-
-
-def _matching_contacts(one: Company, other: Company, regions: Indices) -> _Echoes:
-    target, guide, width = one.graph, other.graph, regions.shape[1]
-    longest = np.full((len(guide.areas),) * 2, -1, np.int32)
-    order = np.argsort(guide.lengths, kind="stable")
-    longest[guide.owners[order], guide.others[order]] = order
-    found = longest[regions[target.owners][:, :, None], regions[target.others][:, None, :]]
-    ours, first, second = np.nonzero(found >= 0)
-    theirs = found[ours, first, second]
-
-    kinds = target.kinds[ours], guide.kinds[theirs]
-    same_pen = (kinds[0] == kinds[1]) | (np.minimum(*kinds) == PAPER)
-    lengths = target.lengths[ours], guide.lengths[theirs]
-    alike = same_pen * np.sqrt(np.minimum(*lengths) / np.maximum(*lengths))
-    facing = np.exp(-2 * np.abs(target.normals[ours] - guide.normals[theirs]) ** 2)
-    our_share, their_share = one.contact_shares[ours], other.contact_shares[theirs]
-    return _Echoes(
-        target.owners[ours] * width + first,
-        target.others[ours] * width + second,
-        {
-            "same_neighbours": same_pen * np.minimum(our_share, their_share),
-            "neighbours_kept": same_pen * our_share * facing,
-            "same_contacts": alike * facing * np.sqrt(our_share * their_share),
-        },
-    )

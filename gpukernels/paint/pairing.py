@@ -64,10 +64,11 @@ class _Passage:
         trust /= trust.sum(axis=0)
         self.overlap = np.zeros((origin.count, goal.count), np.float32)
         self.distance = np.full_like(self.overlap, np.inf)
-        rows = np.arange(origin.count)[:, None]
+        rows = np.arange(origin.count)[:, None] * goal.count
         for motion, share in zip(motions, trust, strict=True):
             landed = motion.carry(origin.points)
-            np.add.at(self.overlap, (rows, goal.at(landed)), share[:, None] / landed.shape[1])
+            hits = np.bincount((rows + goal.at(landed)).ravel(), minlength=self.overlap.size)
+            self.overlap += hits.reshape(self.overlap.shape) * (share[:, None] / landed.shape[1])
             away = np.abs(landed.mean(axis=1)[:, None] - goal.graph.centres)
             self.distance = np.minimum(self.distance, away)
         self.side = len(motions[0].flow) / motions[0].origin.scale

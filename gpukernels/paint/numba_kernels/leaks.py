@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from gpukernels._jit import kernel, lean_inline
+from gpukernels._jit import lean_inline, lean_kernel
 from gpukernels.device.arrays import HostArray
 
 
-@kernel
+@lean_kernel
 def trace_outlines(
     lines: HostArray, is_seen: HostArray, points: HostArray, is_last: HostArray
 ) -> int:
@@ -45,7 +45,7 @@ def _is_ink(lines: HostArray, x: int, y: int) -> bool:
     return bool(0 <= y < lines.shape[0] and 0 <= x < lines.shape[1] and lines[y, x] != 0)
 
 
-@kernel
+@lean_kernel
 def find_turns(
     points: HostArray,
     stops: HostArray,
@@ -84,7 +84,7 @@ def find_turns(
         first = stop
 
 
-@kernel
+@lean_kernel
 def first_ink(lines: HostArray, start: complex, heading: complex, reach: float) -> complex:
     """The pixel at which a ray out of a stroke meets ink again, or leaves the drawing; else NaN.
 
@@ -109,17 +109,68 @@ def first_ink(lines: HostArray, start: complex, heading: complex, reach: float) 
     return complex(np.nan)
 
 
-@kernel
+@lean_kernel
 def look_ahead(
-    lines: HostArray, starts: HostArray, headings: HostArray, turns: HostArray, reach: float
-) -> HostArray:
+    lines: HostArray,
+    starts: HostArray,
+    headings: HostArray,
+    turns: HostArray,
+    reach: float,
+    found: HostArray,
+) -> None:
     """For each start the nearest `first_ink` over the `turns`, with a liking for straight on."""
-    found = np.full(len(starts), complex(np.nan))
     for end in range(len(starts)):
-        best = reach
+        best, found[end] = reach, complex(np.nan)
         for turn in turns:
             met = first_ink(lines, starts[end], headings[end] * turn, best * turn.real)
             cost = abs(met - starts[end]) / turn.real
             if cost < best:
                 best, found[end] = cost, met
-    return found
+
+
+@lean_kernel
+def give_the_gap(
+    territories: HostArray,
+    lines: HostArray,
+    start: complex,
+    stop: complex,
+    path: HostArray,
+    inward: complex,
+    pen: int,
+) -> None:
+    """Give a bridge's `inward` side the paper that the missing piece of line would have covered.
+
+    So a figure keeps its silhouette, with no notch where its outline is broken.
+    """
+    middle = path[len(path) // 2]
+    inner = _region_at(territories, lines, middle + inward)
+    outer = _region_at(territories, lines, middle - inward * (pen + 2))
+    if min(inner, outer) < 0:
+        return  # A side that is so thin has no paper to spare.
+    length = abs(stop - start)
+    first = min(_ink_beside(lines, start - (stop - start) * (1 / length), -inward, pen), pen)
+    last = _ink_beside(lines, stop + (stop - start) * (1 / length), -inward, pen)
+    growth = (last - first) / length if last <= pen else 0.0  # A line met side on tells nothing.
+    for point in path:
+        for offset in range(min(round(first + growth * abs(point - start)), pen) + 1):
+            at = point - inward * offset
+            if _region_at(territories, lines, at) == outer:
+                territories[int(at.imag), int(at.real)] = inner
+
+
+@lean_inline
+def _region_at(territories: HostArray, lines: HostArray, pixel: complex) -> int:
+    """-1 on ink and beyond the border."""
+    x, y = int(pixel.real), int(pixel.imag)
+    is_paper = 0 <= y < lines.shape[0] and 0 <= x < lines.shape[1] and lines[y, x] == 0
+    return int(territories[y, x]) if is_paper else -1
+
+
+@lean_inline
+def _ink_beside(lines: HostArray, point: complex, step: complex, pen: int) -> int:
+    """How many steps from the point stay on ink, up to one more than `pen`."""
+    for steps in range(pen + 1):
+        at = point + step * (steps + 1)
+        if not _is_ink(lines, round(at.real), round(at.imag)):
+            return steps
+    return pen + 1
