@@ -44,10 +44,10 @@ def read_cut(folder: Path) -> tuple[Cartoon, list[str]]:
     return Cartoon(*stacks), [drawing.name for drawing in drawings]
 
 
-def figures(grades: Iterable[Grade]) -> dict[str, float]:
-    """The columns of the table, pooled over some cuts."""
+def figures(grades: Iterable[Grade]) -> dict[str, int | str]:
+    """The columns of the table, pooled over some cuts. Pix needs a fourth digit."""
     total = Grade(*map(sum, zip(*grades, strict=True)))
-    percent = {f"{name}_percent": value for name, value in total.percentages().items()}
+    percent = {f"{name}_percent": f"{value:.2f}" for name, value in total.percentages().items()}
     return {"segments": total.segments, **percent, "sure_and_wrong": total.sure_and_wrong}
 
 

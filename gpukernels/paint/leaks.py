@@ -218,7 +218,8 @@ def _worth_keeping(
                 areas[found[0]] += areas[part]
                 merged[merged == part] = found[0]
 
-    kept, specks = [], set()
+    kept: list[tuple[_Bridge, complex]] = []
+    specks: set[int] = set()
     areas[0] = 0
     if np.count_nonzero(areas[np.unique(merged)] > LARGEST_HOLE) >= MOST_REGIONS:
         return kept, specks  # Pieces must not crowd out the regions that are drawn.

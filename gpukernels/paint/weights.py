@@ -3,7 +3,8 @@
 The weights were fitted by logistic regression to generated cuts in three styles: jointed figures,
 free shapes redrawn each time, and repeated tiles. Each was held to its natural sign.
 `other_slant`, `same_across_line` and the weights for opening into the backdrop were then set on
-hand-drawn cuts, with `any` raised to offset them. After changing a cue, run ``benchmarks/regions_weights.py``.
+hand-drawn cuts, with `any` raised to offset them.
+After changing a cue, run ``benchmarks/regions_weights.py``.
 """
 
 from collections.abc import Mapping

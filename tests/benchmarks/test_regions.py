@@ -24,9 +24,9 @@ def test_the_cpu_benchmark_compares_with_both_peers(tmp_path):
 
 @pytest.mark.parametrize("style", ["free shapes", "repeated tiles"])
 def test_cuts_in_other_styles_are_painted_well(style):
-    found = regions_accuracy.figures([regions_accuracy.graded(STYLES[style](1001, 3))])
-    assert found["pix_percent"] >= 90
-    assert found["sure_wrong_percent"] <= 1
+    found = regions_accuracy.graded(STYLES[style](1001, 3)).percentages()
+    assert found["pix"] >= 90
+    assert found["sure_wrong"] <= 1
 
 
 def test_the_fit_finds_the_cue_that_tells():
