@@ -20,7 +20,6 @@ from gpukernels.paint.memory import (
     memory_to_read,
     memory_to_render,
 )
-from gpukernels.paint.motion import limit_threads
 from gpukernels.paint.pairing import Candidates, pair_up
 from gpukernels.paint.scheduling import Schedule, schedule
 from gpukernels.paint.sheet import Graph, Sheet
@@ -44,7 +43,6 @@ __all__ = [
     "extend_lines",
     "find_territories",
     "grade",
-    "limit_threads",
     "memory_on_gpu",
     "memory_to_colour",
     "memory_to_pair",

@@ -18,7 +18,7 @@ _OPTICAL_FLOW, _OPTICAL_FLOW_ON_THE_GPU = 160, 200
 _CUES_OF_A_PAIR = 300
 # For each region: float64s kept for all drawings of a cut, and bytes for the one being matched.
 _MOST_GUIDES, _NUMBERS_IN_A_GRAPH = 8, 100
-_MATCHING, _MATCHING_A_COLOUR = 100_000, 1000
+_MATCHING, _MATCHING_A_COLOUR = 20_000, 1100
 
 
 def memory_to_read(n_pixels: int) -> dict[str, int]:

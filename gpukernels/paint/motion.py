@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,17 +16,6 @@ VIEW_PIXELS = 384
 _MARGIN = 0.12
 _FADE = 6.0
 _NEAR_A_LINE = 1.5
-
-
-def load_opencv() -> Any:
-    """OpenCV is optional, and slow to import."""
-    return import_module("cv2")
-
-
-def limit_threads(threads: int) -> None:
-    """Left alone, OpenCV starts a thread for each core in every worker. The flow is the same."""
-    if (cv2 := load_opencv()).getNumThreads() > threads:
-        cv2.setNumThreads(threads)
 
 
 @dataclass(frozen=True)

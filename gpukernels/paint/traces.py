@@ -26,7 +26,7 @@ def line_sides(sheet: Sheet, *, main: bool = False) -> tuple[Indices, Indices, I
     here, there = here[is_open], there[is_open]
     pairs = np.zeros(is_line.shape, np.int32)
     pairs.reshape(-1)[here] = territories[here] * sheet.count + territories[there]
-    one, other = np.divmod(spread(pairs, is_line).reshape(-1)[pixels], sheet.count)
+    one, other = np.divmod(spread(pairs, is_line, sheet.session).reshape(-1)[pixels], sheet.count)
     nearer = territories[pixels]
     return pixels, nearer, np.select([nearer == one, nearer == other], [other, one], nearer)
 

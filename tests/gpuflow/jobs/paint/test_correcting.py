@@ -55,7 +55,7 @@ def test_a_correction_fixes_its_region_alone_and_spreads_like_a_key(out, tmp_pat
     assert not afresh.doubtful[3].any()
     assert afresh.doubtful.values[1][is_eye[1]].all()  # between the key and the correction
 
-    monkeypatch.setattr(reading, "find_territories", None)
+    monkeypatch.setattr(reading, "cut_into_regions", None)
     monkeypatch.setattr(handing, "pair_up", None)
     again = paint(LINES, out, KEY, corrections=corrections, overwrite=True)
     assert again.equals(afresh)

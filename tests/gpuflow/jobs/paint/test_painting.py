@@ -182,12 +182,15 @@ def test_cuts_run_side_by_side_and_export_under_their_names(tmp_path, out, threa
 
 
 @pytest.mark.cuda
-def test_the_gpu_paints_the_same_cels(out):
+def test_the_gpu_paints_the_same_cels(out, monkeypatch):
+    monkeypatch.setattr("gpukernels.paint.motion.VIEW_PIXELS", 48)  # The emulator is slow.
     lines, truth = walk(2, step=4)[:, :, 10:64, 16:72]
     result = paint(lines, out, {1: truth[0]}, device="gpu")
     assert_equal(result.painted, paint(lines, f"{out}-cpu", {1: truth[0]}).painted)
     routes = {(row["work"], row["route"]) for row in result.attrs["summary"]["routes"]}
-    assert routes == {("label", "gpu"), ("sample", "gpu"), ("shifts", "gpu")}
+    steps = ("closing", "fits", "flow", "graphs", "sample", "shifts", "views")
+    assert routes >= {(step, "gpu") for step in steps}
+    assert all(route == "gpu" for _, route in routes)
 
 
 def test_a_cut_with_nothing_to_paint(tmp_path):

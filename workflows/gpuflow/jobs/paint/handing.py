@@ -19,7 +19,6 @@ from gpukernels.paint import (
     Schedule,
     Sheet,
     colour_cut,
-    limit_threads,
     memory_to_colour,
     memory_to_pair,
     pair_up,
@@ -75,8 +74,6 @@ class MotionJob(Stage):
         return memory_to_pair(self.n_pixels, self._most_regions, _SHEETS_KEPT)
 
     def work(self, context: Context) -> Work:
-        limit_threads(context.threads)
-
         @lru_cache(_SHEETS_KEPT * min(context.threads, context.batch_steps))
         def sheet_of(frame: int, task: RoutedTask) -> Sheet:
             return self.stored_sheet(self._regions, frame, task.session)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuflow.errors import InputError, as_input_errors, import_extra
+from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
@@ -107,7 +107,6 @@ def paint_frames(
             real_number("threshold", threshold, 0, 0.999),
             whole_number("extend_lines", extend_lines, 0, _MOST_PIXELS),
         )
-    import_extra("cv2", "paint", "Painting")
     drawings = open_drawings(source, channel)
     if prod(drawings.shape[1:3]) > _MOST_PIXELS:
         raise InputError(f"A drawing may have {_MOST_PIXELS:,} pixels; scale these down.")

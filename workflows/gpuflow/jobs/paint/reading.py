@@ -17,7 +17,7 @@ from gpuflow.runtime import Context, Output
 from gpukernels.paint import (
     Sheet,
     extend_lines,
-    find_territories,
+    cut_into_regions,
     memory_to_read,
     read_ink,
     read_key,
@@ -179,8 +179,10 @@ class RegionsJob(Stage):
                 extend_lines(kinds, options.extend_lines)
             digest = lines_digest(kinds, options.gap)
             kept = self._earlier.regions(digest, kinds.shape)
-            found = kept or (find_territories(kinds, options.gap, task.session), kinds)
-            sheet = Sheet(*found, task.session)
+            if kept:
+                sheet = Sheet(*kept, task.session)
+            else:
+                sheet = cut_into_regions(kinds, options.gap, task.session)
 
             marked = [pictures.read(frame, dabs[frame])[1]] if frame in dabs else []
             if is_pose or frame in habits.keys:
