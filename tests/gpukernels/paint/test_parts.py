@@ -21,7 +21,8 @@ def test_pens_are_told_apart():
     pens = [(48, 48, 48), (215, 60, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0), (214, 0, 0)]
     kinds = [MAIN, MAIN + 1, MAIN + 2, MAIN + 4, MAIN + 3, MAIN]
     assert kinds_of((255,) * 4, *[(*pen, 255) for pen in pens]) == [PAPER, *kinds]
-    assert kinds_of((0, 0, 0, 0), (255, 255, 255, 255), (255, 0, 0, 1)) == [PAPER, MAIN, MAIN + 1]
+    assert kinds_of((0, 0, 0, 0), (255, 255, 255, 255), (255, 0, 0, 9)) == [PAPER, MAIN, MAIN + 1]
+    assert kinds_of((0, 0, 0, 0), (255, 0, 0, 8)) == [PAPER, PAPER]  # an eraser's trace
     assert kinds_of((0,) * 4, (0, 0, 0, 127), (0, 0, 0, 128), threshold=0.5) == [PAPER, PAPER, MAIN]
 
 

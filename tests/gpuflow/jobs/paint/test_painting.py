@@ -77,6 +77,7 @@ def test_a_shape_that_no_key_shows_is_listed(out, strict):
         ImageDraw.Draw(image).polygon([(115, 20), (150, 30), (125, 70)], None, BLACK, 2)
         drawing[:] = image
     result = paint(lines, out, {1: truth[0]}, strict=strict)
+    result = result.isel(doubt=np.argsort(result.doubt_frame.values))
     assert result.doubt_frame.values.tolist() == [2, 3]
     assert_equal(result.doubtful.sum(["row", "col"]), [0, *result.doubt_area.values])
     assert result.doubtful[2, 35, 130]

@@ -62,7 +62,7 @@ class Drawing:
     def dpi(self) -> tuple[float, float]:
         """Across and down, or NaN if the file does not say."""
         if format_by_name(self.source.location) in _HAVE_DPI:
-            pillow = import_extra("PIL.Image", "paint", "Painting")
+            pillow = import_extra("PIL.Image", "images", "Reading pictures")
             with suppress(OSError, GpuflowError), open_file(self.source.location) as file:
                 across, down = pillow.open(file, formats=_HAVE_DPI).info.get("dpi", (0, 0))
                 if min(across, down) > 1:  # TIFF has 1 for none.
