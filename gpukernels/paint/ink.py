@@ -1,5 +1,6 @@
 """Telling lines from paper, and main lines from colour-trace lines."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,18 @@ class Ink(NamedTuple):
     pixels: NDArray[np.intp]
     colours: NDArray[np.uint8]
     traced: NDArray[np.bool_]
+
+    def sparse(self) -> dict[str, NDArray[Any]]:
+        """The same with `kinds` at `pixels` alone, which is far smaller than a picture."""
+        kinds = self.kinds.reshape(-1)[self.pixels]
+        return self._asdict() | {"kinds": kinds, "shape": np.array(self.kinds.shape)}
+
+    @classmethod
+    def from_sparse(cls, arrays: Mapping[str, NDArray[Any]]) -> "Ink":
+        """The inverse of `sparse`."""
+        kinds = np.zeros(arrays["shape"], np.uint8)
+        kinds.reshape(-1)[arrays["pixels"]] = arrays["kinds"]
+        return cls(kinds, arrays["pixels"], arrays["colours"], arrays["traced"])
 
 
 def packed(rgba: NDArray[np.uint8]) -> NDArray[np.uint32]:

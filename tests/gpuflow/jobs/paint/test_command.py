@@ -73,7 +73,6 @@ def test_a_changed_key_is_never_ignored(command, tmp_path):
 
 def test_painting_names_the_extra_that_it_needs(command, monkeypatch, tmp_path):
     (tmp_path / "A1.png").write_bytes(b"\x89PNG\r\n\x1a\n")
-    for module in ("PIL.Image", "imagecodecs"):
-        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setitem(sys.modules, "PIL", None)
     status, _, message = command("paint", tmp_path, tmp_path / "out", "--keys", tmp_path)
     assert (status, "gpuflow[images]" in message) == (2, True)

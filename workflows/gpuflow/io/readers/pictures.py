@@ -72,14 +72,15 @@ def _decode(location: str, data: bytes) -> NDArray[Any]:
     with _opened(location, io.BytesIO(data)) as image:
         image.verify()  # Decoding alone skips the checksums of a PNG's pixels.
     with _opened(location, io.BytesIO(data)) as image:
-        channels = _channels_if_16_bit(image, data)
-        if channels is None:
-            return np.atleast_3d(np.asarray(image.convert(_mode(image))))
-        if channels == 1:
+        deep, mode = _channels_if_16_bit(image, data), _mode(image)
+        if deep == 1:
             return np.atleast_3d(np.asarray(image, np.uint16))
-    # Pillow keeps only the upper 8 bits of these.
-    codecs = import_extra("imagecodecs", "images", "Reading 16-bit colour PNG")
-    return np.asarray(codecs.png_decode(data))[..., :channels]
+        if not deep and (image.format != "PNG" or image.mode not in ("RGB", "RGBA")):
+            return np.atleast_3d(np.asarray(image.convert(mode)))
+    # Pillow is slower on colour, and keeps only the upper 8 bits of 16.
+    codecs = import_extra("imagecodecs", "images", "Reading colour PNG")
+    decode = codecs.png_decode if deep else codecs.spng_decode
+    return np.asarray(decode(data))[..., : deep or _CHANNELS_OF_MODE[mode]]
 
 
 def open_picture(location: str) -> PictureSource:

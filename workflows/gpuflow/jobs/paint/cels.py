@@ -12,8 +12,9 @@ from gpuflow.jobs.paint.reading import Habits
 from gpuflow.jobs.paint.routes import RoutedTask
 from gpuflow.jobs.paint.stages import Options, Pictures, Stage, Work
 from gpuflow.runtime import Context, Output
-from gpukernels.paint import Schedule, Style, Verdict, memory_to_render, read_ink, render
+from gpukernels.paint import Schedule, Style, Verdict, memory_to_render, render
 from gpukernels.paint.cel import Cel, render_key
+from gpukernels.paint.ink import Ink
 from gpukernels.paint.paper import find_ink
 
 
@@ -61,28 +62,28 @@ class CelsJob(Stage):
         def paint(frame: int, task: RoutedTask) -> dict[str, NDArray[Any]]:
             cut = cut_of[frame]
             habits, plan = self._habits[cut], self._plans[cut]
-            drawing, key = pictures.read(frame, keys[frame] if frame in habits.keys else None)
+            key = pictures.read_painted(keys[frame]) if frame in habits.keys else None
             if frame not in plan.models:
+                drawing = self.source.items[frame].read()
                 nothing = np.zeros_like(drawing)
-                paper = self._style(cut, drawing).paper + nothing if plan.keys else drawing
+                paper = self._style(cut, frame).paper + nothing if plan.keys else drawing
                 cel = Cel(paper if key is None else key, nothing, nothing)
                 return cel._asdict() | {"doubtful": np.zeros(drawing.shape[:2], bool)}
             verdict = Verdict(**self._colours.pieces.load(f"verdict-{plan.models[frame]}"))
             sheet = self.stored_sheet(self._regions, frame, task.session)
-            ink = read_ink(drawing, self.options.threshold, habits.pens)
+            ink = Ink.from_sparse(self._regions.pieces.load(f"ink-{frame}"))
             in_doubt = verdict.confidences < self.options.confidence
             is_blank = in_doubt & self.options.strict
-            cel = render(ink, sheet, verdict.colours, is_blank, self._style(cut, drawing))
+            cel = render(ink, sheet, verdict.colours, is_blank, self._style(cut, frame))
             cel = cel if key is None else render_key(key, ink, cel)
             return cel._asdict() | {"doubtful": in_doubt.take(sheet.territories) & ~sheet.lines}
 
         return paint
 
-    def _style(self, cut: int, drawing: NDArray[np.uint8]) -> Style:
+    def _style(self, cut: int, frame: int) -> Style:
         """With no key of its own, a cut keeps the paper of its drawings."""
         style = Style(**self._colours.pieces.load(f"style-{cut}"))
         if self._habits[cut].keys:
             return style
-        return style._replace(
-            paper=np.array([255, 255, 255, 255 * find_ink(drawing).is_on_white], np.uint8)
-        )
+        is_on_white = find_ink(self.source.items[frame].read()).is_on_white
+        return style._replace(paper=np.array([255, 255, 255, 255 * is_on_white], np.uint8))

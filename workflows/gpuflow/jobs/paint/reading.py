@@ -16,8 +16,8 @@ from gpuflow.jobs.paint.stages import Options, Pictures, Stage, Work
 from gpuflow.runtime import Context, Output
 from gpukernels.paint import (
     Sheet,
-    extend_lines,
     cut_into_regions,
+    extend_lines,
     memory_to_read,
     read_ink,
     read_key,
@@ -126,7 +126,8 @@ class Facts(NamedTuple):
 class RegionsJob(Stage):
     """Cuts each drawing into regions, and reads its key and its corrections.
 
-    It saves the pieces ``facts-FRAME``, ``graph-FRAME``, ``key-FRAME`` and ``pose-FRAME``.
+    It saves the pieces ``facts-FRAME``, ``graph-FRAME``, ``ink-FRAME``, ``key-FRAME`` and
+    ``pose-FRAME``.
     """
 
     name = "regions"
@@ -184,7 +185,7 @@ class RegionsJob(Stage):
             else:
                 sheet = cut_into_regions(kinds, options.gap, task.session)
 
-            marked = [pictures.read(frame, dabs[frame])[1]] if frame in dabs else []
+            marked = [pictures.read_painted(dabs[frame])] if frame in dabs else []
             if is_pose or frame in habits.keys:
                 pieces.save(f"key-{frame}", read_key(picture, sheet, task.session, ink)._asdict())
             elif picture is not None:
@@ -202,6 +203,7 @@ class RegionsJob(Stage):
             if is_pose:
                 pieces.save(f"pose-{frame}", {"regions": sheet.territories, "kinds": sheet.kinds})
                 return {}
+            pieces.save(f"ink-{frame}", ink.sparse())
             return {"regions": sheet.territories.astype(np.uint16), "line_kinds": sheet.kinds}
 
         return find

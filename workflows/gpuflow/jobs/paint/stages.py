@@ -83,7 +83,11 @@ class Pictures(NamedTuple):
                     f"{sheet} is no model sheet: {error}; give one with a pose in flat colours."
                 ) from error
             return drawing, self._snapped(picture)
-        return self.drawings.items[frame].read(), painted and self._snapped(painted.read())
+        return self.drawings.items[frame].read(), painted and self.read_painted(painted)
+
+    def read_painted(self, painted: Drawing) -> NDArray[np.uint8]:
+        """A key or dabs, held to any palette."""
+        return self._snapped(painted.read())
 
     def _snapped(self, picture: NDArray[np.uint8]) -> NDArray[np.uint8]:
         return snap(picture, self.palette.colours) if self.palette.names else picture
