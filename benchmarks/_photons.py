@@ -1,6 +1,8 @@
 """Frames for the photon benchmarks."""
 
-from typing import NamedTuple
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,15 @@ from scipy.special import ndtr
 NOISE = 10
 _PHOTON_ADU = 600
 _CLOUD_PIXELS = 0.3
+_PACKET_BYTES = {"Jungfrau": 8192, "Moench": 6400}
+_HEADER = np.dtype(
+    {
+        "names": ["number", "packets", "mask"],
+        "formats": ["<u8", "<u4", "64u1"],
+        "offsets": [0, 12, 48],
+        "itemsize": 112,
+    }
+)
 
 
 class Run(NamedTuple):
@@ -46,3 +57,34 @@ def staged_run(n_frames: int, rows: int, cols: int) -> Run:
     pedestal = rng.normal(3000, 100, (3, rows, cols))
     gain = rng.normal(1, 0.03, pedestal.shape) * np.reshape([40, -1.5, -0.1], (3, 1, 1))
     return Run(frames, pedestal, gain)
+
+
+def write_raw_set(folder: Path, detector: str, frames: NDArray[Any], n_frames: int) -> str:
+    """`frames` over and over, as slsDetectorPackage's receiver stores one port."""
+    folder.mkdir()
+    header = np.zeros(1, _HEADER)
+    header["packets"] = n_packets = frames[0].nbytes // _PACKET_BYTES[detector]
+    header["mask"] = np.packbits(np.arange(512) < n_packets, bitorder="little")
+    with (folder / "run_d0_f0_0.raw").open("wb") as file:
+        for index in range(n_frames):
+            header["number"] = index + 1
+            file.writelines([header.data, frames[index % len(frames)].data])
+    master = {
+        "Version": 7.2,
+        "Detector Type": detector,
+        "Timing Mode": "auto",
+        "Geometry": {"x": 1, "y": 1},
+        "Image Size in bytes": frames[0].nbytes,
+        "Pixels": {"x": frames.shape[2], "y": frames.shape[1]},
+        "Max Frames Per File": n_frames,
+        "Frame Discard Policy": "nodiscard",
+        "Frame Padding": 1,
+        "Total Frames": n_frames,
+        "Frames in File": n_frames,
+        "Number of UDP Interfaces": 1,
+        "Exptime": "10us",
+        "Period": "1ms",
+        "Receiver Roi": dict.fromkeys(["xmin", "xmax", "ymin", "ymax"], 2**32 - 1),
+    }
+    (folder / "run_master_0.json").write_text(json.dumps(master))
+    return str(folder / "run_master_0.json")

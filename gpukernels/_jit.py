@@ -8,16 +8,40 @@ caller, and the process that compiles runs one copy while those that load the ca
 The two can round differently.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from numba import njit
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 #: Lets sums be reordered and fused. Unlike ``fastmath=True``, it keeps NaN and true division.
 REORDER = {"contract", "reassoc", "nsz"}
 
-#: Called from Python, on plain threads.
-kernel: Any = partial(njit, nogil=True, cache=True, error_model="numpy")
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Loads compiled code without readying the compiler, which takes a third of a second.
+
+    Numba readies it anyway when it has to compile. These names are not documented, so
+    pyproject.toml bounds its version.
+    """
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, target_context)
+
+
+def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Called from Python, on plain threads."""
+    if function is None:
+        return partial(kernel, **options)
+    compiled = njit(function, **{"nogil": True, "error_model": "numpy"} | options)
+    compiled._cache = _QuickCache(function)
+    return compiled
+
+
 #: Pasted into its caller before types are inferred.
 inline: Any = partial(njit, inline="always", error_model="numpy")
 

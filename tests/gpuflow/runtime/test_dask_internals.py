@@ -134,7 +134,7 @@ def test_a_lost_scheduler_is_noticed(threaded_cluster):
 def test_sampling_stacks_as_the_profiler_does_cannot_deadlock():
     code = """
 import faulthandler, gc, sys, threading, time
-import gpuflow.runtime
+import gpuflow.runtime.cluster.worker
 
 def churn():
     while True:

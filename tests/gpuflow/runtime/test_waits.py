@@ -7,7 +7,7 @@ from distributed.core import Status
 
 import gpuflow
 from gpuflow.runtime import run
-from gpuflow.runtime.cluster import executors
+from gpuflow.runtime.cluster import on_cluster
 from gpuflow.runtime.execution import progress
 from tests.gpuflow.helpers import random_frames, wait_for
 from tests.gpuflow.sum_job import SumJob, added, assert_total, hurry
@@ -64,7 +64,7 @@ def test_a_paused_workers_tasks_go_to_the_next_healthy_one(tmp_path, threaded_cl
 
 
 def test_a_job_behind_other_work_says_so(tmp_path, threaded_cluster, said, monkeypatch):
-    monkeypatch.setattr(executors, "_SECONDS_OF_SILENCE", 0.1)
+    monkeypatch.setattr(on_cluster, "_SECONDS_OF_SILENCE", 0.1)
     with threaded_cluster(1) as client:
         began, release = Event(client=client), Event(client=client)
         other = client.submit(

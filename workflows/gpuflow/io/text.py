@@ -4,8 +4,6 @@ import os
 from math import inf
 from typing import TypeGuard
 
-import charset_normalizer
-
 from gpuflow.errors import InputError, StorageError
 from gpuflow.io.paths import PathLike, absolute, filesystem
 
@@ -41,6 +39,8 @@ def read_text(path: PathLike, *, limit: int) -> str:
     except OSError as error:
         reason = error.strerror or type(error).__name__
         raise InputError(f"Cannot read {location} ({reason}); check the path.") from error
+    import charset_normalizer
+
     if content.startswith(_WORKBOOKS):
         raise InputError(f"{location} is a workbook or an archive; save it as text, such as CSV.")
     encodings = _NARROW + _WIDE if b"\0" in content else _NARROW

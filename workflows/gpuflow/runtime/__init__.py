@@ -4,6 +4,10 @@ To add a workflow, subclass `FrameJob`, `FrameMap`, `RowMap`, `Job` or `Workflow
 See docs/writing-a-job.md.
 """
 
+from typing import TYPE_CHECKING
+
+import lazy_loader
+
 from gpuflow.io.result import Output, ResultStore, flag_attributes
 from gpuflow.io.source import Source, Stamp
 from gpuflow.runtime.api.foresight import PENDING
@@ -23,12 +27,22 @@ from gpuflow.runtime.api.job import (
 from gpuflow.runtime.api.mapping import FrameMap, MapJob
 from gpuflow.runtime.api.options import RunOptions
 from gpuflow.runtime.api.rows import Concatenation, RowMap
-from gpuflow.runtime.cluster import dask_internals
-from gpuflow.runtime.cluster.dask_internals import turn_off_a_failing_monitor
-from gpuflow.runtime.cluster.gate import dashboard_link
-from gpuflow.runtime.cluster.hosts import GpuWorker
 from gpuflow.runtime.planning.plan import Plan
 from gpuflow.runtime.runner import run
+
+if TYPE_CHECKING:
+    from gpuflow.runtime.cluster.dask_internals import turn_off_a_failing_monitor
+    from gpuflow.runtime.cluster.gate import dashboard_link
+    from gpuflow.runtime.cluster.hosts import GpuWorker
+else:  # These import Dask, which a job in this process does without.
+    __getattr__, *_ = lazy_loader.attach(
+        __name__,
+        submod_attrs={
+            "cluster.dask_internals": ["turn_off_a_failing_monitor"],
+            "cluster.gate": ["dashboard_link"],
+            "cluster.hosts": ["GpuWorker"],
+        },
+    )
 
 __all__ = [
     "PENDING",
@@ -60,6 +74,3 @@ __all__ = [
     "step_length",
     "turn_off_a_failing_monitor",
 ]
-
-# Here, because clients, schedulers and workers all import this package to run a job.
-dask_internals.make_the_profiler_safe()

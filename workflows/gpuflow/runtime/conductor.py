@@ -5,9 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar, cast
-
-from distributed import Client
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gpuflow.errors import DamagedDataError
 from gpuflow.io.damage import Damage, find_damage
@@ -20,8 +18,7 @@ from gpuflow.runtime.api.equipment import Choice, Statement
 from gpuflow.runtime.api.errand import Errand
 from gpuflow.runtime.api.job import Job, Setting, Workflow, with_sources
 from gpuflow.runtime.api.options import Options
-from gpuflow.runtime.cluster.crew import Crew
-from gpuflow.runtime.cluster.executors import Executor, InProcess, OnCluster
+from gpuflow.runtime.cluster.executors import Executor, InProcess
 from gpuflow.runtime.cluster.fitness import Requirements, is_visible
 from gpuflow.runtime.execution.interruption import Interruption
 from gpuflow.runtime.execution.progress import Progress
@@ -33,6 +30,9 @@ from gpuflow.runtime.resume.destination import Destination
 from gpuflow.runtime.resume.ledger import Ledger, Record
 from gpuflow.runtime.resume.repairs import Repair
 from gpuflow.runtime.resume.stage import Stage
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Workers:
     """Where tasks run: on the cluster behind `client`, or in this process if that is None."""
 
     resources: Resources
-    client: Client | None = None
+    client: "Client | None" = None
     is_ours: bool = False
 
 
@@ -311,6 +311,9 @@ class Conductor:
         client = self._workers.client
         if client is None:
             return InProcess(assignment, self._progress.update)
+        from gpuflow.runtime.cluster.crew import Crew
+        from gpuflow.runtime.cluster.on_cluster import OnCluster
+
         requirements = Requirements.of(assignment, self._workers.resources.backend, writes=writes)
         crew = Crew(client, self._workers.is_ours, self._progress, self.account.lost_workers)
         return OnCluster(assignment, requirements, crew)

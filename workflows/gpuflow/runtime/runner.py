@@ -1,14 +1,18 @@
-"""Run a workflow from start to finish."""
+"""Run a workflow from start to finish.
+
+Dask is imported only for a cluster, since that takes longer than many a job in this process.
+"""
 
 import platform
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from importlib import import_module
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from gpuflow.errors import GpuflowWarning, InputError, ResultConflictError
@@ -17,11 +21,9 @@ from gpuflow.io.result import as_json, open_result
 from gpuflow.io.source import Source
 from gpuflow.runtime.api.job import Workflow
 from gpuflow.runtime.api.options import Options, RunOptions
-from gpuflow.runtime.cluster.clients import existing_client, local_client
 from gpuflow.runtime.cluster.logs import log_folder, remove_routine_logs
 from gpuflow.runtime.cluster.losses import summed_up
 from gpuflow.runtime.cluster.reporting import announcement, html_report, verdict
-from gpuflow.runtime.cluster.survey import survey
 from gpuflow.runtime.conductor import Conductor, Workers
 from gpuflow.runtime.execution.interruption import Interruption
 from gpuflow.runtime.execution.progress import Progress
@@ -38,6 +40,7 @@ from gpukernels.device import Device
 
 if TYPE_CHECKING:
     import xarray as xr
+    from distributed import Client
 
 # Starting workers takes about this long.
 _CPU_SECONDS_WORTH_A_CLUSTER = 10
@@ -89,10 +92,12 @@ def _dry_run(workflow: Workflow, out: PathLike, options: Options) -> Plan:
     destination = Destination(workflow, out, options.overwrite)
     if destination.finished:
         _require_same_input(workflow.source, destination.finished)
-    with existing_client(options) as client:
+    with _existing_client(options) as client:
         if client is None:
             resources = _own_resources(workflow, options)
         else:
+            from gpuflow.runtime.cluster.survey import survey
+
             resources = survey(
                 client, _device(workflow, options), options.memory_bytes, Progress(options.quiet)
             )
@@ -215,8 +220,10 @@ class _Session:
         """Connect to workers or start them. What cannot fit is refused before any writing."""
         workflow, progress = self.workflow, self.progress
         with progress.waiting_for("the scheduler to answer"):
-            client = stack.enter_context(existing_client(options))
+            client = stack.enter_context(_existing_client(options))
         if client is not None:
+            from gpuflow.runtime.cluster.survey import survey
+
             device, stop = _device(workflow, options), self.interruption.raise_if_due
             resources = survey(client, device, options.memory_bytes, progress, stop)
             _plan(workflow, destination, resources)
@@ -225,6 +232,9 @@ class _Session:
         _plan(workflow, destination, resources)
         if resources.in_process:
             return Workers(resources)
+        from gpuflow.runtime.cluster.clients import local_client
+        from gpuflow.runtime.cluster.survey import survey
+
         logs = stack.enter_context(log_folder(destination.out.location))
         dashboard = options.dashboard and not options.quiet  # Nobody would have the link.
         client = stack.enter_context(
@@ -235,6 +245,15 @@ class _Session:
         if resources.backend == "gpu":
             resources = survey(client, options.device, options.memory_bytes, progress)
         return Workers(resources, client, is_ours=True)
+
+
+def _existing_client(options: Options) -> "AbstractContextManager[Client | None]":
+    named = (options.client, options.scheduler, options.scheduler_file)
+    if "distributed" not in sys.modules and all(each is None for each in named):
+        return nullcontext()
+    from gpuflow.runtime.cluster.clients import existing_client
+
+    return existing_client(options)
 
 
 def _conduct(workflow: Workflow, stages: Conductor, destination: Destination) -> None:
@@ -276,7 +295,5 @@ def _missing_chunks(source: Source, audits: Sequence[stamps.Audit]) -> Iterator[
 
 
 def _versions() -> dict[str, str]:
-    packages = {
-        name: import_module(name).__version__ for name in ("dask", "numba", "numpy", "zarr")
-    }
+    packages = {name: version(name) for name in ("dask", "numba", "numpy", "zarr")}
     return {"gpuflow": __version__, "python": platform.python_version(), **packages}

@@ -5,8 +5,6 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, get_args
 
-from dask.utils import parse_bytes
-
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpukernels.device import Device
@@ -109,9 +107,11 @@ class Options:
     def memory_bytes(self) -> int | None:
         """`memory_limit` in bytes; 0 if it is not a size."""
         limit = self.memory_limit
+        if limit is None:
+            return None
+        from dask.utils import parse_bytes
+
         try:
-            if limit is None:
-                return None
             return parse_bytes(limit) if isinstance(limit, str) else int(limit)
         except (ValueError, OverflowError, TypeError):
             return 0

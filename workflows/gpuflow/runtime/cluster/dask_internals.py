@@ -315,3 +315,7 @@ def _sample_without_collecting() -> dict[int, FrameType]:
         finally:
             if was_enabled:
                 gc.enable()
+
+
+# Here, because the clients, schedulers and workers of a job all import this module.
+make_the_profiler_safe()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dask.utils import format_bytes
+from gpuflow.runtime.planning.resources import in_bytes
 
 _LAST_LINES, _LONGEST_LINE, _MOST_RECORDED = 4, 200, 20
 _CRASH = "Fatal Python error"
@@ -31,8 +31,8 @@ def described(
     elif code == -signal.SIGKILL:
         cause += ", which the system sends when it is out of memory"
     if memory:
-        within = f" of {format_bytes(limit)}" if limit else ""
-        cause += f"; it was last seen using {format_bytes(memory)}{within}"
+        within = f" of {in_bytes(limit)}" if limit else ""
+        cause += f"; it was last seen using {in_bytes(memory)}{within}"
     if log is None:
         return cause
     lines = [line.strip() for line in log.read_text(errors="replace").splitlines() if line.strip()]

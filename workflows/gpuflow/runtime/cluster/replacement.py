@@ -1,9 +1,7 @@
 """For tasks that can go on without their GPU: when they should fail instead."""
 
-from distributed import get_worker
+import sys
 
-from gpuflow.runtime.cluster import dask_internals
-from gpuflow.runtime.cluster.worker import RunPlugin
 from gpukernels.device.probe import raise_if_the_gpu_is_lost
 
 
@@ -12,6 +10,13 @@ def make_way_if_the_gpu_is_lost() -> None:
 
     A job in the client's own process has nobody to make way for, and goes on.
     """
+    if "distributed" not in sys.modules:
+        return
+    from distributed import get_worker
+
+    from gpuflow.runtime.cluster import dask_internals
+    from gpuflow.runtime.cluster.worker import RunPlugin
+
     try:
         worker = get_worker()
     except ValueError:

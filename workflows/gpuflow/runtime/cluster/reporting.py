@@ -7,15 +7,15 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from distributed import Client
-
 from gpuflow.io.paths import PathLike
-from gpuflow.runtime.cluster import dask_internals
-from gpuflow.runtime.cluster.gate import dashboard_link
 from gpuflow.runtime.execution.tasks import ACTIVITIES
 from gpuflow.runtime.planning.resources import Resources
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 logger = logging.getLogger("gpuflow")
 
@@ -26,14 +26,18 @@ _LIMITS = {
 }
 
 
-def announcement(resources: Resources, client: Client | None) -> Iterator[str]:
+def announcement(resources: Resources, client: "Client | None") -> Iterator[str]:
     """The lines that open a run. A fall-back to the CPU is logged as well."""
     if resources.fallback:
         level = logging.WARNING if resources.gpu_passed_over else logging.INFO
         logger.log(level, "Using the CPU: %s.", resources.fallback)
     unremarkable = resources.fallback and not resources.gpu_passed_over
     yield f"Running on {resources}{f', as {resources.fallback}' if unremarkable else ''}."
-    if client is not None and (link := dashboard_link(client)):
+    if client is None:
+        return
+    from gpuflow.runtime.cluster.gate import dashboard_link
+
+    if link := dashboard_link(client):
         yield f"Dashboard: {link}"
         if tunnel := tunnel_command(link):
             yield f"To see it from your own computer: {tunnel}"
@@ -65,6 +69,8 @@ def verdict(seconds: Mapping[str, float], resources: Resources) -> str:
     return f"The limit was {limit} ({', '.join(shares)})."
 
 
-def html_report(client: Client, path: PathLike, heading: str) -> AbstractContextManager[None]:
+def html_report(client: "Client", path: PathLike, heading: str) -> AbstractContextManager[None]:
     """Save Dask's performance report of the block, under `heading`."""
-    return dask_internals.performance_report_with(client, os.fspath(path), html.escape(heading))
+    from gpuflow.runtime.cluster.dask_internals import performance_report_with
+
+    return performance_report_with(client, os.fspath(path), html.escape(heading))

@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 from html import escape
 from itertools import pairwise
 
-from dask.utils import format_bytes
-
 from gpuflow.errors import PlanError
 from gpuflow.runtime.api.feed import feeding_memory
 from gpuflow.runtime.api.job import Job, Memory, Setting, Workflow
 from gpuflow.runtime.execution.writers import largest_chunk, writing_memory
-from gpuflow.runtime.planning.resources import Resources, counted
+from gpuflow.runtime.planning.resources import Resources, counted, in_bytes
 from gpuflow.runtime.resume.ledger import Record
 from gpuflow.runtime.resume.partials import reduce_as_tree
 from gpukernels._arithmetic import ceil_div
@@ -107,7 +105,7 @@ class Plan:
             *([("Stages", ", ".join(self.stages))] if self.stages else []),
             ("Work units", f"{self.n_units:,} ({self.n_units_done:,} already done)"),
             ("Tasks", f"{self.n_tasks:,}, then {counted(self.n_merges, 'merge')}"),
-            ("Bytes read", format_bytes(self.bytes_read)),
+            ("Bytes read", in_bytes(self.bytes_read)),
         ]
         for name, needs, limit in (
             ("Host memory", self.host_memory, self.resources.host_memory),
@@ -115,9 +113,9 @@ class Plan:
         ):
             if not needs:
                 continue
-            within = "" if limit is None else f" of {format_bytes(limit)} per worker"
-            rows.append((name, format_bytes(sum(needs.values())) + within))
-            rows += [("", f"{format_bytes(size):>12}  {what}") for what, size in needs.items()]
+            within = "" if limit is None else f" of {in_bytes(limit)} per worker"
+            rows.append((name, in_bytes(sum(needs.values())) + within))
+            rows += [("", f"{in_bytes(size):>12}  {what}") for what, size in needs.items()]
         return rows
 
 
@@ -271,11 +269,11 @@ class _Fitter:
             ("GPU", memory.gpu, has.gpu_memory, _USABLE_GPU_SHARE, "use a GPU with {} MiB free"),
         ):
             if limit is not None and _total(needs) > share * limit:
-                items = ", ".join(f"{what} {format_bytes(size)}" for what, size in needs.items())
+                items = ", ".join(f"{what} {in_bytes(size)}" for what, size in needs.items())
                 enough = int(_total(needs) / share) // 2**20 + 1
                 return (
-                    f"The smallest task needs {format_bytes(_total(needs))} of {kind} memory "
-                    f"({items}), over {share:.0%} of the {format_bytes(limit)} that a worker has; "
+                    f"The smallest task needs {in_bytes(_total(needs))} of {kind} memory "
+                    f"({items}), over {share:.0%} of the {in_bytes(limit)} that a worker has; "
                     f"{remedy.format(enough)}, or reduce the largest item."
                 )
         return None

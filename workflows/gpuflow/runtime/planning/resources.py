@@ -1,10 +1,12 @@
 """What a job has to run on, and the choice between GPU and CPU."""
 
+import runpy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from distributed.system import MEMORY_LIMIT
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 from gpuflow.errors import InputError
 from gpukernels.device import Backend, Device, GpuUnavailableError, find_gpus, probe_gpu, why_no_gpu
@@ -50,6 +52,22 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def in_bytes(size: int) -> str:
+    """Such as ``1.50 GiB``."""
+    from dask.utils import format_bytes
+
+    return format_bytes(size)
+
+
+@cache
+def machine_memory() -> int:
+    """Dask's figure, which heeds cgroups. Importing its package would be a fifth of a small job."""
+    package = find_spec("distributed")
+    assert package is not None
+    module = Path(str(package.origin)).with_name("system.py")
+    return int(runpy.run_path(str(module))["MEMORY_LIMIT"])
+
+
 def refuse_or_fall_back(device: Device, reason: str) -> str:
     """Return `reason` as the cause of a fall-back, or raise if the GPU was required."""
     if device == "gpu":
@@ -90,7 +108,7 @@ def local_resources(
         backend="gpu" if on_gpu else "cpu",
         devices=names[:processes] if on_gpu else ["CPU"] * processes,
         threads=max(1, cores // processes),
-        host_memory=memory_limit or MEMORY_LIMIT // processes,
+        host_memory=memory_limit or machine_memory() // processes,
         gpu_memory=gpu_memory if on_gpu else None,
         in_process=workers == 0,
         fallback=fallback,
