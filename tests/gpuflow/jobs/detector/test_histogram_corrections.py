@@ -259,3 +259,15 @@ def test_maps_too_large_to_hold_are_refused():
 def test_a_dark_run_needs_frames():
     with pytest.raises(gpuflow.InputError, match="has 0 frames"):
         pedestal(DARKS[:0])
+
+
+@pytest.mark.parametrize("flag", ["--n-sigma", "--drift-sigma"])
+def test_the_drift_gate_also_has_the_name_that_calibrate_gives_it(flag, tmp_path, command):
+    frames, out = tmp_path / "frames.npy", tmp_path / "out.zarr"
+    np.save(frames, np.full((50, 2, 2), 103, "uint16"))  # outside the default gate
+    maps = ["--pedestal", 100, "--noise", 1, "--track-drift", "--n-darks", 2]
+
+    status, _, _ = command("histogram", frames, out, "--bins", 1, "--range", 0, 9, *maps, flag, 4)
+
+    assert status == 0
+    assert np.allclose(gpuflow.open_result(out).pedestal, 103)

@@ -111,7 +111,7 @@ def _add_detector(
     )
     add("--contrast-threshold", type=float, metavar="T", help="of faint keypoints (default: 0.04)")
     add("--edge-threshold", type=float, metavar="T", help="of keypoints on edges (default: 10)")
-    add("--mask", metavar="IMAGE", help="non-zero for the pixels to use")
+    add("--mask", metavar="FILE", help="an image that is 0 where pixels are to be ignored")
 
 
 def _add_warping(parser: argparse.ArgumentParser, margin: str) -> None:

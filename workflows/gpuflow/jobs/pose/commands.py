@@ -134,7 +134,7 @@ def _add_tracking(parser: argparse.ArgumentParser) -> None:
             "NAME=VALUE",
             "the value of a parameter that is not free",
         ),
-        ("--step", "steps", _named_number, "NAME=STEP", "how far a parameter moves in a frame"),
+        ("--step", "steps", _named_number, "NAME=STEP", "how far a parameter moves in 1/30 s"),
         ("--limit", "limits", _named_range, "NAME=LO:HI", "a parameter's range (joints: -60:60)"),
     ):
         add(

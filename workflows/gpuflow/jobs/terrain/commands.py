@@ -48,7 +48,7 @@ def _add_dem(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="DEM", help="a raster that GDAL reads, a folder of tiles, Zarr or npy")
     add_channel(parser)
     add("out", metavar="OUT", help="the Zarr store to write")
-    add("--mask", metavar="RASTER", help="a basin: its zero cells are outside")
+    add("--mask", metavar="RASTER", help="a raster that is 0 where cells are outside")
     add(
         "--max-void",
         type=int,

@@ -78,10 +78,12 @@ def _add_histogram(parser: argparse.ArgumentParser) -> None:
         metavar="DTYPE",
         help="of the counts: uint8, uint16, uint32 (default), uint64, float32 or float64",
     )
-    add_corrections(parser, drift_gate="--n-sigma", default_gate=1)
+    add_corrections(parser, drift_gate=("--n-sigma", "--drift-sigma"), default_gate=1)
 
 
-def add_corrections(parser: argparse.ArgumentParser, *, drift_gate: str, default_gate: int) -> None:
+def add_corrections(
+    parser: argparse.ArgumentParser, *, drift_gate: tuple[str, ...], default_gate: int
+) -> None:
     """Add the options for samples and maps. `drift_gate` names that for the width of the gate."""
     _add_selection(parser)
     corrections = parser.add_argument_group("corrections")
@@ -109,7 +111,7 @@ def add_corrections(parser: argparse.ArgumentParser, *, drift_gate: str, default
     add("--mask", metavar="MAP", help="a result of fit-peaks, or a map that is 0 at good pixels")
     add("--track-drift", action="store_true", help="let the pedestal follow the dark samples")
     add(
-        drift_gate,
+        *drift_gate,
         type=float,
         metavar="X",
         help=f"dark means within X times the noise (default: {default_gate})",

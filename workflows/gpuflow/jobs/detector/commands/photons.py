@@ -33,7 +33,7 @@ def _add_calibrate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--photon-energy", type=float, metavar="KEV", help="store counts of such photons")
     add("--sum", type=int, metavar="N", help="add up every N frames (default: 1)")
-    add_corrections(parser, drift_gate="--drift-sigma", default_gate=2)
+    add_corrections(parser, drift_gate=("--drift-sigma",), default_gate=2)
 
 
 def _add_clusters(parser: argparse.ArgumentParser) -> None:
@@ -41,4 +41,4 @@ def _add_clusters(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--size", type=int, choices=(3, 5, 7, 9), help="pixels along a window's side (default: 3)")
     add("--n-sigma", type=float, metavar="X", help="the threshold, in times the noise (default: 5)")
-    add_corrections(parser, drift_gate="--drift-sigma", default_gate=2)
+    add_corrections(parser, drift_gate=("--drift-sigma",), default_gate=2)
