@@ -21,6 +21,9 @@ class Family:
     ----------
     workflows
         The names of its commands, which their results carry.
+    add_commands
+        Calls `add_job` of ``_arguments`` for each. A command ends in `run_job`, and its docstring
+        is its help.
     plots
         Gives functions ``(result, pixels=None, frames=None, source=None) -> Figure``, each with
         only the options that suit it.

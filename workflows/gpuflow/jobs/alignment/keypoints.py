@@ -174,6 +174,7 @@ class KeypointsJob(RowMap):
             ),
         )
         stages.summarise(keypoints=total, median_per_frame=float(np.median(counts)))
+        stages.say(f"Keypoints: {total:,}, with a median of {np.median(counts):,.0f} a frame.")
         if not total:
             stages.warn(
                 "No frame has a keypoint; check the range, or lower the contrast threshold."

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuflow.jobs._closing import status_line
 from gpuflow.runtime import ResultStore, Stages
 from gpukernels._arithmetic import ceil_div
 from gpukernels.sift import AlignStatus
@@ -69,7 +70,9 @@ def report(
         if len(values := np.concatenate(samples[name])):
             stages.summarise(**{fact: round(float(np.median(values)), 4)})
     causes = {status: int(counts[status]) for status in _CAUSES if counts[status]}
-    stages.summarise(**{f"frames_{status.name.lower()}": n for status, n in causes.items()})
+    named = {status.name.lower(): n for status, n in causes.items()}
+    stages.summarise(**{f"frames_{name}": n for name, n in named.items()})
+    stages.say(status_line("Frames", {"aligned": n_aligned, **named}))
     if flagged.count:
         nothing = is_nothing_aligned(n_aligned, n_frames, reference)
         stages.warn(

@@ -16,7 +16,7 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.result import ResultStore, as_dataset
 from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
-from gpuflow.jobs.detector.faults import fault_counts, faults_output
+from gpuflow.jobs.detector.faults import fault_counts, fault_line, faults_output
 from gpuflow.jobs.detector.fitting import AnyModel, FitJob
 from gpuflow.jobs.detector.histograms import axis_of, counts_of, read_maps
 from gpuflow.jobs.detector.maps import (
@@ -242,6 +242,7 @@ class FitPeaksWorkflow(Workflow):
             **fault_counts(bad),
             **{f"median_{name}": float(np.median(maps[name][good])) for name in maps if good.any()},
         )
+        stages.say(fault_line(bad))
         if self._job.survey:
             self._judge_survey(stages, self._job.survey, result.read("zero")[good])
         failures = status[(status != 0) & (n_samples > 0)]

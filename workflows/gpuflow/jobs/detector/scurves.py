@@ -13,7 +13,7 @@ from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source, Stamp
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs._reading import JobOptions, opened
-from gpuflow.jobs.detector.faults import fault_counts, faults_output
+from gpuflow.jobs.detector.faults import fault_counts, fault_line, faults_output
 from gpuflow.jobs.detector.maps import PIXELS
 from gpuflow.jobs.detector.scans import PoolJob, Scan, open_scan
 from gpuflow.runtime import (
@@ -154,6 +154,7 @@ class FitScurvesWorkflow(Workflow):
         )
         good = bad == 0
         stages.summarise(**fault_counts(bad))
+        stages.say(fault_line(bad))
         if good.any():
             stages.summarise(
                 median_threshold=float(np.median(threshold[good])),

@@ -191,6 +191,7 @@ class LabelJob(RowMap):
         counts = result.read("n_regions")
         stages.store(Output.coordinate("frame", np.arange(len(counts))), BOX_SIDES)
         stages.summarise(regions=n_regions, most_in_a_frame=counts.max(initial=0))
+        stages.say(f"Regions: {n_regions:,}, and at most {counts.max(initial=0):,} in a frame.")
         report_routes(stages, [(result.pieces, self.units().n_steps)])
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, NDArray[Any]], None]:

@@ -96,3 +96,5 @@ def remark_on_doubts(stages: Stages, drawings: Drawings, doubts: Doubts) -> None
         name = f"{best.cut}/{best.name}" if best.cut else best.name
         stages.summarise(best_next_key=name)
         stages.say(f"Doubtful regions: {len(doubts.frames):,}. The best next key is {name}.")
+    else:
+        stages.say("Doubtful regions: 0.")

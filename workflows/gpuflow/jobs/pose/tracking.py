@@ -12,6 +12,7 @@ from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Source
+from gpuflow.jobs._closing import status_line
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.pose.measure_jobs import CropsJob, JoinJob, SpeedJob
@@ -214,6 +215,7 @@ def _review(stages: Stages, result: ResultStore, headings: ResultStore) -> None:
     status = result.read("status")
     counts = {kind.name.lower(): int((status == kind).sum()) for kind in TrackStatus}
     stages.summarise(**counts)
+    stages.say(status_line("Frames", counts))
     is_tracked = status == TrackStatus.TRACKED
     if 10 * counts["tracked"] < 9 * len(status):
         opening = "Of" if is_tracked.any() else "No frame was tracked. Of"

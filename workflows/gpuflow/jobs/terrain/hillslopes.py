@@ -11,6 +11,7 @@ import numpy as np
 from gpuflow.errors import as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
+from gpuflow.jobs._closing import status_line
 from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.terrain.conditioning import Conditioning
 from gpuflow.jobs.terrain.elevation import Preparation
@@ -104,7 +105,7 @@ def measure_hillslopes(
         Of the seeds behind ``sca``. Lengths are measured from each cell's centre.
     max_length
         Of a slope's two lines. It also bounds the cost of ``sca``, which a sample of lines that go
-        on then estimates.
+        on then estimates: a random half go on and count double, and so again at each doubling.
     source, out, fill, step, jitter, rng_seed, max_void, sea_level, mask, transform, pixel_size, \
 crs, nodata, seed_chunk, tile_size, options
         As for `trace_streamlines`.
@@ -200,6 +201,7 @@ class HillslopesWorkflow(TracingWorkflow):
         counts = np.sum([band["counts"] for band in bands], axis=0)
         cells = {status.name.lower(): int(counts[status]) for status in HillslopeStatus}
         stages.summarise(cells=cells)
+        stages.say(status_line("Cells", cells))
         if cells["complete"]:
             least, total, most = np.array([band["lengths"] for band in bands]).T
             mean = total.sum() / cells["complete"]

@@ -7,6 +7,7 @@ from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import SourceLike
 from gpuflow.io.source import Source
+from gpuflow.jobs._closing import status_line
 from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.terrain.conditioning import Conditioning
 from gpuflow.jobs.terrain.elevation import Preparation
@@ -206,6 +207,8 @@ class StreamlinesWorkflow(TracingWorkflow):
             statistics = lines.pieces.load(direction)
             rows += [{"direction": direction} | row for row in measures(statistics, pixel)]
             endings.append({"direction": direction, **status_counts(statistics)})
+            counts = status_counts(statistics)
+            stages.say(status_line(f"{counts.pop('lines'):,} lines {direction}", counts))
         stages.summarise(area_per_seed=tracing.area_per_seed, measures=rows, endings=endings)
         if "down" in tracing.directions:
             self._warn_of_dead_ends(stages, tracing.terrain, lines)
