@@ -3,6 +3,15 @@
 //
 // The host has checked that every stream lies within its chunk. What a stream holds is not trusted:
 // a bad one sets its chunk's entry of `damaged`, and writes nothing outside its own part.
+//
+// Floors, reasoned and not measured:
+//   decode_small_blocks: the stored bytes in and the frames out. Blocks of up to 8 KiB are decoded
+//       and unshuffled in shared memory. Limit: latency: a warp takes a block's sequences in turn.
+//   decode_large_blocks: the stored bytes in and the shuffled ones out; long copies go in 16-byte
+//       stores. Limit: latency of each match's read from L2. A chunk of 16 MiB of uint16 has only
+//       128 streams, so three batches of 16 chunks are under way at once.
+//   unshuffle_large_blocks: a byte in and out, and about 6 operations. Limit: memory bandwidth;
+//       whole sectors in, 16-byte stores out.
 #include "lz4.cuh"
 #include "unshuffle.cuh"
 

@@ -1,4 +1,14 @@
 // The two passes over the pixels that each Gauss-Newton step begins with.
+//
+// Floors for a pixel of the level at work, reasoned and not measured:
+//   resample_frames: per step: 8 B in and 5 B out; 16 cached loads and about 70 operations. Limit:
+//       L1 loads.
+//   sum_products: per step: 9 B in and 0.6 B out; 18 loads from shared memory and about 70
+//       operations. Limit: shared memory.
+//   begin_fits (with step_matrices): per step and cell of 8 x 8: 150 cached loads, a median and
+//       about 200 float64 operations. One thread solves up to 8 equations. Limit: latency: a frame
+//       has one block. All 30 steps of each level are queued, and a frame that has settled skips
+//       the rest.
 #include "cells.cuh"
 
 static_assert(CELL == STRIP && TILE % BACKGROUND_CELL == 0);

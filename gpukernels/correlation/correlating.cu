@@ -1,5 +1,13 @@
 // What goes into the FFTs of the search and of the score, and what is read from their results.
 // Where a batch has one reference or one matrix for all its frames, an index is taken modulo 1.
+//
+// Floors for a pixel of the level at work, reasoned and not measured:
+//   move_planes, pad_planes, multiply_spectra, find_peaks, choose_starts, crop_shifts, and cuFFT:
+//       at 512 x 512, for a rigid fit to one reference: 8 FFTs of 192 x 192 to search, and 4 each
+//       of 384, 192 and 96 squared to score. Limit: memory bandwidth, and Python's time for each
+//       FFT call.
+//   judge_shifts: 8 B per pixel and 12 B per shift; a radix search of a ninth of the shifts. Limit:
+//       latency: a frame has one block. Host waits: one per batch, for under 200 B a frame.
 #include "tiles.cuh"
 #include "../sift/statistics.cuh"
 

@@ -1,4 +1,14 @@
 // Cleaning, binning, blurring and whitening, for a batch of planes. cpu_planes.py has the reasons.
+//
+// Floors for a pixel of the level at work, reasoned and not measured:
+//   measure_frames: five radix searches of 4,096 to about 16,000 samples; one of the whole frame if
+//       those are nearly all equal. Limit: latency: a frame has one block.
+//   clean_frames: the pixel in and 4 B out; a float64 division and about 50 operations. Limit:
+//       arithmetic. Neighbours come from shared memory.
+//   halve, blur: 4 B in, and 1 or 4 B out. A blur takes 7.5 cached loads and 25 multiply-adds.
+//       Limit: memory bandwidth; coalesced.
+//   sum_cells, mean_cells, take_detail, find_gains, level_rows, level_columns: 32 B together, at
+//       the searched and scored levels only. Limit: L2 bandwidth; launch overhead at coarse levels.
 #include "tiles.cuh"
 #include "../sift/statistics.cuh"
 

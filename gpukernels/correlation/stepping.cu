@@ -1,5 +1,14 @@
 // A block for each frame turns the sums of its cells into a step of its matrix or of its field, and
 // decides whether it goes on to the next level. Sums are float64, and in a fixed order.
+//
+// Floors for a pixel of the level at work, reasoned and not measured:
+//   step_matrices (with begin_fits): per step and cell of 8 x 8: 150 cached loads, a median and
+//       about 200 float64 operations. One thread solves up to 8 equations. Limit: latency: a frame
+//       has one block. All 30 steps of each level are queued, and a frame that has settled skips
+//       the rest.
+//   step_fields: the weights of step_matrices; then up to 60 conjugate-gradient steps over the
+//       nodes. Limit: latency of five barriers for each of those. Host waits: one per batch, for
+//       the fields.
 #include "cells.cuh"
 
 // It starts as zeros. cuda_fitting.py knows its size.

@@ -1,4 +1,14 @@
-"""From an engine's figures to a score and a status."""
+"""From an engine's figures to a score and a status.
+
+The fit makes differences small. The score asks whether its answer stands out among all shifts. With
+t and a the whitened reference and aligned frame, for shifts d of up to half the side:
+
+    c(d) = sum t(p) a(p + d)        v(d) = sum t(p)^2 a(p + d)^2
+    u = c / sqrt(v + 0.1 max v)     z = u / (1.4826 median |u|)
+
+The score is the largest z within a sample of d = 0, over three binnings. Another peak of c, a
+*rival*, can make the answer ambiguous. A bend is scored as its matrix is.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,12 @@
 // Sums down the flow, in integers. One thread per cell, but in `spread_down`.
+//
+// Floors for each cell and launch, reasoned and not measured:
+//   add_own_areas, double_sums, to_areas: 17 B; about 50 B and an atomic for each bit of the
+//       longest river's length; 17 B. Limit: memory bandwidth, and atomics on the main rivers. Host
+//       waits: one per two doublings.
+//   start_spreading, spread_down, split_words, scale_by_width: about 60 B and two atomics in all.
+//       Limit: latency: an atomic for each cell along the longest way, of which a launch does up to
+//       32. Host waits: as for count_steps in flats.cu.
 #include "cells.cuh"
 
 __global__ void add_own_areas(const u8* direction, const i64* areas, i32 n_rows, i32 n_cols,

@@ -1,6 +1,10 @@
 // From each pit, the path of least digging to lower ground. Keys and ties are those of
 // numba_kernels/breaching.py. Only keys below the cut's own decide it, and any search that runs
 // until those are final finds the same.
+//
+// Floors for each cell and launch, reasoned and not measured:
+//   breach: 8 B, and for each spot that a pit's search reaches, 8 loads and atomics on its keys.
+//       Limit: latency: a block of 64 threads has a barrier for each cell of distance from its pit.
 #include "cells.cuh"
 
 constexpr u64 UNSEEN = ~0ull, LENGTH_MASK = (1ull << BREACH_LENGTH_BITS) - 1;

@@ -22,7 +22,7 @@ from gpukernels.drainage.tiling import LARGEST_TILE, Tiling
 class Drainage:
     """What `drain` returns. Rasters lie where the DEM did, and tables on the host.
 
-    They are those of ``gpuflow drainage``, which docs/drainage.md describes, in the units of the
+    They are those of ``gpuflow drainage``, which docs/terrain.md describes, in the units of the
     DEM and of `cell_size`.
 
     Attributes

@@ -1,6 +1,14 @@
 // The fill, by Boruvka's method on the raster itself. Reading it again in each round costs less
 // than listing its passes would, and the memory does not depend on the terrain.
 // `labels` holds ~group, as pointer jumping leaves it. The first groups are drains.
+//
+// Floors for each cell and launch, reasoned and not measured:
+//   clean, measure_rises: 8 B; 12 B. Limit: memory bandwidth; coalesced. Host waits: one each, for
+//       the counts.
+//   point_down: 2 to 8 B, and up to 9 cached loads. Limit: L1 load rate.
+//   find_ways_out, link_groups, join_groups: about 25 B for a round of Boruvka's method, and an
+//       atomic for a cell on a group's edge. Each round at least halves the pits. Limit: memory
+//       bandwidth and L1 loads. Host waits: one per round.
 #include "../device/collectives.cuh"
 #include "cells.cuh"
 

@@ -1,5 +1,12 @@
 // Steps across flats. The window within its halo of 2 is cut into patches of 32 x 32 cells. An item
 // of work is one patch of one of the two rasters in `steps`: 2 * patch + raster.
+//
+// Floors for each cell and launch, reasoned and not measured:
+//   mark_flats: 2 to 8 B, and up to 9 cached loads. Limit: L1 load rate.
+//   start_steps, count_steps: 9 B; then 9 B for a patch of 32 x 32 cells whenever a count reaches
+//       it, and at least two sweeps each way in shared memory. Limit: launch latency: a launch for
+//       each patch along the longest way across a flat. Host waits: one each time the launches have
+//       doubled, and then per 256.
 #include "cells.cuh"
 
 constexpr i32 HALO = 2, PATCH = WARP_SIZE;

@@ -1,5 +1,12 @@
 // Pointer jumping. A link of 0 or more leads to another entry; one below 0 is ~label, and the end.
 // Each launch makes every link at least JUMP times as long. One thread per entry throughout.
+//
+// Floors for each cell and launch, reasoned and not measured:
+//   point_along, jump_to_labels: 5 B; 4 B and up to 7 scattered loads. Each launch makes links 8
+//       times as long, so 100 million cells take 9. Limit: L2 loads in the first launches, then
+//       memory bandwidth.
+//   start_lengths, jump_with_lengths: 9 B; 24 B and up to 14 scattered loads. Limit: as
+//       jump_to_labels.
 #include "cells.cuh"
 
 // Links along the flow. An end is labelled by its place, or else by the largest label there is.

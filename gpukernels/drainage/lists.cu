@@ -1,4 +1,9 @@
 // Between rasters and the short lists that the host works with.
+//
+// Floors for each cell and launch, reasoned and not measured:
+//   recode: 2 B. Limit: memory bandwidth.
+//   list_places, take, put: 1 B, twice where something is found; a sector for each item. Limit:
+//       launch latency. Host waits: two for a list, one for a take.
 #include "../device/collectives.cuh"
 #include "cells.cuh"
 

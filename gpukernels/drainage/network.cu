@@ -1,4 +1,11 @@
 // From rasters to the nodes of the network, and back. One thread per cell, but in `walk_to_stops`.
+//
+// Floors for each cell and launch, reasoned and not measured:
+//   mark_link_ends: 2 to 8 B, and up to 9 cached loads. Limit: L1 load rate.
+//   walk_to_stops: 2 B and a cached length for each cell of a link. Limit: latency along the
+//       longest link. Host waits: one.
+//   look_up: 14 B. Limit: memory bandwidth.
+//   finish_measures: 28 B. Limit: memory bandwidth.
 #include "cells.cuh"
 
 __global__ void mark_link_ends(const u8* __restrict__ direction, const bool* __restrict__ channel,

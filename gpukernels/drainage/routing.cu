@@ -1,5 +1,10 @@
 // Where each cell's water goes. One thread per cell. The arithmetic is that of
 // numba_kernels/routing.py, operation for operation, and is compiled without fused multiply-adds.
+//
+// Floors for each cell and launch, reasoned and not measured:
+//   descend: 2 to 8 B, and up to 9 cached loads. Limit: L1 load rate.
+//   finish_routes: 1 B, and 12 B on flats. Shares add 5 B and about 30 float64 operations. Limit:
+//       memory bandwidth, or float64 on consumer cards.
 #include "cells.cuh"
 
 __global__ void descend(const float* __restrict__ heights, const float* __restrict__ per_step,

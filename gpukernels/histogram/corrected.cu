@@ -4,6 +4,15 @@
 //
 // The width of a counter is an argument, not a template parameter: the branch is uniform and
 // cheap beside the arithmetic, and it saves three quarters of the instances.
+//
+// Floors for uint16 samples and uint32 counts, reasoned and not measured:
+//   correct_in_tiles: 2 B and a shared atomic per sample; 8 B per bin and batch. Corrections add a
+//       float64 subtraction and division. Limit: memory bandwidth, in coalesced 64-byte rows with
+//       no bank conflicts; with corrections, float64 on consumer cards. Host waits: for pinned
+//       frames, one per call, so that the caller may reuse them. Copies overlap the kernel.
+//   correct_in_place: 2 B per sample, and up to 64 B for its counter's sector. Limit: scattered
+//       counter traffic. Used for short batches, many bins and drift tracking. Host waits: for
+//       pinned frames, one per call, so that the caller may reuse them. Copies overlap the kernel.
 #include "counting.cuh"
 
 constexpr u32 LOADS_IN_FLIGHT = 8;

@@ -6,6 +6,12 @@
 //
 // A thread fits a pixel on its own. A warp per pixel would spend more on 28 reductions and a
 // 6 x 6 solve, repeated in every lane, than on its three or four bins a lane.
+//
+// Floors, reasoned and not measured:
+//   accumulate_bins: 4 B in and 8 B out per bin. Limit: its reads, a pixel apart; its writes
+//       coalesce.
+//   fit_pixels: per bin and iteration: 8 B, an exponential, an erfc, a logarithm and 27 sums.
+//       Limit: float64 rate. Host waits: one for the results.
 #include "samples.cuh"
 
 constexpr int N = 6;

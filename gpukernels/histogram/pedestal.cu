@@ -3,6 +3,10 @@
 //   frames  (n_frames, n_pixels), of which every `step`-th is taken
 //   terms   (STAGES, terms, n_pixels)
 //   levels  (n_pixels)
+//
+// Floors for uint16 samples and uint32 counts, reasoned and not measured:
+//   sum_darks: 2 B and two integer sums per sample. Limit: memory bandwidth; coalesced. Host waits:
+//       one per call for pinned frames.
 #include "samples.cuh"
 
 constexpr u32 LOADS_IN_FLIGHT = 8;

@@ -1,4 +1,8 @@
-"""Fit the shared `Response` to the sum over pixels, where a misfit shows that no pixel's does."""
+"""Fit the shared `Response` to the sum over pixels, where a misfit shows that no pixel's does.
+
+The cloud's width, the second line's share, pile-up and drift are always fitted. Sharing of any part
+with equal chance, and a flat background, are added only if the data call for them.
+"""
 
 import math
 from dataclasses import replace

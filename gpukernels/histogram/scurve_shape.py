@@ -7,6 +7,9 @@ Kernels turn each scan so that counts rise with x, and fit
 where ``u = (x - MU) / SIGMA``. Each shape is smoothed by the noise. A ramp is what an even
 spectrum of shared charge would give. A Gaussian cloud loses a little charge far more often than
 much, so that counts grow more like a square root: ``cloud = sqrt(step * ramp)``, scaled.
+
+The cloud's term is used alone unless the data reject that by three standard errors. The fit reaches
+about six sigmas to each side, and stops two short of the noise edge, or at saturation.
 """
 
 import math

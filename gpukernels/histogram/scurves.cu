@@ -4,6 +4,11 @@
 //   counts    (n_steps, n_pixels)      per frame
 //   n_frames  (n_steps, frames_pitch)  a column for each pixel, or one for all
 //   results   (N_OUTPUTS, pitch)       the fields of ScurveFit
+//
+// Floors, reasoned and not measured:
+//   as_doubles, fit_scans (S-curves): per step: 8 B in and 32 B of scratch. Per step on the edge
+//       and iteration: 24 B, an exponential, an erfc, a root and 27 sums. Limit: float64 rate, and
+//       divergence between pixels' iterations. Host waits: one for the results.
 #include "scurve_search.cuh"
 
 enum : int {

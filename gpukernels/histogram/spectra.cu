@@ -8,6 +8,10 @@
 //
 // A thread fits a pixel on its own: two parameters leave nine sums, all in registers. Neighbours
 // have much the same width, so a warp's look-ups stay within a few rows of the table.
+//
+// Floors, reasoned and not measured:
+//   fit_responses: per bin and iteration: 8 cached loads from the table, a logarithm and 10 sums.
+//       Limit: float64 rate. Host waits: one for the results.
 #include "samples.cuh"
 
 enum : int { UNDER, OVER, ORIGIN, OFFSET, DIVISOR, N_INPUTS };

@@ -3,6 +3,18 @@
 Each drawing is cut into regions (`read_ink`, `cut_into_regions`), and some pairs of drawings are
 compared (`schedule`, `pair_up`). The keys' colours are then handed through the cut (`read_key`,
 `colour_cut`), and each cel is drawn (`render`).
+
+1. Each key is held against its drawing, to see which inks are kept, recoloured or painted over.
+2. Paper is cut wherever a square of side ``2 * gap + 1`` cannot slide through, and a stroke that
+   ends is continued (`leaks`). Holes of up to 4 pixels join a neighbour.
+3. Each drawing is compared with the next distinct one and the nearest key on either side. Optical
+   flow, a shift search on the lines, shape and kinds of line give each region 14 candidates.
+4. Working outwards from the keys, candidates are scored again by their neighbours, their layout
+   and their rivals (`matching`, `handover`). Two more passes look both ways.
+5. Cels are drawn from the target's own lines.
+
+Closing, graphs, flow, sampling and the shift search can run on a GPU, with the same bits.
+Bridging, choosing and drawing run on the CPU.
 """
 
 from gpukernels.paint.cel import render

@@ -8,6 +8,17 @@
 //
 // A pixel takes the least steps and then the largest label that it is offered, so the order in
 // which threads run changes nothing but the order within the queue.
+//
+// Floors, reasoned and not measured:
+//   mark_walls, widen: 5 B per pixel; 2 B and a cached load for each pixel of the square's side,
+//       twice. Limit: memory bandwidth, or L1 for wide squares; coalesced. Host waits: those of
+//       labelling the cores, and one for each of their four tables.
+//   fill_runs, mark_waiting: 4 B and 9 B per pixel. Limit: memory bandwidth; a warp writes a run.
+//   advance (8 times): 4 B per pixel in the first step; about 5 atomics per pixel reached. Limit:
+//       launches: a front is a few percent of a drawing.
+//   finish: the atomics of advance, and two barriers per step. Limit: latency of one block. Lines
+//       are crossed before it, but it is slow to fill a large blank area. Host waits: one for the
+//       territories.
 #include "../device/types.cuh"
 
 constexpr i32 CLOSED = -1, WAITING = 0x7fffffff;

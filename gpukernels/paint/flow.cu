@@ -6,6 +6,17 @@
 //   shifts    (n, patches, patches, 2)               x first, as in `flows`
 //   flows     (n, side, side, 2)
 //   work      (n, N_PLANES, side, side)
+//
+// Floors, reasoned and not measured:
+//   halve, enlarge: 9 B and 10 B per pixel written. Limit: launches. Host waits: one for the flows
+//       of a pair of drawings: 20 launches, and 7 MB.
+//   search_patches: per patch, twice: up to 15 comparisons, each of 18 cached loads and 6 or 12
+//       shuffles a lane. Limit: latency: a patch waits for its neighbours, so the finest level is a
+//       chain of 138. A pair of drawings has 48 blocks.
+//   blend_patches: per pixel: up to 9 patches of 6 cached loads and a division; 24 B out. Limit: L1
+//       load rate.
+//   refine: per pixel: 25 updates of 18 loads, and 5 set-ups with 3 roots. Limit: one
+//       multiprocessor's path to L2: a flow has one block, and 60 barriers in place of launches.
 #include "../device/collectives.cuh"
 
 constexpr i32 PATCH = 8, STRIDE = 3, BANDS = 8, BORDER = 8, DESCENTS = 12;

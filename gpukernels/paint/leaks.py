@@ -5,6 +5,9 @@ bridges only split a fold or a lock of hair, and the lines alone cannot tell whi
 kept, and the hand-over gives both sides one colour unless the guides differ across them.
 
 Points are complex numbers, x + iy. Lengths are relative to the drawing or to its pen.
+
+A bridge reaches a quarter of the drawing's longer side if its ends are in line, and otherwise 16
+line widths or a twentieth of that side.
 """
 
 from math import ceil

@@ -3,6 +3,13 @@
 //
 //   runs   (n, 4)  a guide's: stop, territory, territory, and whether it is a line
 //   marks  (side / 32, side)  where the view has a line: a word holds 32 rows of one column
+//
+// Floors, reasoned and not measured:
+//   mark_lines, draw_view: 16 B per run; per pixel of the view 6 B out, and 2 shared loads for each
+//       pixel of its distance from a line. Limit: shared loads, where the paper is blank. Host
+//       waits: one for the distances and one for the pictures.
+//   sum_hits: per pixel of an outline: 20 B, two gathers and two atomics. Limit: the link, which
+//       carries the flow and the distances: 1.8 MB. Host waits: one for the sums.
 #include "../device/types.cuh"
 
 constexpr i32 STRAIGHT = 10000, DIAGONAL = 14000, KNIGHT = 21969, FINE_BITS = 10;

@@ -4,6 +4,12 @@
 //   changes  the pixels that start a run, and then those above a seam, each in raster order. A run
 //            ends with its row, its territory, or its being paper or not.
 //   places   (2, rows)  how many of each a row has, or where they go in `changes`
+//
+// Floors, reasoned and not measured:
+//   list_changes (twice): 5 B and two votes per pixel. Limit: the link, which carries those 5 B;
+//       then memory bandwidth. Host waits: one for the counts, and one for the list.
+//   sum_contacts: per seam: a compare-and-swap and 4 atomics, in each direction. Limit: atomics on
+//       the rows of long contacts. Host waits: one for the hash table, and again if it must grow.
 #include "../device/collectives.cuh"
 
 constexpr u32 CODE = 0, LENGTH = 1, X = 2, Y = 3, DX = 4, DY = 5, N_COLUMNS = 6, MOST_PROBES = 32;

@@ -5,6 +5,11 @@ free shapes redrawn each time, and repeated tiles. Each was held to its natural 
 `other_slant`, `same_across_line` and the weights for opening into the backdrop were then set on
 hand-drawn cuts, with `any` raised to offset them.
 After changing a cue, run ``benchmarks/regions_weights.py``.
+
+Some cues are left out because they gain no more than the noise, about one point of segments, on a
+hand-drawn cut: neighbours' colours, the balance of each colour's area, consistency forwards and
+backwards, and patches of the lines. A descriptor of the mask, or features of DINOv2-small, gain
+no more than the slant of the long axis does.
 """
 
 from collections.abc import Mapping

@@ -4,6 +4,17 @@
 // Centres are marked and counted by row, the counts are scanned, and each row then writes its
 // clusters from its own start. An atomic append would make their order vary.
 // A *line* is one of the searched rows of one frame.
+//
+// Floors for uint16 samples, reasoned and not measured:
+//   mark_centres: 4 B per sample, with a halo of 13% (3 x 3) to 56% (9 x 9), a cached threshold,
+//       and about 3 shared loads for each pixel of the window's side. Limit: memory bandwidth at 3
+//       x 3, shared loads at 9 x 9.
+//   scan_lines: 8 B per row. Limit: latency of one block. Host waits: two per batch, for the number
+//       of clusters and the signs.
+//   write_clusters: a bit per sample; per cluster, its window from cache twice, and 66 B (3 x 3) to
+//       354 B (9 x 9) out. Limit: latency: a warp takes a row. In bright frames, the copy to the
+//       host's pageable memory. Host waits: one for each of the nine arrays, if they go to the
+//       host.
 #include "../device/collectives.cuh"
 #include "floats.cuh"
 

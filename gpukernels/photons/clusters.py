@@ -1,4 +1,8 @@
-"""Single photons, as windows about the local maxima of the signal."""
+"""Single photons, as windows about the local maxima of the signal.
+
+Of two equal neighbours aare makes two clusters, and this makes one. aare also always tracks the
+pedestal, and looks at a pixel's neighbours to do so.
+"""
 
 from typing import Any
 

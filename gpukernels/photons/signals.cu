@@ -1,4 +1,12 @@
 // Raw frames as energy, as photon counts, or as the planes in which clusters.cu searches.
+//
+// Floors for uint16 samples, reasoned and not measured:
+//   calibrate_frames, hand_out: 2 B in and a division per sample, and 4 B out per sum. Sums and
+//       photon counts add float64 operations. Limit: memory bandwidth; coalesced. For single frames
+//       to the host, the way back, which carries twice the input. Host waits: one per batch for the
+//       signs, and one for results that go to the host.
+//   fill_planes: 2 B in and 4 B out per sample; three votes a warp. Limit: memory bandwidth;
+//       coalesced. With drift, float64 on consumer cards.
 #include "signals.cuh"
 
 constexpr double MAX_COUNT = 2147483647.0;

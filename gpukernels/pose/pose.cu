@@ -2,6 +2,20 @@
 //
 // Costs are summed as integer ticks, so no launch shape changes a bit of them.
 // Three blocks of 256 allow the drawing kernels 80 registers; at 64 they spill.
+//
+// Floors, reasoned and not measured:
+//   score_poses: 240 B read and 8 B written per pose of a 5-joint mouse; mesh and frame stay in
+//       cache. 23,000 multiply-adds to skin, 940 face set-ups, about 2,400 samples. Limit:
+//       instruction issue, and divergence in the sample loop (16 instructions a sample). Joint rows
+//       and weighted points are 16-byte loads. Host waits: none with CuPy inputs; one per pass with
+//       NumPy.
+//   pose_joints: 96 B read and 480 B written per pose; 18 sines and cosines, 15 matrix products.
+//       Limit: latency. 16-byte stores, a thread apart by 240 B.
+//   draw_images, skin_vertices: 4 B written per pixel; 12 B per vertex each way. Limit: as
+//       score_poses, then memory bandwidth. Host waits: none with CuPy inputs.
+//   observe_frames, compare_images, count_overlap, shortlist_costs: 8 B per pixel or per cost.
+//       Limit: memory bandwidth; coalesced. Host waits: one to size the shortlist, per pass of up
+//       to 256 MiB.
 #include "posing.cuh"
 #include "raster.cuh"
 

@@ -2,6 +2,12 @@
 //
 // Each generation draws mirrored pairs of samples from a Gaussian, moves its mean to a weighted
 // mean of the best, and blends their scatter about the old mean into its covariance.
+//
+// Floors, reasoned and not measured:
+//   advance_searches: 6 KB of samples per search and generation; 4,096 comparisons and about 6,000
+//       float64 multiply-adds for 12 parameters. Limit: latency: a barrier for each Cholesky
+//       column. Launch overhead, with few segments. Host waits: none between generations; one per
+//       search of all segments' current frame.
 #include "../device/types.cuh"
 
 constexpr u32 MAX_POPULATION = 1024;

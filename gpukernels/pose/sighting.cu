@@ -1,6 +1,14 @@
 // Find shapes in a batch of frames and cut windows around them, with the bits of
 // numba_kernels/sighting.py. Up to sum_blobs, a thread has one cell of one frame: neighbours in a
 // warp read neighbouring cells, and all but the few near an animal leave after one load.
+//
+// Floors, reasoned and not measured:
+//   bin_heights, mark_cells, erode_marks, dilate_cores, join_cells, count_cells, rank_blobs,
+//       sum_blobs: about 45 B per cell of the arena in all. Only cells near an animal do more than
+//       one load. Limit: memory bandwidth; coalesced. Host waits: one per batch of 256 frames, for
+//       the blobs.
+//   cut_patches, reproject_patches, measure_windows: 4 B out per pixel of a window, and a few dozen
+//       cached loads. Limit: L1 loads. Host waits: one per batch, for the windows.
 #include "../device/collectives.cuh"
 
 constexpr i32 MOST_BLOBS = 4, BLOB_COLUMNS = 5, N_SUMS = 7, HEIGHT_BINS = 512;

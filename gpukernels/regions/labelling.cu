@@ -11,6 +11,18 @@
 // The mask is read once and the labels are written once; all else works on bits and runs. The
 // smaller root always wins, so a root is its region's first run and ranking the roots gives
 // SciPy's numbering, whatever order the threads ran in.
+//
+// Floors, reasoned and not measured:
+//   pack_rows: 1 B read and 0.25 B written per pixel; under 2 operations. Limit: memory bandwidth.
+//       16-byte loads if rows are aligned, else coalesced bytes and a ballot.
+//   scan_rows (twice): 8 B per row. Limit: latency of one block. Host waits: one after each, to
+//       size the run and region tables: two per batch of 2^27 pixels.
+//   list_runs, join_runs, weigh_roots: 0.25 B per pixel; 16 B per run, and a compare-and-swap per
+//       merge. Limit: line art: reading the bits. Noise: dependent loads while climbing to roots.
+//   rank_roots, number_roots, measure_regions: about 32 B per run; 4 atomics per label in each 32
+//       runs. Limit: latency, and atomics on a frame's background.
+//   write_labels: 4 B written and 0.25 B read per pixel; a popcount. Limit: memory bandwidth.
+//       16-byte stores if the width is a multiple of 4.
 #include "labelling.cuh"
 
 constexpr u32 SCAN_ITEMS = 8;

@@ -8,6 +8,13 @@
 //
 // Floats are scaled so that the largest of their region just fits the first part. All sums are
 // then of integers, and the order of the atomics changes nothing.
+//
+// Floors, reasoned and not measured:
+//   select_pixels, link_pixels: the samples in, and 1 B or 0.5 B out. Limit: memory bandwidth, or
+//       float64; L1 loads.
+//   find_exponents, sum_pixels, finish_regions: the samples and a 4 B label, twice; up to 5 atomics
+//       per region and stretch; 76 B per region. Limit: memory bandwidth, and atomics on large
+//       regions.
 #include "labelling.cuh"
 
 constexpr u32 BOOLEAN = 0, SIGNED = 2, REAL = 3;

@@ -1,5 +1,9 @@
 // Sampling a guide under masks, both given as runs. tables.py describes the arrays.
 // Only integers are summed, so the order of the atomics changes nothing.
+//
+// Floors, reasoned and not measured:
+//   sample_requests: 12 B per mask run, and 16 B per overlap twice; a bisection of its row. Limit:
+//       latency: a request has one block. Host waits: one per batch, for the records.
 #include "../device/collectives.cuh"
 
 constexpr i32 UNDECIDED = 4;

@@ -4,6 +4,11 @@
 //            place of the guide, inside a frame of zeros
 //   windows  (n, 4)  x0, y0, x1, y1
 //   best     (n)     merit, nearness and place of the best shift, packed so that the largest wins
+//
+// Floors, reasoned and not measured:
+//   search_windows: a byte load and an add per line pixel and shift (9,409 shifts). Limit: L1 load
+//       rate. A window as large as the frame has only 5 blocks.
+//   map_points, unpack_shifts: 2 B per pixel; 28 B per window. Limit: memory bandwidth.
 #include "../device/collectives.cuh"
 
 constexpr u32 POINTS_ON = 5, POINTS_BESIDE = 4, GAIN_PER_POINT = 200, COST_PER_PIXEL = 3;

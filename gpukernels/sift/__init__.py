@@ -1,4 +1,15 @@
-"""SIFT keypoints, matching, robust fits and warping."""
+"""SIFT keypoints, matching, robust fits and warping.
+
+1. Keypoints follow Lowe (IJCV 2004), with three scales an octave, and optionally RootSIFT
+   (Arandjelovic and Zisserman, CVPR 2012). A peak midway between samples sends the quadratic fit
+   round in circles. Unlike in OpenCV, it is kept if one of its five fits lies within 0.6 samples.
+2. Matching finds the exact two nearest descriptors. `Aligner` keeps mutual matches, one a place.
+3. The fit is seeded RANSAC, and then five refits that weight a pair at distance r by
+   ``1 / (1 + (r / median r)^2)``.
+4. Beads all look alike. So with under 50 inliers, bright spots are also paired by the triangles
+   that they form. That fit is used if the other failed, or if it agrees and is clearly better.
+5. The polish fits the motion, a gain and an offset to all pixels. See `polishing`.
+"""
 
 from gpukernels.sift.fitting import Fit, fit_transform, transform_points
 from gpukernels.sift.matching import Matches, match

@@ -3,6 +3,13 @@
 // The two percentiles are found exactly by radix selection: pixels get integer keys in the order of
 // their values, and each pass settles one more byte of the wanted key. The bright end uses inverted
 // keys, so that both ends look for a low rank.
+//
+// Floors, reasoned and not measured:
+//   count_digits, choose_digits (once per byte of the dtype; not for uint8 or a given range): the
+//       frame, read once for each end; about 25 operations a pixel. Limit: latency of scalar loads
+//       from L2; runs of equal digits spare the shared atomics.
+//   stretch: the pixel in, 4 B out (16 B doubled). Limit: memory bandwidth; coalesced, with 8-byte
+//       stores when doubling.
 #include "samples.cuh"
 #include "scale_space.cuh"
 #include "../device/collectives.cuh"

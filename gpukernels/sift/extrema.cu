@@ -3,6 +3,12 @@
 // They are appended in whatever order the blocks run. Each also joins one of many buckets of
 // similar response, so its final place is the size of the stronger buckets plus its rank in its
 // own.
+//
+// Floors, reasoned and not measured:
+//   find_extrema: 24 B and about 40 operations per pixel of every octave; no DoG is stored. Limit:
+//       memory bandwidth; coalesced, with a 16% halo.
+//   place_buckets, sort_extrema (with number_keypoints): 64 KB a frame, and about 80 B an extremum.
+//       Limit: launch latency.
 #include "samples.cuh"
 #include "scale_space.cuh"
 #include "../device/collectives.cuh"

@@ -3,6 +3,16 @@
 // One warp per extremum sweeps its window and adds to a histogram in shared memory. The sums are in
 // fixed point, so the order of the atomics changes nothing. Neighbouring lanes mostly want the same
 // bin, so each bin has several copies.
+//
+// Floors, reasoned and not measured:
+//   number_keypoints (with place_buckets, sort_extrema): 64 KB a frame, and about 80 B an extremum.
+//       Limit: launch latency.
+//   orient: about 550 samples an extremum, each 16 B from cache, 35 operations and a shared atomic.
+//       Limit: arithmetic and L1 latency.
+//   describe: about 1,250 samples a keypoint, each 16 B from cache, 70 operations and 8 shared
+//       atomics; 148 B out. Limit: shared atomics, spread over 4 copies of each bin. Host waits:
+//       one per batch for the counts, and one more to copy keypoints to the host. A single 1080p
+//       frame takes 23 launches (27 for uint16), so Python's launch time may exceed the GPU's.
 #include "scale_space.cuh"
 #include "../device/collectives.cuh"
 

@@ -1,5 +1,12 @@
 // RANSAC and the refits, step for step as in fitting.py. A block takes one pair of images from its
 // points to its matrix, so nothing in a fit depends on the rest of the batch.
+//
+// Floors, reasoned and not measured:
+//   fit_transforms: about 12 float64 operations per match and trial, for 16 to about 20,000 trials;
+//       six medians by radix search. Limit: latency: a pair has one block, so the slowest pair sets
+//       the time. Unrelated frames take the most trials. Host waits: one per batch of up to 256
+//       pairs, for 104 B each. A pair with under 50 inliers is then fetched, with its planes, for
+//       the search for spots.
 #include "models.cuh"
 
 constexpr u32 BLOCK = 256;

@@ -1,4 +1,11 @@
 // The two nearest descriptors, exactly, and the ratio test. A descriptor is 32 words of four bytes.
+//
+// Floors, reasoned and not measured:
+//   two_nearest, accept_matches: 32 __dp4a per pair of descriptors, which serve both directions;
+//       16-byte loads, each used 64 times. Limit: __dp4a rate. Host waits: none in Aligner; one in
+//       match, for the number of matches.
+//   pair_places: about 80 B a match, and two atomics in a hash table of places. Limit: launch
+//       latency.
 #include "set_pairs.cuh"
 #include "../device/collectives.cuh"
 

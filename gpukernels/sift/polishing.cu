@@ -1,5 +1,14 @@
 // The polish, for many pairs at once; polishing.py describes it, and the steps are those of
 // cpu_polishing.py. NaN marks pixels that do not count.
+//
+// Floors, reasoned and not measured:
+//   measure_bulk, despike: up to 20 passes over 8,192 to 32,768 samples; then the pixel in and 4 B
+//       out. Limit: latency of one block; then L1 loads. Host waits: none with CuPy frames; with
+//       NumPy, one for a frame of over 1 MiB.
+//   resample, sum_products, advance: per pixel and step: 16 B, and about 200 operations. Per pair
+//       and step: the eigenvectors of up to 8 x 8. Limit: L1 loads (36 taps). Host waits: one per
+//       batch of pairs of the same shapes. All 20 steps are queued, and a pair that has settled
+//       skips the rest.
 #include "eigen.cuh"
 #include "statistics.cuh"
 

@@ -3,6 +3,13 @@
 //
 // A thread makes a run of outputs, so that each value it loads is used from a register many times.
 // `taps` has a row for each level, from the centre outwards.
+//
+// Floors, reasoned and not measured:
+//   blur_level (5 radii): 8 B and 22 to 54 multiply-adds per pixel and level. Limit: memory
+//       bandwidth up to radius 8, then arithmetic. Coalesced loads, 16-byte stores in whole
+//       sectors.
+//   blur_small_octaves: as blur_level, for octaves of up to 6 tiles. Limit: latency of one block;
+//       it replaces about 12 launches.
 #include "scale_space.cuh"
 
 constexpr i32 MAX_RADIUS = 13;

@@ -1,4 +1,11 @@
 // Warping: out(p) = frame(M (p + field(p))). The weights are float64; a texture unit's have 8 bits.
+//
+// Floors, reasoned and not measured:
+//   warp_frames: one sample in and one out; about 25 float64 operations. Limit: memory bandwidth,
+//       or float64 on consumer cards. Host waits: none with CuPy frames; with NumPy, one for the
+//       result and one for frames of over 1 MiB.
+//   fit_splines: one sample in and 8 B out. Tiles of 32 x 32 are filtered along both axes in 48 KB
+//       of shared memory. Limit: float64 rate, and reading each tile's halo.
 #include "samples.cuh"
 
 // These follow resampling.py.

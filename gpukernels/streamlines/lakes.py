@@ -2,6 +2,8 @@
 
 A terrace of a DEM in whole metres has as much lower ground along its edge as higher, and a filled
 pit on a slope is small or narrow. Each tile measures its flats, and one step joins those on seams.
+
+At a height that is a whole number, a lake's outlet must also be about half its width or less.
 """
 
 from collections.abc import Mapping

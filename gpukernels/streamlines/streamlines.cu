@@ -8,6 +8,16 @@
 //
 // Near a divide one bit picks the valley, so the arithmetic is that of the Numba kernels,
 // operation for operation, and is compiled with --fmad=false.
+//
+// Floors, reasoned and not measured:
+//   advance_lines: per step: 80 bytes through the read-only cache (nine float2, one int2), two
+//       8-byte atomics when the cell changes, and about 65 float operations, 3 square roots and 2
+//       divisions. Per line: 112 bytes in, 80 out. Limit: L1 look-ups for ten scattered loads:
+//       lines in a warp lie apart, though each rereads its own cells. Host waits: one per launch of
+//       2,048 steps a thread, for progress and cancelling.
+//   start_lines, finish_lines, make_rasters: 128 bytes a seed, 69 a line, 28 a cell. Limit: memory.
+//       Rows of 112 bytes are not coalesced, but are touched once for a line's hundreds of steps.
+//       Host waits: one per batch of up to 8 million seeds; four more to copy results to the host.
 #include "../device/collectives.cuh"
 
 constexpr i32 FRACTION_BITS = 16, ONE = 1 << FRACTION_BITS, HALF = ONE / 2;

@@ -114,7 +114,7 @@ def keypoints(image, upsample, root_sift):
 
 
 def assert_alike(found, expected):
-    """The tolerances that docs/sift.md states. Float32 and the order of sums explain them."""
+    """The tolerances that docs/alignment.md states. Float32 and the order of sums explain them."""
     assert len(found["x"]) == len(expected["x"]) > 0
     for name, tolerance in {"x": 0.005, "y": 0.005, "scale": 0.005, "response": 1e-5}.items():
         np.testing.assert_allclose(found[name], expected[name], atol=tolerance, err_msg=name)
