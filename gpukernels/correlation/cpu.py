@@ -26,7 +26,7 @@ from gpukernels.correlation.geometry import (
     drift,
     translation,
 )
-from gpukernels.correlation.numba_kernels.peaks import other_peaks
+from gpukernels.correlation.numba_kernels.peaks import lay_out, other_peaks
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import for_each_span
 
@@ -189,32 +189,31 @@ class CpuEngine:
     def _score(self, reference: _Pyramid, frame: _Pyramid, matrix: Floats) -> Floats:
         geometry, figures = self._geometry, []
 
-        def spectra(white: HostArray, level: int) -> HostArray:
-            return _spectrum(np.stack([white, white * white]), geometry.padded_shape(level))
-
         def of_reference(level: int) -> HostArray:
-            return spectra(reference.white(level), level).conj()
+            white = reference.white(level)
+            return _spectrum(np.stack([white, white * white]), geometry.padded_shape(level)).conj()
 
         for level in geometry.score_levels:
-            ours, theirs = reference.white(level), _moved_white(frame, matrix, level)
-            product = spectra(theirs, level)
-            product *= reference.kept(("spectra", level), partial(of_reference, level))
-            c, v = _shifts(product, geometry.padded_shape(level), geometry.reach(level))
-            most = np.sqrt(
-                (ours * ours * (theirs != 0)).sum() * (theirs * theirs * (ours != 0)).sum()
+            ours, padded = reference.white(level), geometry.padded_shape(level)
+            planes = np.zeros((2, len(ours), padded[1]), np.float32)
+            most = lay_out(
+                ours, resampled(frame.white(level), matrix, level, cubic=CATMULL_ROM), planes
             )
+            product = _spectrum(planes, padded)
+            product *= reference.kept(("spectra", level), partial(of_reference, level))
+            c, v = _shifts(product, padded, geometry.reach(level))
             figures.append(_figures(c, v, most, self._allowed(matrix, level)))
         return np.array(figures)
 
     def _allowed(self, matrix: Floats, level: int) -> tuple[int, int, int, int]:
         """The shifts from the answer that are no further out than the search might have gone."""
-        reach, bound = np.array(self._geometry.reach(level)), self._geometry.max_shift
-        first, stop = np.ones(2), 2 * reach
-        if bound is not None:
-            x, y, _ = drift(matrix, self._geometry.shape)
-            still = reach - np.array([y, x]) / 2**level
-            first = np.clip(np.ceil(still - bound / 2**level), first, stop)
-            stop = np.clip(np.floor(still + bound / 2**level) + 1, first, stop)
+        (down, across), bound = self._geometry.reach(level), self._geometry.max_shift
+        if bound is None:
+            return 1, 2 * down, 1, 2 * across
+        reach, (x, y, _) = np.array([down, across]), drift(matrix, self._geometry.shape)
+        still = reach - np.array([y, x]) / 2**level
+        first = np.clip(np.ceil(still - bound / 2**level), 1, 2 * reach)
+        stop = np.clip(np.floor(still + bound / 2**level) + 1, first, 2 * reach)
         return int(first[0]), int(stop[0]), int(first[1]), int(stop[1])
 
 
@@ -241,11 +240,12 @@ def _moved_white(pyramid: _Pyramid, matrix: Floats, level: int) -> HostArray:
 def _figures(c: HostArray, v: HostArray, most: float, box: tuple[int, int, int, int]) -> Floats:
     if not most > 0 or min(c.shape) < 3:
         return np.zeros(N_FIGURES)
-    u = c / np.sqrt(v + 0.1 * v.max())
+    widest = v.max()
+    u = c / np.sqrt(v + 0.1 * widest)
     step = 1 if c.size < _MANY_SHIFTS else _SHIFTS_PER_SAMPLE
     sample = np.s_[::step, ::step]
     # Shifts at which nothing overlaps, as with a mask, would make any answer stand out.
-    overlaps = v[sample] > 1e-4 * v.max()
+    overlaps = v[sample] > 1e-4 * widest
     near = tuple(slice(side // 2 - 1, side // 2 + 2) for side in c.shape)
     answer = float(c[near].max())
     if overlaps.sum() < _FEWEST_SHIFTS or not answer > 0:

@@ -13,22 +13,17 @@ import numpy as np
 
 from gpukernels._arithmetic import ceil_div
 from gpukernels.correlation import cpu_planes
-from gpukernels.correlation.cpu_planes import blurred, median, ratio, resampled, without_background
+from gpukernels.correlation.cpu_planes import median, resampled
 from gpukernels.correlation.geometry import (
     CELL,
     COUNT,
-    CROSS_XX,
-    CROSS_YY,
     DIRECTIONS,
     N_SUMS,
-    OWN_XX,
-    OWN_YY,
-    THEIRS,
     Floats,
     Geometry,
     from_level,
 )
-from gpukernels.correlation.numba_kernels import fitting
+from gpukernels.correlation.numba_kernels import fitting, stepping
 from gpukernels.device.arrays import HostArray
 
 #: Gives the smoothed plane of a level.
@@ -95,7 +90,7 @@ def _settle(
     geometry: Geometry, fixed: HostArray, moving: HostArray, level: int, matrix: Floats
 ) -> tuple[Floats, float]:
     """The matrix, and the agreement before the last step. That is 0 if there was no overlap."""
-    to_unit, from_unit = geometry.to_unit @ from_level(level), np.linalg.inv(geometry.to_unit)
+    to_unit, from_unit = geometry.to_unit @ from_level(level), geometry.from_unit
     pixel = to_unit[0, 0]
     corners = geometry.to_unit @ (_CORNERS * [[geometry.shape[1]], [geometry.shape[0]], [1]])
     stride, last, agreement = FIRST_STRIDE, None, 0.0
@@ -127,38 +122,19 @@ def _settle(
 def _compare(fixed: HostArray, moved: HostArray) -> _Cells | None:
     if fixed.shape[1] < CELL + 2:
         return None
-    fixed = fixed + 0 * moved  # NaN spreads, so that both have the background of their overlap.
-    moved += 0 * fixed
     sums = np.empty((N_SUMS, *(ceil_div(side, CELL) for side in fixed.shape)), np.float32)
-    fitting.sum_products(*(without_background(p, BACKGROUND_CELL) for p in (fixed, moved)), sums)
-    ours, theirs = sums[OWN_XX] + sums[OWN_YY], sums[THEIRS]
-    cross, count = sums[CROSS_XX] + sums[CROSS_YY], sums[COUNT]
-    if count.sum() < FEWEST_PIXELS or not (ours.sum() > 0 and theirs.sum() > 0):
+    stepping.sum_overlap(fixed, moved, BACKGROUND_CELL, sums)
+    cells = np.empty_like(sums[COUNT])
+    if not (usual := stepping.misfits(sums, FEWEST_PIXELS, CONTRAST_FLOOR, cells)):
         return None
-    gain = np.sqrt(theirs.sum() / ours.sum())
-    energy, shared = blurred(gain * ours + theirs / gain), blurred(2 * cross)
-    least = CONTRAST_FLOOR * gain * ours.sum() / count.sum()
-    misfit = ratio(energy - shared, blurred(count)).clip(0) + least
-    # The misfit that is usual where the two agree: by area, so that nothing bright can rule it.
-    votes = ratio(shared, energy + least * CELL**2).clip(0) ** 4 * count + 1e-12
-    usual = np.exp((votes * np.log(misfit)).sum() / votes.sum())
-    weights = 1 / ((misfit + FLOOR * median(misfit[count > 0])) * (1 + misfit / (OUTLYING * usual)))
-    ours, theirs, cross = ((weights * each).sum(dtype=float) for each in (ours, theirs, cross))
-    return _Cells(sums, weights, min(cross / np.sqrt(ours * theirs), 1.0), cross / ours)
+    floor = FLOOR * median(cells[sums[COUNT] > 0])
+    return _Cells(sums, cells, *stepping.weigh(sums, floor, OUTLYING * usual, cells))
 
 
 def _matrix_step(cells: _Cells, to_unit: Floats, directions: Floats) -> Floats:
-    """The change of a matrix in unit coordinates, per pixel of the level."""
-    # The reference's own Hessian serves where the cross one is not positive.
-    for first, scale in ((CROSS_XX, 1.0), (OWN_XX, cells.gain / cells.agreement or 1.0)):
-        equations = np.zeros((8, 9))
-        fitting.matrix_equations(cells.sums, first, cells.weights, to_unit, equations)
-        hessian = scale * directions @ equations[:, :8] @ directions.T
-        hessian += DAMPING * np.trace(hessian) / len(hessian) * np.eye(len(hessian))
-        if np.linalg.eigvalsh(hessian)[0] > 0:
-            step = -np.linalg.solve(hessian, directions @ equations[:, 8]) @ directions
-            return np.append(step, 0).reshape(3, 3)
-    return np.zeros((3, 3))
+    own_scale = cells.gain / cells.agreement if cells.agreement else 1.0
+    step = stepping.matrix_step(cells.sums, cells.weights, own_scale, DAMPING, to_unit, directions)
+    return np.asarray(step)
 
 
 def _field_step(cells: _Cells, nodes: tuple[float, float], field: Floats) -> Floats:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukernels._arithmetic import ceil_div
 from gpukernels._simd import WIDTH
 from gpukernels.correlation.geometry import (
     B_SPLINE,
@@ -15,10 +14,9 @@ from gpukernels.correlation.geometry import (
     to_level,
     translation,
 )
-from gpukernels.correlation.numba_kernels import planes
+from gpukernels.correlation.numba_kernels import backgrounds, planes
 from gpukernels.device.arrays import HostArray
 
-BINOMIAL = np.array([1, 4, 6, 4, 1], np.float32) / 16
 NO_FIELD = np.empty((0, 0, 2), np.float32)
 _RGB_WEIGHTS = (0.299, 0.587, 0.114)
 _SAMPLES_FOR_SCALE = 1 << 12
@@ -63,29 +61,18 @@ def halved(plane: HostArray) -> HostArray:
     return out
 
 
-def blurred(plane: HostArray, taps: HostArray = BINOMIAL, least: float = 0.0) -> HostArray:
+def blurred(
+    plane: HostArray, taps: HostArray = backgrounds.BINOMIAL, least: float = 0.0
+) -> HostArray:
     """NaN where the pixels that count have no more than the weight `least`."""
     out = np.empty_like(plane)
     planes.blur(plane, taps, least, np.zeros((2, plane.shape[1] + 4), np.float32), out)
     return out
 
 
-def local_means(plane: HostArray, cell: int) -> HostArray:
-    """For each cell, the mean around it under a bell whose sigma is about a cell."""
-    sums = np.empty((2, *(ceil_div(side, cell) for side in plane.shape)), np.float32)
-    planes.sum_cells(plane, cell, np.empty((2, plane.shape[1]), np.float32), sums)
-    return ratio(blurred(sums[0]), blurred(sums[1]))
-
-
 def ratio(totals: HostArray, counts: HostArray) -> HostArray:
     """0 where there is nothing."""
     return np.divide(totals, counts, out=np.zeros_like(totals), where=counts > 0)
-
-
-def without_background(plane: HostArray, cell: int) -> HostArray:
-    """Less its `local_means`."""
-    background = _spread(local_means(plane, cell), cell, plane.shape)
-    return np.subtract(plane, background, out=background)
 
 
 def whitened(plane: HostArray) -> HostArray:
@@ -94,20 +81,13 @@ def whitened(plane: HostArray) -> HostArray:
     The means of rows and columns are taken off, since a sensor's unrelated frames agree in them.
     That comes last, lest one bright object leave streaks across the plane.
     """
-    detail = blurred(plane) - _spread(local_means(plane, _FINE_CELL), _FINE_CELL, plane.shape)
-    missing = np.isnan(plane)
-    detail[missing] = np.nan
-    energy = local_means(detail * detail, _WIDE_CELL)
+    detail, energy = backgrounds.detail_and_energy(plane, _FINE_CELL, _WIDE_CELL)
     if not (present := energy[energy > 0]).size:
         return np.zeros_like(plane)
     energy += median(present) + 0.01 * present.mean()
-    detail *= _spread(1 / np.sqrt(energy), _WIDE_CELL, plane.shape)
-    for axis in (1, 0):
-        detail[missing] = 0
-        counts = plane.shape[axis] - missing.sum(axis, np.float32, keepdims=True)
-        detail -= ratio(detail.sum(axis, keepdims=True), counts)
-    detail[missing] = 0
-    return detail
+    backgrounds.apply_cells(1 / np.sqrt(energy), _WIDE_CELL, True, detail)
+    backgrounds.remove_streaks(detail)
+    return np.asarray(detail)
 
 
 def resampled(
@@ -124,8 +104,8 @@ def resampled(
     if min(plane.shape) < len(cubic):
         return np.full(shape, np.nan, np.float32)
     out, rows = np.empty(shape, np.float32), np.zeros((3, shape[1] + WIDTH), np.float32)
-    local = to_level(level) @ matrix @ from_level(level)
-    shifts = np.ascontiguousarray(field / 2**level, np.float32)
+    local = to_level(level) @ matrix @ from_level(level) if level else np.array(matrix, float)
+    shifts = np.ascontiguousarray(field / 2**level, np.float32) if field.size else NO_FIELD
     planes.resample(plane, local, shifts, node_places(level, spacing), cubic, rows, out)
     return out
 
@@ -147,12 +127,6 @@ def node_places(level: int, spacing: float) -> tuple[float, float]:
 def median(values: HostArray) -> float:
     """The upper one of two."""
     return float(np.partition(values.ravel(), values.size // 2)[values.size // 2])
-
-
-def _spread(grid: HostArray, cell: int, shape: tuple[int, ...]) -> HostArray:
-    out = np.empty(shape, np.float32)
-    planes.spread_cells(grid, cell, np.empty((len(grid), shape[1]), np.float32), out)
-    return out
 
 
 def _grey(frame: HostArray) -> HostArray:

@@ -117,6 +117,11 @@ class Geometry:
         scale = 2 / max(self.shape)
         return np.asarray(np.diag([scale, scale, 1]) @ translation(-self.centre))
 
+    @cached_property
+    def from_unit(self) -> Floats:
+        """The inverse of `to_unit`."""
+        return np.asarray(np.linalg.inv(self.to_unit), float)
+
     def level_shape(self, level: int) -> tuple[int, int]:
         """Rows and columns."""
         return self.shape[0] >> level, self.shape[1] >> level

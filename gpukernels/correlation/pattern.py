@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukernels.correlation.correlator import Correlator
-from gpukernels.correlation.cpu_planes import clean, halved, local_means, moved, ratio, whitened
+from gpukernels.correlation.cpu_planes import clean, halved, moved, ratio, whitened
 from gpukernels.correlation.geometry import Floats, Geometry, drift, from_level, to_level
 from gpukernels.correlation.links import Links, unmoved
+from gpukernels.correlation.numba_kernels.backgrounds import local_means
 from gpukernels.correlation.verdict import is_still
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift import AlignStatus

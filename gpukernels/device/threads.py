@@ -4,8 +4,10 @@ Kernels release the GIL and run on plain threads. Numba's own thread pool is avo
 depending on what is installed, it aborts when called from two threads or after a fork.
 """
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
@@ -38,8 +40,25 @@ def for_each_span(
         work(0, length)
         return
     span = ceil_div(grains, threads * _PIECES_PER_THREAD) * grain
-    with ThreadPoolExecutor(threads, thread_name_prefix="gpukernels") as pool:
-        list(pool.map(lambda at: work(at, min(at + span, length)), range(0, length, span)))
+    starts = deque(range(0, length, span))
+    errors: dict[int, BaseException] = {}
+
+    def take_spans() -> None:
+        with suppress(IndexError):
+            while not errors:
+                start = starts.popleft()
+                try:
+                    work(start, min(start + span, length))
+                except BaseException as error:
+                    errors[start] = error
+
+    # The caller works too: a thread's start and its wake-up cost as much as a small span.
+    with ThreadPoolExecutor(threads - 1, thread_name_prefix="gpukernels") as pool:
+        for _ in range(min(threads, len(starts)) - 1):
+            pool.submit(take_spans)
+        take_spans()
+    if errors:
+        raise errors[min(errors)]
 
 
 def threaded_copy(target: HostArray, source: HostArray, threads: int) -> None:

@@ -25,6 +25,7 @@ class _Scratch(NamedTuple):
     columns: HostArray
     marked: HostArray
     centres: HostArray
+    tiles: HostArray
 
 
 def scratch_bytes(rows: int, cols: int, size: int) -> int:
@@ -63,8 +64,8 @@ class CpuFinder(CpuStream):
         pieces: dict[int, tuple[HostArray, ...]] = {}
 
         def search_frames(start: int, stop: int) -> None:
-            planes, columns, marked, centres = scratch = self._take_scratch()
-            tiles, arrays, n_kept = signals.new_scratch(), new_arrays(0, search.size), 0
+            planes, columns, marked, centres, tiles = scratch = self._take_scratch()
+            arrays, n_kept = new_arrays(0, search.size), 0
             for first in range(start, stop, step):
                 part = slice(first, min(stop, first + step))
                 samples, counts = self._samples(frames[part]), n_clusters[part]
@@ -108,7 +109,8 @@ class CpuFinder(CpuStream):
             planes, columns = (aligned_zeros(shape, np.float32) for shape in self._shapes[:2])
             planes[...] = -0.0
             marked = np.empty(ceil_div(self._search.cols, LANES), np.int64)
-            return _Scratch(planes, columns, marked, np.empty(self._shapes[2], np.int32))
+            centres = np.empty(self._shapes[2], np.int32)
+            return _Scratch(planes, columns, marked, centres, signals.new_scratch())
 
 
 def _scratch_shapes(rows: int, cols: int, size: int) -> list[tuple[int, int]]:

@@ -1,4 +1,8 @@
-"""The search of a correlation for other peaks than the answer's."""
+"""Scoring: the planes to correlate, and the search for other peaks than the answer's."""
+
+import math
+
+from numpy import float32, uint64
 
 from gpukernels._jit import lean_kernel
 from gpukernels.device.arrays import HostArray
@@ -40,3 +44,19 @@ def other_peaks(
             elif distance >= _RIDGE_SAMPLES and _RIDGE_SHARE * value > rival:
                 rival, rival_u = _RIDGE_SHARE * value, u[y, x]
     return rival, rival_u, lopsided
+
+
+@lean_kernel(fastmath={"reassoc", "nsz"})
+def lay_out(ours: HostArray, theirs: HostArray, padded: HostArray) -> float:
+    """Put `theirs` and its square in the zeroed `padded`, and return the most that they share."""
+    own = other = 0.0
+    for y in range(len(theirs)):
+        own_row = other_row = zero = float32(0)
+        for x in range(uint64(theirs.shape[1])):
+            t, a = ours[y, x], theirs[y, x]
+            a = a if a == a else zero
+            padded[0, y, x], padded[1, y, x] = a, a * a
+            own_row += t * t if a != 0 else zero
+            other_row += a * a if t != 0 else zero
+        own, other = own + own_row, other + other_row
+    return math.sqrt(own * other)

@@ -7,11 +7,13 @@ from gpukernels._jit import lean_inline, lean_kernel
 from gpukernels._simd import (
     WIDTH,
     Lanes,
+    bits,
     convert,
     floor,
     fma,
     gather,
     lane_numbers,
+    largest,
     load,
     select,
     store,
@@ -96,48 +98,6 @@ def blur(plane: HostArray, taps: HostArray, least: float, rows: HostArray, out: 
             target[x] = total / weight if weight > float32(least) else float32(np.nan)
 
 
-@lean_kernel
-def sum_cells(plane: HostArray, cell: int, rows: HostArray, out: HostArray) -> None:
-    """The sum and the count of what there is in each cell. `rows` is scratch of (2, width)."""
-    height, width = plane.shape
-    totals, counts = rows[0], rows[1]
-    for row in range(out.shape[1]):
-        for x in range(uint64(width)):
-            totals[x] = counts[x] = 0
-        for y in range(row * cell, min((row + 1) * cell, height)):
-            source = plane[y]
-            for x in range(uint64(width)):
-                value = source[x]
-                totals[x] += value if value == value else float32(0)
-                counts[x] += float32(1) if value == value else float32(0)
-        for col in range(out.shape[2]):
-            total = count = float32(0)
-            for x in range(uint64(col * cell), uint64(min((col + 1) * cell, width))):
-                total += totals[x]
-                count += counts[x]
-            out[0, row, col], out[1, row, col] = total, count
-
-
-@lean_kernel
-def spread_cells(grid: HostArray, cell: int, wide: HostArray, out: HostArray) -> None:
-    """Bilinear between the cells' centres, and level beyond. `wide` is (len(grid), width)."""
-    n_rows, n_cols = grid.shape
-    height, width = out.shape
-    for x in range(width):
-        place = min(max((x + 0.5) / cell - 0.5, 0.0), n_cols - 1.0)
-        left = int(place)
-        right, part = min(left + 1, n_cols - 1), float32(place - left)
-        for row in range(n_rows):
-            wide[row, x] = grid[row, left] + part * (grid[row, right] - grid[row, left])
-    for y in range(height):
-        place = min(max((y + 0.5) / cell - 0.5, 0.0), n_rows - 1.0)
-        top = int(place)
-        upper, lower, target = wide[top], wide[min(top + 1, n_rows - 1)], out[y]
-        part = float32(place - top)
-        for x in range(uint64(width)):
-            target[x] = upper[x] + part * (lower[x] - upper[x])
-
-
 @lean_inline
 def _weight(cubic: HostArray, k: int, part: Lanes) -> Lanes:
     upper = fma(part, cubic[3, k], cubic[2, k])
@@ -189,8 +149,18 @@ def resample(
             first, second = _weight(cubic, 0, x), _weight(cubic, 1, x)
             third, fourth = _weight(cubic, 2, x), _weight(cubic, 3, x)
             value = x * 0
+            # Under a small turn most lanes' pixels lie side by side, and need no gather.
+            start = largest(select(inside, places - lane_numbers(), -1))
+            is_run = bits(inside & (places - lane_numbers() != start)) == 0
+            is_run &= (start > width) & (start + 2 * width + 2 + WIDTH <= plane.size)
             for k in range(4):
-                a, b, c, d = gather(plane, places, (k - 1) * width - 1, 4)
+                offset = (k - 1) * width - 1
+                if is_run:
+                    at = start + offset
+                    a, b = load(plane, (0, at)), load(plane, (0, at + 1))
+                    c, d = load(plane, (0, at + 2)), load(plane, (0, at + 3))
+                else:
+                    a, b, c, d = gather(plane, places, offset, 4)
                 line = fma(a, first, fma(b, second, fma(c, third, d * fourth)))
                 value = fma(line, _weight(cubic, k, y), value)
             store(rows, (2, col), select(inside, value, np.nan))

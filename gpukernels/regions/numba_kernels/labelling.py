@@ -13,6 +13,7 @@ from gpukernels._simd import WIDTH, bits, count_bits, load, lowest_bit, store
 from gpukernels.device.arrays import HostArray
 
 WORD = 64
+_FAR = np.iinfo(np.int32).max
 _ZERO, _ONE = uint64(0), uint64(1)
 _WORD, _TOP, _LANES = uint64(WORD), uint64(WORD - 1), uint64(WIDTH)
 
@@ -128,7 +129,7 @@ def measure(runs: HostArray, run_labels: HostArray, areas: HostArray, boxes: Hos
         boxes[0, side] = 0
     for region in range(_ONE, uint64(len(areas))):
         areas[region] = boxes[region, 2] = 0
-        boxes[region, 0] = boxes[region, 1] = np.iinfo(np.int32).max
+        boxes[region, 0] = boxes[region, 1] = _FAR
     for run in range(uint64(len(runs))):
         y, x0, x1, region = runs[run, 0], runs[run, 1], runs[run, 2], run_labels[run]
         areas[region] += x1 - x0

@@ -7,7 +7,7 @@ from scipy import ndimage, signal
 from gpukernels.correlation import cpu, cpu_planes, geometry
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import after, inverse, unmoved
-from gpukernels.correlation.numba_kernels import fitting
+from gpukernels.correlation.numba_kernels import backgrounds, fitting
 from tests.gpukernels.correlation.scenes import texture
 from tests.gpukernels.sift.scenes import motion
 
@@ -32,7 +32,7 @@ def test_resampling_is_a_cubic_b_spline_through_the_field_and_then_the_matrix():
 def test_blurring_and_binning_leave_out_what_is_missing():
     plane = PLANE.copy()
     plane[5:12, 7:20] = np.nan
-    present, taps = ~np.isnan(plane), np.outer(*[cpu_planes.BINOMIAL] * 2)
+    present, taps = ~np.isnan(plane), np.outer(*[backgrounds.BINOMIAL] * 2)
     total, weight = (signal.convolve2d(a, taps, "same") for a in (np.nan_to_num(plane), present))
     expected = np.where(weight > 0.7, total / weight.clip(0.1), np.nan)
     np.testing.assert_allclose(cpu_planes.blurred(plane, least=0.7), expected, atol=1e-6)

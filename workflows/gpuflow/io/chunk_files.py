@@ -1,9 +1,10 @@
-"""Encodes a result's chunks straight to their files.
+"""Moves a result's chunks straight to and from their files.
 
 Zarr's own pipeline passes every chunk through one event loop, and copies it three times.
 """
 
 import uuid
+from collections.abc import Iterator, Sequence
 from itertools import product
 from operator import floordiv
 from pathlib import Path
@@ -18,9 +19,19 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 from gpuflow.io.source import Region
 from gpuflow.io.zarr_internals import chunk_key
+from gpukernels._arithmetic import ceil_div
+from gpukernels.codecs.cpu import decode_blosc
 
 _LEVEL = 5
-CODECS = (BloscCodec(cname="lz4", clevel=_LEVEL, shuffle="bitshuffle"), Crc32cCodec())
+CHECKSUM_BYTES = 4
+# The CRC32C of any bytes that are followed by their own.
+_CHECKSUM_RESIDUE = 0x48674BC7
+
+
+def codecs(*, shuffled: bool) -> tuple[BloscCodec, Crc32cCodec]:
+    """Those of a result's array."""
+    shuffle: Any = "bitshuffle" if shuffled else "noshuffle"
+    return BloscCodec(cname="lz4", clevel=_LEVEL, shuffle=shuffle), Crc32cCodec()
 
 
 class Cell(NamedTuple):
@@ -68,15 +79,51 @@ def write_chunk(folder: str, array: "zarr.Array[Any]", cell: Cell, values: NDArr
     else:  # A chunk at the edge is stored at full size.
         chunk = np.zeros(array.chunks, dtype)
         chunk[tuple(map(slice, share.shape))] = share
-    stored = blosc.compress(chunk, b"lz4", _LEVEL, blosc.BITSHUFFLE)
+    codec: Any = array.compressors[0]
+    is_plain = codec.to_dict()["configuration"]["shuffle"] == "noshuffle"
+    stored = blosc.compress(
+        chunk, b"lz4", _LEVEL, blosc.NOSHUFFLE if is_plain else blosc.BITSHUFFLE
+    )
     path = Path(folder, chunk_key(array, cell.place))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         with draft.open("wb") as file:
             file.write(stored)
-            file.write(google_crc32c.value(stored).to_bytes(4, "little"))
+            file.write(google_crc32c.value(stored).to_bytes(CHECKSUM_BYTES, "little"))
         draft.replace(path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def read_chunks(folder: str, array: "zarr.Array[Any]", spans: Sequence[range]) -> NDArray[Any]:
+    """The numbers of a local array that lie in consecutive `spans`, one for each axis."""
+    values = np.empty(tuple(map(len, spans)), array.dtype)
+    chunk = np.empty(array.chunks, array.dtype.newbyteorder("<"))
+    for place in places_under(spans, array.chunks):
+        in_chunk, in_values = [], []
+        for index, span, size in zip(place, spans, array.chunks, strict=True):
+            low, high = max(span.start, index * size), min(span.stop, (index + 1) * size)
+            in_chunk.append(slice(low - index * size, high - index * size))
+            in_values.append(slice(low - span.start, high - span.start))
+        content = Path(folder, chunk_key(array, place)).read_bytes()
+        if not is_sound(content):
+            raise ValueError("a checksum does not match")
+        decode_blosc(np.frombuffer(content, np.uint8)[:-CHECKSUM_BYTES], chunk)
+        values[tuple(in_values)] = chunk[tuple(in_chunk)]
+    return values
+
+
+def is_sound(content: bytes) -> bool:
+    """Whether a chunk's file ends in the checksum of the rest."""
+    return len(content) > CHECKSUM_BYTES and google_crc32c.value(content) == _CHECKSUM_RESIDUE
+
+
+def places_under(spans: Sequence[range], chunks: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Of the chunks that these spans touch."""
+    touched = (
+        range(span.start // size, ceil_div(span.stop, size)) if span else range(0)
+        for span, size in zip(spans, chunks, strict=True)
+    )
+    return product(*touched)

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import google_crc32c
-import zarr
-
-from gpuflow.io.paths import filesystem, zarr_store_at
+from gpuflow.io.chunk_files import is_sound
+from gpuflow.io.own_arrays import open_own_array
+from gpuflow.io.paths import filesystem
 from gpuflow.io.zarr_internals import chunk_key
 
 _READERS, _CHUNKS_AT_A_TIME = 8, 64
-_CHECKSUM_BYTES = 4
 
 
 class Damage(NamedTuple):
@@ -31,8 +28,7 @@ def find_damage(location: str, arrays: Iterable[str], *, read: bool) -> Iterator
     with ThreadPoolExecutor(_READERS, thread_name_prefix="gpuflow-verify") as pool:
         for name in sorted(arrays):
             try:
-                store = zarr_store_at(f"{location}/{name}", read_only=True)
-                array = zarr.open_array(store, mode="r", zarr_format=3)
+                array = open_own_array(f"{location}/{name}")
             except (FileNotFoundError, ValueError, TypeError, KeyError):
                 yield Damage(name, None, f"{name}/zarr.json", is_lost=True)
                 continue
@@ -41,13 +37,8 @@ def find_damage(location: str, arrays: Iterable[str], *, read: bool) -> Iterator
             while some := list(islice(places, _CHUNKS_AT_A_TIME)):
                 files = {f"{root}/{name}/{chunk_key(array, place)}": place for place in some}
                 there = [file for file in files if read and file in stored]
-                is_sound = dict(zip(there, pool.map(partial(_passes, system), there), strict=True))
+                checked = pool.map(lambda file: is_sound(system.cat_file(file)), there)
+                passes = dict(zip(there, checked, strict=True))
                 for file, place in files.items():
-                    if file not in stored or not is_sound.get(file, True):
+                    if file not in stored or not passes.get(file, True):
                         yield Damage(name, place, file.removeprefix(f"{root}/"), file not in stored)
-
-
-def _passes(system: Any, file: str) -> bool:
-    content = system.cat_file(file)
-    body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    return bool(body) and google_crc32c.value(body) == int.from_bytes(checksum, "little")

@@ -1,11 +1,12 @@
 """Small sets of arrays that appear whole or not at all, for work in progress."""
 
+import io
 import os
 import uuid
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,8 +47,12 @@ class Pieces:
     def __init__(self, folder: str) -> None:
         self.folder = folder
 
-    def save(self, name: str, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Write a piece, replacing any of that name."""
+    def save(self, name: str, arrays: Mapping[str, NDArray[Any]], *, durable: bool = False) -> None:
+        """Write a piece, replacing any of that name.
+
+        One that a power cut spoils is found by its checksums and made again, so only a `durable`
+        one waits for the disk.
+        """
         system, folder = filesystem(self.folder)
         final, local = f"{folder}/{name}.npz", is_local(self.folder)
         # An object store shows an upload only once it is whole.
@@ -56,8 +61,8 @@ class Pieces:
             if local:
                 system.makedirs(folder, exist_ok=True)
             with timed("writing"), system.open(draft, "wb") as file:
-                np.savez(file, allow_pickle=False, **{_COUNT: len(arrays)}, **arrays)
-                if local:
+                _write_npz(file, {_COUNT: np.array(len(arrays)), **arrays})
+                if local and durable:
                     file.flush()
                     os.fsync(file.fileno())
         except BaseException:
@@ -72,6 +77,10 @@ class Pieces:
     ) -> dict[str, NDArray[Any]]:
         """Read the `wanted` arrays of a piece, or raise `DamagedDataError`."""
         return self._each(name, _read_array, wanted)
+
+    def view(self, name: str, wanted: Callable[[str], bool]) -> dict[str, NDArray[Any]]:
+        """Like `load` but read-only, which spares a copy."""
+        return self._each(name, _view_array, wanted)
 
     def layout(self, name: str) -> dict[str, Layout]:
         """The shape and dtype of a piece's arrays, without reading them."""
@@ -94,6 +103,28 @@ class Pieces:
             raise
         except Exception as error:  # Damage shows as any of a dozen errors, by where it lies.
             raise LostPieceError(self.folder, name) from error
+
+
+def _write_npz(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
+    """`numpy.savez` would copy each array on its way."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, given in arrays.items():
+            array = np.asarray(given)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                if array.dtype.kind in "biufc" and array.flags.c_contiguous:
+                    header = np.lib.format.header_data_from_array_1_0(array)
+                    np.lib.format.write_array_header_1_0(member, header)
+                    member.write(array.reshape(-1).view(np.uint8).data)
+                else:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _view_array(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
+    file = io.BytesIO(content := archive.read(member))
+    np.lib.format.read_magic(file)
+    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    flat = np.frombuffer(content, dtype, offset=file.tell())
+    return flat.reshape(shape, order="F" if fortran else "C")
 
 
 def _read_layout(archive: zipfile.ZipFile, member: str) -> Layout:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from itertools import product
 from math import isfinite
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +14,15 @@ import zarr
 from numpy.typing import DTypeLike, NDArray
 
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError, ResultConflictError
-from gpuflow.io.chunk_files import CODECS, cells, write_chunk
+from gpuflow.io.chunk_files import cells, codecs, places_under, read_chunks, write_chunk
 from gpuflow.io.damage import Damage, find_damage
+from gpuflow.io.own_arrays import open_own_array
 from gpuflow.io.paths import PathLike, absolute, filesystem, is_local, zarr_store_at
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.root_metadata import arrays_in, listed_in, write_root
 from gpuflow.io.source import CHUNK_BYTES, Region
 from gpuflow.io.strict_store import StrictStore, run_of
 from gpuflow.io.zarr_internals import chunk_key
-from gpukernels._arithmetic import ceil_div
 from gpukernels._stopwatch import timed
 from gpukernels.device.arrays import Array, to_host
 
@@ -55,6 +54,9 @@ class Output:
         CF attributes, such as ``units`` and ``long_name``.
     values
         Set for a small array that is written as soon as it is laid out.
+    shuffled
+        Whether bits are sorted by weight before they are compressed. That gains nothing for
+        areas of one value or for floats full of noise, and takes most of the time.
     """
 
     name: str
@@ -65,6 +67,7 @@ class Output:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     values: NDArray[Any] | None = None
     is_coordinate: bool = False
+    shuffled: bool = True
 
     @classmethod
     def of(cls, name: str, dims: tuple[str, ...], values: NDArray[Any], **attrs: Any) -> "Output":
@@ -196,14 +199,14 @@ class ResultStore:
                 shape=tuple(map(int, output.shape)),
                 dtype=np.dtype(output.dtype),
                 chunks=tuple(max(1, int(size)) for size in output.chunks),
-                compressors=CODECS,
+                compressors=codecs(shuffled=output.shuffled),
                 dimension_names=output.dims,
                 attributes={"creator": CREATOR, **as_json(output.attrs)},
                 zarr_format=3,
                 overwrite=True,
             )
             if output.values is not None:
-                array.with_config(_KEEP_EMPTY_CHUNKS)[...] = output.values
+                self._fill(output.name, array, (), output.values)
         if attributes["complete"]:  # A repair.
             write_root(self.location, attributes, own)
 
@@ -225,12 +228,16 @@ class ResultStore:
         """
         with timed("writing"):
             self.require_claim()
-            array, values = self.array(name, mode="r+"), to_host(values)
-            chunks = cells(array, region, values.shape) if is_local(self.location) else None
-            if chunks is None:
-                array.with_config(_KEEP_EMPTY_CHUNKS)[region] = values
-            for cell in chunks or ():
-                write_chunk(f"{self.location}/{name}", array, cell, values)
+            self._fill(name, self.array(name, mode="r+"), region, to_host(values))
+
+    def _fill(
+        self, name: str, array: "zarr.Array[Any]", region: Region, values: NDArray[Any]
+    ) -> None:
+        chunks = cells(array, region, values.shape) if is_local(self.location) else None
+        if chunks is None:
+            array.with_config(_KEEP_EMPTY_CHUNKS)[region] = values
+        for cell in chunks or ():
+            write_chunk(f"{self.location}/{name}", array, cell, values)
 
     def require_claim(self) -> None:
         """Stop a task that has outlived its run from writing into the work of the next."""
@@ -249,16 +256,15 @@ class ResultStore:
             raise DamagedDataError(f"{self.location} has lost {name}; {_REMEDY}.") from error
         system, path = filesystem(self.location)
         region = (*region, *(slice(None),) * (array.ndim - len(region)))
-        spans = (range(n)[cut] for n, cut in zip(array.shape, region, strict=True))
-        touched = (
-            range(span.start // size, ceil_div(span.stop, size)) if span else range(0)
-            for span, size in zip(spans, array.chunks, strict=True)
-        )
-        for index in product(*touched):
+        spans = [range(n)[cut] for n, cut in zip(array.shape, region, strict=True)]
+        for index in places_under(spans, array.chunks):
             chunk = f"{name}/{chunk_key(array, index)}"
             if not system.exists(f"{path}/{chunk}"):
                 raise DamagedDataError(f"{self.location} has lost chunk {chunk}; {_REMEDY}.")
+        is_plain = array.dtype.kind in "biufc" and all(span.step == 1 for span in spans)
         try:
+            if is_plain and is_local(self.location):
+                return read_chunks(f"{self.location}/{name}", array, spans)
             return np.asarray(array[region])
         except (ValueError, RuntimeError) as error:
             raise DamagedDataError(
@@ -267,8 +273,7 @@ class ResultStore:
 
     def array(self, name: str, mode: str = "r") -> "zarr.Array[Any]":
         """One array of the result."""
-        store = zarr_store_at(f"{self.location}/{name}", read_only=mode == "r")
-        return zarr.open_array(store, mode=mode, zarr_format=3)
+        return open_own_array(f"{self.location}/{name}", mode)
 
     def finish(self, attributes: Mapping[str, Any]) -> None:
         """Mark the result complete, in one atomic write."""
@@ -311,6 +316,15 @@ def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
     DamagedDataError
         If a chunk is missing, or damaged when `verify` is set.
     """
+    return _opened(path, verify, chunks={})
+
+
+def open_unchunked(path: PathLike) -> "xr.Dataset":
+    """Like `open_result` but without Dask's arrays, whose import takes half a second."""
+    return _opened(path, verify=False, chunks=None)
+
+
+def _opened(path: PathLike, verify: bool, chunks: Any) -> "xr.Dataset":
     import xarray as xr
 
     store = ResultStore(path)
@@ -323,7 +337,7 @@ def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
     )
     strict.location, strict.run = store.location, run_of(attributes)
     strict.arrays = tuple(store.own_arrays())
-    dataset: xr.Dataset = xr.open_zarr(strict)
+    dataset: xr.Dataset = xr.open_zarr(strict, chunks=chunks)
     for each in (dataset, *dataset.data_vars.values()):
         each.encoding["source"] = store.location  # so that no job replaces it while reading it
     return dataset
@@ -336,7 +350,9 @@ def as_dataset(result: "xr.Dataset | PathLike") -> "xr.Dataset":
 
 def values_of(array: "xr.DataArray") -> NDArray[Any]:
     """Read an array on threads, even if there is a cluster, whose workers may be busy."""
-    return array.compute(scheduler="threads").to_numpy()
+    from dask.threaded import get  # Naming it as text would import all of distributed.
+
+    return array.compute(scheduler=get).to_numpy()
 
 
 def flag_names(statuses: "xr.DataArray") -> NDArray[Any]:

@@ -5,26 +5,22 @@ from functools import partial
 from itertools import groupby
 from typing import BinaryIO, TypeAlias
 
-import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuflow.io.chunk_files import CHECKSUM_BYTES, is_sound
 from gpuflow.io.readers.files import open_file, reading, size_of
 from gpuflow.io.source import PackedChunk
 
 #: Takes a chunk's number and size, and a function that fills an array with its bytes.
 Loader: TypeAlias = Callable[[int, int, Callable[[NDArray[np.uint8]], object]], None]
 
-CHECKSUM_BYTES = 4
-# The CRC32C of any bytes that are followed by their own.
-_CHECKSUM_RESIDUE = 0x48674BC7
-
 
 def read_checksummed(file: BinaryIO, size: int) -> NDArray[np.uint8]:
     """The next `size` bytes, which a CRC32C follows."""
     # The checksum releases the GIL only for bytes, so a reused buffer would be slower.
     content = file.read(size + CHECKSUM_BYTES)
-    if google_crc32c.value(content) != _CHECKSUM_RESIDUE:
+    if not is_sound(content):
         raise ValueError("its checksum does not match")
     return np.frombuffer(content, np.uint8, size)
 

@@ -12,9 +12,10 @@ import numpy as np
 from numcodecs import blosc  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
+from gpuflow.io.chunk_files import CHECKSUM_BYTES
 from gpuflow.io.readers.binary import Block
 from gpuflow.io.readers.files import LOCAL_GAP_BYTES, size_of
-from gpuflow.io.readers.packed import CHECKSUM_BYTES, read_checksummed
+from gpuflow.io.readers.packed import read_checksummed
 from gpuflow.io.source import Region
 from gpukernels.codecs.cpu import BLOSC_HEADER, decode_blosc
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -206,7 +207,8 @@ class ClustersJob(SignalJob, RowMap):
             sides = {"dy": self.size, "dx": self.size} if name == "patch" else {}
             shape, chunks = (n_rows, *sides.values()), (chunk, *sides.values())
             attrs = {"long_name": _LONG_NAMES[name], **more.get(name, {})}
-            outputs.append(Output(name, (CLUSTER, *sides), shape, dtype, chunks, attrs))
+            column = Output(name, (CLUSTER, *sides), shape, dtype, chunks, attrs)
+            outputs.append(replace(column, shuffled=name != "cluster_frame"))
         return outputs
 
     def conduct(self, stages: Stages) -> None:

@@ -179,7 +179,8 @@ class CalibrateJob(SignalJob):
             dtype, attrs = "i4", {"long_name": "photons", "units": "count"}
         attrs |= self._described()
         shape = (len(self.listed_frames), self._chunk_sums, axes)
-        return [Output.per_frame(self.array, dtype, *shape, **attrs), *super().outputs()]
+        frames = Output.per_frame(self.array, dtype, *shape, **attrs)
+        return [replace(frames, shuffled=self.photon_energy is not None), *super().outputs()]
 
     def kernel_memory(self, setting: Setting) -> Needs:
         n_pixels = prod(self.source.shape[1:])

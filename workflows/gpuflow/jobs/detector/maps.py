@@ -12,7 +12,7 @@ from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import open_frames
 from gpuflow.io.readers.interpreting import with_nan
-from gpuflow.io.result import ResultStore, naming_damage, open_result
+from gpuflow.io.result import ResultStore, naming_damage, open_result, open_unchunked
 from gpuflow.io.source import Source
 from gpuflow.jobs.detector import map_files
 from gpuflow.jobs.detector.keys import KEY
@@ -137,14 +137,15 @@ class MapReader:
     def result(self, option: str, given: "MapLike | None") -> "xr.Dataset | None":
         """`given` if it is a result that has the option's array, or None if it is no result."""
         if given is None or isinstance(given, Real | np.ndarray):
-            return None  # Importing xarray would be a quarter of a small job.
+            return None  # Importing xarray would be a third of a small job.
+        name, command = _IN_RESULTS[option]
+        if isinstance(given, str | os.PathLike):
+            attributes = None if "::" in os.fspath(given) else ResultStore(given).attributes()
+            if not attributes or attributes.get("workflow") == "ingest":
+                return None
+            given = open_unchunked(given)
         import xarray as xr
 
-        name, command = _IN_RESULTS[option]
-        if isinstance(given, str | os.PathLike) and "::" not in os.fspath(given):
-            attributes = ResultStore(given).attributes()
-            if attributes and attributes.get("workflow") != "ingest":
-                given = open_result(given)
         if isinstance(given, xr.DataArray) and {KEY, *PIXELS} <= set(given.dims):
             return given.to_dataset(name=name)
         if not isinstance(given, xr.Dataset):
@@ -155,7 +156,7 @@ class MapReader:
                 f"{stored or 'The dataset'} holds no '{name}'; for the {option}, give a result of "
                 f"'gpuflow {command}' or a plain array."
             )
-        if stored and ResultStore(stored).attributes() and name in open_result(stored):
+        if stored and ResultStore(stored).attributes() and name in open_unchunked(stored):
             self.sources[option] = open_frames(f"{stored}::{name}")
         return given
 

@@ -16,7 +16,6 @@ from gpuflow.io.readers import SourceLike, open_frames
 from gpuflow.io.readers.interpreting import require_one_channel
 from gpuflow.io.source import MAX_CHUNK_BYTES, Source
 from gpuflow.jobs._reading import JobOptions, opened
-from gpuflow.jobs.paint.results import BOX_SIDES
 from gpuflow.jobs.paint.routes import RoutedTask, report_routes
 from gpuflow.runtime import (
     Context,
@@ -36,12 +35,14 @@ from gpukernels.regions.measuring import most_regions, result_bytes, scratch_byt
 if TYPE_CHECKING:
     import xarray as xr
 
+BOX_SIDES = Output.coordinate("side", np.array(["x0", "y0", "x1", "y1"]))
+
 _PIXELS_PER_CHUNK = 1 << 22
 _MOST_FRAMES_PER_CHUNK = 1024
 _MOST_PIXELS = MAX_CHUNK_BYTES // 4  # A frame's labels are one chunk.
 _REGIONS_PER_CHUNK = 1 << 18
 _SUMMED = {"long_name": "the sum of the region's pixels"}
-_PIXELS_COMPRESSED_PER_SECOND = 100e6
+_PIXELS_PER_SECOND = 600e6
 # Bytes for a row of the table with a column being saved, and for a label being encoded.
 _TABLE_ROW, _ENCODING = 60 + 16, 8
 # A trial of the GPU is run twice, and holds both back ends' first results meanwhile.
@@ -140,13 +141,14 @@ class LabelJob(RowMap):
         return named
 
     def cpu_seconds(self) -> float:
-        return self.source.shape[0] * self._pixels / _PIXELS_COMPRESSED_PER_SECOND
+        return self.source.shape[0] * self._pixels / _PIXELS_PER_SECOND
 
     def outputs(self) -> list[Output]:
         n_frames, rows, cols = self.source.shape[:3]
         image = {"row": rows, "col": cols}
+        labels = Output.per_frame("labels", "int32", n_frames, self._chunk_frames, image)
         return [
-            Output.per_frame("labels", "int32", n_frames, self._chunk_frames, image),
+            replace(labels, shuffled=False),
             Output.per_frame("n_regions", "int64", n_frames, self._chunk_frames),
             *self.pixel_coordinates(),
         ]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuflow.jobs.paint.inputs import Drawings
+from gpuflow.jobs.paint.labels import BOX_SIDES
 from gpuflow.jobs.paint.palette import Palette, code
 from gpuflow.runtime import Output, flag_attributes
 from gpukernels.paint import Doubt, Verdict, unpacked
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from gpuflow.jobs.paint.reading import Facts
-
-BOX_SIDES = Output.coordinate("side", np.array(["x0", "y0", "x1", "y1"]))
 
 
 class Doubts(NamedTuple):

@@ -171,7 +171,8 @@ class Stage(MapJob):
     def image(self, name: str, dtype: str, *, rgba: bool = False, **attrs: Any) -> Output:
         """An array with a picture for each drawing."""
         shape = self.source.shape if rgba else self.source.shape[:3]
-        return Output(name, (*IMAGE, "rgba")[: len(shape)], shape, dtype, (1, *shape[1:]), attrs)
+        dims = (*IMAGE, "rgba")[: len(shape)]
+        return Output(name, dims, shape, dtype, (1, *shape[1:]), attrs, shuffled=False)
 
     def picture_memory(self) -> dict[str, int]:
         """A drawing and its key, as they are decoded."""

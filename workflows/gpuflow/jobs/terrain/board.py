@@ -121,7 +121,9 @@ class TileJob(MapJob):
     def _raster(self, name: str, grid: Grid, dtype: str, **attrs: Any) -> Output:
         side = min(CHUNK, self._tiling.size)
         chunks = tuple(min(side, length) for length in grid.shape)
-        return replace(raster_output(name, grid, dtype, **attrs), chunks=chunks)
+        raster = raster_output(name, grid, dtype, **attrs)
+        is_flat = name == "fill_depth" or np.dtype(dtype).kind != "f"
+        return replace(raster, chunks=chunks, shuffled=not is_flat)
 
 
 class PassJob(TileJob):

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -169,26 +170,36 @@ class Concatenation(MapJob):
         return ()
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """The longest piece, and a chunk with its copies while it is encoded."""
+        """Two pieces, a chunk being filled, and one with its copies while it is encoded."""
         row = _row_bytes(self._columns)
         longest = int(np.diff(self._starts).max(initial=0))
-        return Memory({"a piece": 2 * longest * row, "writing": 4 * self._chunk * row})
+        return Memory({"pieces": 2 * longest * row, "writing": 4 * self._chunk * row})
 
-    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+    def reader(self, parts: range, context: Context) -> Callable[[range], Any]:
         """Fill one chunk of every column from the pieces that overlap it."""
         names = {column.name for column in self._columns}
+        # A chunk's last piece is the next one's first.
+        view = lru_cache(1)(partial(self._pieces.view, wanted=names.__contains__))
 
-        def fill(steps: range, batch: None) -> None:
+        def fill(steps: range) -> Arrays:
             start = steps.start * self._chunk
             stop = min(steps.stop * self._chunk, self._starts[-1])
             chunk = {c.name: np.empty((stop - start, *c.shape[1:]), c.dtype) for c in self._columns}
             for i in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
-                first = self._starts[i]
+                first, piece = self._starts[i], view(self._names[i])
                 low, high = max(start, first), min(stop, self._starts[i + 1])
-                piece = self._pieces.load(self._names[i], names.__contains__)
                 for name, values in chunk.items():
                     values[low - start : high - start] = piece[name][low - first : high - first]
-            for name, values in chunk.items():
-                context.result.write(name, (slice(start, stop),), values)
+            return chunk
 
         return fill
+
+    def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
+        """Hand the chunks to the writers."""
+
+        def store(steps: range, chunk: Arrays) -> None:
+            for name, values in chunk.items():
+                start = steps.start * self._chunk
+                context.result.write(name, (slice(start, start + len(values)),), values, copy=False)
+
+        return store

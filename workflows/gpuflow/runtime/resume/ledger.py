@@ -80,7 +80,7 @@ class Ledger:
             for part, arrays in zip(partial.parts, partial.arrays, strict=True)
             for name, array in arrays.items()
         }
-        Pieces(self.folder).save(record.stem, members)
+        Pieces(self.folder).save(record.stem, members, durable=True)
         partial.saved = True
         self._remove(
             [
