@@ -6,11 +6,12 @@ Only gpu-check loads it, so everywhere else a missing package stays an error.
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
-# The main job's path. Tests with these in their names are handed out first, in this order.
+# The main job's path. Tests with these in their names go before the others, in this order.
 FIRST = ("/codecs/", "histogram", "/runtime/")
 
 
@@ -66,9 +67,28 @@ pytest_runtest_setup = pytest_runtest_call
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Keep the tests that need a card, and put the main job's first."""
+    """Keep the tests that need a card, with one of each kernel package first."""
     config.hook.pytest_deselected(items=[item for item in items if not _needs_a_card(item)])
-    items[:] = sorted(filter(_needs_a_card, items), key=_rank)
+    n_processes = getattr(config, "workerinput", {}).get("workercount", 1)
+    items[:] = _each_package_first(sorted(filter(_needs_a_card, items), key=_rank), n_processes)
+
+
+def _each_package_first(items: list[pytest.Item], n_processes: int) -> list[pytest.Item]:
+    """Start the stretch that xdist gives each process with its share of the packages' first tests.
+
+    A run that is cut short has then tried every package.
+    """
+    firsts: dict[Path, pytest.Item] = {}
+    for item in items:
+        if item.path.parent.parent.name == "gpukernels":
+            firsts.setdefault(item.path.parent, item)
+    leaders = list(firsts.values())
+    others = (item for item in items if item not in leaders)
+    ordered: list[pytest.Item] = []
+    for process in range(n_processes):
+        own, length = leaders[process::n_processes], (len(items) + process) // n_processes
+        ordered += [*own, *islice(others, max(0, length - len(own)))]
+    return ordered
 
 
 def _needs_a_card(item: pytest.Item) -> bool:

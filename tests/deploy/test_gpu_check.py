@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from deploy.gpu_check.summary import summary
 from tests.deploy.gpu_check_script import script
 from tests.deploy.programs import DEPLOY, write_program
 
-STEPS = ["devices", "tests", "cluster", "histogram_gpu", "memcheck", "racecheck"]
+STEPS = ["devices", "tests", "cluster", "other_jobs", "histogram_gpu", "memcheck", "racecheck"]
 TARGET = {"name": "rate", "measured": 7, "bound": "at least", "target": 9, "met": False}
 FIGURES = {"targets": [TARGET]}
 ECHO = "import sys; print(*sys.argv[1:])\n"
@@ -41,6 +42,7 @@ FAKES = {
     "find_gpus = lambda: [Gpu('Card 0', 3 << 30), Gpu('Card 1', None)]",
     "workflows/gpuflow/__init__.py": "",
     "workflows/gpuflow/__main__.py": ECHO,
+    "deploy/gpu_check/other_jobs.py": ECHO,
     "benchmarks/histogram_gpu.py": BENCHMARK,
 }
 
@@ -151,7 +153,8 @@ def test_a_healthy_host_passes(host):
     assert "GPUs: Card 0, Card 1; driver 581.2\nPASSED" in host.summary
     assert "--numprocesses 1 " in host.log("tests")  # Card 0 has room for no more.
     assert "--tool racecheck" in host.log("racecheck")
-    assert host.log("cluster").endswith("--device gpu --workers 2\n")
+    assert re.fullmatch(r"demo all -o \S+ --device gpu --workers 2\n", host.log("cluster"))
+    assert host.log("other_jobs").endswith(" gpu 2\n")
 
 
 def test_without_a_sanitizer_its_steps_are_skipped(host, tmp_path):

@@ -18,6 +18,8 @@ ON_A_BARE_HOST = {
     *("h5py", "hypothesis", "opencv-python-headless", "pillow", "pytest", "pytest-xdist"),
     *("scikit-image", "tifffile", "gpuflow"),
 }
+KERNEL_PACKAGES = {source.parent.name for source in script.ROOT.glob("gpukernels/*/*.cu")}
+FEW_PLUGINS = ["--disable-plugin-autoload", "-p", "xdist.plugin"]
 COLLECT = """
 import sys, pytest
 sys.modules.update(dict.fromkeys(sys.argv[1].split()))
@@ -45,8 +47,17 @@ def collect(*arguments, hidden=()):
     return re.findall(r"^tests/\S+::.*", done.stdout, re.MULTILINE), done.stdout
 
 
-def test_a_bare_host_collects_every_test_that_needs_a_card():
-    tests, output = collect("tests", "--no-fold-skipped", hidden=modules_that_a_bare_host_lacks())
+@pytest.fixture(scope="module")
+def on_a_bare_host():
+    return collect("tests", "--no-fold-skipped", hidden=modules_that_a_bare_host_lacks())
+
+
+def packages_of(tests):
+    return {test.split("/")[2] for test in tests if re.match(r"tests/gpukernels/\w+/", test)}
+
+
+def test_a_bare_host_collects_every_test_that_needs_a_card(on_a_bare_host):
+    tests, output = on_a_bare_host
 
     skipped_files = re.findall(r"^SKIPPED (\S+\.py) - .*needs", output, re.MULTILINE)
     assert "tests/gpuflow/io/test_s3.py" in skipped_files
@@ -54,14 +65,43 @@ def test_a_bare_host_collects_every_test_that_needs_a_card():
     assert lost == [], "Import optional packages inside the tests of these files, not at the top."
 
     assert not [test for test in tests if "test_cuda_compiles" in test or "descending" in test]
+
+
+def test_every_kernel_package_is_tried_before_the_rest_of_the_main_job(on_a_bare_host):
+    tests, _ = on_a_bare_host
+    firsts, rest = tests[: len(KERNEL_PACKAGES)], tests[len(KERNEL_PACKAGES) :]
+    assert packages_of(firsts) == KERNEL_PACKAGES
     histogram, pose = (
-        [place for place, test in enumerate(tests) if test.startswith(f"tests/gpukernels/{name}/")]
+        [place for place, test in enumerate(rest) if test.startswith(f"tests/gpukernels/{name}/")]
         for name in ("histogram", "pose")
     )
     assert max(histogram) < min(pose)
-    kernel_tests = [test for test in tests if test.startswith("tests/gpukernels/")]
-    sanitized = [t for t in kernel_tests if any(name in t for name in script.SANITIZED_TESTS)]
-    assert 10 <= len(sanitized) <= 100
+
+
+def test_the_sanitizers_see_a_few_tests_of_every_kernel_package(on_a_bare_host):
+    tests = [test for test in on_a_bare_host[0] if test.startswith("tests/gpukernels/")]
+    by_name = {name: [test for test in tests if name in test] for name in script.SANITIZED_TESTS}
+    assert [name for name, found in by_name.items() if not found] == []
+    sanitized = set().union(*by_name.values())
+    assert packages_of(sanitized) == KERNEL_PACKAGES
+    assert len(sanitized) <= 100
+
+
+def test_each_process_starts_on_packages_of_its_own(tmp_path):
+    code = "import pytest\n@pytest.mark.cuda\n@pytest.mark.parametrize('n', range(7))\n"
+    for package in "abcde":
+        (tmp_path / "gpukernels" / package).mkdir(parents=True)
+        path = tmp_path / "gpukernels" / package / f"test_{package}.py"
+        path.write_text(code + "def test_it(n): pass")
+    command = [sys.executable, "-m", "pytest", str(tmp_path), *FEW_PLUGINS]
+    check = script.Check(tmp_path, seconds=120)
+
+    check.run(script.pytest_step("tests", command, 3, 120, tmp_path))
+
+    log = (tmp_path / "tests.log").read_text()
+    run = [re.findall(rf"\[gw{n}\].* PASSED .*test_(\w)\.py::test_it.(\d)", log) for n in range(3)]
+    assert sum(map(len, run)) == 35
+    assert sorted(run[0][:2] + run[1][:2] + run[2][:1]) == [(package, "0") for package in "abcde"]
 
 
 # Stands in for CuPy after a fault, which makes every later call in that process fail.
@@ -106,8 +146,7 @@ def test_a_killed_run_has_told_all_that_happened(tmp_path, monkeypatch):
     (tmp_path / "test_broken.py").write_text("raise ValueError('cannot be imported')")
     monkeypatch.setenv("PROGRESS", str(tmp_path / "tests.json"))
     monkeypatch.setitem(script.pytest_step.__globals__, "HUNG_SECONDS", 2)
-    few_plugins = ["--disable-plugin-autoload", "-p", "xdist.plugin"]
-    command = [sys.executable, "-m", "pytest", str(tmp_path), *few_plugins]
+    command = [sys.executable, "-m", "pytest", str(tmp_path), *FEW_PLUGINS]
     check = script.Check(tmp_path, seconds=120)
     check.environment = script.environment_for_steps(tmp_path)
 
