@@ -78,6 +78,26 @@ def test_a_raw_part_beside_a_compressed_one_and_blocks_out_of_order(device, left
     assert left_to_host == []
 
 
+def test_a_short_last_block_is_not_split_as_the_small_blocks_before_it_are(device, left_to_host):
+    """Blosc reads such chunks, but now writes split blocks of 64 KiB at least."""
+    values = np.arange(1000, 1350, dtype="<u2")
+    planes = values.view("u1").reshape(-1, 2).T
+    streams = [sequence(part.tobytes()) for part in (*planes[:, :256], planes[:, 256:])]
+    low, high, last = (struct.pack("<I", len(stream)) + stream for stream in streams)
+    body = struct.pack("<2I", 24, 24 + len(low + high)) + low + high + last
+    lz4_by_bytes = 1 << 5 | 1
+    chunk = struct.pack("<4B3I", 2, 1, lz4_by_bytes, 2, values.nbytes, 512, 16 + len(body)) + body
+    assert_decodes([chunk], "blosc", [values], device)
+    assert left_to_host == []
+
+
+def test_bytes_that_were_shuffled_as_words_go_to_an_odd_address(gpu, left_to_host):
+    values = samples("noisy", 200, "u4", np.random.default_rng(6))
+    out = to_device(np.zeros(801, "u1"))[1:].reshape(1, 800)
+    decode_chunks([as_blosc(values, blosc.SHUFFLE)], "blosc", (800,), "u1", out=out, device=gpu)
+    assert (to_host(out).tobytes(), left_to_host) == (values.tobytes(), [])
+
+
 @pytest.mark.parametrize("size", [2048, 9000], ids=["shared memory", "global memory"])
 def test_every_distance_length_and_alignment_of_a_match(device, size, left_to_host):
     rng, chunks, values = np.random.default_rng(3), [], []

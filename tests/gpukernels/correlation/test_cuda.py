@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from gpukernels.correlation import Correlator, geometry
+from gpukernels.correlation.cuda_correlating import CORRELATING
+from gpukernels.correlation.cuda_planes import over_items
 from gpukernels.correlation.engine import LIKENESS, LOPSIDED, RIVAL, engine_for
 from gpukernels.correlation.geometry import DIRECTIONS, Geometry
 from gpukernels.device.arrays import load_cupy, take_frames, to_host
@@ -85,9 +87,14 @@ def test_planes_are_the_cpus(frames, ground):
     np.testing.assert_allclose(to_host(gpu.level(0))[~cpu.blank], expected, rtol=1e-5, atol=1e-6)
 
 
-def test_derived_planes_are_the_cpus(two_levels):
-    frames = flawed_frames()[[0, 3]]
-    gpu, cpu = (engine_for(b, Geometry(SHAPE), 1).prepare(frames, None) for b in ("gpu", "cpu"))
+@pytest.mark.parametrize(
+    "frames",
+    [flawed_frames()[[0, 3]], np.where(np.arange(150) < 30, texture((1, 33, 150), 1), np.nan)],
+    ids=["flaws", "mostly missing"],
+)
+def test_derived_planes_are_the_cpus(two_levels, frames):
+    layout = Geometry(frames.shape[1:])
+    gpu, cpu = (engine_for(b, layout, 1).prepare(frames, None) for b in ("gpu", "cpu"))
     for name in ("white", "moving", "fixed"):
         for level in (0, 1):
             expected = [getattr(pyramid, name)(level) for pyramid in cpu.pyramids]
@@ -107,6 +114,16 @@ def test_the_search_finds_the_cpus_turns_and_shifts(two_levels, n_references, le
     assert errors(gpu[:1], truth[:1], SHAPE) < 3
 
 
+def test_of_turns_with_equal_peaks_the_first_is_taken():
+    turns = np.array([motion(SHAPE, degrees) for degrees in (0, 2, -2)])
+    unshifted = np.uint64(~np.uint32(4))  # the middle of 3 x 3 shifts
+    peaks = np.float32([1, 2, 2]).view(np.uint32).astype(np.uint64) << 32 | unshifted
+    found = to_device(np.zeros((3, 3)))
+    tried = to_device(peaks), to_device(turns), 3, 1, to_device(np.array([False])), 1
+    over_items(CORRELATING.kernel("choose_starts"), 1, *tried, 1, 1, 0, found)()
+    np.testing.assert_array_equal(to_host(found), turns[1])
+
+
 @pytest.mark.parametrize("model", DIRECTIONS)
 def test_every_model_is_refined_as_on_the_cpu(model):
     truth = motion(SHAPE, 0 if model == "translation" else 3, (3.4, -2.2))
@@ -117,6 +134,14 @@ def test_every_model_is_refined_as_on_the_cpu(model):
     assert errors(gpu, [truth], SHAPE) < 0.6
     if model == "rigid":
         assert np.linalg.det(gpu[0]) == pytest.approx(1, abs=1e-12)
+
+
+def test_a_perspective_is_carried_to_a_coarse_level(two_levels):
+    truth = TRUTH[1] @ [[1, 0, 0], [0, 1, 0], [4e-3, -3e-3, 1]]
+    frames = seen(SCENE, [np.eye(3), truth], SHAPE)
+    gpu, cpu = on_both(Geometry(SHAPE), frames[:1], frames[1:], "score", truth[None])
+    np.testing.assert_allclose(gpu, cpu, **CLOSE)
+    assert gpu[0, 1, LIKENESS] > 0.8
 
 
 def test_hard_pairs_descend_the_levels_as_on_the_cpu(two_levels):
@@ -130,11 +155,27 @@ def test_hard_pairs_descend_the_levels_as_on_the_cpu(two_levels):
         (FRAMES[0], 900 - FRAMES[0], motion(SHAPE, shift=(0.3, 0))),  # They disagree.
         (FRAMES[0], FRAMES[1], away),
         (0 * FRAMES[0], FRAMES[1], TRUTH[1]),
+        (
+            FRAMES[0],
+            np.roll(FRAMES[0], (24, 31), (0, 1)),
+            motion(SHAPE, shift=(31.3, 24)),
+        ),  # a corner
     ]
     references, frames, starts = map(np.stack, zip(*cases, strict=True))
     gpu, cpu = on_both(Geometry(SHAPE), references, frames, "refine", starts)
     assert errors(gpu, cpu, SHAPE).max() < CLOSE_PIXELS
     np.testing.assert_array_equal(gpu[3:], starts[3:])
+
+
+def test_a_level_is_weighed_against_the_best_before_it_and_not_the_last(two_levels, monkeypatch):
+    """The middle level's variance is 1.5 times the coarsest's, and the finest's 2.5 times."""
+    monkeypatch.setattr(geometry, "_SEARCHED_PIXELS", 300)
+    shape = (64, 68)
+    truth, places = motion(shape, 1, (0.4, -0.3))[None], np.pi * np.indices(shape)
+    frames = seen(SCENE, [np.eye(3), *truth], shape)
+    frames[1] += 0.3 * np.sin(places / 8).prod(axis=0) + 2 * np.sin(places / 4).prod(axis=0)
+    gpu, cpu = on_both(Geometry(shape), frames[:1], frames[1:], "refine", truth)
+    assert errors(gpu, cpu, shape) < CLOSE_PIXELS
 
 
 @pytest.mark.parametrize("max_shift", [None, 7])
@@ -145,15 +186,19 @@ def test_the_figures_are_the_cpus(two_levels, max_shift):
         (FRAMES[0], FRAMES[1], TRUTH[1]),
         (shifted[0], shifted.sum(axis=0), np.eye(3)),  # two layers
         (shifted[0], shifted.sum(axis=0), motion(SHAPE, shift=(9, -5))),
+        (
+            *seen(texture((90, 90), 3), [np.eye(3)] * 2, SHAPE),
+            motion(SHAPE, shift=(2, 0)),
+        ),  # astray
         (stripes, stripes, np.eye(3)),  # a ridge
         (FRAMES[0], 0 * FRAMES[0], np.eye(3)),
     ]
     references, frames, matrices = map(np.stack, zip(*cases, strict=True))
     layout = Geometry(SHAPE, max_shift=max_shift)
     gpu, cpu = on_both(layout, references, frames, "score", matrices)
-    np.testing.assert_allclose(gpu[:3], cpu[:3], **CLOSE)
+    np.testing.assert_allclose(gpu[:4], cpu[:4], **CLOSE)
     # A frame and itself have equal rivals on either side.
-    np.testing.assert_allclose(gpu[3:, :, : RIVAL + 1], cpu[3:, :, : RIVAL + 1], **CLOSE)
+    np.testing.assert_allclose(gpu[4:, :, : RIVAL + 1], cpu[4:, :, : RIVAL + 1], **CLOSE)
     assert gpu[0, 0, LIKENESS] > 0.8
     assert gpu[2, 0, LOPSIDED] > 0.5
 
@@ -174,6 +219,14 @@ def test_a_bend_is_the_cpus(two_levels):
     gpu, cpu = on_both(Geometry(SHAPE, patch=32), FRAMES[:1], frames, "bend", TRUTH[:2])
     np.testing.assert_allclose(gpu, cpu, atol=CLOSE_PIXELS)
     assert np.abs(gpu[0]).max() > 0.8
+
+
+def test_a_noisy_frame_and_a_negative_are_bent_as_on_the_cpu():
+    frames = np.stack([FRAMES[0] + 90 * texture(SHAPE, 1, 3), 900.0 - FRAMES[0]])
+    gpu, cpu = on_both(Geometry(SHAPE, patch=32), FRAMES[:1], frames, "bend", TRUTH[[0, 0]])
+    np.testing.assert_allclose(gpu, cpu, atol=CLOSE_PIXELS)
+    assert gpu[0].any()
+    assert not gpu[1].any()
 
 
 def test_statuses_are_the_cpus_under_a_mask():

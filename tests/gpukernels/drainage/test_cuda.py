@@ -11,6 +11,8 @@ from gpukernels.device.transfers import to_device
 from gpukernels.drainage import drain, fill, flat_distances
 from gpukernels.drainage.board import MemoryShelf
 from gpukernels.drainage.codes import BEYOND, LEAVES
+from gpukernels.drainage.cuda_jumping import jump_to_labels, lengths_downstream
+from gpukernels.drainage.cuda_launches import JUMP
 from gpukernels.drainage.engine import engine_for
 from gpukernels.drainage.flats import FlatDistances, settle_rims
 from gpukernels.drainage.ground import Ground
@@ -111,6 +113,17 @@ def test_a_river_as_long_as_the_raster(gpu):
     assert assert_drains_alike(dem, channel_area=5000).area.max() == dem.size
 
 
+def test_the_longest_way_for_its_number_of_jumps(gpu):
+    """A whole run has a halo, and so jumps to spare."""
+    n = JUMP**3
+    links = to_device(np.int32([*range(1, n), ~7]))
+    jump_to_labels(links)
+    assert to_host(links).tolist() == [~7] * n
+    direction, end = to_device(np.uint8([[0] * (n - 1) + [LEAVES]])), np.array([n - 1])
+    totals = lengths_downstream(direction, np.array([[2, 3, 4]]), end, np.array([1]))
+    assert to_host(totals).tolist() == [list(range(2 * n - 1, 0, -2))]
+
+
 def test_rises_in_rows_of_several_runs():
     heights = np.random.default_rng(2).integers(0, 9, (2, 8300)).astype(np.float32)
     filled, engine = np.maximum(heights, 5), engine_for("gpu")
@@ -157,6 +170,15 @@ def test_each_cut_is_the_cpus(in_whole_numbers, gpu):
     expected = CPU.breach(dem, *given)
     assert (expected < dem).any()
     assert_same_bits(engine_for("gpu").breach(to_device(dem), *given), expected)
+
+
+@pytest.mark.parametrize(("reach", "cut"), [(2, [2, 1]), (1.99, [5, 5])])
+def test_a_dam_as_long_as_the_reach_is_cut(reach, cut):
+    dem = np.full((13, 13), 5, np.float32)
+    dem[6, 6], dem[6, 9] = 3, 0
+    given = Ground(1, 13).steps, reach, 4
+    for found in CPU.breach(dem, *given), engine_for("gpu").breach(to_device(dem), *given):
+        assert to_host(found)[6, 6:10].tolist() == [3, *cut, 0]
 
 
 def test_flow_that_frees_more_cells_than_a_thread_does(gpu, monkeypatch):

@@ -40,6 +40,8 @@ def test_an_exact_curve_gives_its_parameters_back(device, direction, model, bend
     assert fit.status.shape == ()
     np.testing.assert_allclose(fit[:7], truth, rtol=1e-4)  # well within the errors
     assert fit.chi2 < 0.01
+    expected = on_cpu(scurve_model(NEAR, *truth), NEAR, model=model)
+    np.testing.assert_allclose(fit[7:11], expected[7:11], rtol=1e-3)
 
 
 def test_the_slope_is_the_mean_from_two_to_six_sigma():
@@ -111,6 +113,9 @@ AWKWARD = {
     "noise that levels off": _level_noise,
     "pile-up": lambda: CountingDetector(16, 25, pile_up=0.01).scan(WIDE),
     "a background": lambda: DETECTOR.scan(WIDE) + RNG(0).poisson(20, (160, 16, 25)),
+    "a background on both sides of the noise": lambda: (
+        _with_noise() * (WIDE > -8)[:, None, None] + RNG(0).poisson(300, (160, 16, 25))
+    ),
     "gaps": _with_gaps,
     "glitches": _with_glitches,
     "a varying flux": lambda: DETECTOR.scan(WIDE, 1e5) * RNG(0).normal(1, 0.01, (160, 1, 1)),
@@ -193,6 +198,44 @@ def test_each_failure_has_its_status(device):
     fit = fit_scurves(np.transpose(list(curves.values())), NEAR, device=device)
     assert fit.status.tolist() == list(curves)
     assert fit_scurves(good, NEAR, saturation=700, device=device).status
+
+
+def test_what_lies_just_either_side_of_a_failure(device):
+    near_the_end, pulses = scurve_model(NEAR, 80, 2.5, 1000), np.rint(100 * ndtr((57 - NEAR) / 2.5))
+    curves = [
+        (ScurveStatus.OK, near_the_end),
+        (ScurveStatus.AT_EDGE, near_the_end + 200),  # A background needs a longer baseline.
+        (ScurveStatus.OK, pulses),
+        (ScurveStatus.MISFIT, pulses + 10 * (NEAR == 48)),  # Pulses never come in excess.
+        (ScurveStatus.UNRESOLVED, scurve_model(NEAR, 56.8, 0.35, 1e7)),  # No step on its shoulder.
+        (ScurveStatus.UNRESOLVED, scurve_model(NEAR, 57.5, 0.7, 10, 0.5)),  # Its noise is unsure.
+        (ScurveStatus.NO_EDGE, scurve_model(NEAR, 57.5, 2.5, 3, 0.5)),  # So is its plateau.
+    ]
+    statuses, counts = zip(*curves, strict=True)
+    assert fit_scurves(np.transpose(counts), NEAR, device=device).status.tolist() == list(statuses)
+    x = np.linspace(47, 65, 8)
+    fit = fit_scurves(scurve_model(x, 57, 2.5, 1e4), x, model="step", device=device)
+    assert fit.threshold == pytest.approx(57, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(250, {"saturation": 250}), (255, {}), (0, {"n_frames": 1 * (NEAR >= 47)})],
+    ids=["right at the saturation", "a full byte", "no frames"],
+)
+def test_steps_that_tell_nothing_are_left_out(device, count, options):
+    good = scurve_model(NEAR, 57, 2.5, 240)
+    full, lacking = (np.where(NEAR < 47, each, good) for each in (count, np.nan))
+    fit = fit_scurves(full, NEAR, **options, device=device)
+    assert fit.status == 0
+    np.testing.assert_array_equal(fit, fit_scurves(lacking, NEAR, device=device))
+
+
+def test_three_equal_steps_are_enough_to_tell_a_million_pulses(device):
+    counts = np.rint(1e6 * ndtr((57 - NEAR) / 2.5))
+    assert NEAR[counts == 1e6].max() == 44
+    short = fit_scurves(counts[NEAR >= 42], NEAR[NEAR >= 42], device=device)
+    assert short.threshold_error == pytest.approx(on_cpu(counts, NEAR).threshold_error, rel=0.01)
 
 
 def test_no_bit_depends_on_the_other_pixels():

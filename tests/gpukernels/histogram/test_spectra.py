@@ -134,7 +134,8 @@ def test_failures_are_named_and_give_nan():
 
 
 @pytest.mark.parametrize(
-    ("on_device", "axis", "window"), [(False, AXIS, None), (True, Axis(130, 0, 300), (90, 210))]
+    ("on_device", "axis", "window"),
+    [(False, AXIS, None), (True, Axis(130, 0, 300), (90, 210)), (False, AXIS, (90, 162))],
 )
 def test_the_back_ends_agree(gpu, on_device, axis, window):
     sensor, frames = run()
@@ -145,6 +146,56 @@ def test_the_back_ends_agree(gpu, on_device, axis, window):
     ours = fit_spectra(given, axis, survey, facts=facts, device=gpu, batch_size=20)
     assert np.count_nonzero(ours.peak.status == 0) > 20
     np.testing.assert_allclose([*ours.peak, *ours[1:]], [*theirs.peak, *theirs[1:]], 1e-6, 1e-7)
+
+
+def fitted_alike(counts, facts, axis):
+    survey, theirs = fitted(counts, facts, axis)
+    ours = fit_spectra(counts, axis, survey, facts=facts, device="gpu")
+    np.testing.assert_allclose([*ours.peak, *ours[1:]], [*theirs.peak, *theirs[1:]], 1e-6, 1e-7)
+    return ours
+
+
+@pytest.mark.cuda
+def test_whole_numbers_that_lie_a_rounding_error_below_an_edge():
+    (sensor, frames), axis = run(), Axis(160, -1.5, 10.5)
+    counts, facts = counted(frames[:, :2], axis, sensor.pedestal[:2].round(), 20.0)
+    assert not fitted_alike(counts, facts, axis).peak.status.any()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("axis", "status"), [(Axis(150, 0, 300), 0), (AXIS, FitStatus.NOT_CONVERGED)]
+)
+def test_the_pedestal_stands_in_for_an_unfitted_zero_peak_only_at_the_edge(axis, status):
+    sensor, frames = run()
+    signals = frames[:, :2] - sensor.pedestal[:2]
+    squeezed = signals[:, 0, :4]
+    squeezed[...] = np.where(squeezed < 30, 9 + squeezed / 10, squeezed)
+    counts, facts = counted(signals, axis)
+    fit = fitted_alike(counts, facts._replace(divisor=0), axis)
+    assert np.flatnonzero(np.isnan(fit.zero)).tolist() == [0, 1, 2, 3]
+    assert fit.peak.status[0, :5].tolist() == [status] * 4 + [0]
+
+
+@pytest.mark.cuda
+def test_a_peak_within_one_bin_is_unresolved():
+    (sensor, frames), axis = run(), Axis(20, -60, 340)
+    counts, facts = counted(frames[:, :2], axis, sensor.pedestal[:2])
+    fit = fitted_alike(counts, facts._replace(divisor=0), axis)
+    assert set(fit.peak.status.flat) == {0, FitStatus.UNRESOLVED}
+
+
+@pytest.mark.cuda
+def test_a_photon_peak_at_the_first_bins_is_no_zero_peak():
+    (sensor, frames), axis = run(0.05, 1.0), Axis(150, 0, 300)
+    lowered = np.zeros((2, 16))
+    lowered[0, :4] = [0.94, 0.97, 1, 0.5] * sensor.gain[0, :4] * K_ALPHA
+    origin = -lowered
+    origin[0, 3] = np.nan  # Nothing then tells where its zero is.
+    counts, facts = counted(frames[:, :2], axis, sensor.pedestal[:2] + lowered, origin=origin)
+    fit = fitted_alike(counts, facts, axis)
+    assert np.isnan(fit.zero[0, :4]).all()
+    assert fit.peak.status[0, 3] == FitStatus.NO_PEAK
 
 
 def test_no_pixels(device):

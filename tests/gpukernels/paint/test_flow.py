@@ -46,6 +46,10 @@ def test_the_gpu_gives_the_same_bits(gpu):
     pictures = np.zeros((1, 2, 96, 96), np.uint8)  # Flat parts take few steps, so emulate fast.
     pictures[..., :40, :30] = turned_texture(96)[0][..., :40, :30]
     pictures[..., -9:, -20:] = turned_texture(96)[0][..., :9, :20]
+    # A patch on a ramp fixes no motion, and the steps of a faint one on noise run away.
+    (ys, xs), noise = np.indices((40, 40)), np.random.default_rng(0).integers(256, size=(40, 40))
+    pictures[0, :, :40, -40:] = 3 * xs + ys, noise
+    pictures[0, :, -24:, :24] = noise[:24, :24] // 32, 10 * xs[:24, :24]
     with Session(gpu) as session:
         np.testing.assert_array_equal(find_flows(pictures, session), find_flows(pictures))
 

@@ -67,6 +67,12 @@ def test_spreading_follows_a_winding_passage_and_a_wide_front(session):
     same(spread(labels, labels == 0, session), np.broadcast_to(labels[:, :1], labels.shape))
 
 
+def test_a_front_of_more_pixels_than_a_block_has_threads_goes_on_to_the_end(session):
+    labels = np.zeros((12, 1100), np.int32)
+    labels[0] = np.arange(1, 1101)
+    same(spread(labels, labels == 0, session), np.broadcast_to(labels[0], labels.shape))
+
+
 def test_packed_colours_spread_in_their_own_order():
     labels = np.array([[2**32 - 1, 0, 2**31, 0, 2**31 - 1, 0, 0]], np.uint32)
     allowed = np.arange(7)[None] < 6
@@ -178,6 +184,14 @@ def test_views(session, centre, side):
     on_cpu = View.of(Sheet(sheet.territories, sheet.kinds), centre, side, 70)
     for name in ("distances", "lines", "masses"):
         same(getattr(view, name), getattr(on_cpu, name))
+
+
+def test_a_view_of_lone_dots_at_the_edges_and_of_a_row_of_many(session):
+    kinds = np.zeros((70, 70), np.uint8)
+    kinds[69, 20::2] = kinds[45, 0] = kinds[50, 69] = MAIN
+    kinds[[21, 32], 30] = MAIN  # The lower is one nearer to row 27, and starts a word of marks.
+    sheet = sheet_of(kinds, session)
+    assert_shows(View.of(sheet, 35 + 35j, 70.0, 70), sheet, 35 + 35j, 70.0)
 
 
 def test_the_fit_of_a_motion(session):

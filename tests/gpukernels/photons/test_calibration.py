@@ -88,6 +88,9 @@ def test_numbers_that_a_gpu_would_flush_are_zero_on_both(device):
     frames = np.float32([[1e-40, -1e-31, -1e-20, 1e-20, 1, 1]])
     energy = calibrate(frames, 0, [[1e-20, 1, 1e20, 1, 1e-40, 1e40]], device=device)
     assert_same_bits(energy, np.float32([[0, 0, -0.0, 1e-20, np.nan, np.nan]]))
+    least = np.float32(2**-99)
+    energy = calibrate(np.float32([[least, np.nextafter(least, -least)]]), 0, 1, device=device)
+    assert_same_bits(energy, np.float32([[least, 0]]))
 
 
 def test_drift_follows_the_rule_of_histograms(device):
@@ -96,6 +99,13 @@ def test_drift_follows_the_rule_of_histograms(device):
         energy = stream.convert(np.uint16([101, 110, 101, 99]).reshape(4, 1, 1)).values
         assert stream.drift().total / 1000 == pytest.approx(100.001, abs=1e-5)
     assert energy.ravel() == pytest.approx([1, 9.999, 0.999, -1.002], abs=1e-4)
+
+
+def test_a_sample_right_at_the_gate_does_not_move_the_pedestal(device):
+    drift = Drift([[400] * 3], 4, [[1] * 3], n_sigma=2)
+    with Calibrator(1, 3, "u2", Corrections(drift=drift), device=device) as stream:
+        stream.convert(np.uint16([[[98, 101, 102]]]))
+        assert stream.drift().total.tolist() == [[400, 401, 400]]
 
 
 @pytest.mark.cuda

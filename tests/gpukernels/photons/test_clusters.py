@@ -114,9 +114,9 @@ def test_resumed_bands_find_what_the_whole_frame_does(device):
     assert_same_bits(signs, reference.signs(signal))
 
 
-@pytest.mark.parametrize("shape", [(3, 700, 1), (1, 1, 2100)], ids=["tall", "wide"])
+@pytest.mark.parametrize("shape", [(3, 1024, 1), (1, 1, 2100)], ids=["tall", "wide"])
 def test_the_fullest_frames_lose_no_cluster(device, shape):
-    """A GPU's scans of the rows, and of a row's marks, take three rounds."""
+    """A GPU's scans of the rows, and of a row's marks, take three rounds, and then the total."""
     frames = np.zeros(shape, np.uint16)
     frames[:, ::2, ::2] = 100
     found = find_clusters(frames, 0, 1, device=device)

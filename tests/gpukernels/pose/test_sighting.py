@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from gpukernels.pose import HeightCamera
+from gpukernels.pose import HeightCamera, cpu_sighting, cuda_sighting
 from gpukernels.pose.following import Follower
 from gpukernels.pose.sample import NoAnimalError
 from gpukernels.pose.sighting import find_candidates, followed, sight
-from gpukernels.pose.survey import survey
+from gpukernels.pose.survey import Layout, Rules, survey
 from tests.gpukernels.pose.scenes import (
     CAMERA,
     FLOOR,
@@ -283,6 +283,32 @@ def test_the_gpu_gives_the_same_bits(gpu, has_perspective):
     expected = find_candidates(layout, frames, device="cpu")
     assert expected[0].tolist() == ([0] if has_perspective else [0, 0, 0, 0, 1, 1])
     np.testing.assert_equal(find_candidates(layout, frames, device="gpu"), expected)
+
+
+def rubble(n_frames, shape):
+    """Small heaps up to every edge, with holes, spikes and heights right at the limits."""
+    rng = np.random.default_rng(0)
+    heaps = ndimage.gaussian_filter(rng.normal(size=(n_frames, *shape)), (0, 1.5, 1.5))
+    frames = np.rint(2 + 12 * heaps / heaps.std()).clip(0).astype(np.float32)
+    frames[rng.random(frames.shape) < 0.03] = 35
+    frames[ndimage.gaussian_filter(rng.normal(size=frames.shape), (0, 1, 1)) > 0.4] = np.nan
+    return frames
+
+
+@pytest.mark.cuda
+def test_the_gpu_cuts_the_same_windows_out_of_rubble(gpu):
+    frames, level = rubble(12, (20, 23)), np.zeros((20, 23), np.float32)
+    rules = Rules(3, 6, 40, 14, 4, radius=1, margin=1, reach=2, smallest=9, largest=400)
+    overhead = np.array([[1.0, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]])
+    scenery = level.copy()
+    scenery[3::8, ::2], scenery[6::8, 1::2] = 3, 6
+    grid = level, level + 1, scenery, level == 0, overhead
+    layout = Layout((0, 0), 1, 1.0, (np.nan, np.nan), *grid, 1.0, 16, rules, 8.0, 30.0, False)
+    for largest in (18, 400):
+        layout = layout._replace(rules=rules._replace(largest=largest))
+        expected = cpu_sighting.cut_windows(layout, frames)
+        assert len(expected[1]) > 8
+        np.testing.assert_equal(cuda_sighting.cut_windows(layout, frames), expected)
 
 
 @pytest.mark.parametrize("name", ["bucket", "odour_box", "chamber"])

@@ -163,15 +163,16 @@ def test_colours(device, channels, by_value):
 
 
 def test_float_sums_lose_nothing_to_their_order_or_to_other_regions(device):
-    image = np.zeros((13, 40), "f4")
+    image = np.zeros((15, 40), "f4")
     image[0] = [1e18, 1, -1e18, 2**-20] * 10
     image[2] = 1e-44
     image[4] = 3e38
     image[6:11:2, :3] = [[np.inf, 1, np.inf], [-1, -np.inf, 5], [np.inf, 1, -np.inf]]
     image[12] = np.random.default_rng(0).normal(size=40)
-    exact = [float(sum(map(Fraction, image[row].tolist()))) for row in (0, 2, 4, 12)]
+    image[14] = -image[0]
+    exact = [float(sum(map(Fraction, image[row].tolist()))) for row in (0, 2, 4, 12, 14)]
     index = measure(image, device=device)
-    expected = [0, *exact[:3], np.inf, -np.inf, np.nan, exact[3]]
+    expected = [0, *exact[:3], np.inf, -np.inf, np.nan, *exact[3:]]
     np.testing.assert_array_equal(index.intensities, expected)
     assert_same_bits(index, measure(image, device="cpu"))
 

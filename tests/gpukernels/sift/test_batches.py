@@ -1,10 +1,13 @@
 """A GPU registers many pairs at once: as the CPU does, however they are batched, with few waits."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from gpukernels.device.arrays import load_cupy, to_host
+from gpukernels.device.modules import CudaModule
 from gpukernels.device.transfers import to_device
 from gpukernels.sift import (
     KEYPOINT,
@@ -101,6 +104,24 @@ def test_the_samples_are_those_of_the_cpu(model, count, n_rivals):
     assert len({fit.inliers.argmax() for fit in found}) > 1
 
 
+def test_of_samples_that_cost_the_same_the_first_wins(gpu):
+    source = np.column_stack([10 * np.arange(12), np.arange(12) ** 2])
+    sets = matched(source, source + 40 * (np.arange(12) % 4)[:, None])
+    for seed in range(3):
+        assert fits(sets, "translation", seed=seed).inliers.sum() == 3
+
+
+def test_ranks_among_ties_and_neighbouring_floats(gpu):
+    neighbours = 1 + np.arange(5) * 2.0**-52
+    values = np.random.default_rng(0).permutation([*neighbours, *-neighbours, *[3] * 3, 0, np.inf])
+    module = CudaModule(Path(__file__).with_name("ranks.cu"), {"find_ranks": [()]})
+    found, stream = to_device(np.zeros((len(values), 2))), load_cupy().cuda.get_current_stream()
+    module.kernel("find_ranks").launch(
+        to_device(values), len(values), found, blocks=len(values), block=64, stream=stream
+    )
+    np.testing.assert_array_equal(to_host(found), list(pairwise([*np.sort(values), np.nan])))
+
+
 @pytest.mark.cuda
 def test_a_word_that_numpy_skips_as_biased_is_skipped():
     seed, count = 285_262, 114  # It is the fourth word.
@@ -123,6 +144,29 @@ def test_a_place_counts_once_among_more_matches_than_a_block_has_threads():
 def test_points_that_fix_nothing_give_no_inliers(model):
     line = np.outer(np.arange(4), (3, 5))
     assert not fits(matched(line, line * (model != "similarity")), model).inliers.any()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("model", "points"),
+    [
+        ("rigid", [(0, 0), (1e-4, 0), (0, 2e-4)]),
+        ("homography", [(0, 0), (100, 2**-17), (200, 0), (50, 90)]),
+    ],
+)
+def test_points_that_all_but_fix_nothing_give_no_inliers(model, points):
+    assert not fits(matched(points, points), model).inliers.any()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("model", "aside"), [("affine", 2**-2), ("homography", 2**-12)])
+def test_a_samples_fit_stands_if_all_inliers_together_are_too_near_a_line(model, aside):
+    source = np.column_stack([10.0 * np.arange(40), np.zeros(40)])
+    source[[12, 25], 1] = aside
+    sets = matched(source, source * 2 + (7, 0))
+    fit = Aligner(model, device="gpu").fit(*(view(each, "gpu") for each in sets))
+    assert fit.inliers.all()
+    np.testing.assert_allclose(fit.matrix, [[2, 0, 7], [0, 2, 0], [0, 0, 1]], atol=ROUNDING)
 
 
 @pytest.mark.cuda
