@@ -4,6 +4,7 @@
 repeat a short one, because simulating is slower than the work.
 """
 
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,10 +28,6 @@ from gpukernels.pose import HeightCamera
 Command = Sequence[object]
 
 _DISTINCT_FRAMES, _N_DARKS, _N_BINS, _FRAME_RATE = 50, 100, 256, 30
-_DRAIN_AND_EXPORT = """
-import sys, gpuflow
-gpuflow.export(gpuflow.measure_drainage(*sys.argv[1:3], device="cpu", quiet=True), sys.argv[3])
-"""
 
 
 class Peer(NamedTuple):
@@ -174,7 +171,9 @@ def drainage(folder: Path, n: int, sources: Sources) -> Job:
         """Routes across flats and along the edge differ between programs."""
         return abs(largest(areas[0]) / largest(areas[1]) - 1)
 
-    ours = [sys.executable, "-c", _DRAIN_AND_EXPORT, source, folder / "out/ours.zarr", areas[0]]
+    export = [sys.executable, "-m", "gpuflow", "export", folder / "out/ours.zarr", areas[0]]
+    both = (shlex.join(map(str, each)) for each in (_ours(folder, "drainage", source), export))
+    ours = ["sh", "-c", " && ".join(both)]
     peer = Peer("topotoolbox", _script("topotoolbox_drainage", source, areas[1]), difference)
     what = f"{dem.size / 1e6:.1f} million cells{' of lidar' if sources.data else ''}"
     return Job(what, ours, {"TopoToolbox": peer}, "of the largest area", 0.03)

@@ -13,7 +13,7 @@ from gpuflow.io.lazy_files import files_behind
 from gpuflow.io.origins import Origins
 from gpuflow.io.paths import PathLike
 from gpuflow.io.readers import open_frames
-from gpuflow.io.result import as_dataset, naming_damage
+from gpuflow.io.result import naming_damage, open_briefly
 from gpuflow.jobs import families
 from gpuflow.jobs._family import Family
 
@@ -53,7 +53,7 @@ def plot(
     """
     from gpuflow.plotting.overview import plot_overview  # An export needs no Matplotlib.
 
-    dataset = as_dataset(result)
+    dataset = open_briefly(result)
     workflow, family = _origin("plot", dataset)
     plotter = (family.plots() if family else {}).get(workflow, plot_overview)
     options = _checked(f"plot a {workflow} result", plotter, options)
@@ -92,7 +92,7 @@ def export(
         the kind of a table; ``source``, the job's input, if it has moved or was an array in memory;
         ``palette``, to recolour painted cels.
     """
-    dataset = as_dataset(result)
+    dataset = open_briefly(result)
     workflow, family = _origin("export", dataset)
     exporter = (family.exports() if family else {}).get(workflow, export_arrays)
     options = _checked(f"export a {workflow} result", exporter, options)

@@ -6,10 +6,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 import zarr
 from numpy.typing import NDArray
 
@@ -28,6 +27,9 @@ from gpuflow.io.placing import (
 from gpuflow.io.projections import metres_in
 from gpuflow.io.readers.labels import GRID_MAPPING
 from gpuflow.io.source import Source
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _MOST_DEGREES_PER_CELL = 0.5
 _OPEN_SEA = (8.5, 4.5)
@@ -49,6 +51,8 @@ class Header:
 
 def zarr_header(location: str) -> Header:
     """That of the array at `location`, with the help of its group."""
+    import xarray as xr
+
     parent, _, name = location.rpartition("/")
     # An array that stands alone, or whose group xarray cannot read, has only its attributes.
     absent = (FileNotFoundError, PermissionError, ValueError, KeyError, TypeError)
@@ -63,7 +67,7 @@ def zarr_header(location: str) -> Header:
     return header_from(zarr.open_array(zarr_store_at(location, read_only=True), mode="r").attrs, {})
 
 
-def labelled_header(array: xr.DataArray) -> Header:
+def labelled_header(array: "xr.DataArray") -> Header:
     """From the grid mapping, the attributes or the coordinates."""
     name = array.attrs.get("grid_mapping", array.encoding.get("grid_mapping", GRID_MAPPING))
     header = header_from(array.attrs, array[name].attrs if name in array.coords else {})
@@ -91,7 +95,7 @@ def header_from(attrs: Mapping[str, Any], mapping: Mapping[str, Any]) -> Header:
     return Header(transform, crs, nodata, scale, offset, height_unit=attrs.get("units"))
 
 
-def _spacing(coordinate: xr.DataArray) -> Spacing:
+def _spacing(coordinate: "xr.DataArray") -> Spacing:
     if spacing := spacing_of(coordinate.to_numpy(), str(coordinate.attrs.get("units"))):
         return spacing
     raise InputError(

@@ -37,6 +37,7 @@ _UNFINISHED: dict[str, Any] = {
     "format_version": FORMAT_VERSION,
     "complete": False,
 }
+_BYTES_READ_WHOLE = 64 << 20
 _REMEDY = "run the command that made it again, to repair it"
 # Chunks of zeros are stored too, so that a missing chunk is always a fault.
 _KEEP_EMPTY_CHUNKS: Any = {"write_empty_chunks": True}
@@ -348,8 +349,19 @@ def as_dataset(result: "xr.Dataset | PathLike") -> "xr.Dataset":
     return open_result(result) if isinstance(result, str | os.PathLike) else result
 
 
+def open_briefly(result: "xr.Dataset | PathLike") -> "xr.Dataset":
+    """Like `as_dataset` for one pass, which needs Dask only if the arrays are large."""
+    if not isinstance(result, str | os.PathLike):
+        return result
+    plain = open_unchunked(result)
+    largest = max((each.size * each.dtype.itemsize for each in plain.variables.values()), default=0)
+    return plain if largest <= _BYTES_READ_WHOLE else open_result(result)
+
+
 def values_of(array: "xr.DataArray") -> NDArray[Any]:
     """Read an array on threads, even if there is a cluster, whose workers may be busy."""
+    if array.chunks is None:
+        return array.to_numpy()
     from dask.threaded import get  # Naming it as text would import all of distributed.
 
     return array.compute(scheduler=get).to_numpy()

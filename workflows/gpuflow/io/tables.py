@@ -7,15 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import pandas as pd
 
 from gpuflow.errors import InputError
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.text import read_text
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MAX_BYTES = 2**31
 _SAMPLE_LINES = 200
@@ -56,7 +58,7 @@ class _Layout:
     lines_before_data: int
 
 
-def read_table(path: PathLike, columns: Sequence[str] | None = None) -> pd.DataFrame:
+def read_table(path: PathLike, columns: Sequence[str] | None = None) -> "pd.DataFrame":
     """Read a table of numbers from a text file.
 
     The encoding, the delimiter (comma, semicolon, tab, bar or spaces), the decimal mark and the
@@ -89,6 +91,8 @@ def read_table(path: PathLike, columns: Sequence[str] | None = None) -> pd.DataF
         values = _read_cells(name, text, layout, list(wanted.values()))
     else:
         values = values[:, list(wanted.values())]
+    import pandas as pd
+
     return pd.DataFrame(values, columns=list(wanted))
 
 

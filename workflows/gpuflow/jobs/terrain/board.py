@@ -21,6 +21,8 @@ from gpukernels.drainage.tiling import Tile, Tiling
 
 # Larger tiles have fewer seams, but leave workers idle and fall out of the cache.
 _TILE_SIZES = (4 * CHUNK, 2 * CHUNK, CHUNK)
+# A single tile has no seams, which halves the work. At this size it takes about 800 MB.
+_MOST_CELLS_IN_ONE_TILE = 12_000_000
 _MOST_TILES_AT_ONCE = 8
 _CPU_SECONDS_PER_CELL = 5e-8
 
@@ -32,8 +34,8 @@ def choose_tiling(
     if size is not None:
         return Tiling(shape, size if size < CHUNK else size - size % CHUNK)
     sizes = list(_TILE_SIZES)
-    if shape[0] * shape[1] <= 1.5 * sizes[0] ** 2 and max(shape) <= 8 * sizes[0]:
-        sizes.insert(0, 8 * sizes[0])  # A single tile has no seams at all.
+    if shape[0] * shape[1] <= _MOST_CELLS_IN_ONE_TILE and max(shape) <= 8 * sizes[0]:
+        sizes.insert(0, 8 * sizes[0])
     tilings = [Tiling(shape, size) for size in sizes]
     return next(filter(fits, tilings[:-1]), tilings[-1])
 

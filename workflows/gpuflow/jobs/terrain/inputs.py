@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import xarray as xr
 import zarr
 from numpy.typing import NDArray
 
@@ -23,6 +22,7 @@ from gpuflow.io.georeferencing import (
     zarr_header,
 )
 from gpuflow.io.grids import Grid
+from gpuflow.io.lazy_files import is_instance
 from gpuflow.io.placing import SLACK
 from gpuflow.io.projections import Projection, metres_in
 from gpuflow.io.readers import SourceLike, listing
@@ -217,7 +217,7 @@ def _open(source: Any, name: str) -> tuple[Source, Header]:
         return stored, replace(source._header, transform=transform, crs=grid.crs)
     if raster := open_raster(source):
         return raster, raster.header
-    if isinstance(source, xr.Dataset) and "frames" in source:
+    if is_instance(source, "xarray", "Dataset") and "frames" in source:
         mapping = source["frames"].attrs.get("grid_mapping")
         source = source.set_coords([mapping] if mapping in source else [])["frames"]
     if isinstance(source, np.ma.MaskedArray):
@@ -225,7 +225,7 @@ def _open(source: Any, name: str) -> tuple[Source, Header]:
     stored, header = require_one_channel(open_stored(source)), Header()
     if len(stored.shape) != 3 or stored.shape[0] != 1:
         raise InputError(f"The {name} has shape {stored.shape}; give one band of rows and columns.")
-    if isinstance(source, xr.DataArray):
+    if is_instance(source, "xarray", "DataArray"):
         header = labelled_header(source)
     elif isinstance(stored, ZarrSource):
         header = zarr_header(stored.location)

@@ -106,14 +106,14 @@ def local_client(
         # The dashboard ignores `host`, and would listen on every interface.
         "dashboard_address": "127.0.0.1:0",
         "worker_dashboard_address": "127.0.0.1:0",
-        "scheduler_kwargs": {"preload": [gate.__name__], "dashboard": dashboard},
+        "scheduler_kwargs": {"preload": [gate.__name__], "dashboard": False},
         # Failures reach the client, which reports them once. Workers have logs of their own.
         "silence_logs": logging.CRITICAL,
     }
     with ExitStack() as stack:
         for tuning in (_KEEP_FREED_BUFFERS, _NEVER_PAUSE, _WAIT_FOR_RESTARTS, _WATCH_LESS_OFTEN):
             stack.enter_context(dask.config.set(tuning))
-        stack.enter_context(dask.config.set({gate.SERVES_PAGES: dashboard}))
+        stack.enter_context(dask.config.set({gate.PAGES_ON_DEMAND: bool(dashboard)}))
         stack.enter_context(_environment_restored())
         settings["log_folder"] = logs or stack.enter_context(log_folder(None))
         progress = progress or Progress(quiet=True)

@@ -5,6 +5,7 @@ pyproject.toml, run tests/gpuflow/runtime, which holds each of these against the
 """
 
 import asyncio
+import atexit
 import gc
 import sys
 import threading
@@ -117,6 +118,13 @@ def remove_metrics(worker: Worker, metrics: Metrics) -> None:
 def http_server(scheduler: Scheduler) -> Any:
     """The Tornado server of its dashboard and of all its other routes."""
     return scheduler.http_server
+
+
+def add_dashboard(scheduler: Scheduler) -> None:
+    """Give a running scheduler the pages that ``dashboard=True`` would have given it."""
+    from distributed.dashboard.scheduler import connect
+
+    connect(scheduler.http_application, scheduler.http_server, scheduler)
 
 
 def take_from_paused_workers(dask_scheduler: Scheduler, run: str) -> None:
@@ -244,6 +252,7 @@ class Unseen(Worker):
         super().__init__(*arguments, **settings)
         if log is not None:  # Only now, since Dask has just silenced its loggers.
             log_to(log)
+            atexit.register(gc.freeze)  # A last collection would take half a second.
 
     def start_http_server(self, *arguments: Any, **settings: Any) -> None:
         """Dask relies on the server's existence, but not on its listening."""

@@ -7,6 +7,8 @@ secret path, which `dashboard_link` gives to the scheduler's clients.
 
 import hmac
 import secrets
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,8 +18,9 @@ from tornado import httputil, routing, web
 
 from gpuflow.runtime.cluster import dask_internals
 
-#: Dask's setting for whether the scheduler is to serve any page at all.
-SERVES_PAGES = "gpuflow.dashboard"
+#: Dask's setting for a scheduler that starts without a dashboard, since Bokeh is slow to import.
+#: If it is true, the first visit brings one. If false, no page is served at all.
+PAGES_ON_DEMAND = "gpuflow.dashboard"
 _SECRET = "gpuflow-dashboard-secret"
 # Some of Dask's relative links climb one folder too many, and would lose the secret.
 _SPARE_FOLDER = "/dask"
@@ -27,8 +30,10 @@ def dask_setup(scheduler: Scheduler) -> None:
     """What Dask calls as the scheduler starts."""
     secret = secrets.token_urlsafe(24)
     server = dask_internals.http_server(scheduler)
-    server.request_callback = _Gate(server.request_callback, secret)
-    if not dask.config.get(SERVES_PAGES, True):
+    on_demand = dask.config.get(PAGES_ON_DEMAND, None)
+    prepare = cache(partial(dask_internals.add_dashboard, scheduler)) if on_demand else lambda: None
+    server.request_callback = _Gate(server.request_callback, secret, prepare)
+    if on_demand is False:
         server.stop()
         secret = ""
     scheduler.set_metadata([_SECRET], secret)
@@ -54,14 +59,15 @@ class _Refusal(web.RequestHandler):
 class _Gate(routing.Router):
     """Takes the secret off the path. Dask's pages link relatively, as proxies need them to."""
 
-    def __init__(self, application: Any, secret: str) -> None:
-        self._application, self._prefix = application, f"/{secret}/"
+    def __init__(self, application: Any, secret: str, prepare: Callable[[], None]) -> None:
+        self._application, self._prefix, self._prepare = application, f"/{secret}/", prepare
         self._refusal = web.Application(default_handler_class=_Refusal)
 
     def find_handler(self, request: httputil.HTTPServerRequest, **options: Any) -> Any:
         length, uri = len(self._prefix), request.uri or ""
         if not hmac.compare_digest(uri[:length].encode(), self._prefix.encode()):
             return self._refusal.find_handler(request, **options)
+        self._prepare()
         request.uri, request.path = (
             whole[length - 1 :].removeprefix(_SPARE_FOLDER) for whole in (uri, request.path)
         )

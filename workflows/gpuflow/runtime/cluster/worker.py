@@ -1,8 +1,6 @@
 """A run as a Dask worker sees it."""
 
 import asyncio
-import atexit
-import gc
 import hashlib
 import os
 import signal
@@ -69,7 +67,6 @@ class RunPlugin(WorkerPlugin):
             if self._is_ours:
                 # Ctrl-C reaches the whole process group; the client winds the run down.
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
-                atexit.register(gc.freeze)  # A last collection would take most of a second.
         item, backend = assignment.job.item, self._requirements.backend
         self._columns = dashboard.columns(self.tasks, item, backend)
         dask_internals.add_metrics(worker, self._columns)
