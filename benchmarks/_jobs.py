@@ -1,7 +1,7 @@
 """Each family's whole job: its input file, its command, its peers, and how answers compare.
 
-``build(folder, n, data)`` writes an input of `n` frames, drawings or thousands of cells. Long inputs
-repeat a short one, because simulating is slower than the work.
+``build(folder, n, sources)`` writes an input of `n` frames, drawings or thousands of cells. Long
+inputs repeat a short one, because simulating is slower than the work.
 """
 
 import shlex
@@ -151,7 +151,7 @@ def clusters(folder: Path, n: int, sources: Sources) -> Job:
 
 
 def drainage(folder: Path, n: int, sources: Sources) -> Job:
-    """From a GeoTIFF of heights to one of areas. Ours also stores ten more rasters and the links."""
+    """From a GeoTIFF of heights to one of areas. Ours stores ten more rasters, and the links."""
     import rasterio
 
     dem = heights(sources.data and sources.data / "streamlines/gabilan_1m.tif", 900)

@@ -6,24 +6,34 @@ from typing import Any
 
 from gpuflow.runtime.planning.plan import INPUT_PER_PARTIAL
 
+#: The benchmarks that it rests on.
+NEEDS = ("overheads", "feeding", "scheduler")
 INPUT_BYTES = 100e12
 CORES_PER_GPU = 4
 SECONDS_TO_START = 5.0
 
 
-def model(job: Mapping[str, Any], feeding: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A row for 1 and 8 GPUs, given the reports of `histogram_job` and `feeding`."""
-    (overheads,) = job["tables"]["overheads, with TLS"]
-    rate = 1e6 * feeding["tables"]["2 threads"][0]["mb_per_s"] * CORES_PER_GPU / 2
-    n_tasks = INPUT_BYTES / (INPUT_PER_PARTIAL * 1e6 * overheads["partial_mb"])
-    work = INPUT_BYTES / rate + n_tasks * overheads["merge_s"]
-    trips = 2 * n_tasks * overheads["task_ms"] / 1e3  # Each task is followed by a merge.
-    alone = SECONDS_TO_START + work + trips
-    for gpus in (1, 8):
-        seconds = SECONDS_TO_START + (work + trips) / gpus + log2(gpus) * overheads["merge_s"]
+def model(reports: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A row for 1, 8 and 64 GPUs."""
+    (overheads,) = reports["overheads"]["tables"]["overheads, with TLS"]
+    waiting = reports["scheduler"]["tables"]["tasks that wait"][-1]
+    rate = 1e6 * reports["feeding"]["tables"]["2 threads"][0]["mb_per_s"] * CORES_PER_GPU / 2
+    n_reads = INPUT_BYTES / (INPUT_PER_PARTIAL * 1e6 * overheads["partial_mb"])
+    n_tasks = 2 * n_reads  # Each is followed by a merge.
+    work = (
+        INPUT_BYTES / rate + n_reads * overheads["merge_s"] + n_tasks * overheads["task_ms"] / 1e3
+    )
+    scheduling = n_tasks / waiting["tasks_per_s"]
+
+    def seconds(gpus: int) -> float:
+        last_merges = log2(gpus) * overheads["merge_s"] + (gpus > 1) * waiting["last_merges_s"]
+        return float(SECONDS_TO_START + max(work / gpus, scheduling) + last_merges)
+
+    for gpus in (1, 8, 64):
         yield {
             "GPUs": gpus,
-            "seconds": seconds,
-            "speed-up": alone / seconds,
+            "seconds": seconds(gpus),
+            "speed-up": seconds(1) / seconds(gpus),
+            "share of the scheduler's rate": scheduling / seconds(gpus),
             "decoded GB/s from storage": gpus * rate / 1e9,
         }

@@ -1,22 +1,15 @@
 """Alignment by intensity on the CPU, beside pystackreg and a correlation followed by OpenCV's ECC.
 
-Pairs are timed on one core, and ours include the score. The whole command runs on every core, from
-its start to the aligned stack on disk; pystackreg registers and transforms the stack in memory.
+Pairs are timed on one core, and ours include the score.
 """
 
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import cv2
 import numpy as np
 from _correlation import PACKAGES, PEERS, distance
-from _harness import Contender, Report, argument_parser, describe_machine, one_core, race, usage_of
-from pystackreg import StackReg
+from _harness import Contender, Report, argument_parser, describe_machine, one_core, race
 
-import gpuflow
 from gpukernels.correlation import Correlator
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift.simulation import drifting_frames
@@ -53,37 +46,15 @@ def time_pairs(report: Report, frames: HostArray, repeats: int) -> None:
         report.at_least(f"speed over {name}", timings[name].median / timings[OURS].median, 1)
 
 
-def time_command(report: Report, frames: HostArray, repeats: int, target: float) -> None:
-    """The first run compiles, and is not counted."""
-    shape = frames.shape[1:]
-    with tempfile.TemporaryDirectory() as folder:
-        stack, out = Path(folder, "frames.npy"), Path(folder, "aligned.zarr")
-        np.save(stack, frames)
-        command = [sys.executable, "-m", "gpuflow", "align", str(stack), str(out)]
-        command += ["--device", "cpu", "--overwrite", "--quiet"]
-        ours = float(np.median([usage_of(command).seconds for _ in range(1 + repeats)][1:]))
-        found = gpuflow.open_result(out)["matrix"].to_numpy()
-    start, peer = time.perf_counter(), StackReg(StackReg.RIGID_BODY)
-    matrices = peer.register_stack(frames, reference="first")
-    peer.transform_stack(frames)
-    theirs = time.perf_counter() - start
-    if distance(found, matrices, shape) > AGREEMENT_PIXELS:
-        raise SystemExit("No figures: the command and pystackreg give different answers.")
-    for name, seconds in {"gpuflow align": ours, "pystackreg": theirs}.items():
-        report.add_row("the whole stack", method=name, seconds=seconds)
-    report.at_least("the whole command's speed over pystackreg", theirs / ours, target)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
-    parser = argument_parser(__doc__, side=512, pairs=20, frames=200, repeats=3)
+    parser = argument_parser(__doc__, side=512, pairs=20, repeats=3)
     options = parser.parse_args(argv)
     cv2.setNumThreads(1)
-    settings = {name: getattr(options, name) for name in ("side", "pairs", "frames")}
+    settings = {name: getattr(options, name) for name in ("side", "pairs")}
     report = Report("Alignment by intensity on the CPU", describe_machine(*PACKAGES), settings)
     shape = (options.side, options.side)
     time_pairs(report, drifting_frames(options.pairs, shape)[0], options.repeats)
-    time_command(report, drifting_frames(options.frames, shape)[0], options.repeats, target=5)
     report.publish(options.json)
 
 

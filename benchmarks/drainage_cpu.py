@@ -1,14 +1,10 @@
 """Drainage on one core, beside TopoToolbox and pyflwdir.
 
-Kernels: each fills the DEM, routes across its flats, sums areas, orders the channels and labels
+Each fills the DEM, routes across its flats, sums areas, orders the channels and labels
 the basins, warm and in memory. gpukernels also makes its table of links.
-Whole job: from a GeoTIFF of heights to one of areas, in new processes, on all cores.
 """
 
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +15,6 @@ from _harness import (
     describe_machine,
     one_core,
     race,
-    usage_of,
 )
 from _streamlines import add_dem_option, heights
 from numpy.typing import NDArray
@@ -32,18 +27,6 @@ CHANNEL_CELLS = 1000
 # Routes across flats and along the edge differ between programs.
 _MOST_DIFFERENCE_IN_AREA = 0.03
 _TILE_SIZE = 512  # the smallest that the job chooses
-
-_PEER_JOB = """
-import sys, topotoolbox as tt
-flow = tt.FlowObject(tt.read_tif(sys.argv[1]))
-tt.StreamObject(flow, threshold=1000, units="pixels").streamorder()
-flow.drainagebasins()
-tt.write_tif(flow.flow_accumulation(), sys.argv[2])
-"""
-_OUR_JOB = """
-import sys, gpuflow
-gpuflow.export(gpuflow.measure_drainage(*sys.argv[1:3], quiet=True), sys.argv[3])
-"""
 
 
 def ours(dem: NDArray[np.float32], everything: bool = False, **options: Any) -> float:
@@ -125,39 +108,10 @@ def compare_kernels(report: Report, name: str, dem: NDArray[np.float32], repeats
     return seconds[OURS]
 
 
-def compare_jobs(report: Report, name: str, dem: NDArray[np.float32], repeats: int) -> None:
-    """Ours also stores ten more rasters and the links."""
-    import rasterio
-
-    with tempfile.TemporaryDirectory() as folder:
-        source, (rows, cols) = f"{folder}/dem.tif", dem.shape
-        place = {"crs": "EPSG:32610", "transform": rasterio.Affine(1, 0, 5e5, 0, -1, 4e6)}
-        with rasterio.open(source, "w", "GTiff", cols, rows, 1, dtype="float32", **place) as file:
-            file.write(dem, 1)
-        peaks: dict[str, int] = {}
-
-        def job(who: str, script: str, *names: str) -> float:
-            with tempfile.TemporaryDirectory(dir=folder) as out:
-                paths = [str(Path(out, name)) for name in names]
-                peaks[who] = usage_of([sys.executable, "-c", script, source, *paths]).peak_bytes
-                with rasterio.open(paths[-1]) as file:
-                    return float(file.read(1).max())
-
-        racers = {
-            "gpuflow": contender(lambda: job("gpuflow", _OUR_JOB, "out.zarr", "area.tif")),
-            TOPO: contender(lambda: job(TOPO, _PEER_JOB, "area.tif")),
-        }
-        timings = race(racers, repeats, lambda a, b: abs(a - b) <= _MOST_DIFFERENCE_IN_AREA * a)
-    for who, timing in timings.items():
-        row = {"dem": name, "contender": who, **timing.figures(), "peak_mb": peaks[who] / 1e6}
-        report.add_row("GeoTIFF to GeoTIFF", **row)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the comparison."""
     parser = argument_parser(__doc__, side=900, repeats=3)
     add_dem_option(parser)
-    parser.add_argument("--kernels-only", action="store_true", help="skip the whole job")
     options = parser.parse_args(argv)
     dem = heights(options.dem, options.side)
     large = enlarged(dem, 10)
@@ -167,9 +121,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     compare_kernels(report, "in whole metres", np.rint(dem), options.repeats)
     tenfold = compare_kernels(report, "ten times the cells", large, options.repeats)
     report.at_most("time for ten times the cells", tenfold / usual, 13)
-    if not options.kernels_only:
-        compare_jobs(report, "as given", dem, options.repeats)
-        compare_jobs(report, "ten times the cells", large, options.repeats)
     report.publish(options.json)
 
 

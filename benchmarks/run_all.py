@@ -1,19 +1,20 @@
 """Run every benchmark, and write each one's JSON and one page of Markdown tables.
 
-A benchmark that fails, as for want of its peer, is listed and does not stop the others. Those
-named *_gpu run only if there is a GPU.
+A benchmark that fails, as for want of its peer, or hangs, is listed and does not stop the others.
+Those named *_gpu run only if there is a GPU.
 """
 
 import argparse
 import json
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from _harness import cell
-from _scaling import model
+from _scaling import NEEDS, model
 
 from gpukernels.device import find_gpus
 
@@ -53,9 +54,9 @@ def page(reports: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
         yield from ("## Targets\n", *table(targets))
     for name, report in reports.items():
         yield from markdown(name, report)
-    if {"histogram_job", "feeding"} <= reports.keys():
+    if set(NEEDS) <= reports.keys():
         yield "## A model of scaling, not a measurement\n"
-        yield from table(list(model(reports["histogram_job"], reports["feeding"])))
+        yield from table(list(model(reports)))
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -64,6 +65,25 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     yield f"|{'|'.join('---' if isinstance(v, str) else '--:' for v in rows[0].values())}|"
     yield from (f"| {' | '.join(map(cell, row.values()))} |" for row in rows)
     yield ""
+
+
+def succeeds(command: Sequence[object], seconds: float) -> bool:
+    """One that outlasts `seconds` is killed, with all that it has started."""
+    process = psutil.Popen([str(word) for word in command])
+    try:
+        return bool(process.wait(seconds) == 0)
+    except psutil.TimeoutExpired:
+        for each in [*process.children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
+        return False
+
+
+def write_page(folder: Path) -> None:
+    """From the reports that it holds."""
+    reports = {file.stem: json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))}
+    (folder / "tables.md").write_text("\n".join(page(reports)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,6 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="NAME",
         help="run just these; the page also takes the other JSON files that the folder holds",
     )
+    parser.add_argument("--minutes", type=float, default=45, help="the most for one benchmark")
     options = parser.parse_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
     possible = [name for name in SCRIPTS if find_gpus() or not name.endswith("_gpu")]
@@ -84,13 +105,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in possible if options.only is None else options.only:
         figures = options.out / f"{name}.json"
         figures.unlink(missing_ok=True)
-        if subprocess.call([sys.executable, SCRIPTS[name], "--json", figures]):
+        if not succeeds([sys.executable, SCRIPTS[name], "--json", figures], 60 * options.minutes):
+            figures.unlink(missing_ok=True)
             failed.append(name)
-
-    reports = {
-        file.stem: json.loads(file.read_text()) for file in sorted(options.out.glob("*.json"))
-    }
-    (options.out / "tables.md").write_text("\n".join(page(reports)))
+        write_page(options.out)  # An interruption then loses only the script that is running.
+    write_page(options.out)
     print(f"Wrote {options.out / 'tables.md'}.", *(f"{name} FAILED." for name in failed))
     return 1 if failed else 0
 

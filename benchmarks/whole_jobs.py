@@ -76,7 +76,9 @@ def measure(report: Report, name: str, job: Job, folder: Path, *, is_large: bool
     differences = {who: float(job.peers[who].difference()) for who in seconds}
     for who, difference in differences.items():
         if not difference <= job.tolerance:
-            raise SystemExit(f"No figures: {name} differs from {who} by {difference} {job.measure}.")
+            raise SystemExit(
+                f"No figures: {name} differs from {who} by {difference} {job.measure}."
+            )
     if job.recording_seconds:
         seconds["the recording"] = job.recording_seconds
     spent = gpuflow.open_result(folder / "out/ours.zarr").attrs["task_seconds"]

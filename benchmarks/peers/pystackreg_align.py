@@ -7,7 +7,6 @@ import numpy as np
 import tifffile
 from pystackreg import StackReg
 
-
 stack, out, matrices = sys.argv[1:]
 frames = tifffile.imread(stack)
 

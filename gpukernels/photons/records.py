@@ -113,7 +113,8 @@ def count_hits(y: Array, x: Array, pixels: tuple[range, range]) -> NDArray[np.ui
     """How many of the centres lie on each pixel of these rows and columns."""
     rows, cols = pixels
     shape = (len(rows), len(cols))
-    flat = np.ravel_multi_index((to_host(y) - rows.start, to_host(x) - cols.start), shape)
+    flat = to_host(y) * np.intp(shape[1])
+    flat += to_host(x) - np.intp(rows.start * shape[1] + cols.start)
     return np.bincount(flat, minlength=prod(shape)).astype(np.uint64).reshape(shape)
 
 

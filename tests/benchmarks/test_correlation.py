@@ -6,9 +6,9 @@ pytest.importorskip("pystackreg")
 
 
 def test_cpu_contenders_agree(tmp_path):
-    sizes = ("--side", "128", "--pairs", "2", "--frames", "2", "--repeats", "1")
+    sizes = ("--side", "128", "--pairs", "2", "--repeats", "1")
     tables = report_of("correlation_cpu", tmp_path, *sizes)["tables"]
-    assert list(map(len, tables.values())) == [3, 2]
+    assert list(map(len, tables.values())) == [3]
 
 
 def test_quality_is_measured_for_every_method_and_scene(tmp_path):

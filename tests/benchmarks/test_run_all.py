@@ -46,9 +46,29 @@ def test_gpu_figures_need_a_real_card(name, reason, tmp_path, capsys):
     assert not (tmp_path / "report.json").exists()
 
 
+def test_a_script_that_fails_or_hangs_loses_no_other_figures(tmp_path, monkeypatch, capsys):
+    report = {"benchmark": "Sound", "settings": {}, "tables": {}, "targets": []}
+    scripts = {
+        "fails": "import sys; open(sys.argv[2], 'w').write('{'); sys.exit(1)",
+        "hangs": "import time; time.sleep(600)",
+        "sound": f"import sys; open(sys.argv[2], 'w').write({json.dumps(report)!r})",
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(run_all, "SCRIPTS", {name: tmp_path / name for name in scripts})
+    assert run_all.main(["--out", str(tmp_path), "--minutes", "0.04"]) == 1
+    assert capsys.readouterr().out.endswith("fails FAILED. hangs FAILED.\n")
+    assert "## Sound" in (tmp_path / "tables.md").read_text()
+
+
 def test_the_model_of_scaling_by_hand():
-    """1,000 tasks, 10,000 s of decoding, 1,000 s of merges and 200 s of round trips."""
-    overheads = {"task_ms": 100, "partial_mb": 1562.5, "merge_s": 1}
-    job = {"tables": {"overheads, with TLS": [overheads]}}
-    rows = model(job, {"tables": {"2 threads": [{"mb_per_s": 5000}]}})
-    assert [row["seconds"] for row in rows] == [11_205, 1408]
+    """10,000 s of decoding, 1,000 s of merges and 200 s of round trips; 2,000 tasks in 400 s."""
+    tables = {
+        "overheads": {
+            "overheads, with TLS": [{"task_ms": 100, "partial_mb": 1562.5, "merge_s": 1}]
+        },
+        "feeding": {"2 threads": [{"mb_per_s": 5000}]},
+        "scheduler": {"tasks that wait": [{"tasks_per_s": 5, "last_merges_s": 2}]},
+    }
+    rows = model({name: {"tables": each} for name, each in tables.items()})
+    assert [row["seconds"] for row in rows] == [11_205, 1410, 413]

@@ -7,12 +7,13 @@ import time
 from unittest.mock import Mock
 
 import pytest
+from distributed.system import MEMORY_LIMIT
 
 import gpuflow
 from gpuflow.runtime import run
 from gpuflow.runtime.cluster import reporting
 from gpuflow.runtime.execution.progress import Progress
-from gpuflow.runtime.planning.resources import local_resources
+from gpuflow.runtime.planning.resources import local_resources, machine_memory
 from gpukernels._stopwatch import Stopwatch, timed
 from gpukernels.device import GpuUnavailableError
 from tests.gpuflow.helpers import random_frames, wait_for, write_zarr
@@ -32,6 +33,23 @@ def test_a_small_job_runs_in_process(store, tmp_path, capsys):
     messages = capsys.readouterr().err
     assert "Running on this process" in messages
     assert re.search(r"64/64 \[\d\d:\d\d<\d\d:\d\d, .* frames/s\]", messages)
+
+
+@pytest.mark.parametrize(
+    ("cores", "seconds", "in_process"),
+    [(2, 30, True), (2, 90, False), (8, 30, False), (8, 5, True)],
+)
+def test_few_cores_start_workers_only_for_a_long_job(
+    store, tmp_path, monkeypatch, cores, seconds, in_process
+):
+    monkeypatch.setattr("gpuflow.runtime.planning.resources.default_threads", lambda: cores)
+    monkeypatch.setattr(SumJob, "cpu_seconds", lambda job: seconds)
+    plan = run(SumJob(store), tmp_path / "out.zarr", device="cpu", dry_run=True)
+    assert plan.resources.in_process == in_process
+
+
+def test_the_machines_memory_is_dasks_figure():
+    assert machine_memory() == MEMORY_LIMIT
 
 
 def test_the_current_client_is_used_and_left_as_it_was(store, tmp_path, threaded_cluster):

@@ -81,10 +81,14 @@ def write_chunk(folder: str, array: "zarr.Array[Any]", cell: Cell, values: NDArr
         chunk[tuple(map(slice, share.shape))] = share
     codec: Any = array.compressors[0]
     is_plain = codec.to_dict()["configuration"]["shuffle"] == "noshuffle"
+    encode_to(Path(folder, chunk_key(array, cell.place)), chunk, shuffled=not is_plain)
+
+
+def encode_to(path: Path, chunk: NDArray[Any], *, shuffled: bool) -> None:
+    """Write the file of a full, contiguous, little-endian chunk."""
     stored = blosc.compress(
-        chunk, b"lz4", _LEVEL, blosc.NOSHUFFLE if is_plain else blosc.BITSHUFFLE
+        chunk, b"lz4", _LEVEL, blosc.BITSHUFFLE if shuffled else blosc.NOSHUFFLE
     )
-    path = Path(folder, chunk_key(array, cell.place))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:

@@ -18,6 +18,7 @@ from gpukernels._stopwatch import timed
 T = TypeVar("T")
 
 _COUNT = "_count"
+_SMALL_BYTES = 1 << 20
 
 
 class LostPieceError(DamagedDataError):
@@ -91,7 +92,7 @@ class Pieces:
     ) -> dict[str, T]:
         system, folder = filesystem(self.folder)
         try:
-            with system.open(f"{folder}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
+            with system.open(f"{folder}/{name}.npz") as file, _archive(file) as archive:
                 members = [member for member in archive.namelist() if member != f"{_COUNT}.npy"]
                 if len(members) != _read_array(archive, f"{_COUNT}.npy"):
                     raise ValueError("an array is missing")
@@ -105,7 +106,21 @@ class Pieces:
             raise LostPieceError(self.folder, name) from error
 
 
+def _archive(file: Any) -> zipfile.ZipFile:
+    """A small one is read at once. Each of a hundred seeks would hand the GIL to another thread."""
+    return zipfile.ZipFile(io.BytesIO(file.read()) if file.size <= _SMALL_BYTES else file)
+
+
 def _write_npz(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
+    """A small one is written at once."""
+    if sum(np.asarray(array).nbytes for array in arrays.values()) > _SMALL_BYTES:
+        _write_members(file, arrays)
+    else:
+        _write_members(content := io.BytesIO(), arrays)
+        file.write(content.getbuffer())
+
+
+def _write_members(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
     """`numpy.savez` would copy each array on its way."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, given in arrays.items():

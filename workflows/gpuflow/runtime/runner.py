@@ -42,8 +42,11 @@ if TYPE_CHECKING:
     import xarray as xr
     from distributed import Client
 
-# Starting workers takes about this long.
+# Workers take a second or two to start.
 _CPU_SECONDS_WORTH_A_CLUSTER = 10
+# On a few cores they are no faster than this process's threads. A long job still gains the
+# dashboard, and outlives a crash.
+_FEW_CORES, _CPU_SECONDS_WORTH_A_CLUSTER_ON_FEW_CORES = 4, 60
 _SECONDS_NOT_WORTH_KEEPING = 60
 
 
@@ -274,11 +277,18 @@ def _device(workflow: Workflow, options: Options) -> Device:
 
 def _own_resources(workflow: Workflow, options: Options) -> Resources:
     workers = options.workers
-    is_small = workflow.cpu_seconds() < _CPU_SECONDS_WORTH_A_CLUSTER
-    if workers is None and options.report is None and is_small:
+    if workers is None and options.report is None and _is_small(workflow, options):
         workers = 0
     probe = workers == 0 and not options.dry_run
     return local_resources(_device(workflow, options), workers, options.memory_bytes, probe=probe)
+
+
+def _is_small(workflow: Workflow, options: Options) -> bool:
+    seconds = workflow.cpu_seconds()
+    if _CPU_SECONDS_WORTH_A_CLUSTER <= seconds < _CPU_SECONDS_WORTH_A_CLUSTER_ON_FEW_CORES:
+        alone = local_resources(_device(workflow, options), 0, None)
+        return alone.backend == "cpu" and alone.threads <= _FEW_CORES
+    return seconds < _CPU_SECONDS_WORTH_A_CLUSTER
 
 
 def _require_same_input(source: Source, finished: dict[str, Any]) -> None:

@@ -1,8 +1,6 @@
 """Single photons, each as a window of pixels about its largest signal."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
@@ -21,6 +19,7 @@ from gpuflow.jobs.detector.results import CLUSTER
 from gpuflow.jobs.detector.selection import InvalidValue, Selection, Span, select
 from gpuflow.jobs.detector.signals import MapOptions, SignalJob, SignalTask, either
 from gpuflow.runtime import Arrays, Context, Output, Plan, RowMap, Setting, Stages, run, step_length
+from gpuflow.runtime.api.row_saver import MOST_SAVERS, RowSaver
 from gpukernels._checks import positive_number, whole_number
 from gpukernels._needs import Needs
 from gpukernels.device.arrays import Array
@@ -41,7 +40,6 @@ if TYPE_CHECKING:
 _STEP_SAMPLES = 1 << 23
 _FEWEST_STEPS = 16
 _CLUSTERS_PER_CHUNK = {3: 1 << 18, 5: 1 << 17, 7: 1 << 16, 9: 1 << 15}
-_MOST_SAVERS = 4
 _SECONDS_PER_SAMPLE = 5e-9
 _LONG_NAMES = {
     "cluster_frame": "frame of the input",
@@ -192,7 +190,9 @@ class ClustersJob(SignalJob, RowMap):
             threads=setting.threads,
         )
         densest = n_frames * most_clusters(rows, cols, self.size) * cluster_bytes(self.size)
-        saving = min(setting.writers, _MOST_SAVERS) * densest
+        chunk = _CLUSTERS_PER_CHUNK[self.size] * cluster_bytes(self.size)
+        # Each saver holds the steps under a chunk, and the chunk as it is encoded.
+        saving = (min(setting.writers, MOST_SAVERS) + 1) * (densest + 3 * chunk)
         return Needs({**needs.host, "clusters being saved": saving}, needs.gpu)
 
     def start(self, parts: range, context: Context) -> "_Finder":
@@ -249,30 +249,20 @@ class _Finder(SignalTask):
         )
         self._finder = context.resources.enter_context(finder)
         self._hits = np.zeros((rows, cols), np.uint64)
-        # Saving clusters takes longer than finding them.
-        self._n_savers = min(context.writers, _MOST_SAVERS)
-        savers = ThreadPoolExecutor(max(1, self._n_savers), thread_name_prefix="gpuflow-write")
-        self._savers = context.resources.enter_context(savers)
-        self._saving: deque[Future[None]] = deque()
+        self._saver = RowSaver(job, context)
 
     def take(self, step: int, frames: slice, batch: Array) -> None:
         found = self._finder.find(batch, self._keys(frames), first_frame=frames.start)
         self._clipped.add(batch)
         rows = found.arrays()
-        self._saving.append(self._savers.submit(self._job.save_rows, self._context, step, rows))
+        self._saver.save(step, rows)
         self._hits = self._hits + count_hits(rows["y"], rows["x"], found.pixels)
         self._append(below=found.below, status=found.status, n_clusters=found.n_clusters)
-        self._wait_for_all_but(self._n_savers)
 
     def snapshot(self) -> list[Arrays]:
         """A step counts only once its clusters are saved."""
-        self._wait_for_all_but(0)
+        self._saver.flush()
         return super().snapshot()
-
-    def _wait_for_all_but(self, n_left: int) -> None:
-        while len(self._saving) > n_left:
-            self._saving[0].result()  # It stays if it has failed, so that no snapshot hides that.
-            self._saving.popleft()
 
     def by_pixel(self) -> Arrays:
         if not self._job.sequential:

@@ -1,7 +1,7 @@
 """Output whose length is not known beforehand: rows, saved in pieces and then joined."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from gpuflow.errors import InputError
-from gpuflow.io.pieces import Layout, Pieces
+from gpuflow.io.paths import is_local
+from gpuflow.io.pieces import Layout, LostPieceError, Pieces
 from gpuflow.io.result import Output, ResultStore
 from gpuflow.io.source import CHUNK_BYTES, Source, Stamp
+from gpuflow.runtime.api import early_chunks
 from gpuflow.runtime.api.foresight import PENDING
 from gpuflow.runtime.api.job import Arrays, Context, Job, Memory, Setting, Stages
 from gpuflow.runtime.api.mapping import FrameMap, MapJob
@@ -100,11 +102,16 @@ class RowMap(FrameMap):
     def join(self, stages: Stages, store: ResultStore) -> int:
         """Join the pieces that this job has left in `store`, and return the number of rows."""
         names = list(map(str, self.pieces()))
-        with ThreadPoolExecutor(thread_name_prefix="gpuflow-pieces") as pool:
+        # Threads hide a store's latency. On a local disk they would only contend for the GIL.
+        readers = 1 if is_local(store.location) else None
+        with ThreadPoolExecutor(readers, thread_name_prefix="gpuflow-pieces") as pool:
             layouts = dict(zip(names, pool.map(store.pieces.layout, names), strict=True))
         lengths = {name: next(iter(layout.values())).shape[0] for name, layout in layouts.items()}
+        stubs = {name for name in names if early_chunks.is_stub(layouts[name])}
         # An empty list has no dtype of its own, so only pieces with rows must agree.
-        filled = [layouts[name] for name in names if lengths[name]] or list(layouts.values())[:1]
+        filled = [layouts[name] for name in names if lengths[name] and name not in stubs] or list(
+            layouts.values()
+        )[:1]
         if len(kinds := sorted(set(map(_described, filled)))) > 1:
             raise InputError(
                 f"{self.name} gave {kinds[0]} and {kinds[1]}; keep the columns' names, dtypes "
@@ -112,7 +119,7 @@ class RowMap(FrameMap):
             )
         n_rows = sum(lengths.values())
         if columns := self.columns(n_rows, filled[0] if filled else {}):
-            stages.compute(Concatenation(self.source, store.pieces, lengths, columns))
+            stages.compute(Concatenation(self.source, store.pieces, lengths, columns, stubs))
         return n_rows
 
 
@@ -135,6 +142,8 @@ class Concatenation(MapJob):
     columns
         Each is filled from the pieces' arrays of its name. They share their first dimension,
         which is as long as all the pieces, and its chunk length.
+    stubs
+        The pieces whose rows are in `early_chunks`.
     """
 
     name = "concatenate"
@@ -142,8 +151,14 @@ class Concatenation(MapJob):
     uses_gpu = False
 
     def __init__(
-        self, source: Source, pieces: Pieces, lengths: Mapping[str, int], columns: Sequence[Output]
+        self,
+        source: Source,
+        pieces: Pieces,
+        lengths: Mapping[str, int],
+        columns: Sequence[Output],
+        stubs: Collection[str] = (),
     ) -> None:
+        self._stubs = stubs
         self.source, self._pieces, self._columns = source, pieces, columns
         self._names = [name for name, length in lengths.items() if length]
         self._starts = [0, *accumulate(int(lengths[name]) for name in self._names)]
@@ -184,8 +199,13 @@ class Concatenation(MapJob):
         def fill(steps: range) -> Arrays:
             start = steps.start * self._chunk
             stop = min(steps.stop * self._chunk, self._starts[-1])
+            over = range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop))
+            if stubs := [self._names[i] for i in over if self._names[i] in self._stubs]:
+                if not early_chunks.move(self._pieces, self._columns, steps.start, context.result):
+                    raise LostPieceError(self._pieces.folder, stubs[0])
+                return {}
             chunk = {c.name: np.empty((stop - start, *c.shape[1:]), c.dtype) for c in self._columns}
-            for i in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
+            for i in over:
                 first, piece = self._starts[i], view(self._names[i])
                 low, high = max(start, first), min(stop, self._starts[i + 1])
                 for name, values in chunk.items():

@@ -218,9 +218,8 @@ class Tasks:
         return partial
 
     def _resume(self, group: range, parts: range, steps: range) -> Partial | None:
-        for record in self._ledger.records():
-            begins_ours = record.steps.start == steps.start and record.steps.stop <= steps.stop
-            if begins_ours and record.covers(parts) and not record.stored:
+        for record in self._ledger.records(steps.start):
+            if record.steps.stop <= steps.stop and record.covers(parts) and not record.stored:
                 present = self.audit(group, record.steps)
                 stamps.require_unchanged(self._job.source, record.stamp, present)
                 if partial := self._ledger.load(record, parts):

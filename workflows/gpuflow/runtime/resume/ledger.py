@@ -3,6 +3,7 @@
 Every record is a file whose name says what it covers, and which appears whole or not at all.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from gpuflow.errors import DamagedDataError
-from gpuflow.io.paths import filesystem
+from gpuflow.io.paths import filesystem, is_local
 from gpuflow.io.pieces import Pieces
 from gpuflow.runtime.resume.partials import Partial
 
@@ -60,10 +61,18 @@ class Ledger:
         system.makedirs(path, exist_ok=True)
         system.pipe_file(f"{path}/opened", b"" if worth_keeping else _TRIFLING)
 
-    def records(self) -> list[Record]:
-        """All records, by first step and then the longest first."""
+    def records(self, first_step: int | None = None) -> list[Record]:
+        """By first step and then the longest first.
+
+        Every task asks for those of its own `first_step`, and a long run has thousands of others.
+        """
         system, path = filesystem(self.folder)
-        names = system.ls(path, detail=False) if system.exists(path) else []
+        if not system.exists(path):
+            return []
+        names = os.listdir(path) if is_local(self.folder) else system.ls(path, detail=False)  # noqa: PTH208
+        if first_step is not None:
+            mark = f"_steps{first_step}-"
+            names = [name for name in names if mark in name.rpartition("/")[2]]
         records = []
         for found in filter(None, (_NAME.fullmatch(name.rpartition("/")[2]) for name in names)):
             a, b, c, d = map(int, found.groups()[:4])
@@ -85,9 +94,8 @@ class Ledger:
         self._remove(
             [
                 other
-                for other in self.records()
-                if (other.parts, other.steps.start) == (record.parts, record.steps.start)
-                and other.steps.stop < record.steps.stop
+                for other in self.records(record.steps.start)
+                if other.parts == record.parts and other.steps.stop < record.steps.stop
             ]
         )
 
