@@ -25,7 +25,7 @@ from _pose import (
 from gpukernels.device.threads import default_threads
 from gpukernels.pose import score, simulate_video, skin, track
 
-TARGET_SPEED_UP = 15
+TARGET_SPEED_UP = 30
 OURS, PEER = "gpukernels", "llvmpipe"
 _ATLAS_SIDES = (2, 4, 8, 16)
 _TRIAL_POSES = 512

@@ -17,7 +17,7 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.regions import Criteria, label, measure
 
 OURS = "gpukernels"
-TARGETS = {LINE_ART: 10.0, NOISE: 0.7}
+TARGETS = {LINE_ART: 15.0, NOISE: 0.7}
 
 
 def contender(areas: Callable[[], Any]) -> Contender:

@@ -15,7 +15,7 @@ from _sift import dead_leaves, mostly_found, places
 from gpukernels.device.arrays import HostArray
 from gpukernels.sift import SiftPlan, from_opencv, match, warp
 
-TARGET_SPEED_UP = 3
+TARGET_SPEED_UP = 5
 OURS, PEER = "gpukernels", "OpenCV"
 ONE_CORE: dict[str, Any] = {"device": "cpu", "threads": 1}
 

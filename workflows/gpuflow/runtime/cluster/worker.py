@@ -23,6 +23,7 @@ from gpukernels.device.probe import raise_if_the_gpu_is_lost
 
 _SECONDS_TO_DIE = 10
 _SECONDS_TO_TELL = 10
+_SECONDS_BETWEEN_REPORTS = 0.25
 _SLOT = "gpuflow"
 
 
@@ -54,6 +55,8 @@ class RunPlugin(WorkerPlugin):
         """Check this worker, then offer it for tasks."""
         self._worker = worker
         self._busy = threading.Lock()
+        self._unreported: tuple[str, str, float] | None = None
+        self._reported_at = float("-inf")
         worker.log_event(self.name, ("joined", worker.address, os.getpid()))
         try:
             assignment, self._requirements = self._shipment.unpack()
@@ -89,7 +92,10 @@ class RunPlugin(WorkerPlugin):
         try:
             with self._busy, self._shipment.surroundings():
                 self._is_cancelled = dask_internals.cancellation_check(self._worker)
-                return getattr(self.tasks, method)(*arguments)
+                try:
+                    return getattr(self.tasks, method)(*arguments)
+                finally:
+                    self._send_report()
         except StoppedError:
             if not self._termination.has_begun:
                 raise
@@ -137,7 +143,15 @@ class RunPlugin(WorkerPlugin):
         raise Reschedule
 
     def _report(self, task: str, items: float) -> None:
-        self._worker.log_event(self.name, ("progress", task, items))
+        """Each event costs scheduler and client a millisecond, and a batch may take less."""
+        self._unreported = ("progress", task, items)
+        if time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS:
+            self._send_report()
+
+    def _send_report(self) -> None:
+        if self._unreported:
+            self._worker.log_event(self.name, self._unreported)
+            self._unreported, self._reported_at = None, time.monotonic()
 
 
 def run_task(run: str, method: str, *arguments: Any) -> Any:
