@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import skimage.measure
+import tifffile
 import xarray as xr
 from scipy import ndimage
 
@@ -176,5 +177,7 @@ def test_the_command_needs_no_extra_and_its_result_exports(tmp_path):
     assert list(table) == PLACES + MEASURES
     assert table[PLACES].to_numpy().tolist() == rows
     np.testing.assert_array_equal(np.load(tmp_path / "files/labels.npy"), result.labels)
+    (pages,) = gpuflow.export(out, tmp_path / "labels.tif")
+    np.testing.assert_array_equal(tifffile.imread(pages), result.labels)
     titles = [axes.get_title() for axes in gpuflow.plot(out, frames=[3]).axes]
     assert titles == [f"Frame 3: {int(result.n_regions[3])} regions"]
