@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import gpuflow
 from gpuflow import GpuflowWarning, InputError
@@ -176,3 +177,25 @@ def test_the_doubts_once_filled_in_are_corrections(tmp_path, command):
     np.testing.assert_array_equal(found * (true[:, 3:] > 0), true * (true[:, 3:] > 0))
     assert not after.doubtful.values[doubts.frame - 1, doubts.y, doubts.x].any()
     assert command("export", tmp_path / "out", tmp_path / "fixes.csv", "--overwrite")[0] == 2
+
+
+def test_a_list_that_was_filled_in_where_it_lies_outlives_every_export(out, tmp_path, command):
+    folder, (x, y) = tmp_path / "cels", eye_of(4)
+    export = ("export", out, folder, "--overwrite")
+    for _ in range(2):
+        assert command(*export)[0] == 0
+    assert [path.name for path in folder.glob("*.csv")] == ["doubts.csv"]
+    header = pd.read_csv(edited := folder / "doubts.csv").columns
+    row = {"file": "4.png", "x": x, "y": y, "colour": "#e6b414"}
+    pd.DataFrame([row], columns=header).to_csv(edited, index=False)
+    text = edited.read_text()
+
+    for is_repainted in (False, True):
+        if is_repainted:
+            paint(LINES, out, KEY, corrections=edited, overwrite=True)
+        status, said, _ = command(*export)
+        assert (status, "the new doubts are in doubts-2.csv" in said) == (0, True)
+        assert edited.read_text() == text
+        assert len(pd.read_csv(folder / "doubts-2.csv")) == gpuflow.open_result(out).sizes["doubt"]
+    with Image.open(sorted(folder.glob("*.png"))[3]) as cel:
+        assert cel.convert("RGBA").getpixel((x, y)) == GOLD

@@ -20,6 +20,10 @@ _THOUSANDS = re.compile(r"[1-9][0-9]?[.,][0-9]{3}")
 _FORM = "give a drawing, x, y and a colour"
 
 
+class _NoColumnsError(InputError):
+    """The table is none of corrections."""
+
+
 class Point(NamedTuple):
     """The region at x and y of the drawing at position `frame` is to have a packed colour."""
 
@@ -61,6 +65,16 @@ def open_corrections(
     )
 
 
+def has_corrections(table: PathLike) -> bool:
+    """Whether some row of this table has a colour. One that cannot be read may have."""
+    try:
+        return any(_rows_of(absolute(table)))
+    except _NoColumnsError:
+        return False
+    except InputError:
+        return True
+
+
 def _as_text(value: Any) -> str:
     """A colour may be given by its channels."""
     if isinstance(value, str) or not hasattr(value, "__len__"):
@@ -80,7 +94,7 @@ def _rows_of(location: str) -> Iterator[tuple[str, list[str]]]:
             if len(cells) >= 4 and re.search("[0-9]", cells[-2])
         )
     if first is None:
-        raise InputError(
+        raise _NoColumnsError(
             f"{location} has no columns named drawing, x, y and colour; add that header."
         )
     for line, cells in rows.items():

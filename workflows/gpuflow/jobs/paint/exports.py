@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from gpuflow.io.exporters.tables import write_table
 from gpuflow.io.exporters.target import Target
 from gpuflow.io.paths import PathLike, absolute
 from gpuflow.io.result import flag_names, values_of
+from gpuflow.jobs.paint.corrections import has_corrections
 from gpuflow.jobs.paint.layers import as_image, mattes, write_openraster
 from gpuflow.jobs.paint.palette import Palette, code, read_palette
 from gpuflow.jobs.paint.results import box_columns, palette_of
@@ -26,6 +28,7 @@ from gpukernels.paint.palettes import exchange
 _PICTURES = {"png": {}, "tga": {"compression": "tga_rle"}}
 _LAYERED = ("layers", "ora")
 _NAMES_LISTED = 6
+_LIST = "doubts.csv"
 
 
 def export_cels(
@@ -43,9 +46,11 @@ def export_cels(
         )
     own = palette_of(result)
     other = own if palette is None else _counterpart(own, palette)
-    write_table(target.file(None if target.suffix else "doubts.csv"), _doubts(result, own))
     if target.suffix:
+        write_table(target.file(), _doubts(result, own))
         return
+    list_name = _free_list_name(target.path)
+    write_table(target.file(list_name), _doubts(result, own))
     cuts, files = result["cut"].values.tolist(), result["file"].values.tolist()
     sides = np.column_stack([result["height"].values, result["width"].values])
     dpis = result["dpi"].values if "dpi" in result else np.full((len(files), 2), np.nan)
@@ -75,6 +80,17 @@ def export_cels(
                 _save(path_of(f"{folder}/{name}"), pixels, dpis[frame], keep_alpha=True)
         else:
             _save(path_of(name), cel.painted, dpis[frame])
+    if list_name != _LIST:
+        kept = target.path / _LIST
+        print(f"{kept} holds corrections and is kept; the new doubts are in {list_name}.")
+
+
+def _free_list_name(folder: Path) -> str:
+    """A list that the painter has filled in is kept, whether or not it has been used yet."""
+    names = (f"doubts-{number}.csv" if number > 1 else _LIST for number in count(1))
+    return next(
+        name for name in names if not ((folder / name).is_file() and has_corrections(folder / name))
+    )
 
 
 def _layers(
