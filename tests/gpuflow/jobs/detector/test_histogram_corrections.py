@@ -209,7 +209,10 @@ def test_tracking_resumes_where_it_stopped(threaded_cluster, small_tiles, monkey
 
 
 def test_a_run_with_nothing_valid_says_so():
-    with pytest.warns(gpuflow.GpuflowWarning, match="Every sample is invalid"):
+    with (
+        pytest.warns(gpuflow.GpuflowWarning, match="Every sample is invalid"),
+        pytest.warns(gpuflow.GpuflowWarning, match="The mask removes 60 of 60"),
+    ):
         histogram(mask=np.ones((6, 10)))
 
 

@@ -223,7 +223,7 @@ def test_the_gpu_decodes_for_both(calibrate, clusters, run, monkeypatch, gpu):
 @pytest.mark.filterwarnings("ignore::gpuflow.GpuflowWarning")
 @pytest.mark.parametrize(
     ("job", "statuses"),
-    [("calibrate", [0, 1, 0, 2]), ("calibrate --sum 2", [1, 2]), ("clusters", [0, 1, 1, 2])],
+    [("calibrate", [0, 1, 1, 2]), ("calibrate --sum 2", [1, 2]), ("clusters", [0, 1, 1, 2])],
 )
 def test_flagged_frames_are_counted(command, tmp_path, job, statuses):
     frames = DARKS[:4] + np.reshape([0, -9, 9, np.nan], (4, 1, 1))

@@ -10,6 +10,7 @@ from gpuflow.io.source import Source
 from gpuflow.jobs._digest import digest
 from gpuflow.jobs.detector.keys import FrameKeys
 from gpuflow.jobs.detector.maps import PIXELS, Planes
+from gpuflow.jobs.detector.units import KEV, KEV_PER_UNIT
 from gpuflow.runtime import Output
 from gpukernels.histogram import Corrections, Drift
 from gpukernels.histogram.frames import N_STAGES
@@ -34,6 +35,9 @@ class Calibration:
     keys: FrameKeys | None = None
     #: Whether `gain` only evens out the pixels, and gives no energy.
     is_flat_field: bool = False
+    #: The unit that `gain` states, and that of a sample divided by it, if known.
+    gain_unit: str | None = None
+    unit: str | None = None
     drift: Drift | None = None
     sources: Mapping[str, Source] = field(default_factory=dict)
     warnings: Sequence[str] = ()
@@ -55,6 +59,11 @@ class Calibration:
         return (N_STAGES if self.gain_stages else 1) * (len(self.keys.values) if self.keys else 1)
 
     @property
+    def kev_per_unit(self) -> float | None:
+        """None unless the signals are energies."""
+        return KEV_PER_UNIT.get(self.unit or "")
+
+    @property
     def keeps_whole_steps(self) -> bool:
         """Whether a pixel's whole-numbered samples all move by the same amount."""
         return self.gain is None and self.drift is None and self.keys is None
@@ -69,6 +78,7 @@ class Calibration:
         }
         described: dict[str, Any] = {name: digest(getattr(self, name)) for name in maps}
         described |= {"drift": drift, "flat_field": self.is_flat_field}
+        described["gain_unit"] = self.unit != KEV and self.gain_unit
         described |= self.keys.parameters() if self.keys else {}
         return {name: value for name, value in described.items() if value} | {
             **self.stage_parameters
@@ -79,7 +89,7 @@ class Calibration:
 
         The keys share one spectrum, so each counts by its share of the frames.
         """
-        gain_units = "1" if self.is_flat_field else "ADU/keV"
+        gain_units = "1" if self.is_flat_field else self.gain_unit or "ADU/keV"
         carried = {
             "dark_noise": (self.noise, "standard deviation of the dark frames", "ADU"),
             "pedestal_error": (self.pedestal_error, "standard error of the pedestal", "ADU"),

@@ -239,7 +239,7 @@ class HistogramJob(TiledJob):
             maps.append(Output(CLIPPED, PIXELS, frame, "uint64", self.band, CLIPPED_ATTRIBUTES))
         unit: dict[str, Any] = {}
         if calibration.gain is not None and not calibration.is_flat_field:
-            unit["units"] = "keV"
+            unit = {"units": calibration.unit} if calibration.unit else {}
         elif calibration.pedestal is not None:
             unit["units"] = "ADU"
         return [

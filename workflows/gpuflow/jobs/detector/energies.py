@@ -20,6 +20,7 @@ from gpuflow.jobs.detector.keys import CALIBRATED, By
 from gpuflow.jobs.detector.maps import PIXELS, MapLike
 from gpuflow.jobs.detector.selection import InvalidValue, Selection, Span, select
 from gpuflow.jobs.detector.signals import MapOptions, SignalJob, SignalTask, either
+from gpuflow.jobs.detector.zero_check import ZeroCheck, checking_bytes
 from gpuflow.runtime import Arrays, Context, Output, Plan, Setting, Stages, run, step_length
 from gpuflow.runtime.api.feed import Feed, cut
 from gpuflow.runtime.api.frames import BatchReader
@@ -33,6 +34,7 @@ from gpukernels.histogram.stages import GainStages
 from gpukernels.photons import (
     INVALID_COUNT,
     Calibrator,
+    FrameStatus,
     calibrating_memory,
     frame_status,
     share_below,
@@ -48,6 +50,7 @@ _FEWEST_CHUNKS = 16
 _ENERGIES = (1e-30, 1e30)
 # A chunk at the end is padded, and any is compressed into room for its full size.
 _COPIES_WHILE_WRITING = 2
+_FAINT_LIGHT = " Faint, even light whose photons are below the noise looks the same."
 
 
 def calibrate_frames(
@@ -99,7 +102,8 @@ def calibrate_frames(
         with its attribute ``invalid_value``. ``frame`` is each sum's first frame and ``n_summed``
         its length. ``invalid`` (row, col) counts samples. ``below`` is each frame's share of
         negative signals, and ``status`` is 0, or 1 if that is too large for the pedestal to be
-        right, or 2 without a valid sample. With ``dry_run=True``, the `Plan`.
+        right or the peak of the empty pixels lies away from zero, or 2 without a valid sample.
+        With ``dry_run=True``, the `Plan`.
 
     Examples
     --------
@@ -159,6 +163,8 @@ class CalibrateJob(SignalJob):
                 f"{self.subject('pedestal')} has a map only for gain stage {either(ours)}, and the "
                 f"gain only for {either(theirs)}; give maps of the same stage."
             )
+        #: `photon_energy` in the unit of the signals.
+        self.photon_signal = photon_energy and self._in_signal_units(photon_energy)
 
     @property
     def listed_frames(self) -> range:
@@ -166,7 +172,8 @@ class CalibrateJob(SignalJob):
         return self.frames[:: self.n_summed]
 
     def parameters(self) -> dict[str, Any]:
-        return {"photon_energy": self.photon_energy, "sum": self.n_summed, **super().parameters()}
+        own = {"photon_energy": self.photon_energy, "sum": self.n_summed, "zero_peak": True}
+        return {**own, **super().parameters()}
 
     def tallies(self) -> list[Output]:
         text = "samples that are NaN, lost, masked or have no calibration"
@@ -193,7 +200,11 @@ class CalibrateJob(SignalJob):
             threads=setting.threads,
         )
         chunk_bytes = 4 * n_pixels * self._chunk_sums
-        return Needs({**needs.host, "writing": _COPIES_WHILE_WRITING * chunk_bytes}, needs.gpu)
+        own = {
+            "writing": _COPIES_WHILE_WRITING * chunk_bytes,
+            "finding the zero peak": checking_bytes(self, self.frames_at_a_time),
+        }
+        return Needs({**needs.host, **own}, needs.gpu)
 
     @property
     def frames_at_a_time(self) -> int:
@@ -226,7 +237,17 @@ class CalibrateJob(SignalJob):
         n_invalid = int(result.read("invalid").sum())
         stages.summarise(invalid_samples=n_invalid)
         cause = self.lacking_stages() if n_invalid else ""
-        self.judge(stages, result, f"Invalid samples: {n_invalid:,}.{cause}")
+        self.judge(stages, result, f"Invalid samples: {n_invalid:,}.{cause}", _FAINT_LIGHT)
+
+    def _in_signal_units(self, kev: float) -> float:
+        if per_unit := self.calibration.kev_per_unit:
+            return kev / per_unit
+        if self.calibration.is_flat_field or kev == 1:
+            return kev
+        raise InputError(
+            f"{self.subject('gain')} is in {self.calibration.gain_unit}, but the photon energy is "
+            "in keV; give a gain in ADU/keV, or --photon-energy 1 to round to the gain's own unit."
+        )
 
     def _described(self) -> dict[str, Any]:
         """What still holds of the source's description. The runtime adds that of a scan."""
@@ -307,7 +328,7 @@ class _Converter(SignalTask):
             cols,
             job.source.dtype,
             self._corrections(),
-            photon_energy=job.photon_energy,
+            photon_energy=job.photon_signal,
             n_summed=job.n_summed,
             batch_size=job.frames_at_a_time,
             device=context.backend,
@@ -315,7 +336,9 @@ class _Converter(SignalTask):
         )
         self._calibrator = context.resources.enter_context(calibrator)
         self._invalid = np.zeros((rows, cols), np.uint64)
+        self._zero_check = ZeroCheck(job, self._corrections, context)
         self._signs: list[NDArray[np.int64]] = []
+        self._is_off: list[NDArray[np.bool_]] = []
 
     def add(self, steps: range, batch: Any) -> None:
         if not isinstance(self._job, LongSumJob):
@@ -329,6 +352,7 @@ class _Converter(SignalTask):
         job, converted = self._job, self._calibrator.convert(batch, self._keys(frames))
         self._clipped.add(batch)
         self._signs.append(converted.signs)
+        self._is_off.append(self._zero_check.is_off(batch, self._keys(frames)))
         values: Any = converted.values
         if self._calibrator.n_pending:
             if frames.stop < job.frames.stop:
@@ -340,11 +364,14 @@ class _Converter(SignalTask):
         )
 
         by_frame = np.concatenate(self._signs)
+        own_status = frame_status(by_frame, sparse=False)
+        own_status[np.concatenate(self._is_off)] = FrameStatus.PEDESTAL_OFF
         self._signs.clear()
+        self._is_off.clear()
         starts = np.arange(0, len(by_frame), job.n_summed)
         pooled = np.add.reduceat(by_frame, starts)
         # One bad frame spoils its sum, however well the others hide it.
-        worst = np.maximum.reduceat(frame_status(by_frame, sparse=False), starts)
+        worst = np.maximum.reduceat(own_status, starts)
         status = np.maximum(worst, frame_status(pooled, sparse=False))
         self._append(below=share_below(pooled), status=status)
 

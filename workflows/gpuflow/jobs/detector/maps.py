@@ -71,12 +71,15 @@ class KeyedMap(NamedTuple):
         What the keys are, if the map says.
     subject
         What to call it in a message.
+    unit
+        That of the values, if the map says.
     """
 
     planes: Planes
     subject: str
     keys: NDArray[Any] | None = None
     key_name: str | None = None
+    unit: str | None = None
 
 
 class MapReader:
@@ -183,9 +186,12 @@ class MapReader:
             chosen = array.compute().sel(row=self._rows, col=self._cols)
         planes = np.array(chosen, np.float64, order="C").reshape(n_keys, -1, *self._shape)
         self._check_shape(option, planes.shape[1:], subject)
+        found = KeyedMap(planes, subject, unit=_unit_of(array))
         if not is_keyed:
-            return KeyedMap(planes, subject)
-        return KeyedMap(planes, subject, array[KEY].to_numpy(), array[KEY].attrs.get("long_name"))
+            return found
+        return found._replace(
+            keys=array[KEY].to_numpy(), key_name=array[KEY].attrs.get("long_name")
+        )
 
     def _require_our_detector(self, option: str, result: "xr.Dataset", subject: str) -> None:
         theirs, ours = _detector_shape(result), self._detector_shape
@@ -223,19 +229,27 @@ class MapReader:
         values = self._fetch(source.with_stored_marks() if option == "mask" else with_nan(source))
         planes = np.array(values, np.float64, order="C").reshape(-1, shape[0], *self._shape)
         if n_keys is None or (n_keys == 1 and KEY not in said.per_frame):
-            return KeyedMap(planes, source.location)
+            return KeyedMap(planes, source.location, unit=_unit_of(source))
         keys = said.per_frame[KEY][:: shape[0]] if KEY in said.per_frame else np.arange(n_keys)
-        return KeyedMap(planes, source.location, keys)
+        return KeyedMap(planes, source.location, keys, unit=_unit_of(source))
 
     def _from_modules(self, option: str, paths: Sequence[str]) -> KeyedMap:
         """Modules run down the columns, like the ports of a raw set."""
         n_down, _ = map_files.module_grid(paths, self._detector_shape)
         height, width = map_files.MODULE
         planes: Planes | None = None
+        units = set()
         for index, path in enumerate(paths):
             column, row = divmod(index, n_down)
             module = MapReader(range(height), range(width), map_files.MODULE)
-            values = _without_keys(option, module._from_file(option, path))
+            found = module._from_file(option, path)
+            values = _without_keys(option, found)
+            units |= {found.unit} - {None}
+            if len(units) > 1:
+                raise InputError(
+                    f"{path} is in {found.unit}, unlike an earlier module's file; give all in one "
+                    "unit."
+                )
             self.sources[f"{option} of module {index}"] = module.sources[option]
             if planes is None:
                 planes = np.empty((len(values), *self._shape))
@@ -248,7 +262,7 @@ class MapReader:
             cols = np.flatnonzero(self._cols // width == column)
             planes[:, rows, cols] = values[:, self._rows[rows] % height, self._cols[cols] % width]
         assert planes is not None
-        return KeyedMap(planes[None], paths[0])
+        return KeyedMap(planes[None], paths[0], unit=next(iter(units), None))
 
     def _from_array(self, option: str, given: Any, subject: str) -> KeyedMap:
         try:
@@ -266,7 +280,9 @@ class MapReader:
         if values.shape[2:] != self._shape:
             rows, cols = self._indices(values.shape[2:])
             values = values[:, :, rows[:, None], cols]
-        return KeyedMap(np.array(values, np.float64, order="C"), subject, keys)
+        return KeyedMap(
+            np.array(values, np.float64, order="C"), subject, keys, unit=_unit_of(given)
+        )
 
     def _indices(self, shape: tuple[int, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Of our pixels, in a map of the frame or of the detector."""
@@ -293,6 +309,11 @@ class MapReader:
                 f"{subject} has shape {found}, but the {option} must be one map of "
                 f"{' or '.join(map(str, sizes))}{stages}{darks}."
             )
+
+
+def _unit_of(array: object) -> str | None:
+    unit = getattr(array, "attrs", {}).get("units")
+    return unit if isinstance(unit, str) else None
 
 
 def _is_path(given: object) -> bool:

@@ -32,6 +32,7 @@ from gpuflow.jobs.detector.stages import (
     noticed_staging,
     stated_staging,
 )
+from gpuflow.jobs.detector.units import signal_unit
 from gpukernels.histogram import Axis, Drift
 from gpukernels.histogram.frames import N_STAGES
 from gpukernels.histogram.stages import STAGE_BITS, GainStages
@@ -75,6 +76,7 @@ def read_calibration(
     if "pedestal" in found:
         _require_same_conditions(selection, found["pedestal"].subject, conditions, hg0, by)
     keys, warnings = _keys(selection, found, by)
+    warnings += _mask_warnings(bad)
     maps = {name: _for_run(each, keys, is_high) for name, each in found.items()}
     if keys and len(keys.values) == 1:
         keys = None
@@ -101,6 +103,8 @@ def read_calibration(
         stage_parameters=stage_parameters,
         keys=keys,
         is_flat_field=factors is not None,
+        gain_unit=gains and gains.unit,
+        unit=gains and signal_unit(gains.unit, gains.subject),
         drift=_drift(maps, n_sigma, n_darks) if track_drift else None,
         sources=reader.sources,
         warnings=[*warnings, *([staging.warning] if staging and staging.warning else [])],
@@ -129,6 +133,16 @@ def _read_darks(
         found["noise"] = reader.read_keyed("noise", noise)
     maps = {name: each for name, each in found.items() if each is not None}
     return maps, {} if darks is None else darks["pedestal"].attrs
+
+
+def _mask_warnings(mask: Planes | None) -> list[str]:
+    """Elsewhere a mask is 0 where pixels are to be ignored, so one may come the wrong way round."""
+    if mask is None or 2 * (n_masked := np.count_nonzero(mask)) <= mask.size:
+        return []
+    return [
+        f"The mask removes {n_masked:,} of {mask.size:,} pixels. A detector's mask is 0 at good "
+        "pixels; invert it if it has 1 there."
+    ]
 
 
 def _is_high_gain(

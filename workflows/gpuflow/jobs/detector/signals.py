@@ -118,7 +118,7 @@ class SignalJob(SelectionJob):
     def signal_units(self) -> dict[str, Any]:
         """As attributes. A flat field has none, and frames that are calibrated keep theirs."""
         if self.calibration.gain is not None and not self.calibration.is_flat_field:
-            return {"units": "keV"}
+            return {"units": self.calibration.unit} if self.calibration.unit else {}
         if CALIBRATED in self.source.description.facts:
             return {"units": self.source.attrs["units"]} if "units" in self.source.attrs else {}
         return {} if self.calibration.is_flat_field else {"units": "ADU"}
@@ -301,12 +301,12 @@ class SignalTask(ABC):
         saved = self._context.saved
         return [self._tallied.merge(saved[0], arrays) if saved else arrays]
 
-    def _corrections(self, rows: slice = slice(None)) -> Corrections:
-        """For some rows, with the pedestal that tracking had reached."""
+    def _corrections(self, rows: slice = slice(None), cols: slice = slice(None)) -> Corrections:
+        """For some pixels, with the pedestal that tracking had reached."""
         job, saved = self._tallied, self._context.saved
-        corrections = job.calibration.corrections((rows, slice(None)), job.invalid_value)
+        corrections = job.calibration.corrections((rows, cols), job.invalid_value)
         if corrections.drift and saved:
-            drift = replace(corrections.drift, total=saved[0]["pedestal"][rows])
+            drift = replace(corrections.drift, total=saved[0]["pedestal"][rows, cols])
             return replace(corrections, drift=drift)
         return corrections
 
