@@ -77,6 +77,30 @@ def test_a_comb_in_kev_is_named_and_allowed_for(dark):
         assert abs(bias(fit_peaks(counts, "fit", energy=K_ALPHA, **RUN))) < 0.003
 
 
+@pytest.mark.parametrize(("gate", "most_rms"), [(0, 0.03), (1, 0.12)])
+def test_a_tracked_pedestal_that_hardly_moves_leaves_the_peaks_in_place(gate, most_rms):
+    """Taking the samples to be at their bins' centres would miss by 0.2 to 0.3 ADU (rms)."""
+    rng, n_darks = np.random.default_rng(0), 5000
+    is_lit = rng.random((n_darks + 4000, 6, 8)) < 0.2
+    is_lit[:n_darks] = False
+    darks, frames = np.split(np.uint16(rng.normal(SENSOR.pedestal + 150 * is_lit, 6)), [n_darks])
+    dark = measure_pedestal(darks, "dark", **RUN).compute()
+    tracking = {"pedestal": dark, "track_drift": True, "n_sigma": gate}
+    counts = pixel_histogram(frames, "counts", n_bins=250, xmin=-50, xmax=200, **tracking, **RUN)
+    fit = fit_peaks(counts, "fit", energy=10, **RUN).compute()
+
+    total, limit, residuals = dark.total.values.copy(), gate * dark.noise.values, []
+    for frame in frames:
+        residuals.append(frame - total / n_darks)
+        total += residuals[-1] * (abs(residuals[-1]) < limit)
+    for name, chosen in {"zero": ~is_lit[n_darks:], "mu": is_lit[n_darks:]}.items():
+        misses = fit[name].values - np.mean(residuals, axis=0, where=chosen)
+        assert np.sqrt(np.mean(misses**2)) < most_rms
+        assert (abs(misses) < 3 * fit[f"{name}_error"]).all()
+    # The offset cancels in the gain, whose error is that of 800 and 3,200 samples.
+    assert 10 * fit.gain_error.mean() == pytest.approx(6 * np.hypot(800**-0.5, 3200**-0.5), rel=0.1)
+
+
 def test_a_run_without_photons_exits_with_status_1(dark, command):
     pixel_histogram(DARKS, "counts", **BINS, pedestal=dark, **RUN)
     for _ in range(2):  # The second time, the result is there already.
@@ -99,7 +123,7 @@ def test_real_frames_without_single_photons_give_no_peak(sample_data, name):
     ("options", "message"),
     [
         ({"lines": "Unobtainium"}, "No lines are known"),
-        ({"lines": "Mo", "energy": 8.048}, "main line of Mo is at 17.479"),
+        ({"lines": "Mo", "energy": 8.048}, "main line of Mo is at 17.444"),
         ({"lines": "Am241"}, "give a --window"),
     ],
 )

@@ -46,7 +46,7 @@ _WITH_A_SURVEY = {
 }
 _TOTALS = ("hits", "n_samples")
 _FEWEST_BINS = 8
-_FOR_WORKERS = ("underflow", "overflow", "bin_offset")
+_FOR_WORKERS = ("underflow", "overflow", "bin_offset", "bin_offset_error")
 _FOR_A_SURVEY = ("pedestal", "applied_pedestal", "applied_gain")
 
 
@@ -178,8 +178,13 @@ class FitJob(FrameMap):
                 )
                 fitted = {name: getattr(both, name) for name in (*_WITH_A_SURVEY, *_TOTALS)}
                 fitted |= both.peak._asdict()
+                if not self._is_whole:  # Otherwise the kernel has placed the whole numbers itself.
+                    fitted |= _moved(both, self._maps["bin_offset"][tile])
                 if self.model != "cloud":
                     fitted |= self._fit_formula(counts, tile, context, both)
+            if (doubt := self._maps.get("bin_offset_error")) is not None:
+                for name in fitted.keys() & {"mu_error", "zero_error"}:
+                    fitted[name] = np.hypot(fitted[name], doubt[tile])
             fitted |= {name: _as_counts(fitted[name]) for name in _TOTALS}
             for name, values in {**fitted, "bin_offset": self._maps["bin_offset"][tile]}.items():
                 context.result.write(name, tile, values)
@@ -217,6 +222,12 @@ class FitJob(FrameMap):
         return fitted._asdict() | (
             {"window_low": edges[0], "window_high": edges[1]} if found else {}
         )
+
+
+def _moved(fit: SpectrumFit, offset: NDArray[np.float64]) -> Fitted:
+    """The positions, for values that lie `offset` above the centres of their bins."""
+    distance = fit.distance + np.where(np.isnan(fit.zero), offset, 0)
+    return {"mu": fit.peak.mu + offset, "zero": fit.zero + offset, "distance": distance}
 
 
 def _how(context: Context, n_bins: int) -> dict[str, Any]:

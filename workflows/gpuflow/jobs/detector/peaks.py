@@ -31,7 +31,10 @@ from gpuflow.jobs.detector.spectra import (
     has_whole_samples,
     pixel_facts,
     read_sample,
+    require_one_line,
 )
+from gpuflow.jobs.detector.tracked_offsets import tracked_offsets
+from gpuflow.jobs.detector.units import KEV_PER_UNIT
 from gpuflow.runtime import Output, Plan, RunOptions, Stages, Workflow, run
 from gpukernels import histogram as kernels
 from gpukernels._checks import require_choice
@@ -109,9 +112,11 @@ def fit_peaks(
         the sum over pixels. For the other two, see `gpukernels.histogram.fit_peaks`. By default
         it is ``"cloud"``, unless `window` holds a peak that only ``"charge-sharing"`` can fit.
     energy
-        The line's energy in keV, such as 8.048 for Cu K-alpha. The gain needs it, or `lines`.
+        The line's energy in keV. The gain needs it, or `lines`. Without a `window`, a spectrum
+        with several lines is refused.
     lines
-        The element or source that gave the photons, such as ``"Cu"`` or ``"Fe55"``.
+        The element or source that gave the photons, such as ``"Cu"`` or ``"Fe55"``. Its energy is
+        the weighted mean of K-alpha 1 and 2.
     pedestal, noise
         Maps, as for `pixel_histogram`, where the histogram was made without them. A pedestal
         is never subtracted twice.
@@ -140,9 +145,9 @@ def fit_peaks(
     axis, counts = axis_of(histogram), counts_of(histogram)
     is_whole, unit = has_whole_samples(histogram), histogram["bin"].attrs.get("units", "ADU")
     maps, sources = read_maps(histogram, pedestal, noise)
-    if unit == "keV" and energies.line and "applied_gain" not in maps:
+    if unit != "ADU" and energies.line and "applied_gain" not in maps:
         raise InputError(
-            "These bins are in keV, but the gain that made them is lost, as when runs with "
+            f"These bins are in {unit}, but the gain that made them is lost, as when runs with "
             "different gains are added; fit them without --energy."
         )
     survey, doubts = None, []
@@ -159,6 +164,10 @@ def fit_peaks(
         if "n_runs" not in histogram and "source" not in histogram.encoding:
             n_runs = _count_runs(sample, axis, survey, maps, histogram)
             maps, sources = read_maps(histogram, pedestal, noise, n_runs)
+        if energies.line and window is None:
+            expected = energies.line / KEV_PER_UNIT[unit] if unit in KEV_PER_UNIT else None
+            facts = pixel_facts(maps, is_whole, sample.pixels)
+            require_one_line(sample, axis, survey, facts, expected)
         if model not in (None, "cloud") and energies.line:
             doubts += _compare_models(sample, axis, survey, maps, is_whole, model)
         if not model and window is not None:
@@ -168,6 +177,7 @@ def fit_peaks(
                 survey = survey if energies.line else None
     model = model or "cloud"
     maps["bin_offset"] = bin_offsets(axis, maps, is_whole)
+    maps |= tracked_offsets(histogram, axis, maps)
     if is_whole:
         widest = _WIDEST_UNEVEN_BIN_FOR_CLOUD if model == "cloud" else _WIDEST_UNEVEN_BIN
         doubts += comb_warnings(axis, maps, widest)
@@ -296,6 +306,9 @@ class FitPeaksWorkflow(Workflow):
             )
             gain = (result.read("mu") * to_adu - zero) / energy
             error = np.hypot(result.read("mu_error") * to_adu, zero_error)
+            if "bin_offset_error" in maps:  # Both peaks have it, so their distance has not.
+                shared = np.where(is_blind, 0, 2 * maps["bin_offset_error"] ** 2)
+                error = np.sqrt(error**2 - shared)
             described = {
                 "gain": (gain, "gain", "ADU/keV"),
                 "gain_error": (error / energy, "standard error of the gain", "ADU/keV"),

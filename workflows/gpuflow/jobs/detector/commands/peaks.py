@@ -65,7 +65,7 @@ def _add_fit_peaks(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="of the photons, such as Cu or Fe55",
     )
-    add("--energy", type=float, metavar="KEV", help="of the line, such as 8.048 for Cu K-alpha")
+    add("--energy", type=float, metavar="KEV", help="of a line that --source does not name")
     add_dark_maps(calibration)
     add("--pair-energy", type=float, metavar="KEV", help="default: 0.00362, for silicon")
     add = parser.add_argument_group("bad pixels").add_argument
