@@ -67,6 +67,8 @@ class ScurveStatus(IntEnum):
     MISFIT = 6
     #: Fewer than 8 steps are valid.
     TOO_FEW_STEPS = 7
+    #: The edge is that of the noise. `noise_edges` finds this, after the kernels.
+    NOISE_ONLY = 8
 
 
 def scurve_model(

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import xarray as xr
+from scipy.special import ndtr
 
 import gpuflow
 from gpuflow import BadPixel
@@ -18,6 +19,7 @@ VALUES = np.arange(0.0, 90, 1.5)
 FRAMES = DETECTOR.scan(VALUES, noise_counts=1e5)
 REPEATED = DETECTOR.scan(VALUES.repeat(3), photons=400)
 DIMS = ("frame", "row", "col")
+RNG = np.random.default_rng
 
 pytestmark = pytest.mark.filterwarnings("error::gpuflow.GpuflowWarning")
 
@@ -31,6 +33,11 @@ def fit(tmp_path):
         return gpuflow.fit_scurves(source, tmp_path / f"{next(numbers)}.zarr", **options).compute()
 
     return fit
+
+
+def fit_quietly(fit, frames, **options):
+    with pytest.warns(gpuflow.GpuflowWarning, match="The fit failed"):
+        return fit(frames, **options)
 
 
 def labelled(frames, values, **attrs):
@@ -126,6 +133,36 @@ def test_bad_pixels_are_named(fit):
     expected = [BadPixel.DEAD | BadPixel.FAILED, BadPixel.HOT, BadPixel.FAILED, BadPixel.NOISY]
     assert bad[bad != 0].tolist() == expected
     assert np.argwhere(bad).tolist() == [[at, at] for at in (1, 3, 5, 7)]
+
+
+@pytest.mark.parametrize(("noise_counts", "sign"), [(1e3, 1), (1e5, -1)])
+def test_the_edge_of_noise_is_no_threshold(fit, noise_counts, sign):
+    """Most of the detector is in shadow, and one lit pixel has a third of the others' gain."""
+    values, is_dark = np.arange(-20.0, 90), np.indices((9, 12))[1] < 8
+    frames = DETECTOR.scan(values) * ~is_dark
+    frames[:, 4, 10] = CountingDetector(1, 1, 20, 2, cloud=0.02).scan(values)[:, 0, 0]
+    noise = noise_counts * ndtr(-values / 2)[:, None, None]
+    result = fit_quietly(fit, frames + RNG(0).poisson(noise, frames.shape), values=sign * values)
+    np.testing.assert_array_equal(result.status, is_dark * ScurveStatus.NOISE_ONLY)
+    np.testing.assert_array_equal(result.threshold.isnull(), is_dark)
+    np.testing.assert_array_equal(result.bad_pixels, is_dark * (BadPixel.DEAD | BadPixel.FAILED))
+
+
+def test_the_top_of_a_bell_of_noise_is_no_plateau(fit):
+    values = np.arange(-20.0, 90)
+    frames = CountingDetector(16, 25).scan(values, photons=0, noise_counts=100)
+    assert (fit_scurves(frames, values, device="cpu").status == 0).sum() > 5
+    assert fit_quietly(fit, frames, values=values).status.all()
+
+
+@pytest.mark.parametrize(("cloud", "photons"), [(0.02, 10_000), (0.1, 200)])
+def test_pile_up_and_shared_charge_are_not_taken_for_noise(fit, cloud, photons):
+    values = np.arange(30.0, 150)
+    bright = CountingDetector(2, 12, cloud=cloud, pile_up=0.02).scan(values, 10 * photons)
+    dim = CountingDetector(8, 12, cloud=cloud, pile_up=0.002).scan(values, photons)
+    frames = np.concatenate([bright, dim], axis=1)
+    expected = fit_scurves(frames, values, device="cpu").status
+    np.testing.assert_array_equal(fit(frames, values=values).status, expected)
 
 
 def test_a_window_that_misses_the_edge_is_reported(fit, tmp_path):

@@ -5,6 +5,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuflow.errors import InputError, as_input_errors
 from gpuflow.io.lazy_files import files_behind
@@ -16,12 +17,15 @@ from gpuflow.jobs._reading import JobOptions, opened
 from gpuflow.jobs.detector.faults import fault_counts, fault_line, faults_output
 from gpuflow.jobs.detector.maps import PIXELS
 from gpuflow.jobs.detector.scans import PoolJob, Scan, open_scan
+from gpuflow.jobs.detector.spectra import sample_pixels
 from gpuflow.runtime import (
     Context,
+    Job,
     MapJob,
     Memory,
     Output,
     Plan,
+    ResultStore,
     Setting,
     Stages,
     Workflow,
@@ -31,9 +35,10 @@ from gpuflow.runtime import (
 from gpukernels import histogram
 from gpukernels._arithmetic import ceil_div
 from gpukernels._checks import require_choice, whole_number
-from gpukernels.histogram import ScurveStatus
+from gpukernels.histogram import ScurveFit, ScurveStatus
 from gpukernels.histogram.bad_pixels import Limits, find_bad_pixels
-from gpukernels.histogram.scurve_shape import FREE_PARAMETERS, MIN_STEPS
+from gpukernels.histogram.noise_edges import NoiseEdge, find_noise_edge, without_noise_edges
+from gpukernels.histogram.scurve_shape import FREE_PARAMETERS, MIN_STEPS, N_OUTPUTS
 from gpukernels.histogram.scurves import ScurveModel, fitting_memory, gpu_batch_size
 
 if TYPE_CHECKING:
@@ -42,6 +47,9 @@ if TYPE_CHECKING:
 _CPU_SECONDS_PER_SAMPLE = 6e-8
 # A mean and its number of samples, for the tile, the one before, and while they are decoded.
 _BYTES_PER_SAMPLE = 3 * (8 + 4)
+# While noise edges are looked for: the maps of one step, and a second copy of the fit.
+_WORKING_MAPS = 12
+_BYTES_PER_PIXEL = 8 * (N_OUTPUTS + _WORKING_MAPS)
 _MAPS = {
     "threshold": "scan value that equals the whole signal",
     "noise": "width of the edge",
@@ -134,15 +142,20 @@ class FitScurvesWorkflow(Workflow):
     def other_sources(self) -> Mapping[str, Source]:
         return {} if self._scan.n_samples is None else {"n_samples": self._scan.n_samples}
 
+    def outline(self, fits: Callable[[Job], bool]) -> Sequence[Job]:
+        """The fit is planned without the noise edge."""
+        return [self._pool, self._fit]
+
     def conduct(self, stages: Stages) -> None:
-        stages.compute(self._pool)
+        self._fit.survey(stages.compute(self._pool))
         result = stages.compute(self._fit)
         status, threshold, noise = map(result.read, ("status", "threshold", "noise"))
         is_valid, is_fitted = status != ScurveStatus.TOO_FEW_STEPS, status == ScurveStatus.OK
         # On the plateau, where a pixel's own threshold matters least.
         counts = result.read("plateau") + 3 * noise * result.read("slope")
         typical = np.median(counts[is_fitted]) if is_fitted.any() else 1.0
-        counts = np.where(is_fitted, counts, typical * (status != ScurveStatus.TOO_FEW_COUNTS))
+        is_unlit = np.isin(status, (ScurveStatus.TOO_FEW_COUNTS, ScurveStatus.NOISE_ONLY))
+        counts = np.where(is_fitted, counts, typical * ~is_unlit)
         # The fit has judged their significance already.
         many = 1e6 * is_valid
         bad = find_bad_pixels(counts / typical * many, many, noise, ~is_fitted, self._limits)
@@ -184,10 +197,29 @@ class ScurveJob(MapJob):
         self._values = pool.values[self._steps]
         self._chunk = (pool.tile_rows, self.source.shape[2])
         self.n_steps = ceil_div(self.source.shape[1], pool.tile_rows)
+        self._noise_edge: NoiseEdge | None = None
 
     def parameters(self) -> dict[str, Any]:
         window = self._values[[0, -1]].tolist()
-        return {**self._pool.parameters(), "window": window, "model": self._model}
+        chosen = {"window": window, "model": self._model, "noise_check": True}
+        return {**self._pool.parameters(), **chosen}
+
+    def survey(self, pooled: ResultStore) -> None:
+        """Learn where the noise edge lies, from a sample of the pixels."""
+        _, n_rows, n_cols = self.source.shape
+        rows, cols = sample_pixels(n_rows, n_cols, len(self._values))
+        tiles = np.split(rows, np.flatnonzero(np.diff(rows // self._chunk[0])) + 1)
+
+        def sample(name: str, rows: NDArray[np.intp]) -> NDArray[Any]:
+            tile = pooled.read(name, (self._steps, slice(int(rows[0]), int(rows[-1]) + 1)))
+            return tile[:, rows[:, None] - rows[0], cols]
+
+        counts, n_frames = (
+            np.concatenate([sample(name, each) for each in tiles], axis=1)
+            for name in ("mean", "n_samples")
+        )
+        fitted = self._fitted(counts, n_frames, device="cpu")
+        self._noise_edge = find_noise_edge(counts, self._values, n_frames, fitted)
 
     def cpu_seconds(self) -> float:
         return float(prod(self.source.shape[1:]) * len(self._values) * _CPU_SECONDS_PER_SAMPLE)
@@ -215,27 +247,35 @@ class ScurveJob(MapJob):
             threads=setting.threads,
         )
         tiles = n_pixels * len(self._pool.values) * _BYTES_PER_SAMPLE
-        return Memory({**kernel.host, "tiles of means": tiles}, kernel.gpu)
+        own = {"tiles of means": tiles, "finding noise edges": n_pixels * _BYTES_PER_PIXEL}
+        return Memory({**kernel.host, **own}, kernel.gpu)
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:
         def fit(steps: range, _: None) -> None:
             for step in steps:
                 top = step * self._chunk[0]
                 rows = slice(top, min(top + self._chunk[0], self.source.shape[1]))
-                fitted = histogram.fit_scurves(
-                    context.result.read("mean", (self._steps, rows)),
-                    self._values,
-                    context.result.read("n_samples", (self._steps, rows)),
-                    model=self._model,
-                    saturation=self._pool.saturation,
+                counts, n_frames = (
+                    context.result.read(name, (self._steps, rows)) for name in ("mean", "n_samples")
+                )
+                fitted = self._fitted(
+                    counts,
+                    n_frames,
                     device=context.backend,
                     threads=context.threads,
                     batch_size=gpu_batch_size(len(self._values), context.gpu_share),
+                )
+                fitted = without_noise_edges(
+                    counts, self._values, n_frames, fitted, self._noise_edge
                 )
                 for name, values in fitted._asdict().items():
                     context.result.write(name, (rows,), values, copy=False)
 
         return fit
+
+    def _fitted(self, counts: NDArray[Any], n_frames: NDArray[Any], **how: Any) -> ScurveFit:
+        options = {"model": self._model, "saturation": self._pool.saturation, **how}
+        return histogram.fit_scurves(counts, self._values, n_frames, **options)
 
 
 def _steps_within(values: np.ndarray[Any, Any], window: tuple[float, float] | None) -> slice:
