@@ -69,15 +69,26 @@ def values(source):
     return source.fetch(())[:, 0, 0].tolist()
 
 
-def test_a_list_is_read_as_given_and_only_an_accident_draws_a_warning(tmp_path):
+def test_a_list_in_an_order_of_its_own_is_read_as_given(tmp_path):
     files = save(tmp_path, " ".join(f"f{n}" for n in range(12)))
     for order in ([2, 0, 1], [10, 9, 1], [0, 1, 0]):
         source = gpuflow.open_frames([files[at] for at in order])
         assert (values(source), list(source.warnings)) == (order, [])
-    for accident in (sorted(files), list(tmp_path.iterdir())):
+    words = save(tmp_path, "Before after")
+    assert values(gpuflow.open_frames(words)) == [0, 1]
+
+
+def test_a_list_from_sorted_or_from_glob_is_read_by_its_numbers(tmp_path, monkeypatch):
+    files = save(tmp_path, " ".join(f"f{n}" for n in range(12)))
+    listed = [files[at] for at in (7, 2, 11, 0, 5, 9, 1, 10, 4, 8, 3, 6)]
+    monkeypatch.setattr("os.listdir", lambda folder: [file.name for file in listed])
+    for accident in (sorted(files), sorted(files[9:11]), listed):
         source = gpuflow.open_frames(accident)
-        assert values(source) == [files.index(file) for file in accident]
-        assert len(source.warnings) == (accident not in (files, files[::-1]))
+        assert values(source) == sorted(map(files.index, accident))
+        assert "read in that of its numbers" in source.warnings[0]
+    assert (
+        gpuflow.open_frames(sorted(files)).fingerprint() == gpuflow.open_frames(files).fingerprint()
+    )
 
 
 def test_a_run_in_another_order_is_neither_resumed_nor_drawn_with_these_frames(

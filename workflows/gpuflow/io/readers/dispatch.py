@@ -402,12 +402,14 @@ def _open_list(paths: Sequence[Any], binary: _BinaryOptions) -> Source:
     files = listing.listed_files(paths)
     if not files:
         raise InputError("The list of files is empty; give at least one file that is not hidden.")
+    if is_accident := listing.is_order_an_accident(files):
+        files = listing.in_natural_order(files)
     source = _open_sequence(f"{files[0]} ... {listing.name_of(files[-1])}", files, binary)
-    if listing.is_order_an_accident(files):
+    if is_accident:
         source.warnings = [
             *source.warnings,
-            f"The list {source.location} is read as given, and that is not the order of its "
-            "numbers; for that order, give the folder or a pattern.",
+            f"The list {source.location} is in the order of the alphabet or of its folder, and "
+            "is read in that of its numbers; to keep such an order, number the files in it.",
         ]
     return source
 

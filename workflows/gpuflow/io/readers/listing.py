@@ -66,13 +66,14 @@ def listed_files(paths: Iterable[PathLike]) -> list[str]:
 
 
 def is_order_an_accident(files: list[str]) -> bool:
-    """Whether a list is out of order just as ``sorted`` or ``glob`` would have left it."""
-    if (meant := by_value(files)) in (files, files[::-1]):
+    """Whether a list is out of order just as ``sorted``, a shell or ``glob`` would have left it."""
+    if (meant := by_value(files)) == files:
         return False
-    folder = meant[0].rpartition("/")[0] or "/"
-    if files == sorted(files):
+    ignoring_case = sorted(files, key=str.casefold)
+    if files in (sorted(files), ignoring_case) and meant != ignoring_case:
         return True
-    if len(files) < _FEWEST_SHUFFLED_FILES or not is_local(folder):
+    folder = meant[0].rpartition("/")[0] or "/"
+    if meant == files[::-1] or len(files) < _FEWEST_SHUFFLED_FILES or not is_local(folder):
         return False
     names = list(map(name_of, files))
     with suppress(OSError):
