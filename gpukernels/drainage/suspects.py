@@ -32,6 +32,10 @@ _OTHER_GAP, _OTHER_RELIEFS = 1500, 5
 _FAR = 16
 _SHADING_ROUGHNESS = 0.12
 _FEWEST_SHADES = 30
+# Level ground under a sun 45 degrees high is 180, and steep ground is darker on the whole.
+_USUAL_SHADES = (150, 190)
+# Shading is a slope towards the sun, and so 3 times as rough that way if the terrain has no grain.
+_ROUGHER_TOWARDS_THE_SUN = 2.2
 
 
 def survey(block: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
@@ -97,6 +101,19 @@ def is_shading(block: NDArray[np.float32]) -> bool:
     if np.nanmax(block) - np.nanmin(block) < _FEWEST_SHADES:
         return False
     return _variation(block, 1) > _SHADING_ROUGHNESS**2 * _variation(block, _FAR)
+
+
+def is_lit_from_a_corner(block: NDArray[np.float32]) -> bool:
+    """Whether each quarter has the brightness, and the whole the grain, of the usual hillshade.
+
+    Rough heights can pass `is_shading`, but have no reason to pass this as well.
+    """
+    quarters = [part for half in np.array_split(block, 2) for part in np.array_split(half, 2, 1)]
+    means = [np.nanmean(part) for part in quarters if not np.isnan(part).all()]
+    diagonals = (block[1:, 1:] - block[:-1, :-1], block[1:, :-1] - block[:-1, 1:])
+    across, along = sorted(float(np.nansum(each**2)) for each in diagonals)
+    is_usual = all(_USUAL_SHADES[0] <= mean <= _USUAL_SHADES[1] for mean in means)
+    return is_usual and along > _ROUGHER_TOWARDS_THE_SUN * across
 
 
 def _variation(block: NDArray[np.float32], lag: int) -> float:

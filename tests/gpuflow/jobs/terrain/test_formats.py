@@ -17,6 +17,7 @@ import pytest
 import rasterio
 import rasterio.shutil
 import xarray as xr
+from matplotlib.cbook import get_sample_data
 
 import gpuflow
 from gpuflow.jobs.terrain.inputs import open_dem, open_mask
@@ -379,6 +380,21 @@ def test_what_is_no_dem(path, text, words):
         values_of(path)
 
 
+def test_a_hillshade_is_refused_and_rough_heights_of_8_bits_are_not():
+    heights = get_sample_data("jacksboro_fault_dem.npz")["elevation"].astype(float)
+    for step, azimuth in ((1, 315), (3, 45)):
+        coarse = heights[::step, ::step]
+        south, east = np.gradient(coarse, 90 * step)
+        towards = east * np.sin(np.radians(azimuth)) - south * np.cos(np.radians(azimuth))
+        shade = 255 * np.sqrt(0.5) * (1 - towards) / np.sqrt(1 + east**2 + south**2)
+        with pytest.raises(gpuflow.InputError, match="hillshade, not heights; give the DEM"):
+            open_dem(write_geotiff("relief.tif", shade.astype(np.uint8)))
+        # The second is a plateau at the very brightness of a hillshade.
+        for low in ((coarse - 200) / 4, 175 + (coarse - coarse.mean()) / 10):
+            stored = low.astype(np.uint8)
+            assert np.array_equal(open_dem(write_geotiff("low.tif", stored)).frame(), stored)
+
+
 def test_pictures_of_a_dem():
     row, col = np.mgrid[:90, :90]
     hills = (
@@ -388,6 +404,8 @@ def test_pictures_of_a_dem():
     assert not open_dem(low).warnings
     lit = np.clip(180 + 25 * np.add(*np.gradient(hills)), 0, 255).astype(np.uint8)
     assert "hillshade" in open_dem(write_geotiff("lit.tif", lit)).warnings[0]
+    with pytest.raises(gpuflow.InputError, match="hillshade, not heights"):
+        open_dem(write_geotiff("hillshade.tif", lit))
     with rasterio.open(low, "r+") as file:
         file.write_colormap(1, {n: (n, 0, 0, 255) for n in range(256)})
     for picture in (low, write_geotiff("rgb.tif", np.stack([lit] * 3))):

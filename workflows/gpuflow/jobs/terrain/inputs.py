@@ -33,7 +33,7 @@ from gpuflow.io.readers.mosaic import Mosaic
 from gpuflow.io.readers.rasters import open_raster
 from gpuflow.io.readers.zarr_store import ZarrSource
 from gpuflow.io.source import Region, Source, Stamp
-from gpukernels.drainage.suspects import is_shading
+from gpukernels.drainage.suspects import is_lit_from_a_corner, is_shading
 from gpukernels.streamlines.checks import pixel_sides
 from gpukernels.streamlines.heights import as_heights
 
@@ -167,7 +167,14 @@ def _check_is_no_picture(dem: Raster, has_palette: bool) -> None:
         raise InputError(f"{dem.location} is a colour picture, not heights; {remedy}.")
     half = _SAMPLED_SIDE // 2
     middle = (slice(max(0, n // 2 - half), min(n, n // 2 + half)) for n in dem.grid.shape)
-    if "shade" in listing.name_of(dem.location).lower() or is_shading(dem.block(*middle)):
+    block = dem.block(*middle)
+    is_named, is_rough = "shade" in listing.name_of(dem.location).lower(), is_shading(block)
+    if is_rough and (is_named or is_lit_from_a_corner(block)):
+        raise InputError(
+            f"{dem.location} is an 8-bit hillshade, not heights; {remedy}. If it does hold "
+            "heights, convert it with 'gdal_translate -ot Float32'."
+        )
+    if is_named or is_rough:
         doubt = f"{dem.location} has 8 bits and looks like a hillshade; if so, {remedy}."
         dem.warnings = [*dem.warnings, doubt]
 
