@@ -183,7 +183,7 @@ def test_the_command_prints_its_threshold_and_its_fill(command):
     status, _, said = command("drainage", write(dem), "out", "--sea-level", "none", "--workers", 0)
     assert status == 0
     assert "Channels begin at 100,000 m2: 1 link" in said
-    assert "the most was 1, at 500105, 3999795." in said
+    assert "a volume of 100 m3; the most was 1, at 500105, 3999795." in said
 
 
 def test_the_plan_takes_smaller_tiles_for_less_memory():

@@ -121,7 +121,10 @@ class Conditioning:
         if report.deepest_cell is not None:
             x, y = self.dem.grid.to_map(np.array(report.deepest_cell[::-1]))
             stages.summarise(deepest_fill={"x": x, "y": y})
+            amount = f"{volume:,.0f}" if volume >= 100 else f"{volume:.3g}"
+            ground = self.dem.grid.ground_units
+            units = "m3" if ground == "m" else f"{ground}2 x height"
             stages.say(
-                f"Filling raised {report.cells_raised:,} cells by a volume of {volume:,.8g}; "
+                f"Filling raised {report.cells_raised:,} cells by a volume of {amount} {units}; "
                 f"the most was {report.largest_rise:.4g}, at {x:.10g}, {y:.10g}."
             )
