@@ -5,7 +5,7 @@ from matplotlib.image import imread
 
 
 @pytest.mark.parametrize(
-    "family", ["scurves", "photons", "pose", "drainage", "streamlines", "sift", "paint"]
+    "family", ["scurves", "photons", "pose", "drainage", "streamlines", "align", "sift", "paint"]
 )
 def test_a_demo_passes_its_checks_and_leaves_a_picture(command, tmp_path, family):
     status, output, errors = command("demo", family, "-o", tmp_path, "--workers", 0)

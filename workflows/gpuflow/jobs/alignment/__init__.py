@@ -30,7 +30,13 @@ def _exports() -> Handlers:
 def _demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     from gpuflow.jobs.alignment.demo import demo
 
-    return demo(folder, **options)
+    return demo(folder, "correlated", **options)
+
+
+def _sift_demo(folder: Path, **options: Any) -> tuple[Path, Path]:
+    from gpuflow.jobs.alignment.demo import demo
+
+    return demo(folder, "aligned", method="features", polish=True, **options)
 
 
 FAMILY = Family(
@@ -38,6 +44,6 @@ FAMILY = Family(
     add_commands=add_commands,
     plots=_plots,
     exports=_exports,
-    demos={"sift": _demo},
+    demos={"align": _demo, "sift": _sift_demo},
     rank=4,
 )

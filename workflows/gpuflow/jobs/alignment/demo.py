@@ -15,9 +15,9 @@ _BLANK_FRAME = 17
 _TOLERANCE_PIXELS = 0.01
 
 
-def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
-    """Align the stack, and compare the matrices with the true motion."""
-    stack, out = folder / "drifting.zarr", folder / "aligned.zarr"
+def demo(folder: Path, name: str, **options: Any) -> tuple[Path, Path]:
+    """Align the stack, and compare the matrices with the true motion. `name` is the result's."""
+    stack, out, picture = folder / "drifting.zarr", folder / f"{name}.zarr", folder / f"{name}.png"
     print(f"Simulating {_N_FRAMES} drifting 16-bit frames, one of them blank.", flush=True)
     frames, truth = drifting_frames(_N_FRAMES, (_SIDE, _SIDE))
     frames[_BLANK_FRAME] = 0
@@ -32,5 +32,5 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     corners = np.transpose([(x, y, 1) for x in (0, _SIDE - 1) for y in (0, _SIDE - 1)])
     error = np.linalg.norm((np.asarray(result["matrix"]) - truth)[good] @ corners, axis=1).max()
     confirm(error < _TOLERANCE_PIXELS, f"Every corner is within {error:.4f} pixels of the truth.")
-    gpuflow.plot(out, folder / "aligned.png", overwrite=True)
-    return out, folder / "aligned.png"
+    gpuflow.plot(out, picture, overwrite=True)
+    return out, picture
