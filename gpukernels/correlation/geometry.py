@@ -64,6 +64,11 @@ class Geometry:
     patch: int | None = None
 
     @cached_property
+    def coarsest_level(self) -> int:
+        """The last that is of use."""
+        return self._level_within(0)
+
+    @cached_property
     def search_level(self) -> int:
         """The level that is searched first."""
         return self._level_within(_SEARCHED_PIXELS)
@@ -72,19 +77,19 @@ class Geometry:
     def score_levels(self) -> range:
         """The levels that are scored. The first is also that of a thorough search."""
         first = self._level_within(_SCORED_PIXELS)
-        return range(first, min(first + _SCORED_LEVELS, self._level_within(0) + 1))
+        return range(first, min(first + _SCORED_LEVELS, self.coarsest_level + 1))
 
     @cached_property
     def refine_levels(self) -> range:
         """Coarse to fine. The search tries no change of scale, which so needs a coarser start."""
         further = 0 if self.model in ("translation", "rigid") else 1
-        return range(min(self.search_level + further, self._level_within(0)), -1, -1)
+        return range(min(self.search_level + further, self.coarsest_level), -1, -1)
 
     @cached_property
     def bend_levels(self) -> range:
         """Coarse to fine, while nodes are at least a cell apart."""
         coarsest = int(np.log2(self.node_spacing / CELL))
-        return range(min(coarsest, 2, self._level_within(0)), -1, -1)
+        return range(min(coarsest, 2, self.coarsest_level), -1, -1)
 
     @cached_property
     def n_levels(self) -> int:

@@ -70,6 +70,11 @@ def inverse(geometry: Geometry, link: Links) -> Links:
     return back
 
 
+def displaced(geometry: Geometry, link: Links, points: Floats) -> Floats:
+    """Where a link with a field takes (..., 2) points."""
+    return _mapped(link["matrix"][0], points + _field_at(geometry, link["field"][0], points))
+
+
 def copy_motion(source: Links, target: Links) -> None:
     """Give `target` the matrices and fields of `source`."""
     target["matrix"], target["field"] = source["matrix"], source["field"]

@@ -12,7 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukernels.correlation.correlator import Correlator
-from gpukernels.correlation.cpu_planes import clean, halved, local_means, moved, ratio, whitened
+from gpukernels.correlation.cpu_planes import (
+    blurred,
+    clean,
+    halved,
+    local_means,
+    moved,
+    ratio,
+    whitened,
+    without_background,
+)
 from gpukernels.correlation.geometry import Floats, Geometry, drift, from_level, to_level
 from gpukernels.correlation.links import Links, unmoved
 from gpukernels.correlation.verdict import is_still
@@ -20,7 +29,7 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.sift import AlignStatus
 
 _ROUNDS, _ALTERNATIONS = 4, 4
-_FEWEST_MOVING, _FEWEST_IN_A_PATTERN = 2, 4
+_FEWEST_MOVING, FEWEST_IN_A_PATTERN = 2, 4
 _LEAST_MOTION_PIXELS = 3
 _CELL, _LEAST_PRODUCT, _LEAST_AREA = 8, 0.08, 0.6
 _SPOT_PRODUCT, _LEAST_SPREAD = 0.3, 0.55
@@ -55,8 +64,9 @@ def find_layers(correlator: Correlator, frames: Iterable[HostArray]) -> Layers:
         n_wide = sum(_is_wide(geometry, rest(0), rest(k), links["matrix"][k]) for k in moving)
         if n_wide < _FEWEST_MOVING:
             return Layers(has_moving_sample=done > 0)
-        pattern, steadying = _still_layer([planes[k] for k in good], links["matrix"][good]), {}
-    return Layers(True, pattern if len(good) >= _FEWEST_IN_A_PATTERN else None)
+        pattern = still_layer([planes[k] for k in good], links["matrix"][good], _ALTERNATIONS)
+        steadying = {}
+    return Layers(True, pattern if len(good) >= FEWEST_IN_A_PATTERN else None)
 
 
 def _to_the_first(correlator: Correlator, plane: Callable[[int], HostArray], count: int) -> Links:
@@ -96,13 +106,37 @@ def _is_wide(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Flo
     return False
 
 
-def _still_layer(planes: list[HostArray], matrices: Floats) -> HostArray:
-    """It starts from nothing, so what could be of either layer goes to the sample."""
-    pattern, backs = np.zeros_like(planes[0]), np.asarray(np.linalg.inv(matrices), float)
-    for _ in range(_ALTERNATIONS):
-        sample = _mean(moved(p - pattern, m) for p, m in zip(planes, matrices, strict=True))
-        pattern = _mean(p - moved(sample, back) for p, back in zip(planes, backs, strict=True))
+def still_layer(
+    planes: list[HostArray], matrices: Floats, alternations: int, *, is_hastened: bool = False
+) -> HostArray:
+    """It starts from nothing, so what could be of either layer goes to the sample.
+
+    Small motions part the layers slowly. If it `is_hastened`, each step carries on the last one.
+    """
+    backs = np.asarray(np.linalg.inv(matrices), float)
+    frames = list(zip(planes, _gains(planes, matrices), matrices, backs, strict=True))
+    pattern = last = np.zeros_like(planes[0])
+    for done in range(alternations):
+        guess = pattern + done / (done + 3) * (pattern - last) if is_hastened else pattern
+        sample = _mean(moved(plane - guess, matrix) / gain for plane, gain, matrix, _ in frames)
+        last = pattern
+        pattern = _mean(plane - gain * moved(sample, back) for plane, gain, _, back in frames)
     return pattern
+
+
+def coarse_detail(plane: HostArray) -> HostArray:
+    """What is left of a plane without a sensor's pattern and without uneven light."""
+    return without_background(blurred(blurred(plane)), _CELL)
+
+
+def _gains(planes: list[HostArray], matrices: Floats) -> list[float]:
+    """The sample's contrast in each plane over that in the first, since it may bleach."""
+    first, gains = coarse_detail(planes[0]), []
+    for plane, matrix in zip(planes, matrices, strict=True):
+        other = moved(coarse_detail(plane), matrix)
+        ours, theirs = np.nansum((first + 0 * other) ** 2), np.nansum((other + 0 * first) ** 2)
+        gains.append(float(np.sqrt(theirs / ours)) if ours and theirs else 1.0)
+    return gains
 
 
 def _mean(planes: Iterable[HostArray]) -> HostArray:

@@ -26,6 +26,11 @@ def frames_surveyed(n_frames: int, reference: int) -> list[int]:
     return sorted({*frames, *(_neighbour(frame, n_frames) for frame in frames)})
 
 
+def probes_of(n_frames: int, reference: int) -> list[int]:
+    """A few frames that are spread evenly, and the reference."""
+    return sorted({*_evenly(_candidates(n_frames), PROBES), reference})
+
+
 class Sampler:
     """Its `probes` are spread evenly over the stack, and include the reference."""
 
@@ -39,7 +44,7 @@ class Sampler:
     ) -> None:
         self.correlator, self.geometry, self.read = correlator, correlator.geometry, read
         self._n_frames, self.reference, self._batch_size = n_frames, reference, batch_size
-        self.probes = _probes(n_frames, reference)
+        self.probes = probes_of(n_frames, reference)
         #: The reference, unless it is blank.
         self.first = reference
         for frame in (reference, *self.probes, *_candidates(n_frames)):
@@ -131,10 +136,6 @@ def _evenly(items: Sequence[int], count: int) -> list[int]:
 
 def _candidates(n_frames: int) -> list[int]:
     return _evenly(range(n_frames), MOST_SAMPLES)
-
-
-def _probes(n_frames: int, reference: int) -> list[int]:
-    return sorted({*_evenly(_candidates(n_frames), PROBES), reference})
 
 
 def _neighbour(frame: int, n_frames: int) -> int:

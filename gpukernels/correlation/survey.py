@@ -15,6 +15,7 @@ from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import Links, unmoved
 from gpukernels.correlation.pattern import find_layers
+from gpukernels.correlation.pull import find_pull
 from gpukernels.correlation.sampling import (
     MOST_NEAR_AND_FAR,
     MOST_SAMPLES,
@@ -137,21 +138,25 @@ def _has_no_angle(sampler: Sampler) -> bool:
 
 
 def _look_for_layers(sampler: Sampler) -> tuple[Scene, HostArray | None]:
-    """Where most probes seem still or are in doubt, find out whether a sample moves."""
+    """A still layer may hide the sample's motion, so that most probes seem still or in doubt."""
     links = sampler.links_from(sampler.first)
     matched = links[links["score"] >= SIGNIFICANT]
     stays = is_still(sampler.geometry, matched["matrix"])
     in_doubt = np.count_nonzero(stays | (matched["status"] != AlignStatus.OK))
-    if 2 * in_doubt < max(len(links), 1):
-        return Scene.PLAIN, None
-    layers = find_layers(sampler.correlator, map(sampler.read, sampler.near_and_far()))
-    # Keypoints are found on the frames as they are.
-    if layers.pattern is not None and sampler.correlator.method != "features":
-        return Scene.PATTERNED, layers.pattern
-    is_disturbed = (links["status"] != AlignStatus.OK).any() or layers.pattern is not None
-    if layers.has_moving_sample and is_disturbed:
-        return Scene.TWO_MOTIONS, None
-    is_at_rest = 2 * stays.sum() >= len(links) >= _FEWEST_TO_SHOW_STILLNESS
+    if 2 * in_doubt >= max(len(links), 1):
+        layers = find_layers(sampler.correlator, map(sampler.read, sampler.near_and_far()))
+        # Keypoints are found on the frames as they are.
+        if layers.pattern is not None and sampler.correlator.method != "features":
+            return Scene.PATTERNED, layers.pattern
+        is_disturbed = (links["status"] != AlignStatus.OK).any() or layers.pattern is not None
+        if layers.has_moving_sample and is_disturbed:
+            return Scene.TWO_MOTIONS, None
+    # Or it may only hold that motion back.
+    seems_still = 2 * stays.sum() >= len(links)
+    layers = find_pull(sampler, seems_still)
+    if layers.has_moving_sample:
+        return Scene.TWO_MOTIONS if layers.pattern is None else Scene.PATTERNED, layers.pattern
+    is_at_rest = seems_still and len(links) >= _FEWEST_TO_SHOW_STILLNESS
     return Scene.STILL if is_at_rest else Scene.PLAIN, None
 
 

@@ -56,6 +56,7 @@ class AlignStatus(IntEnum):
     NO_MATCH = 3
     AMBIGUOUS = 4
     TWO_MOTIONS = 5
+    MISFIT = 6
 
 
 class Registration(NamedTuple):

@@ -4,9 +4,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter
 
 from gpukernels.correlation import Correlator
 from gpukernels.correlation.correlator import correlator_memory
+from gpukernels.correlation.cpu_planes import clean
+from gpukernels.correlation.misfit import misfit_bytes, model_needed
 from gpukernels.correlation.sampling import frames_surveyed
 from gpukernels.correlation.survey import Scene, survey, survey_bytes
 from tests.gpukernels.correlation.scenes import errors, jitter, photons, seen, steady_drift, texture
@@ -77,6 +80,39 @@ def test_a_sample_is_followed_under_a_fixed_pattern(contrast, sigma, step):
     assert errors(found.templates.links["matrix"], truth, (128, 128)).max() < 0.4
 
 
+def under_white_noise(drift, sigma=2, grain=0, fading=1):
+    shape = (128, 128)
+    truth = steady_drift(shape, 20, np.multiply((0.8, 0.6), drift / 19))
+    sample = seen(5 + texture((160, 160), sigma), truth, shape)
+    return sample * np.linspace(1, fading, 20)[:, None, None] + texture(shape, grain, 7), truth
+
+
+@pytest.mark.parametrize(("drift", "fading", "most"), [(2, 1, 0.1), (8, 1, 0.1), (8, 0.6, 0.2)])
+def test_a_fixed_pattern_does_not_hold_a_small_drift_back(drift, fading, most):
+    """Left on, it costs 0.3 pixels, or more where the sample fades."""
+    frames, truth = under_white_noise(drift, fading=fading)
+    found = surveyed(frames)
+    links, samples = found.templates.links, found.templates.samples
+    assert (found.scene, links["status"].any()) == (Scene.PATTERNED, False)
+    assert errors(links["matrix"], truth[samples], (128, 128)).max() < most
+
+
+@pytest.mark.parametrize("scene", [{"sigma": 8}, {"grain": 1}], ids=["smooth", "coarse pattern"])
+def test_a_pattern_that_cannot_be_parted_from_a_small_drift_is_flagged(scene):
+    assert surveyed(under_white_noise(2, **scene)[0]).scene == Scene.TWO_MOTIONS
+
+
+def test_a_pattern_over_a_sample_at_rest_is_no_second_motion():
+    frames = under_white_noise(0)[0]
+    assert surveyed(photons(20 * (frames + 5))).scene == Scene.STILL
+
+
+def test_sharp_beads_that_tremble_are_no_second_motion():
+    beads = gaussian_filter(1e4 * (np.random.default_rng(0).random((200, 200)) < 0.003), 1)
+    frames = seen(beads, jitter((128, 128), 8, 0.3, 0.03), (128, 128))
+    assert surveyed(frames).scene == Scene.STILL
+
+
 def test_a_dish_that_trembles_or_has_a_crawling_cell_is_still():
     truth = jitter(SHAPE, 6, pixels=1, degrees=0)
     frames, (y, x) = seen(SCENE, truth, SHAPE), np.indices(SHAPE)
@@ -87,16 +123,33 @@ def test_a_dish_that_trembles_or_has_a_crawling_cell_is_still():
         assert errors(found.templates.links["matrix"], truth, SHAPE).max() < 0.1
 
 
-def test_the_estimate_covers_what_a_survey_allocates():
-    frames = photons(np.tile(np.exp(0.6 * texture((200, 200))), (5, 1, 1)))
-    surveyed(frames[:2])  # Compiling allocates too.
+def peak_of(work, *arguments):
     tracemalloc.start()
     try:
-        surveyed(frames)
-        peak = tracemalloc.get_traced_memory()[1]
+        work(*arguments)
+        return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    geometry = Correlator((200, 200)).geometry
+
+
+@pytest.mark.parametrize("is_patterned", [False, True])
+def test_the_estimate_covers_what_a_survey_allocates(is_patterned):
+    frames = photons(np.tile(np.exp(0.6 * texture((200, 200))), (5, 1, 1)))
+    if is_patterned:
+        frames = under_white_noise(2)[0][::4]
+    surveyed(frames[:2])  # Compiling allocates too.
+    geometry = Correlator(frames.shape[1:]).geometry
     estimate = correlator_memory(geometry, 2, 1)
     estimate += survey_bytes(geometry, len(frames), 1)
-    assert estimate / 3 < peak <= estimate
+    assert estimate / 3 < peak_of(surveyed, frames) <= estimate
+
+
+def test_the_estimate_covers_what_the_check_of_a_model_allocates():
+    frames = seen(SCENE, [np.eye(3), np.diag([1.02, 1.02, 1])], SHAPE)
+    geometry = Correlator(SHAPE).geometry
+
+    def check():
+        return model_needed(geometry, *(clean(frame, None).plane for frame in frames), np.eye(3))
+
+    assert check() == "similarity"
+    assert misfit_bytes(geometry) / 4 < peak_of(check) <= misfit_bytes(geometry)

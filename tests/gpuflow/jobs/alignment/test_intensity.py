@@ -10,6 +10,7 @@ import gpuflow
 from gpuflow import align_stack
 from gpuflow.errors import GpuflowWarning, ResultConflictError
 from gpuflow.jobs.alignment import reporting, settling
+from gpukernels.correlation.geometry import drift
 from tests.gpukernels.correlation.scenes import errors, jitter, photons, seen, steady_drift, texture
 
 HERE = {"workers": 0, "quiet": True, "device": "cpu"}
@@ -47,6 +48,44 @@ def test_real_stacks_follow_a_planted_motion(name, border, pixels, most, sample_
     else:
         own = found(still, tmp_path / "still", method="intensity")["matrix"].values
         assert errors(ours, planted @ own, shape).mean() < most
+
+
+def growing(count, change):
+    """Frames that jitter, and whose linear part changes steadily up to 1 + `change`."""
+    centre, truth = np.divide(SHAPE[::-1], 2), np.tile(np.eye(3), (count, 1, 1))
+    truth[:, :2, :2] += np.multiply.outer(np.linspace(0, 1, count), change)
+    truth[:, :2, 2] = centre - truth[:, :2, :2] @ centre
+    truth = jitter(SHAPE, count, 3, 1) @ truth
+    return photons(seen(SCENE, truth, SHAPE)), truth
+
+
+@pytest.mark.parametrize(
+    ("count", "change", "remedy", "options"),
+    [
+        (8, [[0.03, 0], [0, 0.03]], "similarity", {}),
+        (12, [[0.05, 0], [0, 0.05]], "similarity", {"reference": "previous"}),
+        (4, [[0, 0.08], [0, 0]], "affine", {}),
+    ],
+)
+def test_a_motion_beyond_the_model_is_flagged_with_one_that_fits(
+    count, change, remedy, options, tmp_path
+):
+    frames, truth = growing(count, change)
+    with pytest.warns(GpuflowWarning, match=f"cannot express.*give --model {remedy}"):
+        rigid = found(frames, tmp_path / "rigid", **options)
+    off, status = errors(rigid["matrix"].values, truth, SHAPE), rigid["status"].values
+    assert set(status) == {0, 6}
+    assert off[status == 0].max() < 0.6 < 1.5 < off.max()
+    assert abs(rigid["shift_x"] - drift(truth, SHAPE)[0]).max() < 0.3  # Each keeps its own motion.
+    freer = found(frames, tmp_path / "freer", model=remedy, **options)
+    assert not freer["status"].any()
+    assert errors(freer["matrix"].values, truth, SHAPE).max() < 0.2
+
+
+def test_a_reference_image_at_another_scale_is_flagged(tmp_path):
+    frames, _ = growing(2, [[0.03, 0], [0, 0.03]])
+    with pytest.warns(GpuflowWarning, match="give --model similarity"):
+        assert found(frames, tmp_path / "out", reference=frames[1]).status.values.tolist() == [6, 0]
 
 
 def test_a_bent_noisy_scan_is_straightened_alike_in_any_chunks(tmp_path):

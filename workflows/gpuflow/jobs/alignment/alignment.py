@@ -13,6 +13,7 @@ from gpuflow.io.readers import SourceLike
 from gpuflow.io.readers.interpreting import one_channel, with_nan
 from gpuflow.io.source import Source
 from gpuflow.jobs._reading import JobOptions, opened
+from gpuflow.jobs.alignment.checking import CheckJob, Misfits
 from gpuflow.jobs.alignment.detection import Detection, open_image, open_stack
 from gpuflow.jobs.alignment.registering import Fitting, RegisterJob, Surveyed, SurveyJob
 from gpuflow.jobs.alignment.reporting import report
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 # Undoubled, a smaller frame often has too few keypoints.
 _PIXELS_WITHOUT_UPSAMPLING = 256 * 256
+# Results without this key passed frames that a fixed pattern held back, or the model did not fit.
+_CHECKS = 2
 _REMARKS = {
     Scene.PATTERNED: "Something stays put, such as dust or a sensor's pattern, while the rest of "
     "the scene moves; the frames were aligned to what moves.",
@@ -69,7 +72,8 @@ def align_stack(
     """Find how each frame has moved, at any rotation and to a fraction of a pixel, and undo it.
 
     Every answer is scored. A frame that cannot be registered is flagged, and keeps the matrix of
-    the last good frame.
+    the last good frame. One that moves in a way that `model` cannot express is flagged too, and
+    keeps the nearest matrix that it can.
 
     Parameters
     ----------
@@ -184,9 +188,11 @@ class AlignWorkflow(Workflow):
         self._seen = with_nan(guide)  # What is not finite is left out.
         self._frame = reference if isinstance(reference, int) else 0
         self._may_choose = isinstance(reference, int) and fitting.method != "features"
+        self._may_misfit = fitting.geometry.model != "homography" and not fitting.geometry.patch
 
     def parameters(self) -> dict[str, Any]:
         parameters = {"reference": self._reference, **self._fitting.parameters(), "warp": False}
+        parameters["checks"] = _CHECKS
         if self._guide is not self.source:
             parameters["channel"] = self._guide.fingerprint()["channel"]
         if self._seen is not self._guide:
@@ -203,6 +209,8 @@ class AlignWorkflow(Workflow):
         """No pixel is read for this. A chain needs no more memory than a template."""
         register = RegisterJob(self._seen, self._fitting, "template", None)
         jobs: list[Job] = [self._survey_job(), register]
+        if self._may_misfit:
+            jobs.append(CheckJob(self._seen, self._fitting, self._frame, None, None))
         return [*jobs, self._warp_job(PENDING)] if self._warping else jobs
 
     def conduct(self, stages: Stages) -> None:
@@ -222,13 +230,19 @@ class AlignWorkflow(Workflow):
             )
         if surveyed.facts.scene in _REMARKS:
             stages.warn(_REMARKS[surveyed.facts.scene])
+        has_two_motions, misfits = surveyed.facts.scene == Scene.TWO_MOTIONS, None
+        if self._may_misfit and not has_two_motions:
+            anchor = against if self._reference == "image" else max(origin, 0)
+            checking = CheckJob(self._seen, self._fitting, anchor, links, surveyed)
+            misfits = Misfits.stored_in(stages.scratch(checking))
         settling = SettleJob(
             self.source,
             self._fitting.geometry,
             links,
             origin=origin,
             is_chain=is_chain,
-            has_two_motions=surveyed.facts.scene == Scene.TWO_MOTIONS,
+            has_two_motions=has_two_motions,
+            misfits=misfits,
             templates=templates,
         )
         result = stages.compute(settling)
@@ -236,7 +250,8 @@ class AlignWorkflow(Workflow):
             stages.compute(self._warp_job(result))
         kind = "neighbours" if is_chain else "a template" if templates else "the reference"
         stages.summarise(compared_with=kind)
-        report(stages, result, self.source.shape[0], self._reference, self._fitting.polishes)
+        how = self._reference, self._fitting.polishes, misfits and misfits.model
+        report(stages, result, self.source.shape[0], *how)
 
     def reference_image(self) -> NDArray[Any] | None:
         """Read the frame or image that was named. The default, 0, may give way to a later frame."""

@@ -32,8 +32,8 @@ def _align(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         return 0
     said = ResultStore(arguments.out).require_attributes()
-    counts = said["summary"]["frames_aligned"], said["input"]["shape"][0]
-    if not is_nothing_aligned(*counts, said["parameters"]["reference"]):
+    n_moved = said["summary"]["frames_aligned"] + said["summary"].get("frames_misfit", 0)
+    if not is_nothing_aligned(n_moved, said["input"]["shape"][0], said["parameters"]["reference"]):
         return 0
     print("gpuflow: error: no frame was aligned; 'status' in the result says why.", file=sys.stderr)
     return _NOTHING_ALIGNED

@@ -32,7 +32,7 @@ from gpukernels.sift.contrast import grey
 
 _FITTING = ("model", "ratio", "threshold", "min_inliers", "seed")
 _BLUE, _GREEN, _RED, _PINK, _ORANGE, _SKY = pixel_colours(6)
-_STATUS_COLOURS = ("0.4", _SKY, _RED, _PINK, _GREEN)
+_STATUS_COLOURS = ("0.4", _SKY, _RED, _PINK, _GREEN, _ORANGE)
 _MOST_ARROWS_IN_A_ROW = 20
 _TICK_HEIGHT = 0.08
 _MOST_KEYPOINTS, _MOST_MATCHES, _MOST_AVERAGED, _MOST_PANELS = 300, 150, 50, 6

@@ -43,10 +43,15 @@ def is_nothing_aligned(n_aligned: int, n_frames: int, reference: int | str) -> b
 
 
 def report(
-    stages: Stages, result: ResultStore, n_frames: int, reference: int | str, polishes: bool
+    stages: Stages,
+    result: ResultStore,
+    n_frames: int,
+    reference: int | str,
+    polishes: bool,
+    model_needed: str | None,
 ) -> None:
     """Give the summary and the warnings."""
-    flagged, breaks, unsettled = _Tally(), _Tally(), _Tally()
+    failed, misfits, breaks, unsettled = _Tally(), _Tally(), _Tally(), _Tally()
     counts = np.zeros(len(AlignStatus), int)
     samples: defaultdict[str, list[NDArray[np.float64]]] = defaultdict(list)
     for start in range(0, n_frames, _FRAMES_AT_A_TIME):
@@ -55,34 +60,44 @@ def report(
         run = {n: result.read(n, place) for n in ("status", "reference", "polished", *_MEDIANS)}
         good, has_keypoints = run["status"] == AlignStatus.OK, run["inliers"] > 0
         counts += np.bincount(run["status"], minlength=len(counts))
-        flagged.add(frames[~good])
+        is_misfit = run["status"] == AlignStatus.MISFIT
+        has_failed = ~good & ~is_misfit
+        failed.add(frames[has_failed])
+        misfits.add(frames[is_misfit])
         breaks.add(
-            frames[~good & (run["reference"] == frames) & (frames != reference) & (frames > 0)]
+            frames[has_failed & (run["reference"] == frames) & (frames != reference) & (frames > 0)]
         )
         unsettled.add(frames[good & has_keypoints & ~run["polished"]])
         good &= frames % ceil_div(n_frames, _MOST_FRAMES_IN_A_MEDIAN) == 0
         for name in _MEDIANS:
             samples[name].append(run[name][good if name == "score" else good & has_keypoints])
 
-    n_aligned = n_frames - flagged.count
-    stages.summarise(frames_aligned=n_aligned, frames_flagged=flagged.count)
+    n_aligned = int(counts[AlignStatus.OK])
+    stages.summarise(frames_aligned=n_aligned, frames_flagged=n_frames - n_aligned)
     for name, fact in _MEDIANS.items():
         if len(values := np.concatenate(samples[name])):
             stages.summarise(**{fact: round(float(np.median(values)), 4)})
     causes = {status: int(counts[status]) for status in _CAUSES if counts[status]}
     named = {status.name.lower(): n for status, n in causes.items()}
+    if misfits.count:
+        named["misfit"] = misfits.count
+        stages.warn(
+            f"{misfits.count:,} of {n_frames:,} frames ({misfits.named()}) move in a way that the "
+            "model cannot express, such as a zoom, and are aligned only as far as it can; give "
+            f"--model {model_needed}."
+        )
     stages.summarise(**{f"frames_{name}": n for name, n in named.items()})
     stages.say(status_line("Frames", {"aligned": n_aligned, **named}))
-    if flagged.count:
-        nothing = is_nothing_aligned(n_aligned, n_frames, reference)
+    if failed.count:
+        nothing = is_nothing_aligned(n_frames - failed.count, n_frames, reference)
         stages.warn(
             ("Nothing was aligned. " if nothing else "")
-            + f"{flagged.count:,} of {n_frames:,} frames ({flagged.named()}) could not be "
+            + f"{failed.count:,} of {n_frames:,} frames ({failed.named()}) could not be "
             "registered and kept the last good matrix: "
             + "; ".join(f"{n:,} {_CAUSES[status]}" for status, n in causes.items())
             + ". See status and score."
         )
-    if breaks.count and counts[AlignStatus.TWO_MOTIONS] != flagged.count:
+    if breaks.count and counts[AlignStatus.TWO_MOTIONS] != failed.count:
         stages.warn(
             f"A new chain begins at frame {breaks.named()}: the frames from there on are aligned "
             "to each other, and not to those before."

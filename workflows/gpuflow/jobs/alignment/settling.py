@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpuflow.io.source import COPIES_IN_CODECS, Source, Stamp
+from gpuflow.jobs.alignment.checking import Misfits
 from gpuflow.jobs.alignment.registering import (
     Fitting,
     Surveyed,
@@ -196,6 +197,8 @@ class SettleJob(_InTurn):
         The links are `ChainJob`'s, so each has its own reference and a motion that holds.
     has_two_motions
         No frame's motion can be trusted.
+    misfits
+        The frames that they cover are flagged, but keep their own motion.
     templates
         The survey, if that has built one.
     """
@@ -212,10 +215,11 @@ class SettleJob(_InTurn):
         origin: int,
         is_chain: bool,
         has_two_motions: bool,
+        misfits: Misfits | None,
         templates: Surveyed | None,
     ) -> None:
         super().__init__(source, geometry, links)
-        self._origin, self._is_chain = origin, is_chain
+        self._origin, self._is_chain, self._misfits = origin, is_chain, misfits
         self._has_two_motions, self._templates = has_two_motions, templates
 
     def outputs(self) -> Sequence[Output]:
@@ -260,6 +264,9 @@ class SettleJob(_InTurn):
             if not self._is_chain:
                 links["reference"] = self._origin
                 _hold_last_good(links, unmoved(geometry) if last is None else last)
+            if self._misfits:
+                is_misfit = self._misfits.covers(numbers) & (links["status"] == AlignStatus.OK)
+                links["status"][is_misfit] = AlignStatus.MISFIT
             self._store(context.result, frames, links)
             return links[-1:].copy()
 
