@@ -46,7 +46,7 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 inline: Any = partial(njit, inline="always", error_model="numpy")
 
 # Lean code cannot allocate. In return, passing it an array counts no references.
-_LEAN = {"_nrt": False, "no_cfunc_wrapper": True}
+_LEAN: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True}
 
 lean_kernel: Any = partial(kernel, **_LEAN)
 #: Called only from compiled code.

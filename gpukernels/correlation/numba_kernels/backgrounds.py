@@ -24,7 +24,8 @@ def local_means(plane: HostArray, cell: int) -> HostArray:
     height, width = plane.shape
     sums = np.empty((2, -(-height // cell), -(-width // cell)), float32)
     _sum_cells(plane, cell, np.empty((2, width), float32), sums)
-    means, counts = softened(sums[0]), softened(sums[1])
+    means: HostArray = softened(sums[0])
+    counts = softened(sums[1])
     for row in range(means.shape[0]):
         for col in range(uint64(means.shape[1])):
             means[row, col] = means[row, col] / counts[row, col] if counts[row, col] > 0 else 0

@@ -58,5 +58,5 @@ def lay_out(ours: HostArray, theirs: HostArray, padded: HostArray) -> float:
             padded[0, y, x], padded[1, y, x] = a, a * a
             own_row += t * t if a != 0 else zero
             other_row += a * a if t != 0 else zero
-        own, other = own + own_row, other + other_row
+        own, other = own + float(own_row), other + float(other_row)
     return math.sqrt(own * other)

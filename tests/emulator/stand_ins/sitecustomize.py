@@ -1,0 +1,5 @@
+"""For the hundreds of processes that the tests start, a tenth of whose time would be collecting."""
+
+import gc
+
+gc.set_threshold(50_000)
