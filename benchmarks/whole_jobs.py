@@ -109,9 +109,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
     parser = argument_parser(__doc__, repeats=3, shrink=1)
     parser.add_argument("--only", nargs="+", choices=list(JOBS), metavar="JOB")
-    samples = os.environ.get("GPUFLOW_SAMPLE_DATA")
-    parser.add_argument("--data", type=Path, default=samples, metavar="FOLDER")
-    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT")
+    for flag, variable in (("--data", "GPUFLOW_SAMPLE_DATA"), ("--baseline", "GPUFLOW_BASELINE")):
+        given, text = os.environ.get(variable), f"default: ${variable}"
+        parser.add_argument(flag, type=Path, default=given, metavar="FOLDER", help=text)
     options = parser.parse_args(argv)
     sources = Sources(*(path and path.resolve() for path in (options.data, options.baseline)))
     if CAN_PIN:

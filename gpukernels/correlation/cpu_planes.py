@@ -75,6 +75,13 @@ def ratio(totals: HostArray, counts: HostArray) -> HostArray:
     return np.divide(totals, counts, out=np.zeros_like(totals), where=counts > 0)
 
 
+def without_background(plane: HostArray, cell: int) -> HostArray:
+    """Less its local means."""
+    detail = plane.copy()
+    backgrounds.apply_cells(backgrounds.local_means(detail, cell), cell, False, detail)
+    return detail
+
+
 def whitened(plane: HostArray) -> HostArray:
     """Its detail over the local contrast, so that area counts and not brightness. NaN become 0.
 

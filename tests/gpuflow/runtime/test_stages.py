@@ -120,7 +120,9 @@ def test_harm_to_an_earlier_stage_costs_one_step(store, tmp_path, harm, file):
     harm(*tmp_path.glob(f"out.zarr/_progress/*/{file}"))
     result = run(Bright(store), tmp_path / "out.zarr", quiet=True)
     assert_right(result)
-    assert result.attrs["units_reused"] == 17
+    # The join keeps the chunks that it had filled when it came to the harmed piece.
+    joined = np.count_nonzero(FRAMES[:12] > 17) // 7 if file.startswith("pieces") else 0
+    assert result.attrs["units_reused"] == 17 + joined
 
 
 @pytest.mark.parametrize("changed", ["frames.zarr", "other.zarr"])
