@@ -205,11 +205,11 @@ def align(folder: Path, n: int, sources: Sources) -> Job:
 
 
 def align_movie(folder: Path, n: int, sources: Sources) -> Job | None:
-    """Shot noise rules each frame, so methods differ more."""
+    """Shot noise rules each frame, so even the two peers differ by most of a pixel."""
     if sources.data is None:
         return None
     frames = _to_and_fro(np.load(sources.data / "align/two_photon.npz")["frames"], n)
-    return _aligning(folder, frames, f"{n:,} two-photon frames of 128 x 256", 1.0)
+    return _aligning(folder, frames, f"{n:,} two-photon frames of 128 x 256", 1.5)
 
 
 def label(folder: Path, n: int, sources: Sources) -> Job:

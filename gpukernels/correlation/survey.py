@@ -152,7 +152,7 @@ def _look_for_layers(sampler: Sampler) -> tuple[Scene, HostArray | None]:
         if layers.has_moving_sample and is_disturbed:
             return Scene.TWO_MOTIONS, None
     # Or it may only hold that motion back.
-    seems_still = 2 * stays.sum() >= len(links)
+    seems_still = 2 * int(stays.sum()) >= len(links)
     layers = find_pull(sampler, seems_still)
     if layers.has_moving_sample:
         return Scene.TWO_MOTIONS if layers.pattern is None else Scene.PATTERNED, layers.pattern

@@ -59,7 +59,7 @@ class CountingDetector:
         collected = ndtr((0.5 - place) / self.cloud) - ndtr((-0.5 - place) / self.cloud)
         charge = self.energy * collected.prod(axis=0)
         charge += np.roll(charge, 1) * (rng.random(_N_PHOTONS) < self.pile_up * _FIELD**2)
-        return np.sort(rng.normal(charge, self.electronic_noise))
+        return np.asarray(np.sort(rng.normal(charge, self.electronic_noise)))
 
     def scan(
         self, thresholds: ArrayLike, photons: float = 1000, noise_counts: float = 0

@@ -182,7 +182,7 @@ def _seeds(
     owners = np.r_[0, areas.at(pixels)].astype(np.intp)
     is_cut = is_area & (np.bincount(owners, minlength=len(is_area)) > 1)
     is_whole = is_area & ~is_cut
-    numbers = _numbered(is_cut[owners], is_whole.sum())
+    numbers = _numbered(is_cut[owners], int(is_whole.sum()))
     seeds = [areas.renumbered(_numbered(is_whole)), *(each.renumbered(numbers) for each in cores)]
     parents = np.r_[0, np.flatnonzero(is_whole), owners[is_cut[owners]]]
     return _Runs(*map(np.concatenate, zip(*seeds, strict=True))), parents

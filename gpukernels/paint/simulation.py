@@ -84,7 +84,7 @@ def _creature(rng: np.random.Generator, size: float) -> _Part:
         return int(rng.integers(_N_COLOURS))
 
     def part(joint: complex, angle: float, length: float, width: float, **rest: Any) -> _Part:
-        shape = {
+        shape: dict[str, Any] = {
             "squareness": rng.uniform(1.7, 4),
             "taper": rng.uniform(-0.3, 0.3),
             "tone": rng.choice([0, 0, 0, _SHADOW, _SHADOW, _HIGHLIGHT]),

@@ -208,7 +208,8 @@ def _in_range(name: str, indices: HostArray, stop: int) -> HostArray:
 def _faces(name: str, corners: HostArray, mode: int | None) -> HostArray:
     first = np.arange(len(corners) - 2)
     if mode == _STRIP:
-        return corners[np.column_stack([first, first + 1 + first % 2, first + 2 - first % 2])]
+        triples = np.column_stack([first, first + 1 + first % 2, first + 2 - first % 2])
+        return np.asarray(corners[triples])
     if mode == _FAN:
         return corners[np.column_stack([first + 1, first + 2, 0 * first])]
     if len(corners) % 3:

@@ -35,7 +35,7 @@ def demo(folder: Path, **options: Any) -> tuple[Path, Path]:
     inside = gpuflow.open_result(energy)["energy"][:, _MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
     photons = float(inside.sum().compute(scheduler="sync")) / CU_K_ALPHA
     miss = abs(photons / _is_inside(run, _MARGIN - 0.5).sum() - 1)
-    confirm(miss < 0.02, f"The frames' energy is within {miss:.2%} of that of the photons.")
+    confirm(bool(miss < 0.02), f"The frames' energy is within {miss:.2%} of that of the photons.")
 
     frames = gpuflow.open_result(result)["cluster_frame"].compute(scheduler="sync").to_numpy()
     found = _points(frames, *gpuflow.photon_positions(result))

@@ -65,4 +65,4 @@ def _read_table(path: PathLike, rig: Rig, n_frames: int) -> HostArray:
             f"{absolute(path)} must have equally many rows for each frame from 0 to "
             f"{n_frames - 1}; or leave out its frame column to try all rows on all frames."
         )
-    return poses[order].reshape(n_frames, -1, rig.pose_length)
+    return np.asarray(poses[order].reshape(n_frames, -1, rig.pose_length))
