@@ -10,7 +10,9 @@ from gpuflow.jobs.alignment.detection import Detection
 from gpuflow.jobs.alignment.registering import Fitting
 from gpuflow.runtime import Setting
 from gpukernels.correlation import Correlator
+from gpukernels.correlation.cpu import CpuEngine
 from gpukernels.correlation.cuda import CudaEngine
+from gpukernels.correlation.misfit import model_needed
 from gpukernels.sift import Aligner
 from gpukernels.sift.records import DeviceKeypoints
 from tests.gpukernels.conftest import held  # noqa: F401
@@ -25,6 +27,14 @@ HERE = {"workers": 0, "quiet": True, "warp": False}
 def on_both(frames, folder, monkeypatch, **options):
     monkeypatch.setattr("gpukernels.correlation.cuda_correlating._MOST_IN_A_GROUP", 4)
     cpu = align_stack(frames, folder / "cpu", device="cpu", **options, **HERE)
+
+    def checked_on_the_host(*arguments):
+        """Only the check of the model, on a few frames, may use the CPU's engine."""
+        with monkeypatch.context() as patch:
+            patch.setattr("gpukernels.correlation.cpu.CpuEngine", CpuEngine, raising=False)
+            return model_needed(*arguments)
+
+    monkeypatch.setattr("gpuflow.jobs.alignment.checking.model_needed", checked_on_the_host)
     monkeypatch.delattr("gpukernels.correlation.cpu.CpuEngine")
     gpu = align_stack(frames, folder / "gpu", device="gpu", **options, **HERE)
     np.testing.assert_array_equal(gpu["status"], cpu["status"])
