@@ -37,7 +37,8 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Called from Python, on plain threads."""
     if function is None:
         return partial(kernel, **options)
-    compiled = njit(function, **{"nogil": True, "error_model": "numpy"} | options)
+    usual = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled = njit(function, **usual | options)
     compiled._cache = _QuickCache(function)
     return compiled
 
@@ -45,10 +46,10 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 #: Pasted into its caller before types are inferred.
 inline: Any = partial(njit, inline="always", error_model="numpy")
 
-# Lean code cannot allocate. In return, passing it an array counts no references.
-_LEAN: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True}
-
-lean_kernel: Any = partial(kernel, **_LEAN)
 #: Called only from compiled code.
-lean_helper: Any = partial(njit, error_model="numpy", no_cpython_wrapper=True, **_LEAN)
+helper: Any = partial(njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+# Lean code cannot allocate. In return, passing it an array counts no references.
+lean_kernel: Any = partial(kernel, _nrt=False)
+lean_helper: Any = partial(helper, _nrt=False)
 lean_inline: Any = partial(lean_helper, forceinline=True)

@@ -9,7 +9,15 @@ bounds.
 """
 
 from gpukernels._simd.lanes import WIDTH, Lanes
-from gpukernels._simd.memory import CACHE_LINE, aligned_zeros, gather, load, prefetch, store
+from gpukernels._simd.memory import (
+    CACHE_LINE,
+    aligned_zeros,
+    gather,
+    load,
+    prefetch,
+    store,
+    transpose,
+)
 from gpukernels._simd.operations import (
     PACKING_ORDER,
     absolute,
@@ -60,4 +68,5 @@ __all__ = [
     "sqrt",
     "store",
     "total",
+    "transpose",
 ]

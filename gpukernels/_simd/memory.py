@@ -80,6 +80,32 @@ def gather(typing_context: Any, array: Any, places: Any, shift: Any, n: Any) -> 
 
 
 @intrinsic
+def transpose(
+    typing_context: Any, source: Any, at: Any, gap: Any, target: Any, to: Any, target_gap: Any
+) -> Any:
+    """Copy a square of 16 x 16 between vectors, turned over. Its rows start a gap apart."""
+    lanes, side = LanesType(source.dtype, 16), 16
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def rows_of(kind: Any, array: Any, start: Any, step: Any) -> list[Any]:
+            data = context.make_array(kind)(context, builder, array).data
+            starts = (builder.add(start, builder.mul(step, step.type(k))) for k in range(side))
+            pointer = context.get_value_type(lanes).as_pointer()
+            return [builder.bitcast(builder.gep(data, [each]), pointer) for each in starts]
+
+        rows = [builder.load(row, align=1) for row in rows_of(source, *arguments[:3])]
+        zipped = [lane // 2 + lane % 2 * side for lane in range(2 * side)]
+        for _ in range(4):  # Each round rotates the bits of (row, column) by one.
+            pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+            halves = zipped[:side], zipped[side:]
+            rows = [shuffle(builder, *pair, half) for pair in pairs for half in halves]
+        for row, address in zip(rows, rows_of(target, *arguments[3:]), strict=True):
+            builder.store(row, address, align=1)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), generate
+
+
+@intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
     """Start loading the cache line at an integer address. A bad address is harmless."""
 

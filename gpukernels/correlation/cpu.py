@@ -1,22 +1,21 @@
-"""The engine on the CPU: a frame at a time on each thread, with SciPy's FFTs."""
+"""The engine on the CPU: a frame at a time on each thread."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
-from scipy import fft
 
 from gpukernels.correlation import cpu_fitting
 from gpukernels.correlation.cpu_planes import (
+    LEAST_BLUR_WEIGHT,
     blurred,
     clean,
     halved,
-    median,
     resampled,
     whitened,
 )
-from gpukernels.correlation.engine import N_FIGURES, SIGNIFICANT
+from gpukernels.correlation.engine import N_FIGURES
 from gpukernels.correlation.geometry import (
     B_SPLINE,
     CATMULL_ROM,
@@ -26,18 +25,14 @@ from gpukernels.correlation.geometry import (
     drift,
     translation,
 )
-from gpukernels.correlation.numba_kernels.peaks import lay_out, other_peaks
+from gpukernels.correlation.numba_kernels.fourier import Plans, correlation, plan_for, spectrum
+from gpukernels.correlation.numba_kernels.peaks import fill_figures, most_shared
 from gpukernels.device.arrays import Array, HostArray, to_host
 from gpukernels.device.threads import for_each_span
 
 T = TypeVar("T")
 
-# A blur leans to one side at an edge, which would pass for a shift.
-_LEAST_BLUR_WEIGHT = 0.7
 _SPLINE_TAPS = np.array([0, *B_SPLINE[0]], np.float32)
-_DEVIATIONS_PER_MEDIAN = 1.4826
-# The noise is judged from every third shift each way if there are many, and not at all from few.
-_SHIFTS_PER_SAMPLE, _MANY_SHIFTS, _FEWEST_SHIFTS = 3, 100**2, 200
 
 
 class _Pyramid:
@@ -63,7 +58,7 @@ class _Pyramid:
 
     def moving(self, level: int) -> HostArray:
         """What the refinement resamples."""
-        make = partial(blurred, self.levels[level], least=_LEAST_BLUR_WEIGHT)
+        make = partial(blurred, self.levels[level], least=LEAST_BLUR_WEIGHT)
         return self.kept(("moving", level), make)
 
     def fixed(self, level: int) -> HostArray:
@@ -99,6 +94,7 @@ class CpuEngine:
 
     def __init__(self, geometry: Geometry, threads: int) -> None:
         self._geometry, self._threads = geometry, threads
+        self._turns = cache(geometry.turns)
 
     def prepare(self, frames: Array, ground: HostArray | None) -> CpuPlanes:
         """Clean each frame, and bin it."""
@@ -108,7 +104,7 @@ class CpuEngine:
     def search(self, references: CpuPlanes, frames: CpuPlanes, level: int) -> HostArray:
         """The reference is turned rather than the frame, so that its spectra serve for all."""
         identities = np.tile(np.eye(3), (len(frames), 1, 1))
-        work = partial(self._search, level=level, turns=self._geometry.turns(level))
+        work = partial(self._search, level=level, turns=self._turns(level))
         return self._each_pair(work, references, frames, identities, identities.copy())
 
     def refine(self, references: CpuPlanes, frames: CpuPlanes, matrices: HostArray) -> HostArray:
@@ -164,46 +160,41 @@ class CpuEngine:
         self, reference: _Pyramid, frame: _Pyramid, _: Floats, level: int, turns: Floats
     ) -> Floats:
         geometry = self._geometry
-        padded = geometry.padded_shape(level, geometry.max_shift)
+        plans = _plans(geometry.padded_shape(level, geometry.max_shift))
         reach = geometry.reach(level, geometry.max_shift)
-        theirs = _spectrum(frame.white(level), padded)
+        theirs = spectrum(frame.white(level), False, plans)
 
         def turned(turn: Floats) -> HostArray:
             back = np.asarray(np.linalg.inv(turn), float)
-            return _spectrum(_moved_white(reference, back, level), padded).conj()
+            plane = resampled(reference.white(level), back, level, cubic=CATMULL_ROM)
+            return np.asarray(spectrum(plane, False, plans))
 
         best, highest = np.eye(3), 0.0
         for index, turn in enumerate(turns):
             make = partial(turned, turn)
             # Spectra for a wide turn or a thorough search would take much memory.
             is_kept = level == geometry.search_level and index < KEPT_ANGLES
-            c = _shifts(
-                theirs * (reference.kept(index, make) if is_kept else make()), padded, reach
-            )
+            ours = reference.kept(index, make) if is_kept else make()
+            c = correlation(ours, theirs, plans, reach)
             row, col = divmod(int(c.argmax()), c.shape[1])
             if c[row, col] > highest:
-                shift = np.array([col - reach[1], row - reach[0]]) * 2**level
+                shift = (col - reach[1]) << level, (row - reach[0]) << level
                 best, highest = translation(shift) @ turn, c[row, col]
         return best
 
     def _score(self, reference: _Pyramid, frame: _Pyramid, matrix: Floats) -> Floats:
-        geometry, figures = self._geometry, []
-
-        def of_reference(level: int) -> HostArray:
-            white = reference.white(level)
-            return _spectrum(np.stack([white, white * white]), geometry.padded_shape(level)).conj()
-
-        for level in geometry.score_levels:
-            ours, padded = reference.white(level), geometry.padded_shape(level)
-            planes = np.zeros((2, len(ours), padded[1]), np.float32)
-            most = lay_out(
-                ours, resampled(frame.white(level), matrix, level, cubic=CATMULL_ROM), planes
-            )
-            product = _spectrum(planes, padded)
-            product *= reference.kept(("spectra", level), partial(of_reference, level))
-            c, v = _shifts(product, padded, geometry.reach(level))
-            figures.append(_figures(c, v, most, self._allowed(matrix, level)))
-        return np.array(figures)
+        geometry = self._geometry
+        figures = np.zeros((len(geometry.score_levels), N_FIGURES))
+        for level, out in zip(geometry.score_levels, figures, strict=True):
+            plans, reach = _plans(geometry.padded_shape(level)), geometry.reach(level)
+            ours = reference.white(level)
+            theirs = resampled(frame.white(level), matrix, level, cubic=CATMULL_ROM)
+            sums = []
+            for squared in (False, True):
+                kept = reference.kept((level, squared), partial(spectrum, ours, squared, plans))
+                sums.append(correlation(kept, spectrum(theirs, squared, plans), plans, reach))
+            fill_figures(*sums, most_shared(ours, theirs), self._allowed(matrix, level), out)
+        return figures
 
     def _allowed(self, matrix: Floats, level: int) -> tuple[int, int, int, int]:
         """The shifts from the answer that are no further out than the search might have gone."""
@@ -217,40 +208,5 @@ class CpuEngine:
         return int(first[0]), int(stop[0]), int(first[1]), int(stop[1])
 
 
-def _spectrum(planes: HostArray, padded: tuple[int, int]) -> HostArray:
-    """The rows of padding are spared the first pass."""
-    return np.asarray(fft.fft(fft.rfft(planes, padded[1]), padded[0], axis=-2, overwrite_x=True))
-
-
-def _shifts(product: HostArray, padded: tuple[int, int], reach: tuple[int, int]) -> HostArray:
-    """The correlation within `reach`, with no shift in the middle. `product` is used up."""
-    down, across = reach
-    rows = fft.ifft(product, axis=-2, overwrite_x=True)
-    rows = np.concatenate([rows[..., padded[0] - down :, :], rows[..., : down + 1, :]], axis=-2)
-    c = fft.irfft(rows, padded[1])
-    return np.concatenate([c[..., padded[1] - across :], c[..., : across + 1]], axis=-1)
-
-
-def _moved_white(pyramid: _Pyramid, matrix: Floats, level: int) -> HostArray:
-    plane = resampled(pyramid.white(level), matrix, level, cubic=CATMULL_ROM)
-    plane[np.isnan(plane)] = 0
-    return plane
-
-
-def _figures(c: HostArray, v: HostArray, most: float, box: tuple[int, int, int, int]) -> Floats:
-    if not most > 0 or min(c.shape) < 3:
-        return np.zeros(N_FIGURES)
-    widest = v.max()
-    u = c / np.sqrt(v + 0.1 * widest)
-    step = 1 if c.size < _MANY_SHIFTS else _SHIFTS_PER_SAMPLE
-    sample = np.s_[::step, ::step]
-    # Shifts at which nothing overlaps, as with a mask, would make any answer stand out.
-    overlaps = v[sample] > 1e-4 * widest
-    near = tuple(slice(side // 2 - 1, side // 2 + 2) for side in c.shape)
-    answer = float(c[near].max())
-    if overlaps.sum() < _FEWEST_SHIFTS or not answer > 0:
-        return np.zeros(N_FIGURES)
-    noise = _DEVIATIONS_PER_MEDIAN * median(np.abs(u[sample][overlaps])) + 1e-6
-    rival, rival_u, lopsided = other_peaks(c, u, SIGNIFICANT * noise, box)
-    z = u[near].max() / noise
-    return np.array([z, answer / most, rival / answer, rival_u / noise, lopsided / answer])
+def _plans(padded: tuple[int, int]) -> Plans:
+    return plan_for(padded[0]), plan_for(padded[1])

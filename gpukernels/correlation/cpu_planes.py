@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukernels._simd import WIDTH
 from gpukernels.correlation.geometry import (
     B_SPLINE,
     CATMULL_ROM,
     Floats,
-    from_level,
-    to_level,
+    on_level,
     translation,
 )
 from gpukernels.correlation.numba_kernels import backgrounds, planes
+from gpukernels.correlation.numba_kernels.resampling import resample
 from gpukernels.device.arrays import HostArray
 
+#: A blur leans to one side at an edge, which would pass for a shift.
+LEAST_BLUR_WEIGHT = 0.7
 NO_FIELD = np.empty((0, 0, 2), np.float32)
 _RGB_WEIGHTS = (0.299, 0.587, 0.114)
 _SAMPLES_FOR_SCALE = 1 << 12
@@ -88,13 +89,7 @@ def whitened(plane: HostArray) -> HostArray:
     The means of rows and columns are taken off, since a sensor's unrelated frames agree in them.
     That comes last, lest one bright object leave streaks across the plane.
     """
-    detail, energy = backgrounds.detail_and_energy(plane, _FINE_CELL, _WIDE_CELL)
-    if not (present := energy[energy > 0]).size:
-        return np.zeros_like(plane)
-    energy += median(present) + 0.01 * present.mean()
-    backgrounds.apply_cells(1 / np.sqrt(energy), _WIDE_CELL, True, detail)
-    backgrounds.remove_streaks(detail)
-    return np.asarray(detail)
+    return np.asarray(backgrounds.whiten(plane, _FINE_CELL, _WIDE_CELL))
 
 
 def resampled(
@@ -107,14 +102,9 @@ def resampled(
     shape: tuple[int, ...] | None = None,
 ) -> HostArray:
     """``plane(matrix @ (p + field(p)))``, for the plane of a level."""
-    shape = shape or plane.shape
-    if min(plane.shape) < len(cubic):
-        return np.full(shape, np.nan, np.float32)
-    out, rows = np.empty(shape, np.float32), np.zeros((3, shape[1] + WIDTH), np.float32)
-    local = to_level(level) @ matrix @ from_level(level) if level else np.array(matrix, float)
     shifts = np.ascontiguousarray(field / 2**level, np.float32) if field.size else NO_FIELD
-    planes.resample(plane, local, shifts, node_places(level, spacing), cubic, rows, out)
-    return out
+    local, nodes = on_level(np.asarray(matrix, float), level), node_places(level, spacing)
+    return np.asarray(resample(plane, local, shifts, nodes, cubic, shape or plane.shape))
 
 
 def moved(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpukernels.correlation import cpu_fitting as method
+from gpukernels.correlation import steps as method
 from gpukernels.correlation.cpu_planes import node_places
 from gpukernels.correlation.cuda_planes import (
     CudaPlanes,

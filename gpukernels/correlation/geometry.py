@@ -5,7 +5,8 @@ are always in the pixels of level 0.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import count
 from math import ceil, hypot, radians
 from typing import Any, Literal, TypeAlias
 
@@ -141,10 +142,8 @@ class Geometry:
 
     def padded_shape(self, level: int, bound: float | None = None) -> tuple[int, int]:
         """Of an FFT in which no shift within `reach` wraps around."""
-        from scipy.fft import next_fast_len
-
         sides = zip(self.level_shape(level), self.reach(level, bound), strict=True)
-        rows, cols = (next_fast_len(side + reach, real=True) for side, reach in sides)
+        rows, cols = (_smooth_length(side + reach) for side, reach in sides)
         return rows, cols
 
     def radians_apart(self, level: int) -> float:
@@ -155,8 +154,8 @@ class Geometry:
         """The matrices of the angles that a search tries, the smallest first."""
         degrees = DEFAULT_DEGREES if self.max_rotation is None else self.max_rotation
         most = 0 if self.model == "translation" else radians(degrees)
-        count = 2 * max(0, ceil(most / self.radians_apart(level) - 0.5)) + 1
-        angles = sorted((np.arange(count) - count // 2) * 2 * most / count, key=abs)
+        n_angles = 2 * max(0, ceil(most / self.radians_apart(level) - 0.5)) + 1
+        angles = sorted((np.arange(n_angles) - n_angles // 2) * 2 * most / n_angles, key=abs)
         return np.array([self.turn(angle) for angle in angles])
 
     def turn(self, angle: float) -> Floats:
@@ -175,6 +174,12 @@ class Geometry:
         return level
 
 
+@cache
+def _smooth_length(least: int) -> int:
+    """The first with no prime factor above 5."""
+    return next(n for n in count(least) if 30 ** n.bit_length() % n == 0)
+
+
 def translation(shift: Any) -> Floats:
     """The matrix that adds this x and y."""
     return np.array([[1, 0, shift[0]], [0, 1, shift[1]], [0, 0, 1]], float)
@@ -189,6 +194,11 @@ def from_level(level: int) -> Floats:
 def to_level(level: int) -> Floats:
     """The inverse of `from_level`."""
     return from_level(-level)
+
+
+def on_level(matrices: Floats, level: int) -> Floats:
+    """The same motions in the pixels of a level, as a copy. A negative one leads back."""
+    return np.asarray(to_level(level) @ matrices @ from_level(level)) if level else matrices.copy()
 
 
 def drift(matrices: Floats, shape: tuple[int, ...]) -> tuple[Floats, Floats, Floats]:

@@ -91,8 +91,10 @@ def _mapped(matrix: Floats, points: Floats) -> Floats:
 
 
 def _field_at(geometry: Geometry, field: NDArray[Any], points: Floats) -> Floats:
-    from scipy.ndimage import map_coordinates
-
-    places = np.moveaxis(points[..., ::-1], -1, 0) / geometry.node_spacing
-    parts = [map_coordinates(field[..., k], places, float, 1, "nearest") for k in range(2)]
-    return np.stack(parts, axis=-1)
+    """Bilinear, and level beyond the nodes."""
+    last = np.array(field.shape[1::-1]) - 1
+    places = np.fmin(np.fmax(points / geometry.node_spacing, 0), last)
+    first = np.minimum(places.astype(np.intp), last - 1)
+    (x, y), (across, down) = np.moveaxis(first, -1, 0), np.split(places - first, 2, axis=-1)
+    upper, lower = (field[k, x] * (1 - across) + field[k, x + 1] * across for k in (y, y + 1))
+    return np.asarray(upper + down * (lower - upper))

@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from gpukernels.correlation.binned import binned, on_level, refitted
+from gpukernels.correlation.binned import binned, refitted
 from gpukernels.correlation.correlator import Correlator, correlator_memory
 from gpukernels.correlation.cpu_planes import blurred, moved
 from gpukernels.correlation.geometry import (
@@ -18,6 +18,7 @@ from gpukernels.correlation.geometry import (
     Floats,
     Geometry,
     Model,
+    on_level,
 )
 from gpukernels.correlation.links import Links, displaced, unmoved
 from gpukernels.correlation.numba_kernels.backgrounds import local_means

@@ -21,7 +21,7 @@ from gpukernels.correlation.cpu_planes import (
     whitened,
     without_background,
 )
-from gpukernels.correlation.geometry import Floats, Geometry, drift, from_level, to_level
+from gpukernels.correlation.geometry import Floats, Geometry, drift, on_level
 from gpukernels.correlation.links import Links, unmoved
 from gpukernels.correlation.numba_kernels.backgrounds import local_means
 from gpukernels.correlation.verdict import is_still
@@ -85,9 +85,8 @@ def _is_wide(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Flo
     """Whether two planes are alike over most of their overlap, or in spots all across it."""
     for level in range(geometry.score_levels[-1] + 1):
         if level in geometry.score_levels:
-            local = to_level(level) @ matrix @ from_level(level)
             white, other = whitened(ours), whitened(theirs)
-            overlap = white * np.nan_to_num(moved(other, local))
+            overlap = white * np.nan_to_num(moved(other, on_level(matrix, level)))
             if overlap.sum() < -(white * other).sum():  # Only the rim of a trough at no shift.
                 return False
             products = local_means(overlap, _CELL)

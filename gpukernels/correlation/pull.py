@@ -7,10 +7,10 @@ of both layers. This is done on the host, for a few frames.
 
 import numpy as np
 
-from gpukernels.correlation.binned import binned, on_level, refitted
+from gpukernels.correlation.binned import binned, refitted
 from gpukernels.correlation.cpu_planes import blurred, clean, resampled
 from gpukernels.correlation.engine import SIGNIFICANT
-from gpukernels.correlation.geometry import Floats, Geometry, drift
+from gpukernels.correlation.geometry import Floats, Geometry, drift, on_level
 from gpukernels.correlation.pattern import FEWEST_IN_A_PATTERN, Layers, coarse_detail, still_layer
 from gpukernels.correlation.sampling import Sampler, prepared
 from gpukernels.device.arrays import HostArray

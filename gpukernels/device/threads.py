@@ -4,10 +4,12 @@ Kernels release the GIL and run on plain threads. Numba's own thread pool is avo
 depending on what is installed, it aborts when called from two threads or after a fork.
 """
 
+import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from gpukernels._checks import whole_number
 from gpukernels.device.arrays import HostArray
 
 _PIECES_PER_THREAD = 4
+_MOST_THREADS = 1024
 _BYTES_WORTH_A_THREAD = 4 << 20
 
 
@@ -29,6 +32,12 @@ def default_threads() -> int:
 def thread_count(threads: int | None) -> int:
     """Resolve a ``threads=`` argument."""
     return default_threads() if threads is None else whole_number("threads", threads)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """It starts a thread only if none is idle. A forked process has none, and needs its own."""
+    return ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="gpukernels")
 
 
 def for_each_span(
@@ -52,11 +61,13 @@ def for_each_span(
                 except BaseException as error:
                     errors[start] = error
 
-    # The caller works too: a thread's start and its wake-up cost as much as a small span.
-    with ThreadPoolExecutor(threads - 1, thread_name_prefix="gpukernels") as pool:
-        for _ in range(min(threads, len(starts)) - 1):
-            pool.submit(take_spans)
+    # The caller works too: a thread's wake-up costs as much as a small span.
+    helpers = [_pool(os.getpid()).submit(take_spans) for _ in range(min(threads, len(starts)) - 1)]
+    try:
         take_spans()
+    finally:
+        starts.clear()
+        wait([helper for helper in helpers if not helper.cancel()])
     if errors:
         raise errors[min(errors)]
 

@@ -107,8 +107,7 @@ def fit_transform(
         )
     require_choice("model", model, MINIMAL_PAIRS)
     threshold = positive_number("threshold", threshold)
-    with np.errstate(all="ignore"):  # Degenerate samples give NaN, and so no inliers.
-        matrix = _consensus(source, target, model, threshold, np.random.default_rng(seed))
+    matrix = consensus(source, target, model, threshold, seed)
     return refit(source, target, matrix, model, threshold)
 
 
@@ -152,13 +151,18 @@ def positions(points: Any) -> Floats:
     return values
 
 
-def _consensus(
-    source: Floats, target: Floats, model: Model, threshold: float, random: np.random.Generator
+@np.errstate(all="ignore")  # Degenerate samples give NaN, and so no inliers.
+def consensus(
+    source: Floats, target: Floats, model: Model, threshold: float, seed: int, share: float = 0
 ) -> Floats:
-    """The best of many minimal fits, by the sum of squared distances cut off at the threshold."""
-    size, n_pairs = MINIMAL_PAIRS[model], len(source)
+    """The best of many minimal fits, by the sum of squared distances cut off at the threshold.
+
+    A fit to less than `share` of the pairs is of no use, and is not searched for.
+    """
+    size, n_pairs, random = MINIMAL_PAIRS[model], len(source), np.random.default_rng(seed)
     best, lowest = np.full((3, 3), np.nan), n_pairs * threshold**2
     done, needed = 0, min(MAX_TRIALS, 10 * n_pairs**size) if n_pairs >= size else 0
+    needed = min(needed, _trials_for(share**size))
     while done < needed:
         at_once = max(16, min(done, _RESIDUALS_AT_A_TIME // n_pairs))
         samples = random.integers(n_pairs, size=(at_once, size))
@@ -168,14 +172,22 @@ def _consensus(
         winner, done = np.argmin(costs), done + at_once
         if costs[winner] < lowest:
             best, lowest = matrices[winner], costs[winner]
-            all_good = np.mean(squares[winner] < threshold**2) ** size
-            needed = min(needed, np.log(1 - _CONFIDENCE) / np.log1p(-all_good))
+            needed = min(needed, _trials_for(np.mean(squares[winner] < threshold**2) ** size))
     return best
 
 
+def _trials_for(all_good: float) -> Any:
+    """Given the chance that a sample has only inliers."""
+    return np.log(1 - _CONFIDENCE) / np.log1p(-all_good) if all_good else np.inf
+
+
 def _squared_distances(matrices: Floats, source: Floats, target: Floats) -> Floats:
-    x, y, w = (matrices[:, :, :2] @ source.T + matrices[:, :, 2:]).transpose(1, 0, 2)
-    return np.asarray((x / w - target[:, 0]) ** 2 + (y / w - target[:, 1]) ** 2)
+    mapped = matrices.transpose(1, 0, 2) @ np.vstack([source.T, np.ones(len(source))])
+    gaps = mapped[:2]
+    gaps /= mapped[2]
+    gaps -= np.ascontiguousarray(target.T)[:, None]
+    gaps *= gaps
+    return np.asarray(gaps[0] + gaps[1])
 
 
 def _solve(source: Floats, target: Floats, weights: Floats, model: Model) -> Floats:

@@ -101,7 +101,7 @@ class View:
     @cached_property
     def landmarks(self) -> list[Floats]:
         """Patterns of points to know the image by: bright spots, and strong keypoints."""
-        from gpukernels.sift import spots  # SciPy takes a while to import.
+        from gpukernels.sift import spots  # Numba takes a while to import.
 
         plane, points = to_host(self.plane), on_host(self.points)
         responses = points["response"]

@@ -3,8 +3,10 @@
 import numpy as np
 from numpy import float32, uint64
 
-from gpukernels._jit import kernel, lean_kernel
+from gpukernels._jit import helper, kernel, lean_helper
+from gpukernels._simd import WIDTH, gather, lane_numbers, load, permute, spread, store
 from gpukernels.correlation.numba_kernels.planes import blur
+from gpukernels.correlation.numba_kernels.ranking import middle_of
 from gpukernels.device.arrays import HostArray
 
 BINOMIAL = np.array([1, 4, 6, 4, 1], np.float32) / 16
@@ -20,10 +22,13 @@ def softened(cells: HostArray) -> HostArray:
 
 @kernel
 def local_means(plane: HostArray, cell: int) -> HostArray:
-    """For each cell, the mean around it under a bell whose sigma is about a cell, or else 0."""
+    """For each cell, the mean around it under a bell whose sigma is about a cell, or else 0.
+
+    `cell` is a multiple of 4.
+    """
     height, width = plane.shape
     sums = np.empty((2, -(-height // cell), -(-width // cell)), float32)
-    _sum_cells(plane, cell, np.empty((2, width), float32), sums)
+    _sum_cells(plane, cell, np.empty((2, width + WIDTH * cell), float32), sums)
     means: HostArray = softened(sums[0])
     counts = softened(sums[1])
     for row in range(means.shape[0]):
@@ -32,13 +37,13 @@ def local_means(plane: HostArray, cell: int) -> HostArray:
     return means
 
 
-@lean_kernel
+@lean_helper
 def _sum_cells(plane: HostArray, cell: int, rows: HostArray, out: HostArray) -> None:
-    """The sum and the count of what there is in each cell. `rows` is scratch of (2, width)."""
+    """The sum and the count of what there is in each cell. `rows` is scratch for two rows."""
     height, width = plane.shape
     totals, counts = rows[0], rows[1]
     for row in range(out.shape[1]):
-        for x in range(uint64(width)):
+        for x in range(uint64(len(totals))):
             totals[x] = counts[x] = 0
         for y in range(row * cell, min((row + 1) * cell, height)):
             source = plane[y]
@@ -46,60 +51,89 @@ def _sum_cells(plane: HostArray, cell: int, rows: HostArray, out: HostArray) -> 
                 value = source[x]
                 totals[x] += value if value == value else float32(0)
                 counts[x] += float32(1) if value == value else float32(0)
-        for col in range(out.shape[2]):
-            total = count = float32(0)
-            for x in range(uint64(col * cell), uint64(min((col + 1) * cell, width))):
-                total += totals[x]
-                count += counts[x]
-            out[0, row, col], out[1, row, col] = total, count
+        for k in range(2):
+            columns, target = rows[k], out[k, row]
+            for col in range(0, len(target), WIDTH):
+                sums = spread(float32(0))
+                for x in range(col * cell, (col + 1) * cell, 4):
+                    a, b, c, d = gather(columns, lane_numbers() * cell, x, 4)
+                    sums += (a + b) + (c + d)
+                store(columns, col, sums)
+            for col in range(uint64(len(target))):
+                target[col] = columns[col]
 
 
 @kernel
 def apply_cells(grid: HostArray, cell: int, multiplies: bool, plane: HostArray) -> None:
     """Subtract `grid` from `plane`, or multiply by it: bilinear between centres, level beyond."""
-    n_rows, n_cols = grid.shape
-    height, width = plane.shape
-    lefts, parts = np.empty(width, np.uint32), np.empty(width, float32)
-    for x in range(width):
-        place = min(max((x + 0.5) / cell - 0.5, 0.0), n_cols - 1.0)
+    n_cols, length = grid.shape[1], plane.shape[1] + WIDTH
+    lefts, parts = np.empty(length, np.int32), np.empty(length, float32)
+    for x in range(length):
+        place = min(max((x + 0.5) * (1 / cell) - 0.5, 0.0), n_cols - 1.0)
         lefts[x], parts[x] = int(place), place - int(place)
-    wide, last, n_widened = np.empty((2, width), float32), uint64(n_cols - 1), 0
-    for y in range(height):
+    wide, line = np.empty((2, length), float32), np.empty(n_cols + WIDTH, float32)
+    _apply_rows(grid, cell, bool(multiplies), lefts, parts, line, wide, plane)
+
+
+@lean_helper
+def _apply_rows(
+    grid: HostArray,
+    cell: int,
+    multiplies: bool,
+    lefts: HostArray,
+    parts: HostArray,
+    line: HostArray,
+    wide: HostArray,
+    plane: HostArray,
+) -> None:
+    n_rows, n_cols = grid.shape
+    n_widened = 0
+    for y in range(len(plane)):
         place = min(max((y + 0.5) / cell - 0.5, 0.0), n_rows - 1.0)
         top = int(place)
         bottom, part = min(top + 1, n_rows - 1), float32(place - top)
         while n_widened <= bottom:
-            source, target = grid[n_widened], wide[n_widened & 1]
-            for x in range(uint64(width)):
-                left = source[lefts[x]]
-                target[x] = left + parts[x] * (source[min(lefts[x] + uint64(1), last)] - left)
+            for col in range(uint64(n_cols)):
+                line[col] = grid[n_widened, col]
+            line[n_cols] = line[n_cols - 1]
+            for x in range(0, plane.shape[1], WIDTH):
+                near, order = load(line, lefts[x]), load(lefts, x) - lefts[x]
+                left, right = permute(near, order), permute(near, order + 1)
+                store(wide, (n_widened & 1, x), left + load(parts, x) * (right - left))
             n_widened += 1
-        _apply_row(wide[top & 1], wide[bottom & 1], part, multiplies, plane[y])
-
-
-@lean_kernel
-def _apply_row(
-    upper: HostArray, lower: HostArray, part: float32, multiplies: bool, row: HostArray
-) -> None:
-    for x in range(uint64(len(row))):
-        value = upper[x] + part * (lower[x] - upper[x])
-        row[x] = row[x] * value if multiplies else row[x] - value
+        upper, lower, row = wide[top & 1], wide[bottom & 1], plane[y]
+        for x in range(uint64(len(row))):
+            value = upper[x] + part * (lower[x] - upper[x])
+            row[x] = row[x] * value if multiplies else row[x] - value
 
 
 @kernel
-def detail_and_energy(plane: HostArray, fine: int, wide: int) -> tuple[HostArray, HostArray]:
-    """The softened plane less its means in `fine` cells, and its mean square in `wide` ones."""
-    detail, squares = softened(plane), np.empty_like(plane)
+def whiten(plane: HostArray, fine: int, wide: int) -> HostArray:
+    """The softened plane less its means in `fine` cells, over its contrast in `wide` ones."""
+    detail: HostArray = softened(plane)
     apply_cells(local_means(plane, fine), fine, False, detail)
+    squares = np.empty_like(plane)
     for y in range(plane.shape[0]):
         for x in range(uint64(plane.shape[1])):
             value = detail[y, x] if plane[y, x] == plane[y, x] else float32(np.nan)
             detail[y, x], squares[y, x] = value, value * value
-    return detail, local_means(squares, wide)
+    cells = local_means(squares, wide)
+    energy, present, count, total = cells.reshape(-1), np.empty(cells.size, float32), 0, 0.0
+    for value in energy:
+        present[count] = value
+        count, total = count + (value > 0), total + value
+    if not count:
+        return np.zeros_like(plane)
+    floor = float32(middle_of(present[:count], count) + 0.01 * total / count)
+    for at in range(uint64(len(energy))):
+        energy[at] = float32(1) / np.sqrt(energy[at] + floor)
+    apply_cells(cells, wide, True, detail)
+    _remove_streaks(detail)
+    return detail
 
 
-@kernel(fastmath={"reassoc", "nsz"})
-def remove_streaks(plane: HostArray) -> None:
+@helper(fastmath={"reassoc", "nsz"}, forceinline=True)
+def _remove_streaks(plane: HostArray) -> None:
     """Take off the mean of each row, and then of each column. NaN become 0."""
     height, width = plane.shape
     totals, counts = np.zeros(width, float32), np.zeros(width, float32)

@@ -1,9 +1,10 @@
 """The sums of a Gauss-Newton step, and the equations that are made of them."""
 
-from numpy import float32
+import numpy as np
+from numpy import float32, uint64
 
-from gpukernels._jit import lean_inline, lean_kernel
-from gpukernels._simd import fma, lane_numbers, load, select, spread, total
+from gpukernels._jit import helper, kernel, lean_inline, lean_kernel
+from gpukernels._simd import WIDTH, fma, lane_numbers, load, select, spread, store, total
 from gpukernels.correlation.geometry import (
     CELL,
     COUNT,
@@ -18,6 +19,14 @@ from gpukernels.correlation.geometry import (
     THEIRS,
 )
 from gpukernels.device.arrays import HostArray
+
+# How far each of a matrix's numbers moves a point across, and down: a sign, and powers of x and y.
+_NONE = [(0, 0, 0)] * 3
+_LINEAR = [(1, 1, 0), (1, 0, 1), (1, 0, 0)]
+_SLOPES = np.array(
+    [[*_LINEAR, *_NONE, (-1, 2, 0), (-1, 1, 1)], [*_NONE, *_LINEAR, (-1, 1, 1), (-1, 0, 2)]]
+)
+_HIGHEST_POWER = 4
 
 
 @lean_kernel
@@ -63,28 +72,46 @@ def sum_products(fixed: HostArray, moved: HostArray, out: HostArray) -> None:
             out[THEIRS, row, col], out[COUNT, row, col] = total(theirs) / 4, total(count)
 
 
-@lean_kernel
+@kernel
 def matrix_equations(
-    sums: HostArray, first: int, weights: HostArray, to_unit: HostArray, out: HostArray
-) -> None:
-    """Add up (8, 9) normal equations for a matrix's first eight numbers, in unit coordinates.
+    sums: HostArray, first: int, weights: HostArray, to_unit: HostArray
+) -> HostArray:
+    """The (8, 9) normal equations for a matrix's first eight numbers, in unit coordinates.
 
     The Hessian is of the three sums from `first` on. A cell moves as its centre does.
     """
-    for row in range(sums.shape[1]):
-        y = to_unit[1, 1] * (CELL * row + (CELL - 1) / 2) + to_unit[1, 2]
-        for col in range(sums.shape[2]):
-            x = to_unit[0, 0] * (CELL * col + (CELL - 1) / 2) + to_unit[0, 2]
-            across = (x, y, 1.0, 0.0, 0.0, 0.0, -x * x, -x * y)
-            down = (0.0, 0.0, 0.0, x, y, 1.0, -x * y, -y * y)
-            xx, xy, yy = sums[first, row, col], sums[first + 1, row, col], sums[first + 2, row, col]
-            pull_x, pull_y = sums[PULL_X, row, col], sums[PULL_Y, row, col]
-            for i in range(8):
-                u, v = weights[row, col] * across[i], weights[row, col] * down[i]
-                along_x, along_y = u * xx + v * xy, u * xy + v * yy
-                for j in range(8):
-                    out[i, j] += along_x * across[j] + along_y * down[j]
-                out[i, 8] += u * pull_x + v * pull_y
+    terms = (first, first + 1, first + 2, PULL_X, PULL_Y)
+    xs, ys = _powers(to_unit, 0, sums.shape[2]), _powers(to_unit, 1, sums.shape[1])
+    moments = np.zeros((len(terms), _HIGHEST_POWER + 1, WIDTH))  # By powers of y, and of x.
+    for row in range(len(ys)):
+        for k in range(len(terms)):
+            along = spread(0.0)
+            for col in range(uint64(len(xs))):
+                along = fma(load(xs, col), weights[row, col] * sums[terms[k], row, col], along)
+            for power in range(_HIGHEST_POWER + 1):
+                store(moments, (k, power), fma(along, ys[row, power], load(moments, (k, power))))
+    out = np.zeros((8, 9))
+    for i in range(8):
+        for axis in range(2):
+            sign, x, y = _SLOPES[axis, i, 0], _SLOPES[axis, i, 1], _SLOPES[axis, i, 2]
+            out[i, 8] += sign * moments[3 + axis, y, x]
+            for j in range(8):
+                for other in range(2):
+                    slope = _SLOPES[other, j]
+                    out[i, j] += sign * slope[0] * moments[axis + other, y + slope[2], x + slope[1]]
+    return out
+
+
+@helper
+def _powers(to_unit: HostArray, axis: int, n_cells: int) -> HostArray:
+    """Those of each cell's centre along an axis."""
+    out = np.zeros((n_cells, WIDTH))
+    for cell in range(n_cells):
+        out[cell, 0] = 1
+        centre = to_unit[axis, axis] * (CELL * cell + (CELL - 1) / 2) + to_unit[axis, 2]
+        for power in range(_HIGHEST_POWER):
+            out[cell, power + 1] = out[cell, power] * centre
+    return out
 
 
 @lean_kernel

@@ -1,43 +1,159 @@
-"""One Gauss-Newton step of a matrix: the cells' misfits and weights, and the solution.
+"""Gauss-Newton steps of a matrix: the cells' misfits and weights, and the solution.
 
 These are a few hundred numbers each, on which NumPy would spend its time holding the GIL.
 """
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 from numpy import float32, uint64
 
-from gpukernels._jit import inline, kernel
+from gpukernels._jit import helper, inline, kernel
+from gpukernels.correlation import steps
 from gpukernels.correlation.geometry import (
+    B_SPLINE,
     CELL,
     COUNT,
     CROSS_XX,
     CROSS_YY,
+    N_SUMS,
     OWN_XX,
     OWN_YY,
     THEIRS,
 )
 from gpukernels.correlation.numba_kernels.backgrounds import apply_cells, local_means, softened
 from gpukernels.correlation.numba_kernels.fitting import matrix_equations, sum_products
+from gpukernels.correlation.numba_kernels.ranking import middle_of
+from gpukernels.correlation.numba_kernels.resampling import resample
 from gpukernels.device.arrays import HostArray
+
+#: The sums and the weights of cells, the correlation of the two gradients, and their regression.
+#: Those two are NaN if the planes have nothing to compare.
+Cells: TypeAlias = tuple[HostArray, HostArray, float, float]
 
 
 @kernel
-def sum_overlap(fixed: HostArray, moved: HostArray, cell: int, sums: HostArray) -> None:
-    """`sum_products` of the two, each less its background in their overlap. `moved` is used up."""
+def settle(
+    fixed: HostArray,
+    moving: HostArray,
+    level: int,
+    matrix: HostArray,
+    to_unit: HostArray,
+    from_unit: HostArray,
+    directions: HostArray,
+    is_rigid: bool,
+) -> tuple[HostArray, float]:
+    """The matrix, and the agreement before the last step. That is 0 if there was no overlap."""
+    from_level, to_level = _scaling(float(1 << level)), _scaling(1 / (1 << level))
+    level_to_unit = _product(to_unit, from_level)
+    pixel, no_field = level_to_unit[0, 0], np.empty((0, 0, 2), float32)
+    stride, last, agreement = steps.FIRST_STRIDE, np.zeros(8), 0.0
+    for done in range(steps.MOST_STEPS):
+        local = _product(_product(to_level, matrix), from_level)
+        moved = resample(moving, local, no_field, (1.0, 0.0), B_SPLINE.copy(), moving.shape)
+        sums, weights, agreement, gain = compare(fixed, moved)
+        if agreement != agreement:
+            return matrix, 0.0
+        own_scale = gain / agreement if agreement else 1.0
+        change = _matrix_step(sums, weights, own_scale, level_to_unit, directions)
+        longest, left_over = _travel(change, to_unit, last)
+        if not longest > 0:
+            break
+        if done:  # What is left of the last step shows by how much the Hessian is off.
+            stride = max(stride / max(1 - left_over, 0.5), steps.LEAST_STRIDE)
+        stride = min(stride, steps.MOST_STRIDE, 1 / longest)
+        motion = _motion(change, stride * pixel, is_rigid)
+        matrix = _product(_product(_product(matrix, from_unit), motion), to_unit)
+        if longest < (steps.ROUGHLY_SETTLED if level else steps.SETTLED):
+            break
+    return matrix, agreement
+
+
+@helper
+def _scaling(size: float) -> HostArray:
+    """As `from_level`."""
+    out = np.zeros((3, 3))
+    out[0, 0] = out[1, 1] = size
+    out[0, 2] = out[1, 2] = (size - 1) / 2
+    out[2, 2] = 1
+    return out
+
+
+@helper
+def _product(a: HostArray, b: HostArray) -> HostArray:
+    """Of two motions, with a last number of 1. Numba's own would need SciPy's BLAS."""
+    out, last = np.empty((3, 3)), a[2, 0] * b[0, 2] + a[2, 1] * b[1, 2] + a[2, 2] * b[2, 2]
+    for i in range(3):
+        for j in range(3):
+            out[i, j] = (a[i, 0] * b[0, j] + a[i, 1] * b[1, j] + a[i, 2] * b[2, j]) / last
+    return out
+
+
+@helper
+def _travel(change: HostArray, to_unit: HostArray, last: HostArray) -> tuple[float, float]:
+    """The corners' longest move, and the share of their `last` moves in it. Those are updated."""
+    longest = shared = before = 0.0
+    for corner in range(4):
+        # The frame's centre is half a pixel short of half its side.
+        x = to_unit[0, 2] if corner & 1 else to_unit[0, 0] - to_unit[0, 2]
+        y = to_unit[1, 2] if corner & 2 else to_unit[1, 1] - to_unit[1, 2]
+        depth = change[2, 0] * x + change[2, 1] * y
+        for axis in range(2):
+            move = change[axis, 0] * x + change[axis, 1] * y + change[axis, 2]
+            move -= (y if axis else x) * depth
+            if move != move:
+                return 0.0, 0.0
+            earlier, last[2 * corner + axis] = last[2 * corner + axis], move
+            longest, shared = max(longest, abs(move)), shared + move * earlier
+            before += earlier * earlier
+    return longest, shared / before
+
+
+@helper
+def _motion(change: HostArray, length: float, is_rigid: bool) -> HostArray:
+    out = np.empty((3, 3))
+    for i in range(3):
+        for j in range(3):
+            out[i, j] = (i == j) + length * change[i, j]
+    size = math.sqrt(out[0, 0] ** 2 + out[0, 1] ** 2) if is_rigid else 1.0
+    for i in range(2):
+        for j in range(2):
+            out[i, j] /= size
+    return out
+
+
+@kernel
+def compare(fixed: HostArray, moved: HostArray) -> Cells:
+    """Each is taken less its background in their overlap. `moved` is used up."""
+    height, width = fixed.shape
+    sums = np.empty((N_SUMS, -(-height // CELL), -(-width // CELL)), float32)
+    cells, cell = np.empty_like(sums[COUNT]), np.int64(steps.BACKGROUND_CELL)
+    if width < CELL + 2:
+        return sums, cells, np.nan, np.nan
     ours = np.empty_like(fixed)
-    for y in range(fixed.shape[0]):
-        for x in range(uint64(fixed.shape[1])):
+    for y in range(height):
+        for x in range(uint64(width)):
             t, a = fixed[y, x], moved[y, x]
             ours[y, x], moved[y, x] = t + float32(0) * a, a + float32(0) * t  # NaN spreads.
     apply_cells(local_means(ours, cell), cell, False, ours)
     apply_cells(local_means(moved, cell), cell, False, moved)
     sum_products(ours, moved, sums)
+    usual = _misfits(sums, cells)
+    if not usual:
+        return sums, cells, np.nan, np.nan
+    present, count = np.empty(cells.size, float32), 0
+    for row in range(cells.shape[0]):
+        for col in range(cells.shape[1]):
+            present[count] = cells[row, col]
+            count += sums[COUNT, row, col] > 0
+    floor = steps.FLOOR * middle_of(present[:count], count)
+    agreement, gain = _weigh(sums, floor, steps.OUTLYING * usual, cells)
+    return sums, cells, agreement, gain
 
 
-@kernel
-def misfits(sums: HostArray, fewest: int, contrast_floor: float, out: HostArray) -> float:
+@helper
+def _misfits(sums: HostArray, out: HostArray) -> float:
     """Fill `out` for each cell, and return the misfit that is usual, or 0 if nothing compares.
 
     That is taken where the two agree, and by area, so that nothing bright can rule it.
@@ -49,10 +165,10 @@ def misfits(sums: HostArray, fewest: int, contrast_floor: float, out: HostArray)
             ours += sums[OWN_XX, row, col] + sums[OWN_YY, row, col]
             theirs += sums[THEIRS, row, col]
             count += sums[COUNT, row, col]
-    if count < fewest or not (ours > 0 and theirs > 0):
+    if count < steps.FEWEST_PIXELS or not (ours > 0 and theirs > 0):
         return 0.0
     gain = math.sqrt(theirs / ours)
-    least = contrast_floor * gain * ours / count
+    least = steps.CONTRAST_FLOOR * gain * ours / count
     energy, shared = np.empty_like(out), np.empty_like(out)
     for row in range(n_rows):
         for col in range(n_cols):
@@ -71,8 +187,8 @@ def misfits(sums: HostArray, fewest: int, contrast_floor: float, out: HostArray)
     return math.exp(logs / votes)
 
 
-@kernel
-def weigh(sums: HostArray, floor: float, outlying: float, cells: HostArray) -> tuple[float, float]:
+@helper
+def _weigh(sums: HostArray, floor: float, outlying: float, cells: HostArray) -> tuple[float, float]:
     """Turn misfits into weights, and return the gradients' correlation and regression."""
     ours = theirs = cross = 0.0
     for row in range(cells.shape[0]):
@@ -85,12 +201,11 @@ def weigh(sums: HostArray, floor: float, outlying: float, cells: HostArray) -> t
     return min(cross / math.sqrt(ours * theirs), 1.0), cross / ours
 
 
-@kernel
-def matrix_step(
+@helper
+def _matrix_step(
     sums: HostArray,
     weights: HostArray,
     own_scale: float,
-    damping: float,
     to_unit: HostArray,
     directions: HostArray,
 ) -> HostArray:
@@ -100,8 +215,8 @@ def matrix_step(
     """
     n, change = len(directions), np.zeros((3, 3))
     for first, scale in ((CROSS_XX, 1.0), (OWN_XX, own_scale)):
-        equations, system, trace = np.zeros((8, 9)), np.zeros((n, n + 1)), 0.0
-        matrix_equations(sums, first, weights, to_unit, equations)
+        equations = matrix_equations(sums, first, weights, to_unit)
+        system, trace = np.zeros((n, n + 1)), 0.0
         for a in range(n):
             for i in range(8):
                 system[a, n] += directions[a, i] * equations[i, 8]
@@ -111,7 +226,7 @@ def matrix_step(
                         system[a, b] += along * equations[i, j] * directions[b, j]
             trace += system[a, a]
         for a in range(n):
-            system[a, a] += damping * trace / n
+            system[a, a] += steps.DAMPING * trace / n
         if _solve_if_positive(system):
             for a in range(n):
                 for i in range(8):

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from scipy import ndimage, signal
+from scipy import fft, ndimage, signal
 
 from gpukernels.correlation import cpu, cpu_planes, geometry
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.links import after, inverse, unmoved
-from gpukernels.correlation.numba_kernels import backgrounds, fitting
+from gpukernels.correlation.numba_kernels import backgrounds, fitting, fourier
+from gpukernels.correlation.numba_kernels.ranking import middle_of
 from tests.gpukernels.correlation.scenes import texture
 from tests.gpukernels.sift.scenes import motion
 
@@ -15,8 +16,9 @@ SHAPE = (37, 45)
 PLANE = texture(SHAPE, 1).astype(np.float32)
 
 
-def test_resampling_is_a_cubic_b_spline_through_the_field_and_then_the_matrix():
-    matrix = motion(SHAPE, 8, (1.3, -2.6))
+@pytest.mark.parametrize("degrees", [0, 8, 100, 180])
+def test_resampling_is_a_cubic_b_spline_through_the_field_and_then_the_matrix(degrees):
+    matrix = motion(SHAPE, degrees, (1.3, -2.6))
     matrix[2, :2] = 1e-3, -5e-4
     field = np.random.default_rng(0).normal(size=(6, 7, 2)).astype(np.float32)
     y, x = np.indices(SHAPE)
@@ -65,13 +67,60 @@ def test_each_pixel_is_summed_once_in_its_own_cell():
 
 
 @pytest.mark.parametrize("bound", [None, 0, 5, 1000])
-def test_no_shift_within_reach_wraps_around(bound):
-    other, sizes = texture(SHAPE, 1, seed=1).astype(np.float32), Geometry(SHAPE)
-    padded, (down, across) = sizes.padded_shape(0, bound), sizes.reach(0, bound)
-    product = cpu._spectrum(other, padded) * cpu._spectrum(PLANE, padded).conj()
-    full = signal.correlate2d(other, PLANE)
-    expected = full[36 - down : 37 + down, 44 - across : 45 + across]
-    np.testing.assert_allclose(cpu._shifts(product, padded, (down, across)), expected, atol=1e-3)
+@pytest.mark.parametrize("shape", [SHAPE, (1, 1), (2, 150), (99, 3), (64, 64), (83, 107)])
+def test_the_fft_correlates_and_no_shift_within_reach_wraps_around(shape, bound):
+    ours, theirs = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+    theirs[::7, 2::5], sizes = np.nan, Geometry(shape)
+    plans, (down, across) = cpu._plans(sizes.padded_shape(0, bound)), sizes.reach(0, bound)
+    for power in (1, 2):
+        spectra = [fourier.spectrum(plane, power == 2, plans) for plane in (ours, theirs)]
+        full = signal.correlate(np.nan_to_num(theirs) ** power, np.float64(ours) ** power)
+        rows, cols = shape
+        expected = full[rows - 1 - down : rows + down, cols - 1 - across : cols + across]
+        found = fourier.correlation(*spectra, plans, (down, across))
+        np.testing.assert_allclose(found, expected, atol=2e-6 * abs(full).max())
+
+
+def test_padded_lengths_are_scipys():
+    lengths = range(1, 3000)
+    expected = [fft.next_fast_len(n, real=True) for n in lengths]
+    assert list(map(geometry._smooth_length, lengths)) == expected
+
+
+@pytest.mark.parametrize("n", [1, 2, 37, 1000])
+def test_the_middle_of_values_is_that_of_their_order(n):
+    values = np.float32(np.random.default_rng(n).exponential(size=n).round(1) ** 9)
+    assert middle_of(values, n) == np.sort(values)[n // 2]
+
+
+@pytest.mark.parametrize("cell", [4, 8])
+def test_a_background_is_bilinear_between_the_softened_means_of_cells(cell):
+    plane = np.tile(PLANE, 3)
+    plane[5:12, 7:20] = np.nan
+    padded = np.pad(plane, [(0, -side % cell) for side in plane.shape], constant_values=np.nan)
+    cells = padded.reshape(-1, cell, padded.shape[1] // cell, cell)
+    bell = np.outer(*[backgrounds.BINOMIAL] * 2)
+    total, count = (
+        signal.convolve2d(np.nansum(each, axis=(1, 3)), bell, "same")
+        for each in (cells, ~np.isnan(cells))
+    )
+    places = (np.indices(plane.shape) + 0.5) / cell - 0.5
+    expected = plane - ndimage.map_coordinates(total / count, places, order=1, mode="nearest")
+    np.testing.assert_allclose(cpu_planes.without_background(plane, cell), expected, atol=1e-5)
+
+
+def test_the_normal_equations_are_those_of_a_homographys_jacobian():
+    rng, to_unit = np.random.default_rng(0), Geometry(SHAPE).to_unit
+    sums = rng.normal(size=(geometry.N_SUMS, 5, 6)).astype(np.float32)
+    weights, expected = rng.random((5, 6), np.float32), np.zeros((8, 9))
+    for (row, col), weight in np.ndenumerate(weights):
+        x, y, _ = to_unit @ [8 * col + 3.5, 8 * row + 3.5, 1]
+        slopes = np.array([[x, y, 1, 0, 0, 0, -x * x, -x * y], [0, 0, 0, x, y, 1, -x * y, -y * y]])
+        pull_x, pull_y, xx, xy, yy = sums[:5, row, col]
+        forces = np.column_stack([[[xx, xy], [xy, yy]] @ slopes, [pull_x, pull_y]])
+        expected += weight * slopes.T @ forces
+    found = fitting.matrix_equations(sums, geometry.CROSS_XX, weights, to_unit)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_links_compose_and_invert_as_their_motions_do():

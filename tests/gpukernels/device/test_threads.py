@@ -1,3 +1,5 @@
+import multiprocessing
+import os
 import threading
 
 import numpy as np
@@ -34,3 +36,23 @@ def test_a_threaded_copy_changes_byte_order_but_not_type(monkeypatch):
     np.testing.assert_array_equal(target, source)
     with pytest.raises(TypeError):
         threads.threaded_copy(target, source.astype("u1"), 3)
+
+
+def test_spans_may_be_cut_into_spans():
+    found = []
+
+    def outer(row, _):
+        threads.for_each_span(lambda col, _: found.append((row, col)), 4, 1, 4)
+
+    threads.for_each_span(outer, 4, 1, 4)
+    assert sorted(found) == list(np.ndindex(4, 4))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_forked_process_has_threads_of_its_own():
+    test_spans_run_side_by_side()
+    child = multiprocessing.get_context("fork").Process(target=test_spans_run_side_by_side)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
