@@ -9,7 +9,7 @@ from gpukernels.photons.calibration import (
 from gpukernels.photons.check import FrameStatus, frame_status, share_below
 from gpukernels.photons.clusters import ClusterFinder, clustering_memory, find_clusters
 from gpukernels.photons.positions import count_etas, place_photons
-from gpukernels.photons.records import Clusters, cluster_bytes, count_hits, most_clusters
+from gpukernels.photons.records import Clusters, cluster_bytes, most_clusters
 from gpukernels.photons.sums import INVALID_COUNT
 
 __all__ = [
@@ -24,7 +24,6 @@ __all__ = [
     "cluster_bytes",
     "clustering_memory",
     "count_etas",
-    "count_hits",
     "find_clusters",
     "frame_status",
     "most_clusters",

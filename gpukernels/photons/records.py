@@ -1,7 +1,6 @@
 """What is kept of each cluster, and how much of it there can be."""
 
 from dataclasses import dataclass
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,7 +95,18 @@ class Clusters:
     @property
     def hits(self) -> NDArray[np.uint64]:
         """How often each of `pixels` was a centre."""
-        return count_hits(self.y, self.x, self.pixels)
+        hits = np.zeros((len(self.pixels[0]), len(self.pixels[1])), np.uint64)
+        self.add_hits(hits)
+        return hits
+
+    def add_hits(self, hits: NDArray[np.uint64]) -> None:
+        """Count them on top of earlier ones."""
+        from gpukernels.photons.numba_kernels.clusters import add_hits
+
+        rows, cols = self.pixels
+        if hits.shape != (len(rows), len(cols)):
+            raise ValueError(f"hits must have shape {len(rows), len(cols)}, not {hits.shape}.")
+        add_hits(to_host(self.y), to_host(self.x), rows.start, cols.start, hits)
 
     @property
     def below(self) -> NDArray[np.float64]:
@@ -107,15 +117,6 @@ class Clusters:
     def status(self) -> NDArray[np.uint8]:
         """Each frame's `FrameStatus`."""
         return frame_status(self.signs, sparse=True)
-
-
-def count_hits(y: Array, x: Array, pixels: tuple[range, range]) -> NDArray[np.uint64]:
-    """How many of the centres lie on each pixel of these rows and columns."""
-    rows, cols = pixels
-    shape = (len(rows), len(cols))
-    flat = to_host(y) * np.intp(shape[1])
-    flat += to_host(x) - np.intp(rows.start * shape[1] + cols.start)
-    return np.bincount(flat, minlength=prod(shape)).astype(np.uint64).reshape(shape)
 
 
 def new_arrays(n_clusters: int, size: int, empty: Any = np.empty) -> tuple[Array, ...]:

@@ -201,3 +201,10 @@ def _share(later: float32, earlier: float32) -> float32:
     share = later / both
     kept = share if share == share else _NAN
     return _ZERO if (both == 0) | (abs(share) < NEGLIGIBLE) else kept
+
+
+@lean_kernel(boundscheck=True)
+def add_hits(y: HostArray, x: HostArray, top: int, left: int, hits: HostArray) -> None:
+    """Count each centre in its pixel."""
+    for at in range(len(y)):
+        hits[y[at] - top, x[at] - left] += uint64(1)

@@ -4,11 +4,14 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import zarr
 
 import gpuflow
 from gpuflow.io import zarr_internals as internals
+from gpuflow.io.chunk_files import codecs
+from gpuflow.io.own_arrays import create_own_array, open_own_array
 
 
 def test_no_other_module_reaches_into_zarr():
@@ -45,3 +48,23 @@ def test_a_group_is_listed_with_its_stray_files(tmp_path):
     inner.create_array("a", shape=(1,), dtype="u1")
     (tmp_path / "inner/.DS_Store").touch()
     assert sorted(internals.names_in(inner)) == [".DS_Store", "a", "zarr.json"]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i2", "f4", "c16", "M8[ns]", "T"])
+@pytest.mark.parametrize("sides", [[], [("y", 0, 1)], [("y", 7, 3), ("x", 5, 5)]])
+def test_an_array_is_laid_out_as_zarr_would(tmp_path, sides, dtype, shuffled):
+    (tmp_path / "ours/c").mkdir(parents=True)
+    create_own_array(f"{tmp_path}/ours", sides, np.dtype(dtype), {"a": [1]}, shuffled=shuffled)
+    dims, shape, chunks = (tuple(side[k] for side in sides) for k in range(3))
+    theirs = zarr.create_array(
+        tmp_path / "theirs",
+        shape=shape,
+        dtype=np.dtype(dtype),
+        chunks=chunks,
+        compressors=codecs(shuffled=shuffled),
+        dimension_names=dims,
+        attributes={"a": [1]},
+    )
+    assert open_own_array(f"{tmp_path}/ours").metadata.to_dict() == theirs.metadata.to_dict()
+    assert [file.name for file in (tmp_path / "ours").iterdir()] == ["zarr.json"]

@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -22,12 +23,14 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    arguments = _parser().parse_args(argv)
     if argv is None:  # The process is ours.
+        # Each of OpenBLAS's threads would spin for a tenth of a second after its import.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
         # Collecting the objects that imports make, and again at exit, is a fifth of a small job.
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
         logging.getLogger("asyncio").addFilter(_is_not_a_lost_connection)
+    arguments = _parser().parse_args(argv)
     try:
         return _run(arguments)
     except KeyboardInterrupt:

@@ -3,8 +3,10 @@
 Zarr's own pipeline passes every chunk through one event loop, and copies it three times.
 """
 
+import struct
 import uuid
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import product
 from operator import floordiv
 from pathlib import Path
@@ -17,13 +19,19 @@ from numcodecs import blosc  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from zarr.codecs import BloscCodec, Crc32cCodec
 
+from gpuflow.io.bulk_writes import write_in_bulk, write_plainly
 from gpuflow.io.source import Region
 from gpuflow.io.zarr_internals import chunk_key
 from gpukernels._arithmetic import ceil_div
-from gpukernels.codecs.cpu import decode_blosc
+from gpukernels.codecs.cpu import Content, decode_blosc
 
 _LEVEL = 5
 CHECKSUM_BYTES = 4
+# A small array is soon read again, and a small file would spend its time waiting for the disk.
+_BYTES_WORTH_CACHING, LEAST_BULK_FILE = 256 << 20, 768 << 10
+_SAMPLED_RUNS, _SAMPLED_RUN_BYTES, _WORTH_IT = 13, 4096, 0.85
+# Versions, flags, and the sizes of an item, the values, a block and the whole.
+_BLOSC_HEADER, _STORED_AS_IT_IS = struct.Struct("<4B3I"), (2, 1, 0b100010)
 # The CRC32C of any bytes that are followed by their own.
 _CHECKSUM_RESIDUE = 0x48674BC7
 
@@ -81,42 +89,72 @@ def write_chunk(folder: str, array: "zarr.Array[Any]", cell: Cell, values: NDArr
         chunk[tuple(map(slice, share.shape))] = share
     codec: Any = array.compressors[0]
     is_plain = codec.to_dict()["configuration"]["shuffle"] == "noshuffle"
-    encode_to(Path(folder, chunk_key(array, cell.place)), chunk, shuffled=not is_plain)
+    number = 0
+    for index, length, size in zip(cell.place, array.shape, chunk.shape, strict=False):
+        number = number * ceil_div(length, size) + index
+    encode_to(folder, chunk_key(array, cell.place), chunk, number, shuffled=not is_plain)
 
 
-def encode_to(path: Path, chunk: NDArray[Any], *, shuffled: bool) -> None:
-    """Write the file of a full, contiguous, little-endian chunk."""
-    stored = blosc.compress(
-        chunk, b"lz4", _LEVEL, blosc.BITSHUFFLE if shuffled else blosc.NOSHUFFLE
-    )
+def encode_to(folder: str, name: str, chunk: NDArray[Any], number: int, *, shuffled: bool) -> None:
+    """Write the file of a full, contiguous, little-endian chunk, the `number`th of its array."""
+    parts = _encoded(chunk.reshape(-1), blosc.BITSHUFFLE if shuffled else blosc.NOSHUFFLE)
+    parts.append(reduce(google_crc32c.extend, parts, 0).to_bytes(CHECKSUM_BYTES, "little"))
+    size = sum(map(len, parts))
+    path = Path(folder, name)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
-        with draft.open("wb") as file:
-            file.write(stored)
-            file.write(google_crc32c.value(stored).to_bytes(CHECKSUM_BYTES, "little"))
+        if size >= LEAST_BULK_FILE and number * size >= _BYTES_WORTH_CACHING:
+            write_in_bulk(draft, parts, folder)
+        else:
+            write_plainly(draft, parts)
         draft.replace(path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
 
 
+def _encoded(values: NDArray[Any], shuffle: int) -> list[Content]:
+    """Noise is stored as it is, which spares Blosc a vain attempt and a copy."""
+    if values.nbytes >= LEAST_BULK_FILE:
+        length, gap = _SAMPLED_RUN_BYTES // values.itemsize, len(values) // _SAMPLED_RUNS
+        sample = values[: _SAMPLED_RUNS * gap].reshape(_SAMPLED_RUNS, gap)[:, :length].copy()
+        if len(blosc.compress(sample, b"lz4", _LEVEL, shuffle)) > _WORTH_IT * sample.nbytes:
+            sizes = values.nbytes, sample.nbytes, values.nbytes + _BLOSC_HEADER.size
+            header = _BLOSC_HEADER.pack(*_STORED_AS_IT_IS, values.itemsize, *sizes)
+            return [header, values.view(np.uint8)]
+    return [blosc.compress(values, b"lz4", _LEVEL, shuffle)]
+
+
 def read_chunks(folder: str, array: "zarr.Array[Any]", spans: Sequence[range]) -> NDArray[Any]:
     """The numbers of a local array that lie in consecutive `spans`, one for each axis."""
-    values = np.empty(tuple(map(len, spans)), array.dtype)
-    chunk = np.empty(array.chunks, array.dtype.newbyteorder("<"))
-    for place in places_under(spans, array.chunks):
+    values, shape = np.empty(tuple(map(len, spans)), array.dtype), array.chunks
+    dtype = values.dtype.newbyteorder("<")
+    for place in places_under(spans, shape):
         in_chunk, in_values = [], []
-        for index, span, size in zip(place, spans, array.chunks, strict=True):
+        for index, span, size in zip(place, spans, shape, strict=True):
             low, high = max(span.start, index * size), min(span.stop, (index + 1) * size)
             in_chunk.append(slice(low - index * size, high - index * size))
             in_values.append(slice(low - span.start, high - span.start))
         content = Path(folder, chunk_key(array, place)).read_bytes()
         if not is_sound(content):
             raise ValueError("a checksum does not match")
-        decode_blosc(np.frombuffer(content, np.uint8)[:-CHECKSUM_BYTES], chunk)
-        values[tuple(in_values)] = chunk[tuple(in_chunk)]
+        stored = np.frombuffer(content, np.uint8)[:-CHECKSUM_BYTES]
+        view: Any = (*in_values, ...)  # It is an array even if there are no axes.
+        decode_part(stored, shape, dtype, tuple(in_chunk), values[view])
     return values
+
+
+def decode_part(
+    stored: Content, shape: tuple[int, ...], dtype: np.dtype[Any], part: Region, out: NDArray[Any]
+) -> None:
+    """Fill `out` with `part` of a Blosc chunk."""
+    if (out.shape, out.dtype) == (shape, dtype) and out.flags.carray:
+        decode_blosc(stored, out)
+    else:
+        chunk = np.empty(shape, dtype)
+        decode_blosc(stored, chunk)
+        out[...] = chunk[part]
 
 
 def is_sound(content: bytes) -> bool:

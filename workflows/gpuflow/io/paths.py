@@ -13,6 +13,7 @@ from gpuflow.io.remote import RemoteFiles
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_LOCAL_FILES = fsspec.filesystem("file")
 _ETAGS = ("ETag", "etag")
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "created", "Last-Modified")
 
@@ -41,7 +42,7 @@ def filesystem(location: str) -> tuple[Any, str]:
     A remote one raises `StorageError`, except to say that something is or is not there.
     """
     if is_local(location):
-        return fsspec.filesystem("file"), location
+        return _LOCAL_FILES, location
     # Listings are not cached: stamps must show what is there now.
     system, path = _connect(location, use_listings_cache=False)
     return RemoteFiles(system, location), path

@@ -136,17 +136,20 @@ def _write_members(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
 
 def _view_array(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
     file = io.BytesIO(content := archive.read(member))
-    np.lib.format.read_magic(file)
-    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    shape, fortran, dtype = _read_header(file)
     flat = np.frombuffer(content, dtype, offset=file.tell())
     return flat.reshape(shape, order="F" if fortran else "C")
 
 
 def _read_layout(archive: zipfile.ZipFile, member: str) -> Layout:
     with archive.open(member) as file:
-        np.lib.format.read_magic(file)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        shape, _, dtype = _read_header(file)
     return Layout(shape, dtype)
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    np.lib.format.read_magic(file)
+    return np.lib.format.read_array_header_1_0(file)
 
 
 def _read_array(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from math import isfinite
@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import zarr
 from numpy.typing import DTypeLike, NDArray
+from zarr.storage import LocalStore
 
 from gpuflow.errors import DamagedDataError, GpuflowError, InputError, ResultConflictError
-from gpuflow.io.chunk_files import cells, codecs, places_under, read_chunks, write_chunk
+from gpuflow.io.chunk_files import cells, places_under, read_chunks, write_chunk
 from gpuflow.io.damage import Damage, find_damage
-from gpuflow.io.own_arrays import open_own_array
+from gpuflow.io.own_arrays import create_own_array, open_own_array
 from gpuflow.io.paths import PathLike, absolute, filesystem, is_local, zarr_store_at
 from gpuflow.io.pieces import Pieces
 from gpuflow.io.root_metadata import arrays_in, listed_in, write_root
@@ -195,19 +196,15 @@ class ResultStore:
         if not attributes["complete"]:  # Whatever an interruption leaves is then known as ours.
             write_root(self.location, attributes)
         for output in outputs:
-            array = zarr.create_array(
-                zarr_store_at(f"{self.location}/{output.name}"),
-                shape=tuple(map(int, output.shape)),
-                dtype=np.dtype(output.dtype),
-                chunks=tuple(max(1, int(size)) for size in output.chunks),
-                compressors=codecs(shuffled=output.shuffled),
-                dimension_names=output.dims,
-                attributes={"creator": CREATOR, **as_json(output.attrs)},
-                zarr_format=3,
-                overwrite=True,
+            create_own_array(
+                f"{self.location}/{output.name}",
+                list(zip(output.dims, output.shape, output.chunks, strict=True)),
+                np.dtype(output.dtype),
+                {"creator": CREATOR, **as_json(output.attrs)},
+                shuffled=output.shuffled,
             )
             if output.values is not None:
-                self._fill(output.name, array, (), output.values)
+                self._fill(output.name, self.array(output.name, mode="r+"), (), output.values)
         if attributes["complete"]:  # A repair.
             write_root(self.location, attributes, own)
 
@@ -255,17 +252,18 @@ class ResultStore:
             array = self.array(name)
         except (FileNotFoundError, ValueError) as error:
             raise DamagedDataError(f"{self.location} has lost {name}; {_REMEDY}.") from error
-        system, path = filesystem(self.location)
         region = (*region, *(slice(None),) * (array.ndim - len(region)))
         spans = [range(n)[cut] for n, cut in zip(array.shape, region, strict=True)]
-        for index in places_under(spans, array.chunks):
-            chunk = f"{name}/{chunk_key(array, index)}"
-            if not system.exists(f"{path}/{chunk}"):
-                raise DamagedDataError(f"{self.location} has lost chunk {chunk}; {_REMEDY}.")
         is_plain = array.dtype.kind in "biufc" and all(span.step == 1 for span in spans)
         try:
             if is_plain and is_local(self.location):
-                return read_chunks(f"{self.location}/{name}", array, spans)
+                with suppress(FileNotFoundError, NotADirectoryError):  # It is named below.
+                    return read_chunks(f"{self.location}/{name}", array, spans)
+            system, path = filesystem(self.location)
+            for index in places_under(spans, array.chunks):
+                chunk = f"{name}/{chunk_key(array, index)}"
+                if not system.exists(f"{path}/{chunk}"):
+                    raise DamagedDataError(f"{self.location} has lost chunk {chunk}; {_REMEDY}.")
             return np.asarray(array[region])
         except (ValueError, RuntimeError) as error:
             raise DamagedDataError(
@@ -317,25 +315,28 @@ def open_result(path: PathLike, *, verify: bool = False) -> "xr.Dataset":
     DamagedDataError
         If a chunk is missing, or damaged when `verify` is set.
     """
-    return _opened(path, verify, chunks={})
+    return _dataset(*_checked(path, verify), chunks={})
 
 
 def open_unchunked(path: PathLike) -> "xr.Dataset":
     """Like `open_result` but without Dask's arrays, whose import takes half a second."""
-    return _opened(path, verify=False, chunks=None)
+    return _dataset(*_checked(path, verify=False), chunks=None)
 
 
-def _opened(path: PathLike, verify: bool, chunks: Any) -> "xr.Dataset":
-    import xarray as xr
-
+def _checked(path: PathLike, verify: bool) -> tuple[ResultStore, dict[str, Any]]:
     store = ResultStore(path)
     attributes = store.require_attributes()
     if not attributes["complete"]:
         raise InputError(f"{store.location} is unfinished; run its command again to resume it.")
     store.verify(decode=verify)
-    strict = StrictStore(
-        zarr.open_group(zarr_store_at(store.location, read_only=True), mode="r").store
-    )
+    return store, attributes
+
+
+def _dataset(store: ResultStore, attributes: Mapping[str, Any], chunks: Any) -> "xr.Dataset":
+    import xarray as xr
+
+    files = zarr_store_at(store.location, read_only=True)
+    strict = StrictStore(LocalStore(files, read_only=True) if isinstance(files, str) else files)
     strict.location, strict.run = store.location, run_of(attributes)
     strict.arrays = tuple(store.own_arrays())
     dataset: xr.Dataset = xr.open_zarr(strict, chunks=chunks)
@@ -353,9 +354,10 @@ def open_briefly(result: "xr.Dataset | PathLike") -> "xr.Dataset":
     """Like `as_dataset` for one pass, which needs Dask only if the arrays are large."""
     if not isinstance(result, str | os.PathLike):
         return result
-    plain = open_unchunked(result)
+    store, attributes = _checked(result, verify=False)
+    plain = _dataset(store, attributes, chunks=None)
     largest = max((each.size * each.dtype.itemsize for each in plain.variables.values()), default=0)
-    return plain if largest <= _BYTES_READ_WHOLE else open_result(result)
+    return plain if largest <= _BYTES_READ_WHOLE else _dataset(store, attributes, chunks={})
 
 
 def values_of(array: "xr.DataArray") -> NDArray[Any]:

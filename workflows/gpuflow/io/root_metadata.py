@@ -41,7 +41,6 @@ def listed_in(location: str) -> dict[str, dict[str, Any]]:
 
 def write_root(location: str, attributes: Mapping[str, Any], own: Collection[str] = ()) -> None:
     """Replace the file in one step. It lists the `own` arrays, and any others that fit them."""
-    system, root = filesystem(location)
     listed = _fitting(arrays_in(location), own) if own else {}
     document = {
         "attributes": dict(attributes),
@@ -49,6 +48,12 @@ def write_root(location: str, attributes: Mapping[str, Any], own: Collection[str
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": listed},
         "node_type": "group",
     }
+    write_description(location, document)
+
+
+def write_description(location: str, document: Mapping[str, Any]) -> None:
+    """The ``zarr.json`` of a group or an array, whole or not at all."""
+    system, root = filesystem(location)
     content = json.dumps(document, indent=2).encode()
     if not is_local(location):  # An object store shows an upload only once it is whole.
         system.pipe_file(f"{root}/zarr.json", content)

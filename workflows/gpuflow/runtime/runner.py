@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
@@ -251,8 +251,7 @@ class _Session:
 
 
 def _existing_client(options: Options) -> "AbstractContextManager[Client | None]":
-    named = (options.client, options.scheduler, options.scheduler_file)
-    if "distributed" not in sys.modules and all(each is None for each in named):
+    if not (options.names_a_cluster or "distributed" in sys.modules):
         return nullcontext()
     from gpuflow.runtime.cluster.clients import existing_client
 
@@ -304,6 +303,7 @@ def _missing_chunks(source: Source, audits: Sequence[stamps.Audit]) -> Iterator[
         )
 
 
+@cache
 def _versions() -> dict[str, str]:
     packages = {name: version(name) for name in ("dask", "numba", "numpy", "zarr")}
     return {"gpuflow": __version__, "python": platform.python_version(), **packages}

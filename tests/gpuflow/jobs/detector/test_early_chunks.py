@@ -74,11 +74,14 @@ def test_a_failure_is_resumed(find, monkeypatch, owner, name, checkpoint_every):
 
 @pytest.mark.parametrize("harm", [flip_a_bit, lambda path: path.unlink()])
 def test_a_harmed_chunk_is_made_again_before_or_after_its_move(find, tmp_path, monkeypatch, harm):
-    def spoil(call):
+    def stop(call):
         if call == 1:
-            harm(next((tmp_path / "out").rglob("early-patch-2")))
+            raise OSError("The power is cut")
 
-    before_each_call(monkeypatch, early_chunks, "move", spoil)
+    before_each_call(monkeypatch, early_chunks, "move", stop)
+    with pytest.raises(OSError, match="power"):
+        find()
+    harm(next((tmp_path / "out").rglob("early-patch-2")))
     find()
     harm(tmp_path / "out/total/c/1")
     find()

@@ -12,12 +12,12 @@ import numpy as np
 from numcodecs import blosc  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from gpuflow.io.chunk_files import CHECKSUM_BYTES
+from gpuflow.io.chunk_files import CHECKSUM_BYTES, decode_part
 from gpuflow.io.readers.binary import Block
 from gpuflow.io.readers.files import LOCAL_GAP_BYTES, size_of
 from gpuflow.io.readers.packed import read_checksummed
 from gpuflow.io.source import Region
-from gpukernels.codecs.cpu import BLOSC_HEADER, decode_blosc
+from gpukernels.codecs.cpu import BLOSC_HEADER
 
 # Blosc stores both in one format.
 _LZ4 = ("lz4", "lz4hc")
@@ -67,10 +67,6 @@ class ChunkFormat:
             content = read_checksummed(file, size) if self.checksummed else file.read(size)
         if not self.compressed:
             out[...] = np.frombuffer(content, self.dtype).reshape(self.shape)[selection]
-        elif (out.shape, out.dtype) == (self.shape, self.dtype) and out.flags.carray:
-            decode_blosc(content, out)
         else:
-            chunk = np.empty(self.shape, self.dtype)
-            decode_blosc(content, chunk)
-            out[...] = chunk[selection]
+            decode_part(content, self.shape, self.dtype, selection, out)
         return None

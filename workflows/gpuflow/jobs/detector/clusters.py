@@ -28,7 +28,6 @@ from gpukernels.photons import (
     ClusterFinder,
     cluster_bytes,
     clustering_memory,
-    count_hits,
     most_clusters,
 )
 from gpukernels.photons.records import CLUSTER_DTYPES, SIZES
@@ -256,7 +255,7 @@ class _Finder(SignalTask):
         self._clipped.add(batch)
         rows = found.arrays()
         self._saver.save(step, rows)
-        self._hits = self._hits + count_hits(rows["y"], rows["x"], found.pixels)
+        replace(found, y=rows["y"], x=rows["x"]).add_hits(self._hits)  # They are fetched once.
         self._append(below=found.below, status=found.status, n_clusters=found.n_clusters)
 
     def snapshot(self) -> list[Arrays]:
@@ -266,8 +265,8 @@ class _Finder(SignalTask):
 
     def by_pixel(self) -> Arrays:
         if not self._job.sequential:
-            return {"hits": self._hits}
-        return {"hits": self._hits, "pedestal": np.asarray(self._finder.drift().total)}
+            return {"hits": self._hits.copy()}
+        return {"hits": self._hits.copy(), "pedestal": np.asarray(self._finder.drift().total)}
 
 
 def _step_frames(source: Source) -> int:

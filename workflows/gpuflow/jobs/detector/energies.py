@@ -153,9 +153,9 @@ class CalibrateJob(SignalJob):
         self.n_summed, self.photon_energy = n_summed, photon_energy
         self.array = "energy" if photon_energy is None else "photons"
         self._chunk_sums = _sums_per_chunk(selection, n_summed)
-        source, chunk_frames = selection.cropped(), self._chunk_sums * n_summed
+        source, self.chunk_frames = selection.cropped(), self._chunk_sums * n_summed
         most = _STEP_BYTES // source.frame_nbytes
-        super().__init__(selection, maps, step_length(source, most, multiple_of=chunk_frames))
+        super().__init__(selection, maps, step_length(source, most, multiple_of=self.chunk_frames))
         self.start_of_steps = self.frames.start
         ours, theirs = self.stages_of("pedestal"), self.stages_of("gain")
         if ours and theirs and not ours & theirs:
@@ -350,19 +350,15 @@ class _Converter(SignalTask):
 
     def take(self, step: int, frames: slice, batch: Array) -> None:
         """Of a long sum, only the last piece has anything to store."""
-        job, converted = self._job, self._calibrator.convert(batch, self._keys(frames))
+        job = self._job
         self._clipped.add(batch)
-        self._signs.append(converted.signs)
         self._is_off.append(self._zero_check.is_off(batch, self._keys(frames)))
-        values: Any = converted.values
+        # A lone chunk goes to a writer without a copy, and its memory is soon used again.
+        length = job.chunk_frames if self._context.backend == "cpu" else len(batch)
+        for start in range(0, len(batch), length):
+            self._convert(frames.start + start, batch[start : start + length])
         if self._calibrator.n_pending:
-            if frames.stop < job.frames.stop:
-                return
-            values = np.concatenate([to_host(values), to_host(self._calibrator.finish())])
-        first = step * job.step_frames // job.n_summed
-        self._context.result.write(
-            job.array, (slice(first, first + len(values)),), values, copy=False
-        )
+            return
 
         by_frame = np.concatenate(self._signs)
         own_status = frame_status(by_frame, sparse=False)
@@ -375,6 +371,18 @@ class _Converter(SignalTask):
         worst = np.maximum.reduceat(own_status, starts)
         status = np.maximum(worst, frame_status(pooled, sparse=False))
         self._append(below=share_below(pooled), status=status)
+
+    def _convert(self, start: int, batch: Array) -> None:
+        job, stop = self._job, start + len(batch)
+        converted = self._calibrator.convert(batch, self._keys(slice(start, stop)))
+        self._signs.append(converted.signs)
+        values: Any = converted.values
+        if self._calibrator.n_pending and stop == job.frames.stop:
+            values = np.concatenate([to_host(values), to_host(self._calibrator.finish())])
+        if len(values):
+            end = ceil_div(stop - job.frames.start, job.n_summed)
+            place = (slice(end - len(values), end),)
+            self._context.result.write(job.array, place, values, copy=False)
 
     def by_pixel(self) -> Arrays:
         self._invalid = self._invalid + self._calibrator.take_invalid()

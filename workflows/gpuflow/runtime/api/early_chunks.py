@@ -34,22 +34,25 @@ def write(pieces: Pieces, columns: Sequence[Output], number: int, parts: Sequenc
     for column in columns:
         stored = np.dtype(column.dtype).newbyteorder("<")
         chunk = np.concatenate([part[column.name] for part in parts], dtype=stored)
-        encode_to(_file(pieces, column, number), chunk, shuffled=column.shuffled)
+        encode_to(pieces.folder, _name(column, number), chunk, number, shuffled=column.shuffled)
 
 
 def move(pieces: Pieces, columns: Sequence[Output], number: int, result: ResultStore) -> bool:
-    """Put them in the result, unless that has been done. False if one is lost or damaged."""
+    """Put them in the result, unless that has been done. False if one is lost or damaged.
+
+    One that went bad between two runs is found when the result is checked, which leads here again.
+    """
     result.require_claim()
     for column in columns:
         place = (number, *[0] * len(column.shape[1:]))
         final = Path(result.location, column.name, chunk_key(result.array(column.name), place))
-        if (early := _file(pieces, column, number)).exists():
+        if (early := Path(pieces.folder, _name(column, number))).exists():
             final.parent.mkdir(parents=True, exist_ok=True)
             early.replace(final)
-        if not (final.exists() and is_sound(final.read_bytes())):
+        elif not (final.exists() and is_sound(final.read_bytes())):
             return False
     return True
 
 
-def _file(pieces: Pieces, column: Output, number: int) -> Path:
-    return Path(pieces.folder, f"early-{column.name}-{number}")
+def _name(column: Output, number: int) -> str:
+    return f"early-{column.name}-{number}"

@@ -104,6 +104,11 @@ class Options:
                 )
 
     @property
+    def names_a_cluster(self) -> bool:
+        """Whether the job is to run on one that exists."""
+        return any(each is not None for each in (self.client, self.scheduler, self.scheduler_file))
+
+    @property
     def memory_bytes(self) -> int | None:
         """`memory_limit` in bytes; 0 if it is not a size."""
         limit = self.memory_limit

@@ -50,7 +50,7 @@ def existing_client(options: Options) -> Iterator[Client | None]:
         if options.client.status != "running":
             raise ClusterError("The client is closed; connect a new one and run again.")
         yield options.client
-    elif options.scheduler is not None or options.scheduler_file is not None:
+    elif options.names_a_cluster:
         client = _connect(options)
         try:
             yield client

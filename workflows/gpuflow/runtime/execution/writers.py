@@ -1,6 +1,7 @@
 """Encode and store a task's chunks on threads, while its kernel works on the next."""
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple, Self
 
@@ -8,7 +9,8 @@ import numpy as np
 import zarr
 from numpy.typing import NDArray
 
-from gpuflow.io.chunk_files import cells
+from gpuflow.io.bulk_writes import STAGING_BYTES
+from gpuflow.io.chunk_files import LEAST_BULK_FILE, cells
 from gpuflow.io.result import ResultStore
 from gpuflow.io.source import Region
 from gpuflow.runtime.api.job import Job, Setting
@@ -18,7 +20,7 @@ from gpukernels.device.host_buffers import HostBuffers
 
 # A chunk at the edge is padded, and any is compressed into room for its full size.
 _COPIES_WHILE_ENCODING = 2
-_SLACK_BYTES, _LARGEST_REUSED_BLOCK = 1 << 16, 31 << 20
+_LARGEST_REUSED_BLOCK = 31 << 20
 
 
 def largest_chunk(job: Job) -> int:
@@ -32,10 +34,21 @@ def writing_memory(setting: Setting, chunk_bytes: int) -> dict[str, int]:
     if not setting.writers:
         return {}
     pinned = " (pinned)" if setting.backend == "gpu" else ""
+    staging = STAGING_BYTES if chunk_bytes >= LEAST_BULK_FILE else 0
+    encoding = _COPIES_WHILE_ENCODING * chunk_bytes + staging
     return {
         f"chunks to write{pinned}": (setting.writers + 1) * chunk_bytes,
-        "chunks being encoded": setting.writers * _COPIES_WHILE_ENCODING * chunk_bytes,
+        "chunks being encoded": setting.writers * encoding,
     }
+
+
+@cache
+def _teach_reuse() -> None:
+    """glibc pages each block in afresh until it has seen a larger one freed.
+
+    Blosc shrinks its own first, and a kernel's planes come many at a time.
+    """
+    bytes(_LARGEST_REUSED_BLOCK)
 
 
 class _Write(NamedTuple):
@@ -57,9 +70,7 @@ class WriteBehind(ResultStore):
         self._writers, self._largest, self._buffers = writers, largest, buffers
         self._pool = ThreadPoolExecutor(max(1, writers), thread_name_prefix="gpuflow-write")
         self._under_way: dict[int, _Write] = {}  # by the number of its buffer
-        # Blosc shrinks each buffer before it is freed, so glibc never learns to reuse blocks of
-        # that size, and pages each in afresh. Freeing one larger, untouched block teaches it.
-        bytes(min(largest + _SLACK_BYTES, _LARGEST_REUSED_BLOCK))
+        _teach_reuse()
         self._arrays: dict[tuple[str, str], zarr.Array[Any]] = {}
 
     def write(self, name: str, region: Region, values: Array, *, copy: bool = True) -> None:
