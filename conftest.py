@@ -12,6 +12,7 @@ from tests.emulator.setup import set_up_cuda
 CUDA = set_up_cuda()
 # As the command does. Importing and compiling make millions of objects that all stay alive.
 gc.set_threshold(50_000)
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
 settings.register_profile(
     "seeded",
@@ -26,6 +27,13 @@ settings.load_profile("seeded")
 def pytest_terminal_summary(terminalreporter):
     """Say what the `cuda` tests ran on, so that an emulated pass is never taken for a real one."""
     terminalreporter.write_line(f"CUDA tests run on: {CUDA.description}")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _collect_only_new_objects():
+    """Otherwise each collection walks all that the files before have imported and compiled."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

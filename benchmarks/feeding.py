@@ -257,7 +257,7 @@ def measure(report: Report, form: Format, frames: Frames, threads: int, repeats:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the benchmark."""
-    parser = argument_parser(__doc__, frames=192, rows=512, cols=1024, repeats=9, files=100_000)
+    parser = argument_parser(__doc__, frames=192, rows=512, cols=1024, repeats=5, files=100_000)
     settings = vars(parser.parse_args(argv))
     json_path = settings.pop("json")
     report = Report("Feeding one worker", describe_machine(*PEERS), settings)

@@ -28,7 +28,7 @@ TARGET_SPEED_UP = 2.0
 TARGET_SECONDS_BEHIND = 1.0
 TARGET_SHARE_OF_WRITING = 1 / 3
 _LARGER_BY = 10
-# A contender that is this many times slower than another cannot be the one to beat.
+# A peer that is this many times slower than any contender decides no target, and runs once.
 _NOT_WORTH_REPEATING = 4
 _PEERS = ("aare", "topotoolbox", "pystackreg", "opencv-python-headless", "connected-components-3d")
 
@@ -57,7 +57,7 @@ def contest(job: Job, folder: Path, repeats: int, *, warm_up: bool) -> dict[str,
         timed(commands[name], out, kept[name])
     usages: dict[str, list[Usage]] = {name: [] for name in commands}
     for _ in range(repeats):
-        best = min((u.seconds for name in job.peers for u in usages.get(name, ())), default=0)
+        best = min((usage.seconds for each in usages.values() for usage in each), default=0)
         for name, command in commands.items():
             earlier = usages[name]
             if name == OURS or not earlier or earlier[0].seconds < _NOT_WORTH_REPEATING * best:

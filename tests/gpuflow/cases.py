@@ -10,7 +10,7 @@ from importlib import import_module
 
 import numpy as np
 
-import gpuflow
+from gpuflow.io.result import open_unchunked
 from tests.gpuflow import jobs
 
 
@@ -27,10 +27,10 @@ def with_output(arguments, out, *more):
 
 
 def assert_same_bits(path, expected_path):
-    result, expected = (gpuflow.open_result(p, verify=True) for p in (path, expected_path))
+    result, expected = map(open_unchunked, (path, expected_path))
     assert set(result.variables) == set(expected.variables)
     for name in expected.variables:
-        ours, theirs = (r[name].compute(scheduler="sync").values for r in (result, expected))
+        ours, theirs = (r[name].values for r in (result, expected))
         np.testing.assert_array_equal(ours, theirs, name, strict=True)
         if theirs.dtype.kind == "f":
             assert ours.tobytes() == theirs.tobytes(), name

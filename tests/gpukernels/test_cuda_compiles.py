@@ -41,8 +41,15 @@ def nvrtc():
 
 
 def complaints(nvrtc, module, architecture):
-    options = (*module.options, *CUPY_OPTIONS)
-    usages, found = nvrtc.compile_kernels(module.source, options, module.expressions, architecture)
+    source, names = module.source, module.expressions
+    build = importlib.util.find_spec("gpu_emulator") and importlib.import_module(
+        "gpu_emulator.build"
+    )
+    if build and architecture == build.ARCHITECTURE:  # The emulator needs the same, and keeps it.
+        usages, found = build.compiled_for_the_card(source, module.options, names)
+    else:
+        options = (*module.options, *CUPY_OPTIONS)
+        usages, found = nvrtc.compile_kernels(source, options, names, architecture)
     for name in module.expressions:
         usage = usages[name]
         if usage.spilled_bytes:
@@ -72,7 +79,7 @@ def test_every_kernel_is_declared(module):
 @each_module
 @pytest.mark.parametrize(
     "architecture",
-    [90, *(pytest.param(other, marks=pytest.mark.deploy) for other in (75, 80, "newest"))],
+    [80, *(pytest.param(other, marks=pytest.mark.deploy) for other in (75, 90, "newest"))],
 )
 def test_compiles_cleanly(nvrtc, module, architecture):
     if architecture == "newest":

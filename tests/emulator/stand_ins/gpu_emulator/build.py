@@ -6,12 +6,14 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 
 from gpu_emulator import machine, nvrtc, shared_memory
 
+ARCHITECTURE = int("".join(map(str, machine.CAPABILITY)))
 _HERE = Path(__file__).parent
 _COMPILER = ["g++", "-std=c++17", "-fPIC", "-w"]
 _CHECKS = "alignment,bounds,float-cast-overflow,integer-divide-by-zero,shift-exponent"
@@ -53,20 +55,39 @@ def scheduler():
 
 def build_kernel(source, options, expression):
     """The library that runs one kernel instance, and its resource use according to ptxas."""
-    architecture = "".join(map(str, machine.CAPABILITY))
-
-    def measure(target):
-        as_in_cupy = (*options, "--device-as-default-execution-space")
-        usage, _ = nvrtc.compile_kernels(source, as_in_cupy, [expression], architecture)
-        target.write_text(json.dumps(usage[expression]))
-
-    report = _cached((source, options, expression, nvrtc.version()), ".json", measure)
+    try:
+        usages, _ = compiled_for_the_card(source, options, _siblings(source, options, expression))
+    except nvrtc.CompileError:  # The fault may be a sibling's.
+        usages, _ = compiled_for_the_card(source, options, [expression])
     text = shared_memory.rewrite(source) + _ENTRY.format(expression)
     defines = [option for option in options if option.startswith("-D")]
     scheduler()
     flags = [*_KERNEL_FLAGS, *_fusing_flags(options)]
     library = _library(text, [*flags, *defines, "-include", _precompiled_shim(flags)])
-    return library, nvrtc.Usage(*json.loads(report.read_text()))
+    return library, usages[expression]
+
+
+def compiled_for_the_card(source, options, expressions):
+    """What `nvrtc.compile_kernels` gives for the emulated card, with CuPy's options."""
+    flags = (*options, "--device-as-default-execution-space")
+
+    def measure(target):
+        report = nvrtc.compile_kernels(source, flags, expressions, ARCHITECTURE)
+        target.write_text(json.dumps(report))
+
+    report = _cached((source, flags, list(expressions), nvrtc.version()), ".json", measure)
+    usages, warnings = json.loads(report.read_text())
+    return {name: nvrtc.Usage(*usage) for name, usage in usages.items()}, warnings
+
+
+def _siblings(source, options, expression):
+    """All instances of its `CudaModule`, which NVRTC compiles in little more time than one."""
+    for name, module in list(sys.modules.items()):
+        for member in list(vars(module).values()) if name.startswith("gpukernels.") else ():
+            is_home = type(member).__name__ == "CudaModule" and expression in member.expressions
+            if is_home and (member.source, member.options) == (source, tuple(options)):
+                return member.expressions
+    return [expression]
 
 
 def source_line(library, offset):

@@ -23,7 +23,7 @@ def errors(result, truth):
 @pytest.fixture(scope="module")
 def aligned(drift, tmp_path_factory):
     out = tmp_path_factory.mktemp("aligned") / "out"
-    return align_stack(drift[0], out, polish=True, margin=3, fill=7, **HERE)
+    return align_stack(drift[0], out, polish=True, margin=3, fill=7, device="cpu", **HERE)
 
 
 def test_the_stack_is_aligned_to_its_first_frame(drift, aligned):

@@ -1,5 +1,7 @@
 """The ``streamlines`` workflow, against one call of the kernels."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import zarr
@@ -22,7 +24,8 @@ from tests.gpuflow.jobs.terrain.terrain import (
 )
 from tests.gpukernels.streamlines.reference import hills
 
-FIELD = FlowField.from_dem(DEM, (2, 3))
+# Late, or each of the test processes would compile it at once.
+field = cache(lambda: FlowField.from_dem(DEM, (2, 3)))
 HOW = {"jitter": 0.3, "n_paths": 12}
 # Reading, three stages for the nodata, filling, and the flats.
 PREPARING = 6
@@ -43,13 +46,13 @@ def assert_lines_are(result, direction, expected):
 
 @pytest.mark.parametrize("direction", ["down", "up"])
 def test_the_result_is_that_of_one_call(whole, direction):
-    expected = trace(FIELD, direction=direction, **HOW)
+    expected = trace(field(), direction=direction, **HOW)
     assert_lines_are(whole, direction, expected)
-    np.testing.assert_array_equal(whole.seeds, on_map(grid_seeds(FIELD.inside)))
+    np.testing.assert_array_equal(whole.seeds, on_map(grid_seeds(field().inside)))
     np.testing.assert_array_equal(whole.elevation, fill_depressions(DEM).heights)
     flow_length = whole.flow_length.sel(direction=direction).values
-    np.testing.assert_array_equal(flow_length[FIELD.inside], expected.length.astype(np.float32))
-    assert np.isnan(flow_length[~FIELD.inside]).all()
+    np.testing.assert_array_equal(flow_length[field().inside], expected.length.astype(np.float32))
+    assert np.isnan(flow_length[~field().inside]).all()
     np.testing.assert_array_equal(whole.path_seed, expected.paths.seed)
     for ours, theirs in zip(streamline_paths(whole, direction), expected.paths, strict=True):
         np.testing.assert_array_equal(ours, on_map(theirs))
@@ -72,7 +75,7 @@ def test_the_summary_is_that_of_the_lines(whole, capsys):
         for status in LineStatus:
             assert row[status.name.lower()] == (lines.status == status).sum()
     assert (whole.steps == 0).any()
-    assert whole.attrs["summary"]["cells_raised"] == FIELD.cells_raised
+    assert whole.attrs["summary"]["cells_raised"] == field().cells_raised
 
     main(["info", whole.encoding["source"]])
     assert f"{table.loc['up', 'length_mean']:.6g}" in capsys.readouterr().out
@@ -198,7 +201,7 @@ def test_the_users_own_seeds(tmp_path, form):
     options = {"direction": "up", "n_paths": 0, **PLACE, **QUIET}
     with pytest.warns(gpuflow.GpuflowWarning, match="1 of 4 seeds are outside"):
         result = trace_streamlines(DEM, tmp_path / "out.zarr", seeds=seeds, **options)
-    assert_lines_are(result, "up", trace(FIELD, PIXELS, "up"))
+    assert_lines_are(result, "up", trace(field(), PIXELS, "up"))
 
 
 def test_seeds_in_other_forms_are_the_same_points(tmp_path):
