@@ -7,6 +7,7 @@ pyproject.toml, run tests/gpuflow/runtime, which holds each of these against the
 import asyncio
 import atexit
 import gc
+import ssl
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ from distributed.core import Status
 from distributed.diagnostics import nvml
 from distributed.worker import DEFAULT_METRICS, DEFAULT_STARTUP_INFORMATION
 from tornado.ioloop import PeriodicCallback
+from tornado.iostream import SSLIOStream
 
 from gpuflow.runtime.cluster.logs import log_to
 from gpuflow.runtime.cluster.spawning import sheltered_spawn
@@ -34,6 +36,7 @@ Metrics: TypeAlias = Mapping[str, Callable[[Worker], float]]
 _REPLACEMENTS = 3
 _MS_BETWEEN_LOOKS = 250
 _SECONDS_FOR_A_REPORT = 300
+_ANY_CONTEXT = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 # A worker
@@ -326,5 +329,20 @@ def _sample_without_collecting() -> dict[int, FrameType]:
                 gc.enable()
 
 
+# TLS
+
+
+def _close_and_forget_errors(stream: SSLIOStream) -> None:
+    """Keep one broken connection from breaking all the others of its thread.
+
+    With recent versions of OpenSSL, Python leaves a failed system call in the thread's queue of
+    errors, and reports it again for any read that finds no data (CPython gh-148594). Healthy
+    workers are then dropped. Making a TLS object empties that queue.
+    """
+    super(SSLIOStream, stream).close_fd()
+    _ANY_CONTEXT.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="localhost")
+
+
 # Here, because the clients, schedulers and workers of a job all import this module.
 make_the_profiler_safe()
+SSLIOStream.close_fd = _close_and_forget_errors  # type: ignore[method-assign, assignment]
