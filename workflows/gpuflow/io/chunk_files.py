@@ -116,7 +116,7 @@ def encode_to(folder: str, name: str, chunk: NDArray[Any], number: int, *, shuff
 
 def _encoded(values: NDArray[Any], shuffle: int) -> list[Content]:
     """Noise is stored as it is, which spares Blosc a vain attempt and a copy."""
-    if values.nbytes >= LEAST_BULK_FILE:
+    if LEAST_BULK_FILE <= values.nbytes <= blosc.MAX_BUFFERSIZE:
         length, gap = _SAMPLED_RUN_BYTES // values.itemsize, len(values) // _SAMPLED_RUNS
         sample = values[: _SAMPLED_RUNS * gap].reshape(_SAMPLED_RUNS, gap)[:, :length].copy()
         if len(blosc.compress(sample, b"lz4", _LEVEL, shuffle)) > _WORTH_IT * sample.nbytes:

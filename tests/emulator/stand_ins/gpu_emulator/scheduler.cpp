@@ -182,10 +182,17 @@ void check_access(const void* pointer, size_t size, size_t alignment, unsigned k
     const Region* region = find_region(address, size, kind);
     if (!region) fail(code, "out-of-bounds %s of %zu bytes", verb, size);
     if (uintptr_t(address) % alignment) fail(code, "misaligned %s of %zu bytes", verb, size);
-    for (size_t byte = address - region->start, end = byte + size; byte < end; ++byte) {
+    History before;
+    for (size_t first = address - region->start, byte = first; byte < first + size; ++byte) {
         if (needs_value && !region->written[byte]) fail(code, "read of memory never written");
         region->written[byte] = 1;
         if (!region->history) continue;
+        // The bytes of a number nearly always share their past, and so their outcome.
+        if (byte > first && !memcmp(&region->history[byte], &before, sizeof before)) {
+            region->history[byte] = region->history[byte - 1];
+            continue;
+        }
+        before = region->history[byte];
         const Race race = record_access(region->history[byte], kind, current);
         if (race.with)
             fail(code, "data race with a %s by thread %u of %s block", race.wrote ? "write" : "read",

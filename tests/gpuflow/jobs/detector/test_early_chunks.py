@@ -3,6 +3,7 @@
 import pytest
 
 import gpuflow
+from gpuflow.io.result import open_unchunked
 from gpuflow.jobs.detector import clusters
 from gpuflow.runtime.api import early_chunks, row_saver
 from gpuflow.simulate import SmallPixelDetector
@@ -27,9 +28,8 @@ def find(tmp_path, monkeypatch, expected):
 
     def run(chunk=7, **options):
         monkeypatch.setitem(clusters._CLUSTERS_PER_CHUNK, 3, chunk)
-        assert gpuflow.find_clusters(source, tmp_path / "out", **OPTIONS, **options).equals(
-            expected
-        )
+        gpuflow.find_clusters(source, tmp_path / "out", **OPTIONS, **options)
+        assert open_unchunked(tmp_path / "out").equals(expected)
 
     return run
 
