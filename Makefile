@@ -15,8 +15,10 @@ install: $(INSTALLED)
 demo: install
 	$(BIN)/gpuflow demo
 
+# One process more than cores, since many tests wait for a cluster.
 test: install
-	$(PYTEST) --ignore tests/deploy -m "not deploy" $(PYTEST_ARGS)
+	$(PYTEST) --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 1)) \
+	    --ignore tests/deploy -m "not deploy" $(PYTEST_ARGS)
 
 test-deploy: install
 	$(PYTEST) tests/deploy $(PYTEST_ARGS)

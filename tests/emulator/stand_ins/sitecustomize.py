@@ -1,4 +1,4 @@
-"""For the processes that tests start: what conftest.py does for their own."""
+"""For the hundreds of processes that the tests start, a tenth of whose time would be collecting."""
 
 import gc
 
