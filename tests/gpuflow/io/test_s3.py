@@ -208,3 +208,13 @@ def test_a_failed_request_from_a_worker_or_for_a_result(store, bucket, fail, thr
     fail(r"\w+ a.csv")
     with pytest.raises(gpuflow.GpuflowError, match=f"Cannot write {bucket}/a.csv"):
         write_table(f"{bucket}/a.csv", pd.DataFrame({"x": [1]}))
+
+
+def test_a_name_that_looks_like_a_pattern_deletes_no_other_result(s3, bucket):
+    gpuflow.pixel_histogram(FRAMES, f"{bucket}/run1", **BINS, quiet=True)
+    before = objects(s3, f"{bucket}/run1")
+    for frames in (FRAMES[:3], FRAMES[3:]):
+        result = gpuflow.pixel_histogram(frames, f"{bucket}/run[1]", **BINS, overwrite=True)
+    assert objects(s3, f"{bucket}/run1") == before
+    assert result.counts.sum() + result.overflow.sum() == FRAMES[3:].size
+    assert not s3.find(f"{bucket}/run[1]/_progress")

@@ -1,5 +1,6 @@
 """File systems behind URLs, which fail in one way whatever their library."""
 
+import glob
 import inspect
 import io
 from collections.abc import Callable, Iterator
@@ -61,6 +62,15 @@ class RemoteFiles(_Guarded):
     def sync_fs(self) -> Any:
         """The file system within, under the name that fsspec's own wrapper gives it."""
         return getattr(self._inner, "sync_fs", self._inner)
+
+    def rm(self, path: str, *, recursive: bool) -> None:
+        """Delete just this. fsspec takes ``run[1]`` for a pattern, and would delete ``run1``."""
+        with self._explained("rm"):
+            if not glob.has_magic(path):
+                self._inner.rm(path, recursive=recursive)
+                return
+            for file in self._inner.find(path) if recursive else [path]:
+                self._inner.rm_file(file)
 
     def open(self, path: str, mode: str = "rb", **options: Any) -> Any:
         """A file that fails in the same way."""
