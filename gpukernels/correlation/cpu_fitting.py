@@ -44,7 +44,8 @@ def bend(geometry: Geometry, fixed: Levels, moving: Levels, matrix: Floats) -> H
     for level in geometry.bend_levels:
         for _ in range(steps.MOST_BENDING_STEPS):
             moved = resampled(moving(level), matrix, level, field, spacing)
-            *_, agreement, _ = cells = stepping.compare(fixed(level), moved)
+            cells = stepping.compare(fixed(level), moved)
+            _, _, agreement, _ = cells
             if not agreement > 0:
                 break
             step = _field_step(cells, node_places(level, spacing), field / 2**level)

@@ -18,7 +18,7 @@ _SHAPE_TOLERANCE = 0.06
 _THRESHOLD_PIXELS = 1.0
 # Unrelated patterns agree in a few points by chance, but never in this share of them.
 _LEAST_SHARE = 0.3
-# Half or more of those points are then among the suggestions, which are twice as many as all.
+# Suggestions are twice as many as points, so this needs a third of those to be paired rightly.
 _LEAST_SHARE_OF_SUGGESTIONS = 0.05
 
 
