@@ -46,7 +46,7 @@ def test_no_other_module_reaches_into_dask():
 def test_what_a_worker_has(worker, seen):
     assert internals.thread_count(worker) == seen.nthreads == 1
     assert internals.memory_limit(worker) == seen.memory_limit > 0
-    assert (internals.has_nanny(worker), seen.nanny) == (False, None)
+    assert (internals.nanny_address(worker), seen.nanny) == (None, None)
 
 
 def test_a_plugin_tells_its_own_end_from_the_workers(threaded_cluster, tmp_path):

@@ -1,20 +1,24 @@
 """A lost worker is explained, and a job ends whatever state its workers are in."""
 
+import asyncio
 import logging
 import os
 import resource
 import signal
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Nanny
 from distributed.nanny import WorkerProcess
 
 import gpuflow
-from gpuflow.runtime.cluster import clients, dask_internals, losses
+from gpuflow.runtime.cluster import clients, crew, dask_internals, losses
+from gpuflow.runtime.execution.progress import Progress
 from gpuflow.runtime.planning.resources import local_resources
 from tests.gpuflow.helpers import is_gone, wait_for
 
@@ -34,6 +38,10 @@ def each_once(folder, *mishaps):
         return block.sum(axis=0)
 
     return total
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def abort():
@@ -62,26 +70,68 @@ def test_each_loss_is_recorded_with_its_cause_and_its_log_is_kept(tmp_path):
     assert {path.stat().st_mode & 0o077 for path in (tmp_path / "out.logs", *logs)} == {0}
 
 
-@pytest.mark.filterwarnings("ignore:Worker .* was lost")
-def test_a_loss_on_a_cluster_of_the_users_is_recorded_and_a_retirement_is_not(tmp_path):
+@contextmanager
+def users_cluster(**settings):
     places = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    total = each_once(tmp_path, lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: time.sleep(2))
     with (
         LocalCluster(
-            n_workers=1, threads_per_worker=1, silence_logs=logging.CRITICAL, **places
+            n_workers=1, threads_per_worker=1, silence_logs=logging.CRITICAL, **places, **settings
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
+        yield client
+
+
+@pytest.mark.filterwarnings("ignore:Worker .* was lost")
+def test_a_loss_on_a_cluster_of_the_users_is_recorded_and_a_retirement_is_not(
+    tmp_path, monkeypatch
+):
+    """The worker restarts only once its loss has been told, as it would on a busy machine."""
+    told, start = threading.Event(), Nanny.instantiate
+
+    async def start_late(nanny):
+        await asyncio.to_thread(told.wait, 60)
+        return await start(nanny)
+
+    total = each_once(tmp_path, die, lambda: wait_for((tmp_path / "retired").exists))
+    with users_cluster() as client:
+        monkeypatch.setattr(Nanny, "instantiate", start_late)
+        monkeypatch.setattr(Progress, "say", lambda _, words: "lost" in words and told.set())
         job = gpuflow.submit(
             gpuflow.reduce_frames, FRAMES, tmp_path / "out", total, client=client, **RUN
         )
         wait_for((tmp_path / "mishap 1").exists)
         (second,) = client.nthreads()
-        cluster.scale(2)
+        client.cluster.scale(2)
         client.wait_for_workers(2)
-        client.retire_workers([second])
+        assert second in client.retire_workers([second])
+        (tmp_path / "retired").touch()
         (loss,) = job.result().attrs["warnings"]
     assert "SIGKILL" in loss
+
+
+def test_a_cluster_of_the_users_tells_an_exit_from_a_lack_of_memory(tmp_path):
+    total = each_once(tmp_path, lambda: os._exit(7), leak)
+    with (
+        users_cluster(memory_limit="900MB") as client,
+        pytest.warns(gpuflow.GpuflowWarning, match="was lost"),
+    ):
+        result = gpuflow.reduce_frames(FRAMES, tmp_path / "out", total, client=client, **RUN)
+    exited, leaked = result.attrs["warnings"]
+    assert "exited with status 7" in exited
+    assert "exceeding its memory limit" in leaked
+
+
+@pytest.mark.filterwarnings("ignore:Worker .* was lost")
+def test_a_job_goes_on_when_a_nanny_is_gone_with_its_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(crew, "_SECONDS_FOR_A_NANNY", 0.5)
+    total = each_once(tmp_path, die)
+    with users_cluster() as client:
+        (nanny,) = client.cluster.workers.values()
+        nanny.loop.add_callback(nanny.stop)  # It answers nobody, but still restarts its worker.
+        result = gpuflow.reduce_frames(FRAMES, tmp_path / "out", total, client=client, **RUN)
+    (loss,) = result.attrs["warnings"]
+    assert "without a word" in loss
 
 
 def test_a_worker_that_dies_before_its_nanny_hears_of_it_blocks_nothing(tmp_path, monkeypatch):
@@ -101,8 +151,6 @@ def test_a_worker_that_dies_before_its_nanny_hears_of_it_blocks_nothing(tmp_path
 
 def test_a_cluster_that_does_not_close_is_ended(monkeypatch):
     async def never(*arguments, **options):
-        import asyncio
-
         await asyncio.Event().wait()
 
     monkeypatch.setattr(clients, "_SECONDS_TO_CLOSE", 0.5)

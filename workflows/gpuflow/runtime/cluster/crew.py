@@ -1,18 +1,21 @@
 """Keep track of a cluster's workers during a job: who can work, who is paused, who was lost."""
 
-import re
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from distributed import Client
 
 from gpuflow.errors import ClusterError, GpuflowWarning
 from gpuflow.runtime.cluster import dask_internals, nannies
-from gpuflow.runtime.cluster.losses import cause_of_exit
+from gpuflow.runtime.cluster.losses import OVER_LIMIT, cause_of_exit
 from gpuflow.runtime.execution.progress import Progress
+
+#: The number of a worker's process, and the address of its nanny if it has one.
+Process: TypeAlias = tuple[int, str | None]
 
 DROPPED = "The cluster dropped the job; run the same command again to resume."
 #: For any answer from a scheduler or its workers that a job can do without.
@@ -21,6 +24,8 @@ SECONDS_TO_ANSWER = 30
 _SECONDS_TO_RESTART = 120
 # The scheduler hears of a death a moment before the nanny does.
 _SECONDS_TO_LEARN_THE_CAUSE = 0.5
+_SECONDS_FOR_A_NANNY = 5
+_NO_WORD = "its connection ended without a word; see the log of the job that started it"
 _ALL_ENDED = (
     "all have ended, and none has restarted; run the same command again to resume, with "
     "--workers 0 if this recurs"
@@ -44,7 +49,7 @@ class Crew:
         self.client, self.is_ours, self.progress, self.losses = client, is_ours, progress, losses
         self.shortage: str | None = None
         self._unfit: dict[str, str] = {}
-        self._processes: dict[str, int] = {}
+        self._processes: dict[str, Process] = {}
         self._parting_words: dict[str, str] = {}
         self._news: list[str] = []
         self._present: set[str] = set()
@@ -67,11 +72,10 @@ class Crew:
         try:
             # Ours never pause.
             workers = {} if self.is_ours else self.client.scheduler_info(n_workers=-1)["workers"]
-            present = set(self.client.nthreads())
+            present = self._take_roll(self.client.nthreads)
             paused = {a for a in present if workers.get(a, {}).get("status") == "paused"}
             if paused:
                 self.client.run_on_scheduler(dask_internals.take_from_paused_workers, run=run)
-            self._note_losses(present)
         except (OSError, RuntimeError) as error:
             raise ClusterError(DROPPED) from error
         usable = present - set(self._unfit)
@@ -103,17 +107,20 @@ class Crew:
     def take_stock(self) -> None:
         """Note the losses since the last look."""
         with suppress(OSError, RuntimeError):
-            self._note_losses(set(self.within_bounds(self.client.nthreads)))
+            self._take_roll(partial(self.within_bounds, self.client.nthreads))
 
     def within_bounds(self, call: Callable[[], Any], seconds: float = SECONDS_TO_ANSWER) -> Any:
         """Call a method of the client, or raise `TimeoutError`."""
         return dask_internals.call_within(self.client, call, seconds)
 
-    def _note_losses(self, present: set[str]) -> None:
-        gone = self._present.union(self._processes) - present
+    def _take_roll(self, ask: Callable[[], Iterable[str]]) -> set[str]:
+        """Note the losses, and return the workers that are there."""
+        known = self._present.union(self._processes)  # First, or one that joins would seem gone.
+        present = set(ask())
+        gone = known - present
         deaths = nannies.take_deaths(self.client)
         if deaths is None:
-            deaths = [(at, cause) for at in sorted(gone) if (cause := self._cause_elsewhere(at))]
+            deaths = self._deaths_elsewhere(gone)
         for address, cause in deaths:
             if address in self._parting_words:
                 self.losses.append(
@@ -125,22 +132,30 @@ class Crew:
         self._present = present
         for address in gone:
             self._processes.pop(address, None)
+        return present
 
-    def _cause_elsewhere(self, address: str) -> str | None:
-        """What Dask knows of a worker that we did not start. None if it was retired."""
-        events = [event for _, event in self.client.get_events(address) if isinstance(event, dict)]
-        if all(e.get("expected") for e in events if e.get("action") == "remove-worker"):
-            return None
-        process = self._processes.get(address)
-        if any(e["pid"] == process for _, e in self.client.get_events("worker-restart-memory")):
-            return "it was ended for exceeding its memory limit"
-        time.sleep(_SECONDS_TO_LEARN_THE_CAUSE)
+    def _deaths_elsewhere(self, gone: set[str]) -> list[tuple[str, str]]:
+        """What Dask knows of workers that we did not start, other than those it retired."""
+        lost = [address for address in sorted(gone) if not self._was_retired(address)]
+        if not lost:
+            return []
+        watched = {at: found for at in lost if (found := self._processes.get(at)) and found[1]}
+        ask = partial(
+            self.client.run_on_scheduler,
+            dask_internals.exit_codes,
+            processes=watched,
+            seconds=_SECONDS_FOR_A_NANNY,
+        )
+        causes = dict.fromkeys(lost, _NO_WORD)
         with suppress(OSError):
-            logs = self.within_bounds(lambda: self.client.get_worker_logs(nanny=True))
-            pattern = rf"process {process} (?:was killed by (signal)|exited with status) (\d+)"
-            if found := re.search(pattern, str(logs)):
-                return cause_of_exit(-int(found[2]) if found[1] else int(found[2]))
-        return "its connection ended without a word; see the log of the job that started it"
+            causes |= {at: cause_of_exit(code) for at, code in self.within_bounds(ask).items()}
+        for _, event in self.client.get_events("worker-restart-memory"):
+            causes[event["worker"]] = OVER_LIMIT
+        return [(address, causes[address]) for address in lost]
+
+    def _was_retired(self, address: str) -> bool:
+        events = [event for _, event in self.client.get_events(address) if isinstance(event, dict)]
+        return all(e.get("expected") for e in events if e.get("action") == "remove-worker")
 
     def _has_waited_for_restarts(self) -> bool:
         """Counts from the first look that found no worker: this process may have been suspended."""

@@ -7,6 +7,7 @@ pyproject.toml, run tests/gpuflow/runtime, which holds each of these against the
 import asyncio
 import atexit
 import gc
+import re
 import ssl
 import sys
 import threading
@@ -57,9 +58,9 @@ def plugins(worker: Worker) -> Mapping[str, object]:
     return worker.plugins
 
 
-def has_nanny(worker: Worker) -> bool:
-    """Whether something will start it again if it exits."""
-    return bool(worker.nanny)
+def nanny_address(worker: Worker) -> str | None:
+    """Of what will start it again if it exits, if anything will."""
+    return worker.nanny
 
 
 def is_closing(worker: Worker) -> bool:
@@ -141,6 +142,29 @@ def take_from_paused_workers(dask_scheduler: Scheduler, run: str) -> None:
                 if run in str(task.key):
                     stimulus = f"gpuflow-paused-{time.time()}"
                     dask_scheduler._reschedule(task.key, worker.address, stimulus_id=stimulus)
+
+
+async def exit_codes(
+    dask_scheduler: Scheduler, processes: Mapping[str, tuple[int, str]], seconds: float
+) -> dict[str, int]:
+    """For `Client.run_on_scheduler`: how workers ended, given each one's process and nanny.
+
+    Only a nanny's log says so. `Client.get_worker_logs` reaches no nanny whose worker is gone.
+    """
+    codes: dict[str, int] = {}
+
+    async def ask(worker: str, process: int, nanny: str) -> None:
+        death = re.compile(
+            rf"process {process} (?:was killed by (signal)|exited with status) (\d+)"
+        )
+        with suppress(OSError):  # Its machine may be gone too.
+            async with asyncio.timeout(seconds):
+                while not (found := death.search(str(await dask_scheduler.rpc(nanny).get_logs()))):
+                    await asyncio.sleep(_MS_BETWEEN_LOOKS / 1000)
+                codes[worker] = -int(found[2]) if found[1] else int(found[2])
+
+    await asyncio.gather(*(ask(worker, *each) for worker, each in processes.items()))
+    return codes
 
 
 # A client

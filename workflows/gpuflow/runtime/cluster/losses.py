@@ -7,6 +7,8 @@ from pathlib import Path
 
 from gpuflow.runtime.planning.resources import in_bytes
 
+OVER_LIMIT = "it was ended for exceeding its memory limit"
+
 _LAST_LINES, _LONGEST_LINE, _MOST_RECORDED = 4, 200, 20
 _CRASH = "Fatal Python error"
 
@@ -27,7 +29,7 @@ def described(
     """All that the nanny of a local worker knows of its end."""
     cause = cause_of_exit(code)
     if was_over_limit:
-        cause = "it was ended for exceeding its memory limit"
+        cause = OVER_LIMIT
     elif code == -signal.SIGKILL:
         cause += ", which the system sends when it is out of memory"
     if memory:

@@ -14,6 +14,7 @@ from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 from gpuflow.errors import GpuflowError
 from gpuflow.runtime.api.equipment import Statement
 from gpuflow.runtime.cluster import dashboard, dask_internals
+from gpuflow.runtime.cluster.crew import Process
 from gpuflow.runtime.cluster.fitness import Requirements
 from gpuflow.runtime.cluster.shipping import Shipment, UndeliverableError
 from gpuflow.runtime.cluster.termination import Termination
@@ -57,7 +58,8 @@ class RunPlugin(WorkerPlugin):
         self._busy = threading.Lock()
         self._unreported: tuple[str, str, float] | None = None
         self._reported_at = float("-inf")
-        worker.log_event(self.name, ("joined", worker.address, os.getpid()))
+        news = ("joined", worker.address, _process(worker))
+        await dask_internals.deliver_event(worker, self.name, news)
         try:
             assignment, self._requirements = self._shipment.unpack()
         except UndeliverableError as error:
@@ -133,7 +135,7 @@ class RunPlugin(WorkerPlugin):
 
     def _leave(self, reason: str) -> NoReturn:
         worker = self._worker
-        if dask_internals.has_nanny(worker):
+        if dask_internals.nanny_address(worker):
             news = ("restart", worker.address, reason)
             telling = dask_internals.deliver_event(worker, self.name, news)
             with suppress(OSError):
@@ -164,9 +166,9 @@ async def wind_down(dask_worker: Worker, run: str) -> None:
     await asyncio.to_thread(_plugin(dask_worker, run).wind_down)
 
 
-def introduction(dask_worker: Worker, run: str) -> tuple[int, str | None]:
+def introduction(dask_worker: Worker, run: str) -> tuple[Process, str | None]:
     """For `Client.run`: this worker's process, and why it gets no work."""
-    return os.getpid(), _plugin(dask_worker, run).problem
+    return _process(dask_worker), _plugin(dask_worker, run).problem
 
 
 def is_busy(dask_worker: Worker, run: str) -> bool:
@@ -177,6 +179,10 @@ def is_busy(dask_worker: Worker, run: str) -> bool:
 def statement(dask_worker: Worker, run: str) -> Statement:
     """For `Client.run`: what this worker has done."""
     return _plugin(dask_worker, run).tasks.statement()
+
+
+def _process(worker: Worker) -> Process:
+    return os.getpid(), dask_internals.nanny_address(worker)
 
 
 def _plugin(worker: Worker, run: str) -> RunPlugin:
