@@ -180,6 +180,11 @@ class Correlator(Closing):
         self.geometry, self.method = replace(self.geometry, model="translation"), "intensity"
         self._engine = engine_for(self.device, self.geometry, self.threads)
 
+    def start_coarser(self) -> None:
+        """From now on, let fits end at a level coarser than the search's."""
+        self.geometry = replace(self.geometry, is_smooth=True)
+        self._engine = engine_for(self.device, self.geometry, self.threads)
+
     def prepare(self, frames: ArrayLike | Array, *, is_template: bool = False) -> Batch:
         """Make a stack ready, so that `register` can use it many times.
 

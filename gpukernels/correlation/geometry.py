@@ -56,13 +56,15 @@ DIRECTIONS: dict[str, Floats] = {
 
 @dataclass(frozen=True)
 class Geometry:
-    """All that an engine needs to know besides the pixels. The options are `Correlator`'s."""
+    """All that an engine needs to know besides the pixels. Most are `Correlator`'s options."""
 
     shape: tuple[int, int]
     model: Model = "rigid"
     max_shift: float | None = None
     max_rotation: float | None = None
     patch: int | None = None
+    #: The sample has next to no detail above the noise at the level that is searched.
+    is_smooth: bool = False
 
     @cached_property
     def coarsest_level(self) -> int:
@@ -83,7 +85,7 @@ class Geometry:
     @cached_property
     def refine_levels(self) -> range:
         """Coarse to fine. The search tries no change of scale, which so needs a coarser start."""
-        further = 0 if self.model in ("translation", "rigid") else 1
+        further = 2 if self.is_smooth else 0 if self.model in ("translation", "rigid") else 1
         return range(min(self.search_level + further, self.coarsest_level), -1, -1)
 
     @cached_property

@@ -17,7 +17,6 @@ from gpukernels.correlation.cpu_planes import (
     clean,
     halved,
     moved,
-    ratio,
     whitened,
     without_background,
 )
@@ -56,7 +55,7 @@ def find_layers(correlator: Correlator, frames: Iterable[HostArray]) -> Layers:
     def rest(k: int) -> HostArray:
         return (moved(planes[k], steadying[k]) if k in steadying else planes[k]) - pattern
 
-    pattern = _mean(map(rest, range(len(planes))))
+    pattern = mean_of(map(rest, range(len(planes))))
     for done in range(_ROUNDS):
         links = _to_the_first(correlator, rest, len(planes))
         good = np.flatnonzero(links["status"] == AlignStatus.OK).tolist()
@@ -117,9 +116,9 @@ def still_layer(
     pattern = last = np.zeros_like(planes[0])
     for done in range(alternations):
         guess = pattern + done / (done + 3) * (pattern - last) if is_hastened else pattern
-        sample = _mean(moved(plane - guess, matrix) / gain for plane, gain, matrix, _ in frames)
+        sample = mean_of(moved(plane - guess, matrix) / gain for plane, gain, matrix, _ in frames)
         last = pattern
-        pattern = _mean(plane - gain * moved(sample, back) for plane, gain, _, back in frames)
+        pattern = mean_of(plane - gain * moved(sample, back) for plane, gain, _, back in frames)
     return pattern
 
 
@@ -138,9 +137,9 @@ def _gains(planes: list[HostArray], matrices: Floats) -> list[float]:
     return gains
 
 
-def _mean(planes: Iterable[HostArray]) -> HostArray:
-    """0 where all are NaN."""
+def mean_of(planes: Iterable[HostArray], unknown: float = 0.0) -> HostArray:
+    """It is `unknown` where all are NaN."""
     total = count = np.zeros((), np.float32)
     for plane in planes:
         total, count = total + np.nan_to_num(plane), count + ~np.isnan(plane)
-    return ratio(total, count)
+    return np.divide(total, count, out=np.full_like(total, unknown), where=count > 0)

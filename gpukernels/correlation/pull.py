@@ -8,7 +8,8 @@ of both layers. This is done on the host, for a few frames.
 import numpy as np
 
 from gpukernels.correlation.binned import binned, refitted
-from gpukernels.correlation.cpu_planes import blurred, clean, resampled
+from gpukernels.correlation.correlator import Correlator
+from gpukernels.correlation.cpu_planes import blurred, resampled
 from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Floats, Geometry, drift, on_level
 from gpukernels.correlation.pattern import FEWEST_IN_A_PATTERN, Layers, coarse_detail, still_layer
@@ -38,11 +39,11 @@ def find_pull(sampler: Sampler, seems_still: bool) -> Layers:
     good = np.flatnonzero(links["status"] == AlignStatus.OK)
     if len(good) < 2 or good[0]:
         return Layers(has_moving_sample=False)
-    planes, fitted = [_plane(sampler, frames[k]) for k in good], links["matrix"][good]
-    motions = _by_level(geometry, planes, fitted)
+    planes, fitted = [sampler.plane(frames[k]) for k in good], links["matrix"][good]
+    motions = by_level(geometry, planes, fitted)
     coarse = motions[0]
     is_held_back = is_pulled
-    if _share(geometry, fitted, coarse) < _HALF:
+    if share_of(geometry, fitted, coarse) < _HALF:
         # Noise alone can part the levels, and what moves may be a cell on a still dish.
         has_pattern = _evidence(_fine_detail(planes[0]) * _fine_detail(planes[-1])) >= SIGNIFICANT
         is_sample = _moves_on_all_over(geometry, planes, fitted, coarse)
@@ -57,20 +58,15 @@ def find_pull(sampler: Sampler, seems_still: bool) -> Layers:
     return Layers(True, _separated(sampler, planes, motions))
 
 
-def _plane(sampler: Sampler, frame: int) -> HostArray:
-    plane, _, spread = clean(sampler.read(frame), sampler.correlator.ground)
-    return plane * spread
-
-
 def _is_pulled(sampler: Sampler) -> bool:
     others = [probe for probe in sampler.probes if probe != sampler.first]
     links = sampler.between([(sampler.first, probe) for probe in others])
     good = np.flatnonzero(links["status"] == AlignStatus.OK)
     if not len(good):
         return False
-    first = _plane(sampler, sampler.first)
+    first = sampler.plane(sampler.first)
     return any(
-        _pull(first, _plane(sampler, others[k]), links["matrix"][k]) >= _LEAST_PULL
+        _pull(first, sampler.plane(others[k]), links["matrix"][k]) >= _LEAST_PULL
         for k in good[_telling(sampler.geometry, links["matrix"][good])]
     )
 
@@ -102,12 +98,21 @@ def _pull(ours: HostArray, theirs: HostArray, matrix: Floats) -> float:
 def _moves_on_all_over(
     geometry: Geometry, planes: list[HostArray], fitted: Floats, coarse: Floats
 ) -> bool:
-    """Whether, across the frame, a fit leaves over what the rest of the motion would."""
-    rests = np.linalg.inv(fitted) @ coarse
-    k = int(_lengths(geometry, rests).argmax())
-    ours = resampled(coarse_detail(planes[0]), np.eye(3))
-    theirs = resampled(coarse_detail(planes[k]), fitted[k])
-    return _evidence((ours - theirs) * _change(ours + theirs, rests[k])) >= SIGNIFICANT
+    """Whether, across the frame, the fit that falls shortest leaves motion over."""
+    k = int(_lengths(geometry, np.linalg.inv(fitted) @ coarse).argmax())
+    return motion_left_over(planes[0], planes[k], fitted[k], coarse[k]) >= SIGNIFICANT
+
+
+def motion_left_over(ours: HostArray, theirs: HostArray, fitted: Floats, whole: Floats) -> float:
+    """The `_evidence` that a `fitted` matrix leaves over what the rest of the `whole` one would."""
+    ours = resampled(coarse_detail(ours), np.eye(3))
+    theirs = resampled(coarse_detail(theirs), fitted)
+    return _evidence((ours - theirs) * _change(ours + theirs, np.linalg.inv(fitted) @ whole))
+
+
+def detail_moved(ours: HostArray, theirs: HostArray, matrix: Floats) -> float:
+    """The `_evidence` that one plane is more like the other moved ahead than moved back."""
+    return _evidence(ours * _change(theirs, matrix))
 
 
 def _fine_detail(plane: HostArray) -> HostArray:
@@ -128,7 +133,7 @@ def _evidence(products: HostArray) -> float:
     return float(sums.sum() / size) if (size := np.sqrt((sums**2).sum())) else 0.0
 
 
-def _by_level(geometry: Geometry, planes: list[HostArray], fitted: Floats) -> list[Floats]:
+def by_level(geometry: Geometry, planes: list[HostArray], fitted: Floats) -> list[Floats]:
     """The motions that each level shows, from the coarsest to those that were `fitted`."""
     motions = [fitted]
     for level in range(1, min(geometry.coarsest_level, _COARSEST_LEVEL) + 1):
@@ -147,17 +152,12 @@ def _separated(
     """The pattern, if frames without it settle on the motion that the coarsest level shows."""
     geometry, correlator, matrices = sampler.geometry, sampler.correlator, motions[0]
     for finer in motions[1:-1]:  # It has less noise, and takes its scale from the coarsest.
-        if (share := _share(geometry, finer, motions[0])) >= _MOST:
+        if (share := share_of(geometry, finer, motions[0])) >= _MOST:
             matrices = finer.copy()
             matrices[:, :2, 2] += _shifts(geometry, finer)[:, :2] * (1 / share - 1)
     for _ in range(_ROUNDS):
         pattern = still_layer(planes, matrices, _ALTERNATIONS, is_hastened=True)
-        first, before = prepared(correlator, [planes[0] - pattern]), matrices
-        links = [
-            correlator.refine(first, prepared(correlator, [plane - pattern]), start[None])
-            for plane, start in zip(planes, before, strict=True)
-        ]
-        matrices = np.concatenate(links)["matrix"]
+        before, matrices = matrices, refined_without(correlator, planes, pattern, matrices)
         steps = _lengths(geometry, matrices @ np.linalg.inv(before))
         if np.sqrt(np.mean(steps**2)) < _SETTLED_PIXELS:
             # A pattern that fades with the light is left in some frames, and reversed in others.
@@ -167,6 +167,18 @@ def _separated(
             )
             return None if is_left or _falls_short(geometry, matrices, motions[0]) else pattern
     return None
+
+
+def refined_without(
+    correlator: Correlator, planes: list[HostArray], pattern: HostArray, starts: Floats
+) -> Floats:
+    """The matrices from the first plane to each, once the pattern is off them."""
+    first = prepared(correlator, [planes[0] - pattern])
+    links = [
+        correlator.refine(first, prepared(correlator, [plane - pattern]), start[None])
+        for plane, start in zip(planes, starts, strict=True)
+    ]
+    return np.asarray(np.concatenate(links)["matrix"])
 
 
 def _shifts(geometry: Geometry, matrices: Floats) -> Floats:
@@ -179,13 +191,13 @@ def _lengths(geometry: Geometry, matrices: Floats) -> Floats:
     return np.asarray(np.linalg.norm(_shifts(geometry, matrices), axis=1))
 
 
-def _share(geometry: Geometry, part: Floats, whole: Floats) -> float:
+def share_of(geometry: Geometry, part: Floats, whole: Floats) -> float:
     """How much of one set of motions the other has, by least squares."""
     ours, theirs = _shifts(geometry, part), _shifts(geometry, whole)
     return float((ours * theirs).sum() / size) if (size := (theirs**2).sum()) else 1.0
 
 
 def _falls_short(geometry: Geometry, part: Floats, whole: Floats) -> bool:
-    share = _share(geometry, part, whole)
+    share = share_of(geometry, part, whole)
     missing = (1 - share) * _lengths(geometry, whole).max()
     return bool(share < _NEARLY_ALL and missing > _HARMLESS_PIXELS)

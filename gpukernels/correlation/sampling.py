@@ -107,6 +107,12 @@ class Sampler:
                 self._links |= {(reference, k): links[at : at + 1] for at, k in enumerate(frames)}
         return np.concatenate([unmoved(self.geometry, 0), *(self._links[pair] for pair in pairs)])
 
+    def plane(self, frame: int, part: tuple[slice, ...] = ()) -> HostArray:
+        """Cleaned, but in the frames' units."""
+        ground = self.correlator.ground
+        plane, _, spread = clean(self.read(frame)[part], None if ground is None else ground[part])
+        return plane * spread
+
     def batch(self, frames: list[int]) -> Batch:
         """The probes keep their keypoints."""
         images, planes = self.correlator.prepare(np.stack([self.read(k) for k in frames]))

@@ -9,10 +9,13 @@ from math import prod
 import numpy as np
 
 from gpukernels._arithmetic import ceil_div
+from gpukernels.correlation.binned import binned
 from gpukernels.correlation.building import Templates, build_templates
 from gpukernels.correlation.correlator import Correlator
+from gpukernels.correlation.cpu_planes import moved, whitened
 from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Geometry
+from gpukernels.correlation.grain import find_grain
 from gpukernels.correlation.links import Links, unmoved
 from gpukernels.correlation.pattern import find_layers
 from gpukernels.correlation.pull import find_pull
@@ -31,6 +34,7 @@ _AMPLE_SCORE = 12.0
 _REFERENCE_AS_SEED = 0.8
 _FEWEST_LOST, _FEWEST_TO_SHOW_STILLNESS = 2, 4
 _ODD_DEGREES = 37
+_SMOOTH_LIKENESS = 0.45
 # Three templates of three planes each, and the planes of a frame on its way into one.
 _TEMPLATE_PLANES = 3 * 3 + 6
 _PLANES_BESIDE_LAYERS = 10
@@ -62,12 +66,15 @@ class Survey:
         Frames are like their neighbours only.
     scene, pattern
         The kind of scene, and the pattern that is to be taken off the frames if there is one.
+    is_smooth
+        See `Geometry`.
     clear_likeness
         For `Correlator.register`.
     """
 
     is_chain: bool
     scene: Scene
+    is_smooth: bool
     clear_likeness: float
     pattern: HostArray | None = None
     templates: Templates | None = None
@@ -103,30 +110,59 @@ def survey(
         False only looks for two motions and for the usual likeness.
     """
     sampler = Sampler(correlator, read, n_frames, reference, batch_size)
+    # Keypoints are found on the frames as they are.
+    if (grain := None if correlator.method == "features" else find_grain(sampler)) is not None:
+        correlator.take_off(grain)
+        sampler = Sampler(correlator, read, n_frames, reference, batch_size)
     scene, pattern = _look_for_layers(sampler)
     if scene in (Scene.PLAIN, Scene.STILL) and _has_no_angle(sampler):
         scene = Scene.ROUND
-    if scene in (Scene.STILL, Scene.PATTERNED, Scene.ROUND):
-        allow_for(correlator, scene, pattern)
+    is_smooth = _is_smooth(sampler)
+    if is_smooth or scene in (Scene.STILL, Scene.PATTERNED, Scene.ROUND):
+        allow_for(correlator, scene, pattern, is_smooth)
         sampler = Sampler(correlator, read, n_frames, reference, batch_size)
+    if grain is not None:
+        pattern = grain if pattern is None else grain + pattern
+        scene = Scene.PATTERNED if scene in (Scene.PLAIN, Scene.STILL) else scene
     seed, is_chain = _choose_seed(sampler) if choose else (sampler.first, False)
     links = sampler.links_from(seed)
     if is_chain or not choose:
         links = np.concatenate([links, sampler.near_links()])
-    found = Survey(is_chain, scene, sampler.clear_likeness(links), pattern)
+    found = Survey(is_chain, scene, is_smooth, sampler.clear_likeness(links), pattern)
     if choose and not is_chain:
         found.templates = build_templates(sampler, seed)
         found.clear_likeness = sampler.clear_likeness(found.templates.links)
     return found
 
 
-def allow_for(correlator: Correlator, scene: Scene, pattern: HostArray | None) -> None:
+def allow_for(
+    correlator: Correlator, scene: Scene, pattern: HostArray | None, is_smooth: bool
+) -> None:
     """Tell a correlator what a survey has found. `survey` does so with its own."""
     correlator.is_scene_still = scene == Scene.STILL
     if scene == Scene.ROUND:
         correlator.stop_turning()
+    if is_smooth:
+        correlator.start_coarser()
     if pattern is not None:
         correlator.take_off(pattern)
+
+
+def _is_smooth(sampler: Sampler) -> bool:
+    """Whether frames are far more alike one level above the search than at it."""
+    level, others = sampler.geometry.search_level, sorted({*sampler.probes} - {sampler.first})
+    links = sampler.between([(sampler.first, probe) for probe in others])
+    if not others or level == sampler.geometry.coarsest_level:
+        return False
+    best = int(links["score"].argmax())
+    if links["likeness"][best] > _SMOOTH_LIKENESS or links["score"][best] < SIGNIFICANT:
+        return False
+    pair = sampler.plane(sampler.first), moved(sampler.plane(others[best]), links["matrix"][best])
+    fine, coarse = (
+        np.multiply(*(whitened(binned(plane, k)) for plane in pair)).mean()
+        for k in (level, level + 1)
+    )
+    return bool(fine < _SMOOTH_LIKENESS * coarse)
 
 
 def _has_no_angle(sampler: Sampler) -> bool:

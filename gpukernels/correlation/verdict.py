@@ -50,7 +50,10 @@ def judged(
     best = figures[np.arange(len(figures)), figures[..., Z].argmax(axis=1)]
     is_beaten = (figures[..., RIVAL] > 1) & (figures[..., RIVAL_Z] > SIGNIFICANT)
     links["rival"] = np.where(best[:, RIVAL_Z] > _BEYOND_NOISE, best[:, RIVAL], 0)
-    is_partial = (links["rival"] >= NOTABLE_RIVAL) & (best[:, LIKENESS] < _PARTIAL_LIKENESS)
+    # Noise makes a smooth sample unlike itself at the finer levels.
+    alike = np.where(figures[..., Z] >= SIGNIFICANT, figures[..., LIKENESS], 0).max(axis=1)
+    is_whole = np.maximum(alike, best[:, LIKENESS]) >= _PARTIAL_LIKENESS
+    is_partial = (links["rival"] >= NOTABLE_RIVAL) & ~is_whole
     stays = is_still(geometry, matrices)
     has_two_layers = stays & (figures[..., LOPSIDED].max(axis=1) >= _TWO_LAYERS)
     is_in_doubt = is_beaten.any(axis=1) | is_partial

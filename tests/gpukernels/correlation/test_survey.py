@@ -27,6 +27,13 @@ def surveyed(frames, reference=0, method="intensity"):
     return survey(correlator, read, len(frames), reference)
 
 
+def error_of(found, truth, frames, scene):
+    """The root mean square at the corners, once the scene is as expected and no frame flagged."""
+    links, samples = found.templates.links, found.templates.samples
+    assert (found.scene, links["status"].any()) == (scene, False)
+    return np.sqrt(np.mean(errors(links["matrix"], truth[samples], frames.shape[1:]) ** 2))
+
+
 def test_a_noisy_movie_gets_a_template_that_beats_any_one_frame():
     truth = jitter(SHAPE, 20, degrees=0)
     expected = seen(np.exp(0.6 * texture((140, 150), 2.5)), truth, SHAPE)
@@ -97,9 +104,58 @@ def test_a_fixed_pattern_does_not_hold_a_small_drift_back(drift, fading, most):
     assert errors(links["matrix"], truth[samples], (128, 128)).max() < most
 
 
-@pytest.mark.parametrize("scene", [{"sigma": 8}, {"grain": 1}], ids=["smooth", "coarse pattern"])
-def test_a_pattern_that_cannot_be_parted_from_a_small_drift_is_flagged(scene):
-    assert surveyed(under_white_noise(2, **scene)[0]).scene == Scene.TWO_MOTIONS
+def test_a_coarse_pattern_that_cannot_be_parted_from_a_small_drift_is_flagged():
+    assert surveyed(under_white_noise(2, grain=1)[0]).scene == Scene.TWO_MOTIONS
+
+
+def test_a_small_drift_of_a_smooth_sample_is_found_under_grain():
+    frames, truth = under_white_noise(2, sigma=8)
+    assert error_of(surveyed(frames), truth, frames, Scene.PATTERNED) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("side", "sigma", "grain", "noise", "drift"),
+    [(128, 4, 1, 2.5, 3), (128, 2, 2, 1, 3), (256, 8, 1, 1, 12), (256, 8, 0.3, 1, 3)],
+)
+def test_grain_under_noise_at_most_doubles_the_error(side, sigma, grain, noise, drift):
+    """Left on, it costs 0.9 to 7 pixels, or every frame is flagged."""
+    shape = (side, side)
+    truth = steady_drift(shape, 24, np.multiply((0.8, 0.6), drift / 23))
+    frames = seen(texture((side + 32,) * 2, sigma), truth, shape)
+    frames += np.random.default_rng(1).normal(0, noise, frames.shape)
+    alone = error_of(surveyed(frames), truth, frames, Scene.PLAIN)
+    frames += grain * texture(shape, 0, 7)
+    assert error_of(surveyed(frames), truth, frames, Scene.PATTERNED) < 2 * alone
+
+
+def test_uneven_gains_of_pixels_are_allowed_for_beside_a_mask():
+    truth = jitter(SHAPE, 24, pixels=3, degrees=1)
+    frames = seen(np.exp(0.15 * texture((140, 150), 4)), truth, SHAPE)
+    frames = photons(40 * frames * (1 + 0.15 * texture(SHAPE, 0, 7)))
+    mask = np.ones(SHAPE)
+    mask[20:40, 30:70] = 0
+    frames[:, mask == 0] = 60_000
+    found = survey(Correlator(SHAPE, mask=mask, device="cpu"), frames.__getitem__, len(frames))
+    assert error_of(found, truth, frames, Scene.PATTERNED) < 0.35
+
+
+@pytest.mark.parametrize("has_cell", [False, True])
+def test_the_finest_detail_of_a_still_or_trembling_dish_is_not_taken_for_grain(has_cell):
+    truth = jitter(SHAPE, 12, pixels=0 if has_cell else 0.3, degrees=0)
+    frames = seen(2000 + 300 * texture((120, 130), 0), truth, SHAPE)
+    y, x = np.indices(SHAPE)
+    for k, frame in enumerate(frames):
+        frame += has_cell * 2000 * np.exp(-((x - 30 - 3 * k) ** 2 + (y - 50) ** 2) / 60)
+    assert error_of(surveyed(photons(frames)), truth, frames, Scene.STILL) < 0.1
+
+
+@pytest.mark.parametrize("side", [128, 256])
+def test_a_smooth_sample_in_noise_is_fitted_where_it_has_detail(side):
+    """Noise alone allows 0.3 and 0.15 pixels at the corners."""
+    truth = jitter((side, side), 16, pixels=3, degrees=0)
+    frames = seen(texture((side + 32,) * 2, 8), truth, (side, side))
+    frames += np.random.default_rng(1).normal(size=frames.shape)
+    assert error_of(surveyed(frames), truth, frames, Scene.PLAIN) < 60 / side
 
 
 def test_a_pattern_over_a_sample_at_rest_is_no_second_motion():
@@ -132,12 +188,12 @@ def peak_of(work, *arguments):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("is_patterned", [False, True])
-def test_the_estimate_covers_what_a_survey_allocates(is_patterned):
+@pytest.mark.parametrize("grain", [None, 0, 0.5])
+def test_the_estimate_covers_what_a_survey_allocates(grain):
     frames = photons(np.tile(np.exp(0.6 * texture((200, 200))), (5, 1, 1)))
-    if is_patterned:
-        frames = under_white_noise(2)[0][::4]
-    surveyed(frames[:2])  # Compiling allocates too.
+    if grain is not None:
+        frames = under_white_noise(2, grain=grain)[0][::4]
+    surveyed(frames)  # Compiling allocates too.
     geometry = Correlator(frames.shape[1:]).geometry
     estimate = correlator_memory(geometry, 2, 1)
     estimate += survey_bytes(geometry, len(frames), 1)

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 
 # Undoubled, a smaller frame often has too few keypoints.
 _PIXELS_WITHOUT_UPSAMPLING = 256 * 256
-# Results without this key passed frames that a fixed pattern held back, or the model did not fit.
-_CHECKS = 2
+# Earlier checks passed frames that a fixed pattern held back, or that the model did not fit.
+_CHECKS = 3
 _REMARKS = {
     Scene.PATTERNED: "Something stays put, such as dust or a sensor's pattern, while the rest of "
     "the scene moves; the frames were aligned to what moves.",

@@ -107,7 +107,8 @@ class Fitting:
             **self._search,
         )
         if surveyed:
-            allow_for(correlator, surveyed.facts.scene, surveyed.load("pattern").get("pattern"))
+            facts, pattern = surveyed.facts, surveyed.load("pattern").get("pattern")
+            allow_for(correlator, facts.scene, pattern, facts.is_smooth)
         return context.resources.enter_context(correlator)
 
     def memory(
@@ -206,7 +207,7 @@ class Surveyed:
 
     def __init__(self, store: ResultStore) -> None:
         self._store = store
-        self.facts = Survey(**self.load("is_chain", "scene", "clear_likeness"))
+        self.facts = Survey(**self.load("is_chain", "scene", "is_smooth", "clear_likeness"))
 
     def load(self, *names: str) -> dict[str, Any]:
         """These attributes of the `Survey` or of its `Templates`."""
