@@ -41,6 +41,7 @@ _SAMPLES_PER_NOISE, _FEWEST_SAMPLES = 48, 16
 # Frequencies a side whose power is pooled, and the excess that their scatter can explain.
 _POOLED, _SCATTER = 9, 1.5
 _COARSEST_LEVEL = 3
+_MOST, _EVIDENCE_IF_MOST_MATCH = 0.75, 4.0
 _ROUNDS, _ALTERNATIONS = 3, 16
 # An error in the pattern is shared by all frames, so it costs more than as much noise would.
 _CAUTION = 4
@@ -54,7 +55,7 @@ class _Guess(NamedTuple):
 
 
 def find_grain(sampler: Sampler) -> HostArray | None:
-    """It is in the frames' units, and None unless the whole sample moves under it."""
+    """It is in the sampler's unit, and None unless the whole sample moves under it."""
     if len(sampler.probes) < FEWEST_IN_A_PATTERN or (noise := _noise_over_grain(sampler)) is None:
         return None
     frames = sampler.samples(max(ceil(_SAMPLES_PER_NOISE * noise), _FEWEST_SAMPLES))
@@ -65,9 +66,10 @@ def find_grain(sampler: Sampler) -> HostArray | None:
     pairs = list(zip(planes, links["matrix"], strict=True))[:0:-1]
     if any(abs(detail_moved(_finest(first), _finest(p), m)) >= SIGNIFICANT for p, m in pairs):
         return None  # It is the texture of a sample that trembles.
-    if not any(_moves_under(sampler.geometry, first - grain, p - grain, m) for p, m in pairs):
-        return None
     good = np.flatnonzero(links["status"] == AlignStatus.OK)
+    least = _EVIDENCE_IF_MOST_MATCH if len(good) >= _MOST * len(links) else SIGNIFICANT
+    if not any(_motion(sampler.geometry, first - grain, p - grain, m) >= least for p, m in pairs):
+        return None
     if len(good) < FEWEST_IN_A_PATTERN or good[0]:
         return grain
     return _improved(sampler, [planes[k] for k in good], links["matrix"][good], guess, noise)
@@ -134,11 +136,10 @@ def _links_without(sampler: Sampler, planes: list[HostArray], grain: HostArray) 
     return np.concatenate(links)
 
 
-def _moves_under(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Floats) -> bool:
-    """A cell that crawls over a grainy dish moves in too small a part of the frame to count."""
-    return any(
+def _motion(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Floats) -> float:
+    """The evidence for it. A cell that crawls over a grainy dish covers too little to give much."""
+    return max(
         motion_left_over(binned(ours, k), binned(theirs, k), np.eye(3), on_level(matrix, k))
-        >= SIGNIFICANT
         for k in range(min(geometry.coarsest_level, _COARSEST_LEVEL) + 1)
     )
 

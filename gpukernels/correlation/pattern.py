@@ -14,7 +14,6 @@ import numpy as np
 from gpukernels.correlation.correlator import Correlator
 from gpukernels.correlation.cpu_planes import (
     blurred,
-    clean,
     halved,
     moved,
     whitened,
@@ -42,11 +41,10 @@ class Layers(NamedTuple):
     pattern: HostArray | None = None
 
 
-def find_layers(correlator: Correlator, frames: Iterable[HostArray]) -> Layers:
-    """The pattern is in the frames' units. Each frame is compared with the first."""
+def find_layers(correlator: Correlator, planes: Iterable[HostArray]) -> Layers:
+    """The pattern is in the planes' units. Each plane is compared with the first."""
     geometry = correlator.geometry
-    cleaned = (clean(frame, correlator.ground) for frame in frames)
-    planes = [plane * spread for plane, _, spread in cleaned if spread]
+    planes = [plane for plane in planes if np.nan_to_num(plane).any()]
     # A scene that only trembles leaves its gradient behind, which might pass for a second layer.
     trembling = _to_the_first(correlator, planes.__getitem__, len(planes))["matrix"]
     steadying = {k: trembling[k] for k in np.flatnonzero(is_still(geometry, trembling)).tolist()}

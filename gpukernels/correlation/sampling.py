@@ -47,9 +47,11 @@ class Sampler:
         self.probes = probes_of(n_frames, reference)
         #: The reference, unless it is blank.
         self.first = reference
+        #: Of `plane`, so that products fit in float32 whatever the frames' own.
+        self.unit = 1.0
         for frame in (reference, *self.probes, *_candidates(n_frames)):
-            if clean(read(frame), correlator.ground).spread:
-                self.first = frame
+            if spread := clean(read(frame), correlator.ground).spread:
+                self.first, self.unit = frame, spread
                 break
         self.probes = sorted({*self.probes, self.first})
         self.images = {probe: Image(read(probe)[None]) for probe in self.probes}
@@ -108,10 +110,10 @@ class Sampler:
         return np.concatenate([unmoved(self.geometry, 0), *(self._links[pair] for pair in pairs)])
 
     def plane(self, frame: int, part: tuple[slice, ...] = ()) -> HostArray:
-        """Cleaned, but in the frames' units."""
+        """Cleaned, but all in one `unit`."""
         ground = self.correlator.ground
         plane, _, spread = clean(self.read(frame)[part], None if ground is None else ground[part])
-        return plane * spread
+        return plane * (spread / self.unit)
 
     def batch(self, frames: list[int]) -> Batch:
         """The probes keep their keypoints."""

@@ -112,6 +112,7 @@ def survey(
     sampler = Sampler(correlator, read, n_frames, reference, batch_size)
     # Keypoints are found on the frames as they are.
     if (grain := None if correlator.method == "features" else find_grain(sampler)) is not None:
+        grain *= sampler.unit
         correlator.take_off(grain)
         sampler = Sampler(correlator, read, n_frames, reference, batch_size)
     scene, pattern = _look_for_layers(sampler)
@@ -180,18 +181,20 @@ def _look_for_layers(sampler: Sampler) -> tuple[Scene, HostArray | None]:
     stays = is_still(sampler.geometry, matched["matrix"])
     in_doubt = np.count_nonzero(stays | (matched["status"] != AlignStatus.OK))
     if 2 * in_doubt >= max(len(links), 1):
-        layers = find_layers(sampler.correlator, map(sampler.read, sampler.near_and_far()))
+        layers = find_layers(sampler.correlator, map(sampler.plane, sampler.near_and_far()))
         # Keypoints are found on the frames as they are.
         if layers.pattern is not None and sampler.correlator.method != "features":
-            return Scene.PATTERNED, layers.pattern
+            return Scene.PATTERNED, layers.pattern * sampler.unit
         is_disturbed = (links["status"] != AlignStatus.OK).any() or layers.pattern is not None
         if layers.has_moving_sample and is_disturbed:
             return Scene.TWO_MOTIONS, None
     # Or it may only hold that motion back.
     seems_still = 2 * int(stays.sum()) >= len(links)
     layers = find_pull(sampler, seems_still)
+    if layers.pattern is not None:
+        return Scene.PATTERNED, layers.pattern * sampler.unit
     if layers.has_moving_sample:
-        return Scene.TWO_MOTIONS if layers.pattern is None else Scene.PATTERNED, layers.pattern
+        return Scene.TWO_MOTIONS, None
     is_at_rest = seems_still and len(links) >= _FEWEST_TO_SHOW_STILLNESS
     return Scene.STILL if is_at_rest else Scene.PLAIN, None
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukernels.histogram.scurve_shape import CLOUD_SCALE, ScurveStatus
+from gpukernels.histogram.scurve_shape import CLOUD_SCALE, MIN_STEPS, ScurveStatus
 from gpukernels.histogram.scurves import ScurveFit
 
 Floats = NDArray[np.float64]
@@ -26,6 +26,8 @@ _LEAST_SHARE_OF_LIT = 1 / 3
 _NEAR = 0.25
 # Standard errors of a slope that only shared charge can have made.
 _SURE_SLOPE = 5.0
+# How many times as high and as steep the photons' plateau is as pile-up's, at the least.
+_STEEPER = 2.0
 
 
 class NoiseEdge(NamedTuple):
@@ -46,16 +48,21 @@ class NoiseEdge(NamedTuple):
     lit_counts: float
 
 
+class SecondEdge(NamedTuple):
+    """Where two edges usually lie. If the second `is_signal`, the first is pile-up's."""
+
+    first: float
+    second: float
+    is_signal: bool
+
+
 def find_noise_edge(
     counts: Floats, values: Floats, n_frames: Floats, fit: ScurveFit
 ) -> NoiseEdge | None:
     """From a sample of pixels, or None if too few have a second edge. `values` must rise."""
     rises_at, _ = _beyond_the_plateau(counts, values, n_frames, fit)
-    has_two = np.isfinite(rises_at)
-    direction = 1.0 if fit.direction[has_two].sum() > 0 else -1.0
-    has_two &= fit.direction == direction
-    n_fitted = np.count_nonzero(fit.status == ScurveStatus.OK)
-    if np.count_nonzero(has_two) < max(_FEWEST_WITNESSES, _LEAST_SHARE * n_fitted):
+    has_two, direction = _witnesses(rises_at, fit)
+    if not has_two.any():
         return None
     limit = float(np.median((fit.threshold + direction * (1 - _NEAR) * rises_at)[has_two]))
     n_lit = np.count_nonzero((limit - fit.threshold) * direction > 0)
@@ -63,6 +70,39 @@ def find_noise_edge(
         return None
     halfway = fit.background + fit.plateau / 2
     return NoiseEdge(limit, direction, float(np.median(halfway[has_two])))
+
+
+def steps_past_the_first_edge(
+    counts: Floats, values: Floats, n_frames: Floats, fit: ScurveFit
+) -> slice | None:
+    """From halfway to a second edge, if enough pixels have one. `values` must rise."""
+    rises_at, _ = _beyond_the_plateau(counts, values, n_frames, fit)
+    has_two, direction = _witnesses(rises_at, fit)
+    if not has_two.any():
+        return None
+    halfway = np.median((fit.threshold + direction * rises_at / 2)[has_two])
+    cut = int(np.searchsorted(values, halfway))
+    steps = slice(cut, len(values)) if direction > 0 else slice(0, cut)
+    return steps if steps.stop - steps.start >= MIN_STEPS else None
+
+
+def judge_second_edge(first: ScurveFit, second: ScurveFit) -> SecondEdge | None:
+    """From the fits of a sample without and with `steps_past_the_first_edge`.
+
+    Shared charge tilts the plateau of photons, however little, and that of noise only as much as
+    the one before it. Many pixels together show a tilt that one cannot.
+    """
+    has_two = (first.threshold - second.threshold) * first.direction < -_BELL_REACH * first.noise
+    if not _are_enough(has_two, first):
+        return None
+    tilt_before = max(0, np.median((first.slope / second.plateau)[has_two]))
+    has_slope = second.slope_error > 0
+    steeper = (second.slope - _STEEPER * tilt_before * second.plateau)[has_slope]
+    steeper /= second.slope_error[has_slope]
+    is_signal = len(steeper) > 0 and np.median(steeper) * np.sqrt(len(steeper)) > _SURE_SLOPE
+    is_signal &= np.median((second.plateau / first.plateau)[has_two]) > _STEEPER
+    earlier, later = (float(np.median(fit.threshold[has_two])) for fit in (first, second))
+    return SecondEdge(earlier, later, bool(is_signal))
 
 
 def without_noise_edges(
@@ -80,6 +120,19 @@ def without_noise_edges(
     maps = (np.where(is_noise, np.nan, column) for column in fit[:-1])
     status = np.where(is_noise, np.uint8(ScurveStatus.NOISE_ONLY), fit.status)
     return ScurveFit._make((*maps, status))
+
+
+def _witnesses(rises_at: Floats, fit: ScurveFit) -> tuple[NDArray[np.bool_], float]:
+    """The pixels that have two edges, or none if too few have; and their direction."""
+    has_two = np.isfinite(rises_at)
+    direction = 1.0 if fit.direction[has_two].sum() > 0 else -1.0
+    has_two &= fit.direction == direction
+    return has_two & _are_enough(has_two, fit), direction
+
+
+def _are_enough(chosen: NDArray[np.bool_], fit: ScurveFit) -> bool:
+    n_fitted = np.count_nonzero(fit.status == ScurveStatus.OK)
+    return bool(np.count_nonzero(chosen) >= max(_FEWEST_WITNESSES, _LEAST_SHARE * n_fitted))
 
 
 def _beyond_the_plateau(

@@ -108,6 +108,13 @@ def test_a_coarse_pattern_that_cannot_be_parted_from_a_small_drift_is_flagged():
     assert surveyed(under_white_noise(2, grain=1)[0]).scene == Scene.TWO_MOTIONS
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("grain", "unit"), [(0, 1e-25), (0, 1e25), (0.5, 1e-25), (0.5, 1e25)])
+def test_a_pattern_is_found_in_any_unit(grain, unit):
+    frames, truth = under_white_noise(8, grain=grain)
+    assert error_of(surveyed(frames * unit), truth, frames, Scene.PATTERNED) < 0.1
+
+
 def test_a_small_drift_of_a_smooth_sample_is_found_under_grain():
     frames, truth = under_white_noise(2, sigma=8)
     assert error_of(surveyed(frames), truth, frames, Scene.PATTERNED) < 0.1
@@ -126,6 +133,15 @@ def test_grain_under_noise_at_most_doubles_the_error(side, sigma, grain, noise, 
     alone = error_of(surveyed(frames), truth, frames, Scene.PLAIN)
     frames += grain * texture(shape, 0, 7)
     assert error_of(surveyed(frames), truth, frames, Scene.PATTERNED) < 2 * alone
+
+
+def test_a_faint_photograph_whose_detail_lies_in_a_few_craters_is_followed_under_grain():
+    from skimage.data import moon
+
+    shape = (160, 160)
+    truth = jitter(shape, 16, pixels=4, degrees=0.4)
+    frames = photons(seen(moon() / 5.6, truth, shape) * (1 + 0.15 * texture(shape, 0, 3)))
+    assert error_of(surveyed(frames), truth, frames, Scene.PATTERNED) < 0.5
 
 
 def test_uneven_gains_of_pixels_are_allowed_for_beside_a_mask():

@@ -158,11 +158,45 @@ def test_the_top_of_a_bell_of_noise_is_no_plateau(fit):
 @pytest.mark.parametrize(("cloud", "photons"), [(0.02, 10_000), (0.1, 200)])
 def test_pile_up_and_shared_charge_are_not_taken_for_noise(fit, cloud, photons):
     values = np.arange(30.0, 150)
-    bright = CountingDetector(2, 12, cloud=cloud, pile_up=0.02).scan(values, 10 * photons)
-    dim = CountingDetector(8, 12, cloud=cloud, pile_up=0.002).scan(values, photons)
-    frames = np.concatenate([bright, dim], axis=1)
-    expected = fit_scurves(frames, values, device="cpu").status
-    np.testing.assert_array_equal(fit(frames, values=values).status, expected)
+    bright = CountingDetector(2, 12, cloud=cloud, pile_up=0.02)
+    dim = CountingDetector(8, 12, cloud=cloud, pile_up=0.002)
+    frames = np.concatenate([bright.scan(values, 10 * photons), dim.scan(values, photons)], axis=1)
+    result = fit(frames, values=values)
+    assert ScurveStatus.NOISE_ONLY not in result.status
+    assert (result.status == 0).sum() >= (
+        fit_scurves(frames, values, device="cpu").status == 0
+    ).sum()
+    misses = result.threshold - np.concatenate([bright.threshold, dim.threshold])
+    assert abs(misses / result.threshold_error).max() < 5
+
+
+def unevenly_lit(cloud, photons, values):
+    bright = CountingDetector(4, 12, cloud=cloud, pile_up=0.03)
+    dim = CountingDetector(8, 12, cloud=cloud, pile_up=0.001)
+    frames = [bright.scan(values, photons), dim.scan(values, photons / 30)]
+    return np.concatenate(frames, axis=1), np.concatenate([bright.threshold, dim.threshold])
+
+
+@pytest.mark.parametrize(("cloud", "photons", "sign"), [(0.01, 10_000, 1), (0.02, 1000, -1)])
+def test_the_edge_of_pile_up_is_no_threshold_where_little_charge_is_shared(
+    fit, tmp_path, cloud, photons, sign
+):
+    values = np.arange(30.0, 150)
+    frames, truth = unevenly_lit(cloud, photons, values)
+    assert np.nanmax(fit_scurves(frames, values, device="cpu").threshold) > 110
+    result = fit(frames, values=500 + sign * values)
+    assert (result.status == 0).mean() > 0.85
+    assert abs(result.threshold - (500 + sign * truth)).max() < 3  # One sigma of the noise.
+    assert abs(result.attrs["summary"]["edge_left_out"] - 500) == pytest.approx(120, abs=6)
+    again = gpuflow.fit_scurves(frames, tmp_path / "0.zarr", values=500 + sign * values, quiet=True)
+    assert again.attrs["finished"] == result.attrs["finished"]
+
+
+def test_two_level_plateaus_at_twice_the_value_are_both_named(fit):
+    values = np.arange(30.0, 150)
+    frames = unevenly_lit(0.0001, 3000, values)[0][:, :4]
+    with pytest.warns(gpuflow.GpuflowWarning, match=r"edge at 1[12]\d.* one at [56]\d.*--window"):
+        fit(frames, values=values)
 
 
 def test_a_window_that_misses_the_edge_is_reported(fit, tmp_path):

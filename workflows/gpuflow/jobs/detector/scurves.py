@@ -1,7 +1,8 @@
 """An S-curve in every pixel of a threshold scan, and from it threshold, noise and bad pixels."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from math import prod
+from copy import copy
+from math import isclose, prod
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -37,13 +38,21 @@ from gpukernels._arithmetic import ceil_div
 from gpukernels._checks import require_choice, whole_number
 from gpukernels.histogram import ScurveFit, ScurveStatus
 from gpukernels.histogram.bad_pixels import Limits, find_bad_pixels
-from gpukernels.histogram.noise_edges import NoiseEdge, find_noise_edge, without_noise_edges
+from gpukernels.histogram.noise_edges import (
+    NoiseEdge,
+    SecondEdge,
+    find_noise_edge,
+    judge_second_edge,
+    steps_past_the_first_edge,
+    without_noise_edges,
+)
 from gpukernels.histogram.scurve_shape import FREE_PARAMETERS, MIN_STEPS, N_OUTPUTS
 from gpukernels.histogram.scurves import ScurveModel, fitting_memory, gpu_batch_size
 
 if TYPE_CHECKING:
     import xarray as xr
 
+_NEARLY_TWICE = 0.1
 _CPU_SECONDS_PER_SAMPLE = 6e-8
 # A mean and its number of samples, for the tile, the one before, and while they are decoded.
 _BYTES_PER_SAMPLE = 3 * (8 + 4)
@@ -147,8 +156,9 @@ class FitScurvesWorkflow(Workflow):
         return [self._pool, self._fit]
 
     def conduct(self, stages: Stages) -> None:
-        self._fit.survey(stages.compute(self._pool))
-        result = stages.compute(self._fit)
+        job = copy(self._fit)  # The survey may narrow its window, which is no parameter of ours.
+        _remark_on(job.survey(stages.compute(self._pool)), stages)
+        result = stages.compute(job)
         status, threshold, noise = map(result.read, ("status", "threshold", "noise"))
         is_valid, is_fitted = status != ScurveStatus.TOO_FEW_STEPS, status == ScurveStatus.OK
         # On the plateau, where a pixel's own threshold matters least.
@@ -201,11 +211,11 @@ class ScurveJob(MapJob):
 
     def parameters(self) -> dict[str, Any]:
         window = self._values[[0, -1]].tolist()
-        chosen = {"window": window, "model": self._model, "noise_check": True}
+        chosen = {"window": window, "model": self._model, "noise_check": 2}
         return {**self._pool.parameters(), **chosen}
 
-    def survey(self, pooled: ResultStore) -> None:
-        """Learn where the noise edge lies, from a sample of the pixels."""
+    def survey(self, pooled: ResultStore) -> SecondEdge | None:
+        """Leave out an edge of pile-up, and learn where that of noise lies, from some pixels."""
         _, n_rows, n_cols = self.source.shape
         rows, cols = sample_pixels(n_rows, n_cols, len(self._values))
         tiles = np.split(rows, np.flatnonzero(np.diff(rows // self._chunk[0])) + 1)
@@ -218,8 +228,16 @@ class ScurveJob(MapJob):
             np.concatenate([sample(name, each) for each in tiles], axis=1)
             for name in ("mean", "n_samples")
         )
-        fitted = self._fitted(counts, n_frames, device="cpu")
+        fitted, second = self._fitted(counts, self._values, n_frames, device="cpu"), None
+        if steps := steps_past_the_first_edge(counts, self._values, n_frames, fitted):
+            beyond = counts[steps], self._values[steps], n_frames[steps]
+            refitted = self._fitted(*beyond, device="cpu")
+            second = judge_second_edge(fitted, refitted)
+            if second and second.is_signal:
+                (counts, self._values, n_frames), fitted = beyond, refitted
+                self._steps = slice(self._steps.start + steps.start, self._steps.start + steps.stop)
         self._noise_edge = find_noise_edge(counts, self._values, n_frames, fitted)
+        return second
 
     def cpu_seconds(self) -> float:
         return float(prod(self.source.shape[1:]) * len(self._values) * _CPU_SECONDS_PER_SAMPLE)
@@ -260,6 +278,7 @@ class ScurveJob(MapJob):
                 )
                 fitted = self._fitted(
                     counts,
+                    self._values,
                     n_frames,
                     device=context.backend,
                     threads=context.threads,
@@ -273,9 +292,23 @@ class ScurveJob(MapJob):
 
         return fit
 
-    def _fitted(self, counts: NDArray[Any], n_frames: NDArray[Any], **how: Any) -> ScurveFit:
+    def _fitted(
+        self, counts: NDArray[Any], values: NDArray[Any], n_frames: NDArray[Any], **how: Any
+    ) -> ScurveFit:
         options = {"model": self._model, "saturation": self._pool.saturation, **how}
-        return histogram.fit_scurves(counts, self._values, n_frames, **options)
+        return histogram.fit_scurves(counts, values, n_frames, **options)
+
+
+def _remark_on(edges: SecondEdge | None, stages: Stages) -> None:
+    if edges and edges.is_signal:
+        stages.summarise(edge_left_out=edges.first)
+        stages.say(f"A faint edge at {edges.first:.4g} was left out, as pile-up's or a harmonic's.")
+    elif edges and isclose(edges.first, 2 * edges.second, rel_tol=_NEARLY_TWICE):
+        stages.warn(
+            f"The edge at {edges.first:.4g} was fitted, and one at {edges.second:.4g} taken for "
+            "that of noise. If the second is the photons' and the first is pile-up's, give a "
+            "--window about the second."
+        )
 
 
 def _steps_within(values: np.ndarray[Any, Any], window: tuple[float, float] | None) -> slice:

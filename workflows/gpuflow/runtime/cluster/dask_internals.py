@@ -60,7 +60,7 @@ def plugins(worker: Worker) -> Mapping[str, object]:
 
 def nanny_address(worker: Worker) -> str | None:
     """Of what will start it again if it exits, if anything will."""
-    return worker.nanny
+    return str(worker.nanny) if worker.nanny else None
 
 
 def is_closing(worker: Worker) -> bool:
