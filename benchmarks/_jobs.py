@@ -4,7 +4,6 @@
 inputs repeat a short one, because simulating is slower than the work.
 """
 
-import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -171,9 +170,7 @@ def drainage(folder: Path, n: int, sources: Sources) -> Job:
         """Routes across flats and along the edge differ between programs."""
         return abs(largest(areas[0]) / largest(areas[1]) - 1)
 
-    export = [sys.executable, "-m", "gpuflow", "export", folder / "out/ours.zarr", areas[0]]
-    both = (shlex.join(map(str, each)) for each in (_ours(folder, "drainage", source), export))
-    ours = ["sh", "-c", " && ".join(both)]
+    ours = _ours(folder, "drainage", source, "--export", areas[0])
     peer = Peer("topotoolbox", _script("topotoolbox_drainage", source, areas[1]), difference)
     what = f"{dem.size / 1e6:.1f} million cells{' of lidar' if sources.data else ''}"
     return Job(what, ours, {"TopoToolbox": peer}, "of the largest area", 0.03)

@@ -1,4 +1,4 @@
-"""Run the jobs that no demo runs, with a worker per GPU, on inputs whose answers are known.
+"""Run the jobs and commands that no demo runs, with a worker per GPU, on known inputs.
 
 python -m deploy.gpu_check.other_jobs FOLDER DEVICE WORKERS
 """
@@ -11,6 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 import gpuflow
+from gpuflow import cli
 from gpuflow.jobs._demos import confirm
 from gpuflow.runtime.cluster.clients import local_client
 from gpuflow.runtime.planning.resources import local_resources
@@ -64,11 +65,26 @@ def hillslopes(out: Path, **options: Any) -> None:
     confirm(np.array_equal(channel, row[middle] % 20 == 10), "The channels follow the valleys.")
 
 
+def other_commands(result: Path) -> None:
+    """Those that run no job, on a result that the cluster has made."""
+    files, keys = result.with_name("files"), result.with_name("keys")
+    for words in (
+        ["info", result, "--verify"],
+        ["plot", result],
+        ["export", result, files],
+        ["credentials", keys],
+    ):
+        confirm(cli.main(list(map(str, words))) == 0, f"gpuflow {words[0]} succeeds.")
+    stored = gpuflow.open_result(result)["labels"]
+    confirm(np.array_equal(np.load(files / "labels.npy"), stored), "The export has the labels.")
+
+
 def main(folder: str, device: Any, workers: str) -> None:
     """Run them all on one cluster."""
     with local_client(local_resources(device, int(workers), None)) as client:
         for check in (keypoints, warp, label, score_poses, hillslopes):
             check(Path(folder, f"{check.__name__}.zarr"), device=device, client=client)
+    other_commands(Path(folder, "label.zarr"))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,8 @@ def _run(arguments: argparse.Namespace) -> int:
     with warnings.catch_warnings(action="default", category=GpuflowWarning):
         warnings.showwarning = lambda message, *details: _complain(f"warning: {message}")
         try:
+            if getattr(arguments, "export", None) is not None:
+                return results.run_and_export(arguments)
             return int(arguments.command(arguments) or 0)
         except (GpuflowError, DeviceError) as error:
             _complain(f"error: {error}")

@@ -1,6 +1,7 @@
 """The commands that look at a result."""
 
 import argparse
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -180,6 +181,35 @@ def _export(arguments: argparse.Namespace) -> None:
     files = gpuflow.export(
         arguments.result, arguments.dest, overwrite=arguments.overwrite, **options
     )
-    print(
-        f"Wrote {files[0]}" if len(files) == 1 else f"Wrote {len(files)} files to {arguments.dest}"
-    )
+    _say_written(files, arguments.dest)
+
+
+def run_and_export(arguments: argparse.Namespace) -> int:
+    """Run a job's command with ``--export``. A destination that cannot work is refused first."""
+    from gpuflow.io.exporters.target import Target
+    from gpuflow.io.paths import absolute
+
+    dest, out = arguments.export, arguments.out
+    target = Target(dest, arguments.overwrite)
+    if Path(absolute(dest)).is_relative_to(absolute(out)):
+        raise gpuflow.InputError(f"Cannot export to {dest}, which is within the result {out}.")
+    if target.suffix:
+        target.require_free(target.path)
+    folder = target.path.parent.resolve()
+    if not (folder.is_dir() or folder in Path(absolute(out)).parents):  # The job makes those.
+        raise gpuflow.InputError(f"{folder} does not exist; create it or choose another folder.")
+    status = int(arguments.command(arguments) or 0)
+    if status or arguments.dry_run:
+        return status
+    try:
+        files = gpuflow.export(out, dest, overwrite=arguments.overwrite)
+    except gpuflow.InputError as error:
+        again = shlex.join(["gpuflow", "export", out])
+        raise gpuflow.InputError(f"{error} The result is stored, for: {again} DEST") from error
+    if not arguments.quiet:
+        _say_written(files, dest)
+    return 0
+
+
+def _say_written(files: list[Path], dest: str) -> None:
+    print(f"Wrote {files[0]}" if len(files) == 1 else f"Wrote {len(files)} files to {dest}")

@@ -125,6 +125,11 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--dry-run", action="store_true", help="print the plan and write nothing")
     add("--overwrite", action="store_true", help="start afresh, replacing an earlier result")
+    add(
+        "--export",
+        metavar="DEST",
+        help="then write this file or folder as 'gpuflow export' does; --overwrite applies to it",
+    )
     add("--report", metavar="FILE.html", help="save Dask's performance report")
     add("--quiet", action="store_true", help="print only warnings and errors")
 

@@ -56,15 +56,19 @@ class Target:
         escapes = name is not None and {"", ".", ".."}.intersection(name.split("/"))
         if escapes or final in self._drafted:
             raise InputError(f"{name!r} cannot name a file of this export; rename its input.")
+        self.require_free(final)
+        draft = self._drafted[final] = self._drafts / final.relative_to(self._folder)
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        return draft
+
+    def require_free(self, final: Path) -> None:
+        """Raise `InputError` unless this file may be written."""
         if final.is_dir() or any(folder.is_file() for folder in final.parents):
             raise InputError(f"Cannot write the file {final}; choose another destination.")
         if self._origins:
             self._origins.spare(final)
         if final.exists() and not self._overwrite:
             raise InputError(f"{final} exists; use --overwrite, or choose another destination.")
-        draft = self._drafted[final] = self._drafts / final.relative_to(self._folder)
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        return draft
 
     def write(self, result: "xr.Dataset", writers: Mapping[str, Writer]) -> None:
         """Fill a folder with all these files, or write the one that has our suffix."""
