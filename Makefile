@@ -22,7 +22,7 @@ test: install
 
 test-deploy: install
 	$(PYTEST) tests/deploy $(PYTEST_ARGS)
-	$(PYTEST) --dist load tests/gpukernels/test_cuda_compiles.py -m deploy $(PYTEST_ARGS)
+	$(PYTEST) --ignore tests/deploy -m deploy $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

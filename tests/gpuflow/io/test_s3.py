@@ -28,6 +28,8 @@ from tests.gpuflow.io.raw_sets import write_raw_set
 from tests.gpuflow.io.test_read_arrays import assert_holds
 from tests.gpuflow.sum_job import SumJob, added, assert_total
 
+pytestmark = pytest.mark.deploy
+
 FRAMES = random_frames((8, 6, 10)) + 1
 BINS = {"n_bins": 5, "xmin": 0, "xmax": 20}
 SERVER = """

@@ -22,6 +22,8 @@ from gpuflow.runtime.execution.progress import Progress
 from gpuflow.runtime.planning.resources import local_resources
 from tests.gpuflow.helpers import is_gone, wait_for
 
+pytestmark = pytest.mark.deploy
+
 FRAMES = np.ones((8, 2, 2))
 RUN = {"device": "cpu", "quiet": True}
 

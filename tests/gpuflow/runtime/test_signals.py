@@ -13,6 +13,8 @@ from gpuflow.runtime import run
 from tests.gpuflow.helpers import is_gone, random_frames, wait_for, workers_of, write_zarr
 from tests.gpuflow.sum_job import SumJob, added, assert_total, hurry
 
+pytestmark = pytest.mark.deploy
+
 FRAMES = random_frames((160, 3, 4)) + 1
 SCRIPT = """
 from gpuflow.runtime import run

@@ -1,4 +1,5 @@
 import json
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -17,9 +18,14 @@ from tests.gpukernels.pose.reference import overhead_pinhole, random_poses
 
 RIG, CAMERA = make_rodent(rings=4, sides=5), HeightCamera((14, 17), 7.0)
 POSES = random_poses(RIG, 700).astype(np.float32)
-FRAMES = render(RIG, POSES[[5, 300, 699, 20, 21]], CAMERA, device="cpu")
 ARRAYS = "best_index", "best_cost", "best_pose", "log_sum_exp", "n_valid", "n_invalid", "cost"
 PLANNED = {"dry_run": True, "workers": 0}
+
+
+@cache
+def drawn():
+    """Not on import, when every test process would compile the kernel."""
+    return render(RIG, POSES[[5, 300, 699, 20, 21]], CAMERA, device="cpu")
 
 
 def run(source, out, **options):
@@ -36,7 +42,7 @@ def assert_ranks(result, cost, sigma=1.0):
 
 
 def test_chunks_and_workers_change_no_bit(tmp_path, threaded_cluster):
-    frames, poses = np.tile(FRAMES, (28, 1, 1)), np.tile(POSES, (2, 1))
+    frames, poses = np.tile(drawn(), (28, 1, 1)), np.tile(POSES, (2, 1))
     options = {"table": True, "sigma": 50, "top_k": 3}
     alone = run(frames, tmp_path / "alone", poses=poses, **options)
     cost = score(RIG, poses, frames, CAMERA).cost
@@ -55,7 +61,7 @@ def test_chunks_and_workers_change_no_bit(tmp_path, threaded_cluster):
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_a_long_video_is_mapped_to_the_same_bits(tmp_path, monkeypatch, shared, threaded_cluster):
-    frames = write_zarr(tmp_path / "frames", FRAMES, (2, 14, 17))
+    frames = write_zarr(tmp_path / "frames", drawn(), (2, 14, 17))
     poses = np.tile(POSES, (2, 1)) if shared else POSES.reshape(5, 140, 24)
     monkeypatch.setattr(tiling, "_FRAMES_PER_DRAWING", 1)
     reduced = run(frames, tmp_path / "reduced", poses=poses, table=True)
@@ -104,7 +110,7 @@ def test_huge_inputs_are_planned_without_being_read(tmp_path):
     options = {"rig": RIG, "pixel_size": 2, **PLANNED}
     plans = [
         score_poses(video, tmp_path / "out", poses=POSES, **options),
-        score_poses(FRAMES[0], tmp_path / "out", poses=poses, **options),
+        score_poses(drawn()[0], tmp_path / "out", poses=poses, **options),
         track_pose(video, tmp_path / "out", **options),
     ]
     assert [plan.n_tasks for plan in plans] == [1, 1, 8]  # One for each stage.
@@ -115,26 +121,26 @@ def test_one_frame_keeps_every_worker_busy(tmp_path, threaded_cluster, watch):
     poses = np.tile(POSES, (6, 1))
     with threaded_cluster(2) as client:
         watcher = watch(client)
-        result = run(FRAMES[0], tmp_path / "out", poses=poses, client=client)
+        result = run(drawn()[0], tmp_path / "out", poses=poses, client=client)
     assert len(watcher.workers_below(*watcher.named("store"))) == 2
-    assert_ranks(result, score(RIG, poses, FRAMES[:1], CAMERA).cost)
+    assert_ranks(result, score(RIG, poses, drawn()[:1], CAMERA).cost)
     assert "cost" not in result
 
 
 def test_each_frame_has_its_own_candidates(tmp_path, device):
     poses = POSES[:15].reshape(5, 3, 24).copy()
     poses[1, 2, 7] = 0
-    frames = write_zarr(tmp_path / "frames", FRAMES, (3, 14, 17))
+    frames = write_zarr(tmp_path / "frames", drawn(), (3, 14, 17))
     with pytest.warns(GpuflowWarning, match="1 of 15 poses are invalid"):
         result = run(frames, tmp_path / "out", poses=poses, device=device)
-    cost = score(RIG, poses, FRAMES, CAMERA, device="cpu").cost
+    cost = score(RIG, poses, drawn(), CAMERA, device="cpu").cost
     np.testing.assert_array_equal(result.best_cost, np.sort(cost))
     assert (result.best_index[1, 2], result.n_invalid.values.tolist()) == (-1, [0, 1, 0, 0, 0])
 
 
 @pytest.mark.parametrize("floor", ["auto", 500, "image"])
 def test_raw_depth_with_a_floor_a_unit_and_a_mask(tmp_path, floor):
-    depth = np.rint(10 * (500 - FRAMES)).astype(np.uint16)
+    depth = np.rint(10 * (500 - drawn())).astype(np.uint16)
     depth[:, 7, 8] = 0
     mask = np.arange(14 * 17).reshape(14, 17) > 2
     np.save(tmp_path / "floor.npy", np.full((14, 17), 500))
@@ -178,11 +184,11 @@ def test_tables_of_poses_and_exports_that_read_back(tmp_path):
     (tmp_path / "few.csv").write_text("TX;Head.Y;rz\n1,5;20;0\n-3;0;90\n")
     poses = np.tile(RIG.rest_pose(), (2, 1))
     poses[:, [0, 22, 5]] = (1.5, 20, 0), (-3, 0, 90)
-    first = run(FRAMES, tmp_path / "first", poses=tmp_path / "few.csv")
-    assert_ranks(first, score(RIG, poses, FRAMES, CAMERA).cost)
+    first = run(drawn(), tmp_path / "first", poses=tmp_path / "few.csv")
+    assert_ranks(first, score(RIG, poses, drawn(), CAMERA).cost)
     table, joints = gpuflow.export(tmp_path / "first", tmp_path / "tables")
     assert list(pd.read_csv(joints).columns[:5]) == ["frame", "rank", "rump_x", "rump_y", "rump_z"]
-    again = run(FRAMES, tmp_path / "again", poses=table)
+    again = run(drawn(), tmp_path / "again", poses=table)
     np.testing.assert_array_equal(again.best_cost, first.best_cost)
     assert (again.best_index == [0, 1]).all()
 
@@ -198,7 +204,7 @@ def test_tables_of_poses_and_exports_that_read_back(tmp_path):
 def test_a_bad_table_is_named(tmp_path, text, message):
     (tmp_path / "poses.csv").write_text(text)
     with pytest.raises(InputError, match=message):
-        run(FRAMES, tmp_path / "out", poses=tmp_path / "poses.csv")
+        run(drawn(), tmp_path / "out", poses=tmp_path / "poses.csv")
 
 
 @pytest.mark.parametrize(
@@ -216,15 +222,15 @@ def test_a_bad_table_is_named(tmp_path, text, message):
 )
 def test_bad_options_write_nothing(tmp_path, change, message):
     with pytest.raises(InputError, match=message):
-        run(FRAMES, tmp_path / "out", **change)
+        run(drawn(), tmp_path / "out", **change)
     assert not any(tmp_path.iterdir())
 
 
 def test_a_changed_rig_or_candidate_is_never_reused(tmp_path):
     poses = write_zarr(tmp_path / "poses", POSES, (300, 24))
-    run(FRAMES, tmp_path / "out", poses=poses)
+    run(drawn(), tmp_path / "out", poses=poses)
     with pytest.raises(ResultConflictError):
-        run(FRAMES, tmp_path / "out", poses=poses, rig=make_rodent(rings=4, sides=6))
+        run(drawn(), tmp_path / "out", poses=poses, rig=make_rodent(rings=4, sides=6))
     (poses / "c/2/0").write_bytes((poses / "c/1/0").read_bytes())
     with pytest.raises(ResultConflictError):
-        run(FRAMES, tmp_path / "out", poses=poses)
+        run(drawn(), tmp_path / "out", poses=poses)
