@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -76,6 +77,8 @@ def test_each_loss_is_recorded_with_its_cause_and_its_log_is_kept(tmp_path):
 def users_cluster(**settings):
     places = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with (
+        # Dask would close a nanny whose worker takes 15 s to restart, as on a busy machine.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(
             n_workers=1, threads_per_worker=1, silence_logs=logging.CRITICAL, **places, **settings
         ) as cluster,

@@ -1,5 +1,7 @@
 """A job does not wait where it need not, and says what it waits for where it must."""
 
+from concurrent.futures import CancelledError
+
 import dask
 import pytest
 from distributed import Event
@@ -45,6 +47,32 @@ def test_the_wait_for_a_first_worker_is_mentioned_even_by_a_quiet_job_in_the_end
         said("Still waiting for the cluster's first worker")
         client.cluster.scale(1)
         assert_total(job.result(60), FRAMES)
+
+
+@pytest.mark.filterwarnings("ignore:Worker .* was lost")
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_job_whose_last_worker_goes_with_the_answer_says_so_and_can_be_stopped(
+    tmp_path, threaded_cluster, said, is_cancelled
+):
+    with threaded_cluster(1) as client:
+        scheduler = client.cluster.scheduler
+        (address,) = scheduler.workers
+
+        async def gather_too_late(keys, **options):
+            if "store" in str(keys) and address in scheduler.workers:
+                await scheduler.remove_worker(address, stimulus_id="test")
+            return await scheduler.gather(keys, **options)
+
+        scheduler.handlers["gather"] = gather_too_late
+        job = gpuflow.submit(run, SumJob(FRAMES), tmp_path, client=client)
+        said("Waiting for a worker to join")
+        if is_cancelled:
+            job.cancel()
+            with pytest.raises(CancelledError):
+                job.result(60)
+        else:
+            client.cluster.scale(2)
+            assert_total(job.result(60), FRAMES)
 
 
 def test_a_paused_workers_tasks_go_to_the_next_healthy_one(tmp_path, threaded_cluster, said):

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType
@@ -177,6 +178,15 @@ def call_within(client: Client, call: Callable[[], Any], seconds: float) -> Any:
         return await asyncio.wait_for(call(), seconds)
 
     return client.sync(bounded)
+
+
+def begin_call(client: Client, call: Callable[[], Any]) -> "Future[Any]":
+    """Like `call_within`, for a caller that has other things to watch meanwhile."""
+
+    async def awaited() -> Any:
+        return await call()
+
+    return asyncio.run_coroutine_threadsafe(awaited(), client.loop.asyncio_loop)  # type: ignore[union-attr]
 
 
 def is_connected(client: Client) -> bool:

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Self
@@ -105,9 +106,20 @@ class OnCluster:
         return reduce_as_tree(bundle.leaves, leaf_maker(self, bundle), merge, bundle.fan_in)
 
     def gather(self, handles: Sequence[Any]) -> list[Any]:
-        """Wait for every task, and fetch these."""
+        """Wait for every task, and fetch these. One whose worker is lost meanwhile runs again."""
         self._wait_until(lambda: not self._running)
-        return list(self._client.gather(list(handles)))
+        fetch = dask_internals.begin_call(self._client, partial(self._client.gather, list(handles)))
+
+        def has_come() -> bool:
+            wait([fetch], _POLL_SECONDS)
+            self._running = {handle: () for handle in handles if not self._is_done(handle)}
+            return fetch.done()
+
+        try:
+            self._wait_until(has_come)
+            return list(fetch.result())
+        finally:
+            fetch.cancel()
 
     def statements(self) -> list[Statement]:
         """Of the workers that are still there."""
