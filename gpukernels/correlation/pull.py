@@ -18,6 +18,8 @@ from gpukernels.device.arrays import HostArray
 from gpukernels.sift import AlignStatus
 
 _TILES_A_SIDE = 16
+# The evidence that takes more tiles than a cell of half the frame's width covers.
+_ALL_OVER = 5.5
 # Of the finest detail. Less can come of frames that were resampled before.
 _LEAST_STILL_SHARE = 0.2
 # A white pattern moves the fit by up to a third of its `_pull`, in pixels.
@@ -100,7 +102,7 @@ def _moves_on_all_over(
 ) -> bool:
     """Whether, across the frame, the fit that falls shortest leaves motion over."""
     k = int(_lengths(geometry, np.linalg.inv(fitted) @ coarse).argmax())
-    return motion_left_over(planes[0], planes[k], fitted[k], coarse[k]) >= SIGNIFICANT
+    return motion_left_over(planes[0], planes[k], fitted[k], coarse[k]) >= _ALL_OVER
 
 
 def motion_left_over(ours: HostArray, theirs: HostArray, fitted: Floats, whole: Floats) -> float:

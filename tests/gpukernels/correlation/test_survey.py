@@ -115,6 +115,13 @@ def test_a_pattern_is_found_in_any_unit(grain, unit):
     assert error_of(surveyed(frames * unit), truth, frames, Scene.PATTERNED) < 0.1
 
 
+def test_a_strong_coarse_pattern_under_noise_does_not_pass_for_a_still_scene():
+    shape = (128, 128)
+    sample = seen(texture((192, 192)), steady_drift(shape, 40, (0.0615, 0.046)), shape)
+    frames = sample + 2 * texture(shape, 1, 7) + np.random.default_rng(0).normal(size=sample.shape)
+    assert surveyed(frames).scene == Scene.TWO_MOTIONS
+
+
 def test_a_small_drift_of_a_smooth_sample_is_found_under_grain():
     frames, truth = under_white_noise(2, sigma=8)
     assert error_of(surveyed(frames), truth, frames, Scene.PATTERNED) < 0.1
