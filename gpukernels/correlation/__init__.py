@@ -7,7 +7,8 @@ take off the means of rows and columns. Area then counts, and not brightness or 
 1. Both frames are binned to at most 136 x 136 pixels, whitened, and correlated by zero-padded FFTs,
    at angles 3 binned pixels apart at the corner. A frame with no match is tried again at up to 362.
 2. Gauss-Newton steps go from that binning to full size, with cubic B-splines, and stop at 0.002
-   pixels, or where a finer level would add more noise than detail. See `cpu_fitting`.
+   pixels, or where a finer level would add more noise than detail. See `cpu_fitting`. For a smooth
+   sample in noise, the survey has them start two binnings coarser.
 3. With ``"auto"``, keypoints give a second start if the score is under 9, another peak is notable,
    or the frame is less like its reference than is usual. The better answer is kept.
 4. With a patch, shifts at the nodes are fitted likewise. A penalty on their second differences,

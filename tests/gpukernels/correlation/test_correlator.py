@@ -217,3 +217,20 @@ def test_frames_that_do_not_suit_are_refused():
         correlator.register(PAIR[:1], PAIR[:, 1:])
     with pytest.raises(ValueError, match="one for each of the 3"):
         correlator.register(PAIR, PAIR[[0, 1, 1]])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
+def test_a_coarser_start_fits_a_smooth_sample_in_noise_better(device):
+    shape = (96, 96)
+    truth = jitter(shape, 4, pixels=2, degrees=0)
+    frames = seen(texture((128, 128), 8), truth, shape)
+    frames += np.random.default_rng(0).normal(0, 1.5, frames.shape)
+    correlator = Correlator(shape, device=device)
+
+    def error():
+        pair = correlator.prepare(frames[:1]), correlator.prepare(frames[1:])
+        return errors(correlator.refine(*pair, truth[1:])["matrix"], truth[1:], shape).mean()
+
+    usual = error()
+    correlator.start_coarser()
+    assert error() < usual / 2
