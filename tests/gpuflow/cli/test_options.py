@@ -30,7 +30,7 @@ FUNCTIONS = {
 }
 COMMANDS = _parser()._subparsers._group_actions[0].choices
 FOR_THE_READER = {"shape", "dtype", "offset", "frame_header", "channel"}
-FOR_THE_COMMAND = {"help", "source", "out", "range", *FOR_THE_READER}
+FOR_THE_COMMAND = {"help", "source", "out", "range", "export", *FOR_THE_READER}
 FOR_PYTHON = {"client", "transform", "xmin", "xmax"}
 
 
