@@ -18,6 +18,7 @@ from gpukernels.correlation.geometry import Floats, Geometry, drift, on_level
 from gpukernels.correlation.links import Links
 from gpukernels.correlation.pattern import FEWEST_IN_A_PATTERN, mean_of, still_layer
 from gpukernels.correlation.pull import (
+    COARSEST_LEVEL,
     by_level,
     detail_moved,
     motion_left_over,
@@ -40,7 +41,6 @@ _SIDE_LOOKED_AT = 256
 _SAMPLES_PER_NOISE, _FEWEST_SAMPLES = 48, 16
 # Frequencies a side whose power is pooled, and the excess that their scatter can explain.
 _POOLED, _SCATTER = 9, 1.5
-_COARSEST_LEVEL = 3
 _MOST, _EVIDENCE_IF_MOST_MATCH = 0.75, 4.0
 _ROUNDS, _ALTERNATIONS = 3, 16
 # An error in the pattern is shared by all frames, so it costs more than as much noise would.
@@ -140,7 +140,7 @@ def _motion(geometry: Geometry, ours: HostArray, theirs: HostArray, matrix: Floa
     """The evidence for it. A cell that crawls over a grainy dish covers too little to give much."""
     return max(
         motion_left_over(binned(ours, k), binned(theirs, k), np.eye(3), on_level(matrix, k))
-        for k in range(min(geometry.coarsest_level, _COARSEST_LEVEL) + 1)
+        for k in range(min(geometry.coarsest_level, COARSEST_LEVEL) + 1)
     )
 
 

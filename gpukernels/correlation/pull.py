@@ -24,7 +24,7 @@ _ALL_OVER = 5.5
 _LEAST_STILL_SHARE = 0.2
 # A white pattern moves the fit by up to a third of its `_pull`, in pixels.
 _LEAST_PULL = 0.15
-_COARSEST_LEVEL = 3
+COARSEST_LEVEL = 3
 _ROUNDS, _ALTERNATIONS = 5, 16
 _HARMLESS_PIXELS, _SETTLED_PIXELS = 0.1, 0.05
 # Shares of a coarser level's motion.
@@ -61,7 +61,7 @@ def find_pull(sampler: Sampler, seems_still: bool) -> Layers:
 
 
 def _is_pulled(sampler: Sampler) -> bool:
-    others = [probe for probe in sampler.probes if probe != sampler.first]
+    others = sampler.others
     links = sampler.between([(sampler.first, probe) for probe in others])
     good = np.flatnonzero(links["status"] == AlignStatus.OK)
     if not len(good):
@@ -138,7 +138,7 @@ def _evidence(products: HostArray) -> float:
 def by_level(geometry: Geometry, planes: list[HostArray], fitted: Floats) -> list[Floats]:
     """The motions that each level shows, from the coarsest to those that were `fitted`."""
     motions = [fitted]
-    for level in range(1, min(geometry.coarsest_level, _COARSEST_LEVEL) + 1):
+    for level in range(1, min(geometry.coarsest_level, COARSEST_LEVEL) + 1):
         first, starts = binned(planes[0], level), on_level(motions[0], level)
         found = [
             refitted(geometry.model, first, binned(plane, level), start)

@@ -54,6 +54,7 @@ class Sampler:
                 self.first, self.unit = frame, spread
                 break
         self.probes = sorted({*self.probes, self.first})
+        self.others = [probe for probe in self.probes if probe != self.first]
         self.images = {probe: Image(read(probe)[None]) for probe in self.probes}
         self._links: dict[tuple[int, int], Links] = {}
         # A symmetric outline fits when turned too, so only keypoints can tell the angle.

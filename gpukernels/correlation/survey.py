@@ -151,7 +151,7 @@ def allow_for(
 
 def _is_smooth(sampler: Sampler) -> bool:
     """Whether frames are far more alike one level above the search than at it."""
-    level, others = sampler.geometry.search_level, sorted({*sampler.probes} - {sampler.first})
+    level, others = sampler.geometry.search_level, sampler.others
     links = sampler.between([(sampler.first, probe) for probe in others])
     if not others or level == sampler.geometry.coarsest_level:
         return False
