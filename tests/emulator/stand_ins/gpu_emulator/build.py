@@ -19,6 +19,8 @@ _COMPILER = ["g++", "-std=c++17", "-fPIC", "-w"]
 _CHECKS = "alignment,bounds,float-cast-overflow,integer-divide-by-zero,shift-exponent"
 _KERNEL_FLAGS = [
     *("-O1", "-g1", "-fno-strict-aliasing", "-fno-tree-sra", "-fno-threadsafe-statics"),
+    # Most kernels take longer to build than to run.
+    *("-fno-exceptions", "-fno-ivopts", "-fira-region=one"),
     "-fno-semantic-interposition",  # or g++ may not inline a plain __device__ function
     f"-fsanitize=thread,signed-integer-overflow,{_CHECKS}",
     *("--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"),
@@ -46,11 +48,10 @@ def scheduler():
     source = (_HERE / "scheduler.cpp").read_text()
     # Pasted in, so that the cache notices when it changes.
     source = source.replace('#include "race_check.h"', (_HERE / "race_check.h").read_text())
-    # Fortified longjmp refuses to change stacks.
-    flags = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
+    flags = ["-O2", "-fcf-protection=none"]  # A shadow stack would object to the fibres.
     if os.uname().machine != "x86_64":
         flags.pop()
-    return ctypes.CDLL(_library(source, flags), mode=ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(_library(source, flags, is_kernel=False), mode=ctypes.RTLD_GLOBAL)
 
 
 def build_kernel(source, options, expression):
@@ -63,8 +64,8 @@ def build_kernel(source, options, expression):
     defines = [option for option in options if option.startswith("-D")]
     scheduler()
     flags = [*_KERNEL_FLAGS, *_fusing_flags(options)]
-    library = _library(text, [*flags, *defines, "-include", _precompiled_shim(flags)])
-    return library, usages[expression]
+    flags += [*defines, "-include", _precompiled_shim(flags)]
+    return _library(text, flags, is_kernel=True), usages[expression]
 
 
 def compiled_for_the_card(source, options, expressions):
@@ -114,16 +115,16 @@ def _precompiled_shim(flags):
     return str(header)
 
 
-def _library(text, flags):
+def _library(text, flags, *, is_kernel):
     def compile_and_link(target):
         unit = target.with_suffix(".s")
         # Two steps, or g++ would link the sanitizers' own runtimes.
         _run([*_COMPILER, *flags, "-S", "-xc++", "-", "-o", unit], text)
-        if os.uname().machine == "x86_64":
+        if is_kernel and os.uname().machine == "x86_64":
             unit.write_text(_FLOAT64_STEP.sub(_UNFLUSHED, unit.read_text()) + _FLOAT_MODES)
         _run(["g++", "-shared", "-Wl,-Bsymbolic,-z,now", unit, "-o", target])
 
-    return str(_cached((text, flags, _FLOAT64_STEP.pattern), ".so", compile_and_link))
+    return str(_cached((text, flags, is_kernel and _FLOAT64_STEP.pattern), ".so", compile_and_link))
 
 
 def _run(command, text=None):

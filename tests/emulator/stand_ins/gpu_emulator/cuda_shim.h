@@ -19,14 +19,15 @@
 #define EMU_UNCHECKED __attribute__((no_sanitize("thread"), noinline))
 
 extern "C" {
-unsigned emu_coordinate(int which, int axis);
-unsigned emu_lane();
-void* emu_dynamic_shared();
+// Constant for the life of a thread, so g++ may drop or merge the calls.
+__attribute__((const)) unsigned emu_coordinate(int which, int axis);
+__attribute__((const)) unsigned emu_lane();
+__attribute__((const)) void* emu_dynamic_shared();
 void* emu_static_shared(int declaration, size_t size);
 unsigned emu_barrier(int site, bool vote);
 void emu_warp_exchange(int operation, uint32_t mask, uint64_t offered, uint64_t* received);
 void emu_atomic(void* address, size_t size);
-void emu_fail(const char* message);
+[[noreturn]] void emu_fail(const char* message);
 void* emu_memcpy(void* target, const void* source, size_t size);
 void* emu_memset(void* target, int value, size_t size);
 }

@@ -12,6 +12,7 @@ struct Access {
 // For each Kind, two earlier accesses: whichever thread comes next, one of them is not its own.
 struct History {
     Access of_kind[4][2];
+    bool operator==(const History& other) const { return !memcmp(this, &other, sizeof other); }
 };
 
 uint32_t now, block_began, last_barrier;
@@ -34,7 +35,7 @@ void synchronise_warp(unsigned first_thread, uint32_t mask) {
 // How far it takes to order an earlier access before what `thread` does now.
 enum Gap { ORDERED, WITHIN_WARP, WITHIN_BLOCK, BETWEEN_BLOCKS };
 
-inline Gap gap(Access earlier, unsigned thread) {
+INLINED Gap gap(Access earlier, unsigned thread) {
     if (!earlier.time) return ORDERED;
     if (earlier.time < block_began) return BETWEEN_BLOCKS;
     if (earlier.thread == thread || earlier.time < last_barrier) return ORDERED;
@@ -47,7 +48,8 @@ struct Race {
     bool wrote;
 };
 
-inline Race record_access(History& history, unsigned kind, unsigned thread) {
+INLINED Race record_access(History& history, unsigned kind, unsigned thread) {
+#pragma GCC unroll 4
     for (unsigned other = 0; other < 4; ++other) {
         if (!((kind | other) & WRITE) || kind & other & ATOMIC) continue;
         for (const Access& earlier : history.of_kind[other])

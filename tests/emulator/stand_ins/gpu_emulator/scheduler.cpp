@@ -3,7 +3,6 @@
 // Kernels are compiled with -fsanitize=thread and -fsanitize=undefined but linked against the
 // hooks at the end of this file instead of the sanitizers' own libraries. So each load and
 // store arrives here, with its address and size.
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -23,6 +22,9 @@ namespace {
 
 constexpr unsigned WARP = 32, MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 128 << 10, SHARED_ARENA_BYTES = 4 << 20, RED_ZONE = 64 << 10;
+
+// Into each hook, where the size and kind of the access are constants.
+#define INLINED inline __attribute__((always_inline))
 
 #include "race_check.h"
 
@@ -48,21 +50,29 @@ struct Launch {
     char fault[512];
 };
 
+// Where a fibre stopped. The C library's jumps take several times as long as the compiler's.
+using Place = void* [5];
+// Or g++ would let callers keep values in registers that another fibre overwrites.
+#define SWITCHES __attribute__((noipa))
+[[noreturn]] SWITCHES void jump(Place& place) { __builtin_longjmp(place, 1); }
+
 enum State { READY, AT_BARRIER, AT_WARP_OPERATION, DONE };
 struct Thread {
-    jmp_buf start, resume;
+    Place start, resume;
     bool started;
     State state;
     int site;
     uint32_t mask;
-    uint64_t offered, *received;
+    uint64_t* received;
     void* waiting_at;
+    uint32_t index[3];
 };
 
 Launch* launch;
 Thread threads[MAX_THREADS];
+uint64_t offers[MAX_THREADS];
 char* stacks;
-jmp_buf scheduler;
+Place scheduler;
 unsigned n_fibres, n_threads, current, n_at_barrier, barrier_votes, barrier_result;
 uint32_t block_index[3];
 
@@ -73,11 +83,11 @@ std::vector<Region> shared_regions;
 std::map<std::pair<int, size_t>, char*> static_shared;
 size_t shared_used;
 
-void yield() {
-    if (!_setjmp(threads[current].resume)) _longjmp(scheduler, 1);
+SWITCHES void yield() {
+    if (!__builtin_setjmp(threads[current].resume)) jump(scheduler);
 }
 
-[[noreturn]] void fail(void* code, const char* format, ...) {
+[[noreturn, gnu::cold]] void fail(void* code, const char* format, ...) {
     va_list values;
     va_start(values, format);
     const int length = vsnprintf(launch->fault, 400, format, values);
@@ -85,34 +95,34 @@ void yield() {
     snprintf(launch->fault + (length < 400 ? length : 399), 100, " in thread %u of block (%u, %u, %u)",
              current, block_index[0], block_index[1], block_index[2]);
     launch->fault_address = code;
-    _longjmp(scheduler, 1);
+    jump(scheduler);
 }
 
 // ucontext only starts a fibre. Switching with it would cost a system call each time.
 void fibre_main() {
-    if (!_setjmp(threads[n_fibres].start)) _longjmp(scheduler, 1);
+    if (!__builtin_setjmp(threads[n_fibres].start)) jump(scheduler);
     launch->entry(launch->arguments);
     threads[current].state = DONE;
-    _longjmp(scheduler, 1);
+    jump(scheduler);
 }
 
-void create_fibres() {
+SWITCHES void create_fibres() {
     if (!stacks) stacks = static_cast<char*>(malloc(MAX_THREADS * STACK_BYTES));
     for (; n_fibres < n_threads; ++n_fibres) {
         static ucontext_t context;
         getcontext(&context);
         context.uc_stack = {stacks + n_fibres * STACK_BYTES, 0, STACK_BYTES};
         makecontext(&context, fibre_main, 0);
-        if (!_setjmp(scheduler)) setcontext(&context);
+        if (!__builtin_setjmp(scheduler)) setcontext(&context);
     }
 }
 
-__attribute__((noinline)) void run_current_thread() {
-    if (_setjmp(scheduler)) return;
+SWITCHES void run_current_thread() {
+    if (__builtin_setjmp(scheduler)) return;
     Thread& thread = threads[current];
-    if (thread.started) _longjmp(thread.resume, 1);
+    if (thread.started) jump(thread.resume);
     thread.started = true;
-    _longjmp(thread.start, 1);
+    jump(thread.start);
 }
 
 char* add_shared_region(size_t size) {
@@ -137,7 +147,6 @@ void run_block() {
     for (unsigned t = 0; t < n_threads; ++t) {
         threads[t].started = false;
         threads[t].state = READY;
-        memset(synchronised_with[t], 0, sizeof synchronised_with[t]);
     }
     for (bool ran = true; ran && !launch->fault[0];) {
         ran = false;
@@ -158,7 +167,7 @@ void run_block() {
     clear_shared_memory();
 }
 
-const Region* find_region(const char* address, size_t size, unsigned kind) {
+INLINED const Region* find_region(const char* address, size_t size, unsigned kind) {
     const auto holds = [&](const Region& region) {
         return address >= region.start && address + size <= region.start + region.size &&
                (region.writable || !(kind & WRITE));
@@ -170,8 +179,8 @@ const Region* find_region(const char* address, size_t size, unsigned kind) {
     return nullptr;
 }
 
-void check_access(const void* pointer, size_t size, size_t alignment, unsigned kind, void* code,
-                  bool updates = false) {
+INLINED void check_access(const void* pointer, size_t size, size_t alignment, unsigned kind,
+                          void* code, bool updates = false) {
     const bool needs_value = updates || !(kind & WRITE);
     const char* address = static_cast<const char*>(pointer);
     if (size_t(address - (stacks + current * STACK_BYTES)) < STACK_BYTES) return;
@@ -182,21 +191,22 @@ void check_access(const void* pointer, size_t size, size_t alignment, unsigned k
     const Region* region = find_region(address, size, kind);
     if (!region) fail(code, "out-of-bounds %s of %zu bytes", verb, size);
     if (uintptr_t(address) % alignment) fail(code, "misaligned %s of %zu bytes", verb, size);
-    History before;
-    for (size_t first = address - region->start, byte = first; byte < first + size; ++byte) {
-        if (needs_value && !region->written[byte]) fail(code, "read of memory never written");
-        region->written[byte] = 1;
-        if (!region->history) continue;
+    uint8_t* const written = region->written + (address - region->start);
+    uint8_t all_written = 1;
+    for (size_t byte = 0; byte < size; ++byte) all_written &= written[byte];
+    if (needs_value && !all_written) fail(code, "read of memory never written");
+    if (!all_written) memset(written, 1, size);
+    if (!region->history) return;
+    History* const history = region->history + (address - region->start);
+    for (size_t byte = 0, next; byte < size; byte = next) {
         // The bytes of a number nearly always share their past, and so their outcome.
-        if (byte > first && !memcmp(&region->history[byte], &before, sizeof before)) {
-            region->history[byte] = region->history[byte - 1];
-            continue;
-        }
-        before = region->history[byte];
-        const Race race = record_access(region->history[byte], kind, current);
+        for (next = byte + 1; next < size && history[next] == history[byte];) ++next;
+        const Race race = record_access(history[byte], kind, current);
         if (race.with)
             fail(code, "data race with a %s by thread %u of %s block", race.wrote ? "write" : "read",
                  race.with->thread, race.with->time < block_began ? "another" : "the same");
+        for (size_t other = byte + 1; other < next; ++other)
+            memcpy(history[other].of_kind[kind], history[byte].of_kind[kind], 2 * sizeof(Access));
     }
 }
 
@@ -210,6 +220,13 @@ void emu_run(Launch* requested) {
     launch = requested;
     n_threads = launch->block[0] * launch->block[1] * launch->block[2];
     create_fibres();
+    const uint32_t width = launch->block[0], height = launch->block[1];
+    for (unsigned t = 0; t < n_threads; ++t) {
+        const uint32_t index[] = {t % width, t / width % height, t / width / height};
+        std::copy(index, index + 3, threads[t].index);
+    }
+    // Time only moves on, so what one block leaves here orders nothing in the next.
+    memset(synchronised_with, 0, n_threads * sizeof synchronised_with[0]);
     now = shared_used = 0;
     shared_regions.clear();
     static_shared.clear();
@@ -233,10 +250,7 @@ void emu_run(Launch* requested) {
 
 // `which` is threadIdx, blockIdx, blockDim or gridDim.
 unsigned emu_coordinate(int which, int axis) {
-    const uint32_t* size = launch->block;
-    const uint32_t thread[] = {current % size[0], current / size[0] % size[1],
-                               current / size[0] / size[1]};
-    const uint32_t* const all[] = {thread, block_index, size, launch->grid};
+    const uint32_t* const all[] = {threads[current].index, block_index, launch->block, launch->grid};
     return all[which][axis];
 }
 
@@ -277,15 +291,17 @@ void emu_warp_exchange(int operation, uint32_t mask, uint64_t offered, uint64_t*
     self.waiting_at = CALLER;
     self.site = operation;
     self.mask = mask;
-    self.offered = offered;
+    offers[current] = offered;
     self.received = received;
     const unsigned first = current - current % WARP;
     Thread* const warp = threads + first;
     bool complete = true;
-    for (unsigned lane = 0; lane < WARP && complete; ++lane)
+    for (unsigned turn = 0; turn < WARP && complete; ++turn) {
+        const unsigned lane = launch->descending ? turn : WARP - 1 - turn;  // the latest first
         complete = !(mask >> lane & 1) ||
                    (first + lane < n_threads && warp[lane].state == AT_WARP_OPERATION &&
                     warp[lane].site == operation && warp[lane].mask == mask);
+    }
     if (complete && !operation) {
         ++now;
         synchronise_warp(first, mask);
@@ -293,8 +309,7 @@ void emu_warp_exchange(int operation, uint32_t mask, uint64_t offered, uint64_t*
     for (unsigned lane = 0; lane < WARP && complete; ++lane) {
         if (!(mask >> lane & 1)) continue;
         warp[lane].state = READY;
-        for (unsigned other = 0; other < WARP && operation; ++other)
-            if (mask >> other & 1) warp[lane].received[other] = warp[other].offered;
+        if (operation) memcpy(warp[lane].received, &offers[first], WARP * sizeof offered);
     }
     yield();
 }
