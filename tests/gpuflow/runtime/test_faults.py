@@ -140,6 +140,11 @@ def test_a_worker_that_closes_itself_is_replaced_even_after_a_long_sleep(
     assert len({process for _, process in added(log)}) == 2
 
 
+def test_workers_start_under_pdb_and_after_a_notebooks_reset(store, tmp_path, monkeypatch):
+    monkeypatch.delattr(sys.modules["__main__"], "__spec__")
+    assert_total(run(SumJob(store), tmp_path / "out", device="cpu", workers=1), FRAMES)
+
+
 def test_workers_that_keep_closing_end_the_job_and_it_resumes(store, tmp_path, monkeypatch):
     monkeypatch.setattr(dask_internals, "_REPLACEMENTS", 0)
     monkeypatch.setattr(crew, "_SECONDS_TO_RESTART", 0)

@@ -25,7 +25,8 @@ class _HiddenMain:
         with self._lock:
             if not self._entered:
                 main = sys.modules["__main__"]
-                self._spec, main.__spec__ = main.__spec__, ModuleSpec("__main__", None)
+                self._spec = getattr(main, "__spec__", None)  # IPython's %reset and pdb delete it.
+                main.__spec__ = ModuleSpec("__main__", None)
             self._entered += 1
 
     def __exit__(self, *exception: object) -> None:
