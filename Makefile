@@ -6,7 +6,7 @@ CUDA ?= $(shell sh deploy/cuda-extra)
 EXTRAS := all,$(CUDA)
 LOCK := requirements/$(if $(filter cuda12,$(CUDA)),cuda12,cuda13).lock
 INSTALLED := $(VENV)/.installed-$(CUDA)
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 .PHONY: install demo test test-deploy lint bench lock
 

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, settings
 from tests.emulator.setup import set_up_cuda
 
 CUDA = set_up_cuda()
-# As the command does. Importing and compiling make millions of objects that all stay alive.
-gc.set_threshold(50_000)
+# Importing and compiling make millions of objects that all stay alive.
+gc.set_threshold(500_000)
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
 settings.register_profile(

@@ -7,6 +7,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbclient.util import run_sync
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,13 +41,29 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """One for all notebooks, since its start and its imports take as long as a notebook."""
+    manager = NotebookClient(nbformat.v4.new_notebook()).create_kernel_manager()
+    home = str(tmp_path_factory.mktemp("ipython"))
+    environment = {**os.environ, "IPYTHONDIR": home, "CUDA_VISIBLE_DEVICES": ""}
+    run_sync(manager.start_kernel)(env=environment, cwd=home)
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=by_name)
-def test_a_notebook_runs_and_shows_progress_and_pictures(path, tmp_path, monkeypatch):
-    monkeypatch.setitem(os.environ, "IPYTHONDIR", str(tmp_path / "ipython"))
+def test_a_notebook_runs_and_shows_progress_and_pictures(path, kernel, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "store it without outputs"
 
-    NotebookClient(notebook, timeout=280, resources={"metadata": {"path": tmp_path}}).execute()
+    afresh = f"import os\nos.chdir({str(tmp_path)!r})\n%reset_selective -f ."
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(afresh))
+    client = NotebookClient(notebook, kernel, timeout=280)
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
 
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
     assert any("image/png" in data for data in shown)

@@ -8,12 +8,14 @@ from gpuflow.cli import main
 from gpuflow.runtime.planning.plan import _Fitter
 from gpuflow.runtime.resume.ledger import Ledger
 
+_IMPORTED_LATE = ("dask.array", "numba.np.arrayobj", "scipy.ndimage", "scipy.optimize", "xarray")
+
 
 def killed_midway(arguments):
     """The exit code of the command, which is killed before its second checkpoint or stored part."""
     # Forked from a server that has done the imports, which take longer than the command.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "numba", "scipy.ndimage", "xarray"])
+    context.set_forkserver_preload([__name__, *_IMPORTED_LATE])
     process = context.Process(target=_die_midway, args=[arguments, dict(os.environ)])
     process.start()
     process.join()

@@ -10,6 +10,7 @@ import xarray as xr
 from scipy import ndimage
 
 import gpuflow
+from gpuflow.io.result import open_unchunked
 from gpukernels.pose import HeightCamera, make_rodent, render
 from tests.gpuflow.helpers import write_zarr
 
@@ -70,9 +71,23 @@ def run(name, tmp_path, monkeypatch):
         array = array if isinstance(array, xr.DataArray) else xr.DataArray(array, dims=DIMS)
         array = array.isel(frame=slice(job.n_frames), missing_dims="ignore")
         array.to_dataset(name="frames").to_zarr(folder / "in", consolidated=False)
-        return job.function(folder / "in", folder / "out", quiet=True, **options).compute()
+        job.function(folder / "in", folder / "out", quiet=True, **options)
+        return open_unchunked(folder / "out").load()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def plain_results():
+    return {}
+
+
+@pytest.fixture
+def plain(run, name, plain_results):
+    """The job's result for frames that have no description."""
+    if name not in plain_results:
+        plain_results[name] = run(FRAMES)
+    return plain_results[name]
 
 
 def assert_same_values(result, expected):
@@ -90,17 +105,17 @@ def test_every_command_that_reads_frames_is_here():
 
 
 @each_job
-def test_the_names_of_the_axes(run):
-    assert_same_values(run(xr.DataArray(FRAMES, dims=DIMS).transpose(..., "frame")), run(FRAMES))
+def test_the_names_of_the_axes(run, plain):
+    assert_same_values(run(xr.DataArray(FRAMES, dims=DIMS).transpose(..., "frame")), plain)
 
 
 @each_job
-def test_channels(run, name):
+def test_channels(run, name, plain):
     both = np.stack([255 - FRAMES, FRAMES], axis=1)
     array = xr.DataArray(both, {"channel": ["DAPI", "GFP"]}, ("frame", "channel", "row", "col"))
     chosen = run(array, channel="GFP")
     # That one channel steers an alignment, which moves both.
-    assert_same_values(chosen.sel(channel="GFP") if name == "align" else chosen, run(FRAMES))
+    assert_same_values(chosen.sel(channel="GFP") if name == "align" else chosen, plain)
     if JOBS[name].keeps_channels:
         assert run(array)["channel"].values.tolist() == ["DAPI", "GFP"]
     else:
@@ -116,31 +131,38 @@ def test_packing(run):
 
 
 @each_job
-@pytest.mark.parametrize("part", ["marks", "mask"])
-def test_what_is_not_data_changes_nothing_else(run, name, part):
-    def with_hole(junk):
+def test_what_is_not_data_changes_nothing_else(run, name):
+    def with_hole(junk, **description):
         frames = np.where(HOLE, np.resize(junk, HOLE.shape), FRAMES).astype("i4")
-        if part == "mask":
-            return xr.DataArray(frames, {"pixel_mask": (DIMS[1:], HOLE)}, DIMS)
-        return xr.DataArray(frames, dims=DIMS, attrs={"invalid_ranges": [-2, -1, 5000, 6000]})
+        return xr.DataArray(frames, dims=DIMS, **description)
 
-    one, other = with_hole([-1]), with_hole([5000, -2, 5500])
+    marks = {"attrs": {"invalid_ranges": [-2, -1, 5000, 6000]}}
+    mask = {"coords": {"pixel_mask": (DIMS[1:], HOLE)}}
+    others = [with_hole([5000, -2, 5500], **part) for part in (marks, mask)]
     if name == "paint":
-        with pytest.raises(gpuflow.InputError, match="marks samples as missing"):
-            run(one)
+        for other in others:
+            with pytest.raises(gpuflow.InputError, match="marks samples as missing"):
+                run(other)
     elif name in ("map", "reduce"):
-        with pytest.raises(gpuflow.InputError, match="not data"):
-            run(one)
-        assert_same_values(run(other, invalid="nan"), run(np.where(HOLE, np.nan, FRAMES)))
+        expected = run(np.where(HOLE, np.nan, FRAMES))
+        for other in others:
+            with pytest.raises(gpuflow.InputError, match="not data"):
+                run(other)
+            assert_same_values(run(other, invalid="nan"), expected)
     elif name == "ingest":
-        copy = run(other)
-        np.testing.assert_array_equal(copy.frames, other)
-        reopened = gpuflow.open_frames(copy)
-        assert (reopened.fetch(()) == reopened.invalid_value).all(axis=0).tolist() == HOLE.tolist()
+        for other in others:
+            copy = run(other)
+            np.testing.assert_array_equal(copy.frames, other)
+            reopened = gpuflow.open_frames(copy)
+            is_invalid = reopened.fetch(()) == reopened.invalid_value
+            assert is_invalid.all(axis=0).tolist() == HOLE.tolist()
     else:
-        result = run(one)
-        assert_same_values(run(other), result)
-        unmarked = run(other.values)
+        result = run(with_hole([-1], **marks))
+        assert_same_values(run(others[0]), result)
+        # Moved frames keep the hole, and a mask gives no value to mark it with.
+        masked = run(with_hole([-1], **mask)) if name in ("align", "warp") else result
+        assert_same_values(run(others[1]), masked)
+        unmarked = run(others[0].values)
         assert not all(result[each].equals(unmarked[each]) for each in result.data_vars)
 
 

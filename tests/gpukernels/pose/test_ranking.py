@@ -1,4 +1,4 @@
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 import pytest
@@ -11,12 +11,16 @@ from gpukernels.pose.ranking import Ranker
 from tests.gpukernels.pose.reference import random_poses
 
 RIG, CAMERA = make_rodent(rings=3, sides=4), HeightCamera((10, 10), 10.0)
-FRAMES = render(RIG, random_poses(RIG, 3, seed=1), CAMERA, device="cpu")
+
+
+@cache
+def frames():
+    return render(RIG, random_poses(RIG, 3, seed=1), CAMERA, device="cpu")
 
 
 def rank(poses, first, k, sigma, device, pass_bytes=1 << 20):
     options = {"top_k": k, "tau": 10, "sigma": sigma, "cull": False, "pass_bytes": pass_bytes}
-    ranker = Ranker(RIG, CAMERA, FRAMES, device=device, threads=1, **options)
+    ranker = Ranker(RIG, CAMERA, frames(), device=device, threads=1, **options)
     ranker.add(poses[None], first)
     return ranker.ranking
 
@@ -25,7 +29,7 @@ def rank(poses, first, k, sigma, device, pass_bytes=1 << 20):
 def test_any_cut_and_any_merge_order_give_the_same_bits(sigma):
     poses = np.tile(random_poses(RIG, 400), (2, 1))
     poses[::50, 6] = 0
-    cost = score(RIG, poses, FRAMES, CAMERA).cost
+    cost = score(RIG, poses, frames(), CAMERA).cost
     whole = rank(poses, 0, 5, sigma, "cpu")
     assert np.array_equal(whole.best_index, np.argsort(cost, axis=1, kind="stable")[:, :5])
     assert np.array_equal(whole.best_pose, np.float32(poses)[whole.best_index])
@@ -42,7 +46,7 @@ def test_any_cut_and_any_merge_order_give_the_same_bits(sigma):
 def test_the_shortlist_loses_nothing(device):
     poses = random_poses(RIG, 30)
     poses[7, 0] = np.nan
-    cost = score(RIG, poses, FRAMES, CAMERA, device="cpu").cost
+    cost = score(RIG, poses, frames(), CAMERA, device="cpu").cost
     found = rank(poses, 100, 2, 0.5, device, pass_bytes=14_000)
     assert np.array_equal(found.best_index, 100 + np.argsort(cost, axis=1)[:, :2])
     np.testing.assert_allclose(found.log_sum_exp(0.5), logsumexp(-cost / 0.5, axis=1), atol=1e-7)
