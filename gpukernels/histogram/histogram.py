@@ -77,7 +77,8 @@ def counting_memory(
         from gpukernels.histogram.numba_kernels import counting
 
         scratch = threads * counting.scratch_bytes(n_frames, n_bins)
-        return Needs({"counts": counts, **host, "kernel scratch": scratch}, {})
+        keys = 2 * 4 * n_frames  # those of the frames given, and of a gathered batch
+        return Needs({"counts": counts, **host, "kernel scratch": scratch + keys}, {})
     gpu = {
         "counts": counts,
         "two batches of frames": 2 * n_frames * n_pixels * dtype.itemsize,
