@@ -21,9 +21,12 @@ from distributed import Client, Security, get_worker
 
 import gpuflow
 from gpuflow.runtime import run
+from gpuflow.runtime.api.options import Options
 from gpuflow.runtime.cluster import crew, dask_internals, fitness
 from gpuflow.runtime.cluster.clients import local_client
 from gpuflow.runtime.conductor import Conductor, Workers
+from gpuflow.runtime.execution.interruption import Interruption
+from gpuflow.runtime.execution.progress import Progress
 from gpuflow.runtime.planning.resources import Resources, local_resources
 from gpuflow.runtime.resume import claim, stamps
 from gpuflow.runtime.resume.destination import Destination
@@ -183,7 +186,8 @@ def test_another_version_or_no_access_is_reported_before_work(store, tmp_path, m
     """A real worker process, which sees what the client does until it is told otherwise."""
     monkeypatch.setattr(fitness, "_SECONDS_TO_APPEAR", 0)
     job, out = SumJob(store, log=tmp_path / "log"), tmp_path / "out"
-    with local_client(local_resources("cpu", 1, None), tls=False) as client:
+    resources = local_resources("cpu", 1, None)
+    with local_client(resources, tls=False) as client:
         (address,) = client.nthreads()
         assert address.startswith("tcp://127.0.0.1:")
         client.run(exec, "import gpuflow; gpuflow.__version__ = '0.0.1'")
@@ -204,8 +208,9 @@ def test_another_version_or_no_access_is_reported_before_work(store, tmp_path, m
         # The check of a long input is shared out too, and a blind worker must not spoil it.
         with monkeypatch.context() as patch:
             patch.setattr(stamps, "_SLAB_FRAMES", 4)
-            source, workers = gpuflow.open_frames(private), Workers(None, client)
-            conductor = Conductor(Destination(job, out, False), workers, 60, None, None)
+            source, workers = gpuflow.open_frames(private), Workers(resources, client)
+            watchers = Progress(quiet=True), Interruption()
+            conductor = Conductor(Destination(job, out, False), workers, Options(), *watchers)
             assert conductor.audit(source) == stamps.of_source(source)
 
         # A paused worker would never go on, as no other task frees its memory.

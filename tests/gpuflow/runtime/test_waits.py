@@ -11,6 +11,7 @@ import gpuflow
 from gpuflow.runtime import run
 from gpuflow.runtime.cluster import on_cluster
 from gpuflow.runtime.execution import progress
+from gpuflow.runtime.resume import stamps
 from tests.gpuflow.helpers import random_frames, wait_for
 from tests.gpuflow.sum_job import SumJob, added, assert_total, hurry
 
@@ -51,15 +52,17 @@ def test_the_wait_for_a_first_worker_is_mentioned_even_by_a_quiet_job_in_the_end
 
 @pytest.mark.filterwarnings("ignore:Worker .* was lost")
 @pytest.mark.parametrize("is_cancelled", [False, True])
+@pytest.mark.parametrize("task", ["store", "check-input"])
 def test_a_job_whose_last_worker_goes_with_the_answer_says_so_and_can_be_stopped(
-    tmp_path, threaded_cluster, said, is_cancelled
+    tmp_path, threaded_cluster, said, monkeypatch, task, is_cancelled
 ):
+    monkeypatch.setattr(stamps, "_SLAB_FRAMES", 16)  # The workers check a long input.
     with threaded_cluster(1) as client:
         scheduler = client.cluster.scheduler
         (address,) = scheduler.workers
 
         async def gather_too_late(keys, **options):
-            if "store" in str(keys) and address in scheduler.workers:
+            if task in str(keys) and address in scheduler.workers:
                 await scheduler.remove_worker(address, stimulus_id="test")
             return await scheduler.gather(keys, **options)
 

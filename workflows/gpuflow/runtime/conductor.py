@@ -119,13 +119,9 @@ class Conductor:
 
     def on_a_worker(self, function: Callable[[Setting], T], reads: Source | None) -> T:
         """Call a function where the tasks run. Nothing is written."""
-        resources, nowhere = self._workers.resources, ResultStore("memory://errand")
-        ledger = Ledger(nowhere.progress)
-        assignment = Assignment(Errand(function, reads), nowhere, ledger, 0, self._options.device)
-        executor = self._executor(assignment, writes=False)
-        with self._interruption.diverted_to(executor.request_stop), executor:
-            handle = executor.submit("errand", Setting(resources.backend, resources.threads, 1))
-            return cast(T, executor.gather([handle])[0])
+        resources = self._workers.resources
+        setting = Setting(resources.backend, resources.threads, 1)
+        return cast(T, self._send(Errand("spot-check", function, reads), [setting])[0])
 
     def compute(self, job: Job) -> ResultStore:
         """Run a job into the result."""
@@ -164,14 +160,20 @@ class Conductor:
 
     def audit(self, source: Source) -> list[stamps.Audit]:
         """The present state of a source. The workers share the looking if it is long."""
-        client, slabs = self._workers.client, stamps.slabs(source)
-        if client is None or len(slabs) == 1:
+        slabs = stamps.slabs(source)
+        if self._workers.client is None or len(slabs) == 1:
             return stamps.of_source(source)
-        shared = [self._share(source)] * len(slabs)
-        run = uuid.uuid4().hex
-        keys = [(f"check-input-0{run}", first) for first in slabs]
-        audits = client.gather(client.map(_audit_if_visible, shared, slabs, key=keys))
+        look = partial(_audit_if_visible, self._share(source))
+        audits = self._send(Errand("check-input", look, reads=None), slabs)
         return [a or stamps.of_slab(source, first) for a, first in zip(audits, slabs, strict=True)]
+
+    def _send(self, errand: Errand, arguments: Sequence[Any]) -> list[Any]:
+        """What the errand's function gives for each argument."""
+        nowhere = ResultStore("memory://errand")
+        assignment = Assignment(errand, nowhere, Ledger(nowhere.progress), 0, self._options.device)
+        executor = self._executor(assignment, writes=False)
+        with self._interruption.diverted_to(executor.request_stop), executor:
+            return executor.gather([executor.submit("errand", each) for each in arguments])
 
     def _pass_on(self, source: Source) -> None:
         """Add the coordinates that the source has for the result's axes, unless the job has."""

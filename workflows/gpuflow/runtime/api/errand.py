@@ -1,4 +1,4 @@
-"""One call of a function where the tasks run."""
+"""Calls of a function where the tasks run."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,11 +11,10 @@ from gpuflow.runtime.api.mapping import MapJob
 class Errand(MapJob):
     """A job without steps. As a job, it reaches only workers that are fit for it."""
 
-    name = "spot-check"
     n_steps = 0
 
-    def __init__(self, function: Callable[[Setting], Any], reads: Source | None) -> None:
-        self.function, self._reads = function, reads
+    def __init__(self, name: str, function: Callable[[Any], Any], reads: Source | None) -> None:
+        self.name, self.function, self._reads = name, function, reads
 
     def parameters(self) -> dict[str, Any]:
         """Nothing of it is stored."""
@@ -26,7 +25,7 @@ class Errand(MapJob):
         return ()
 
     def memory(self, parts: range, setting: Setting) -> Memory:
-        """It repeats work that has been planned."""
+        """It repeats work that has been planned, or reads no frames."""
         return Memory()
 
     def mapper(self, parts: range, context: Context) -> Callable[[range, Any], None]:

@@ -125,10 +125,10 @@ class Tasks:
         """The present stamp of some units."""
         return stamps.of_units(self._job, group, steps)
 
-    def errand(self, setting: Setting) -> Any:
+    def errand(self, argument: Any) -> Any:
         """Call the function of an `Errand`."""
         assert isinstance(self._job, Errand)
-        return self._job.function(setting)
+        return self._job.function(argument)
 
     def save_waiting(self, idle: AbstractContextManager[object] | None = None) -> None:
         """Checkpoint the finished partials that wait here to be merged, once `idle` is entered."""
