@@ -121,7 +121,7 @@ def as_json(value: Any) -> Any:
         return [as_json(item) for item in value]
     if isinstance(value, float) and not isfinite(value):
         return str(value)
-    return json.loads(json.dumps(value))
+    return value if type(value) in (str, int, float, bool) else json.loads(json.dumps(value))
 
 
 class ResultStore:

@@ -54,7 +54,7 @@ def write_root(location: str, attributes: Mapping[str, Any], own: Collection[str
 def write_description(location: str, document: Mapping[str, Any]) -> None:
     """The ``zarr.json`` of a group or an array, whole or not at all."""
     system, root = filesystem(location)
-    content = json.dumps(document, indent=2).encode()
+    content = json.dumps(document).encode()  # Indenting would take many times as long.
     if not is_local(location):  # An object store shows an upload only once it is whole.
         system.pipe_file(f"{root}/zarr.json", content)
         return
