@@ -47,8 +47,9 @@ def _gpus_only_for_cuda_tests(request, monkeypatch):
         pytest.skip("needs the emulator (GPU_EMULATOR=1)")
     yield
     if CUDA.emulated:
-        from gpu_emulator import timeline
+        from gpu_emulator import memory, timeline
 
+        memory.forget_allocations()
         timeline.finish()
 
 

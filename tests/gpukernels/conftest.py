@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 
@@ -8,7 +6,6 @@ def held(monkeypatch):
     """The emulated GPU's bytes in use: at the start, and after each allocation."""
     from gpu_emulator import memory
 
-    gc.collect()  # An earlier test's arrays must not be freed during this one.
     sizes, allocate = [memory.bytes_used[0]], memory.Allocation.__init__
 
     def watched(*arguments):

@@ -1,6 +1,5 @@
 """CUDA gives the CPU's bits. The other files hold those against the textbook."""
 
-import gc
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -253,7 +252,6 @@ class HostShelf(MemoryShelf):
 def test_each_pass_needs_nearly_its_estimate_and_no_more(monkeypatch):
     from gpu_emulator import memory
 
-    gc.collect()
     board, allocate = MeasuringBoard([memory.bytes_used[0]]), memory.Allocation.__init__
 
     def noting(*arguments):

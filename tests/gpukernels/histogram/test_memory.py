@@ -1,6 +1,5 @@
 """What the kernels say they need, against what they allocate."""
 
-import gc
 import tracemalloc
 
 import numpy as np
@@ -39,7 +38,6 @@ def assert_gpu_peak(monkeypatch):
         used.append(memory.bytes_used.total())
 
     def check(work, needs):
-        gc.collect()
         before = memory.bytes_used.total()
         monkeypatch.setattr(memory.Allocation, "__init__", noted)
         work()

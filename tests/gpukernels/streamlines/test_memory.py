@@ -1,6 +1,5 @@
 """What the kernels say that they need, against what they allocate."""
 
-import gc
 import tracemalloc
 from functools import partial
 
@@ -84,7 +83,6 @@ def test_tracing_on_the_cpu(tile_size, n_seeds):
 def test_tracing_on_the_gpu():
     from gpu_emulator import memory
 
-    gc.collect()  # An earlier test's arrays must not be freed during this one.
     before, held = memory.bytes_used[0], []
     with Tracer(FIELD, SHORT, device="gpu") as tracer:
         tracer.trace(random_seeds(1000), progress=lambda _: held.append(memory.bytes_used[0]))

@@ -19,6 +19,12 @@ pinned = {}
 traffic = Counter()
 
 
+def forget_allocations():
+    """What earlier tests hold, or the collector has yet to free, then takes no room."""
+    global bytes_used
+    bytes_used = Counter()
+
+
 def untouched_zeros(n_bytes):
     """Page-aligned bytes that cost nothing until they are used."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -52,6 +58,7 @@ class Allocation:
                 raise CUDARuntimeError(2)
             raise MemoryError(f"Out of memory allocating {size:,} bytes")  # as CuPy's pool does
         bytes_used[self.device_id] += size
+        self._charged_to = bytes_used
         self.size, self._storage, self._pool_queue = size, Storage(size), pool_queue
         self.ptr = self._storage.start
 
@@ -63,7 +70,7 @@ class Allocation:
     def __del__(self):
         if self._storage is None:
             return
-        bytes_used[self.device_id] -= self.size
+        self._charged_to[self.device_id] -= self.size
         # cudaFree waits for the device. The pool does not.
         if self._pool_queue is not None:
             for operation in timeline.pending_on(range(self.ptr, self.ptr + self.size)):

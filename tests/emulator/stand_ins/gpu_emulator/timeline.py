@@ -137,6 +137,9 @@ def finish():
             run_until()
     finally:
         _sticky_status = None
+        for operation in _pending:
+            if operation.name == "an event":  # A tuner keeps them, and outlives the test.
+                operation.run()
         _pending.clear()
         _late_errors.clear()
         history.clear()
