@@ -97,6 +97,7 @@ class Poisoning(SumJob):
 
 
 @pytest.mark.emulator
+@pytest.mark.deploy
 def test_a_poisoned_context_restarts_its_worker(store, tmp_path):
     log = tmp_path / "log"
     with pytest.warns(gpuflow.GpuflowWarning, match="is restarting: a test kernel failed"):
@@ -123,6 +124,7 @@ class Quitting(SumJob):
         return read_or_quit
 
 
+@pytest.mark.deploy
 def test_a_worker_that_closes_itself_is_replaced_even_after_a_long_sleep(
     store, tmp_path, monkeypatch
 ):
@@ -148,6 +150,7 @@ def test_workers_start_under_pdb_and_after_a_notebooks_reset(store, tmp_path, mo
     assert_total(run(SumJob(store), tmp_path / "out", device="cpu", workers=1), FRAMES)
 
 
+@pytest.mark.deploy
 def test_workers_that_keep_closing_end_the_job_and_it_resumes(store, tmp_path, monkeypatch):
     monkeypatch.setattr(dask_internals, "_REPLACEMENTS", 0)
     monkeypatch.setattr(crew, "_SECONDS_TO_RESTART", 0)
@@ -358,6 +361,7 @@ class Dying(SumJob):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.deploy
 def test_a_worker_killed_outside_a_task_costs_no_reading(store, tmp_path):
     job = Dying(store, log=tmp_path / "log")
     # As on a busy machine, a restart takes longer than Dask's cluster would wait for it.

@@ -17,7 +17,7 @@ from gpukernels.device import find_gpus
 from tests.gpuflow.helpers import assert_histogram, random_frames
 from tests.gpuflow.sum_job import SumJob, assert_total
 
-pytestmark = pytest.mark.emulator
+pytestmark = [pytest.mark.emulator, pytest.mark.deploy]
 
 FRAMES = random_frames((12, 3, 5))
 BINS = {"n_bins": 8, "xmin": 2, "xmax": 18}

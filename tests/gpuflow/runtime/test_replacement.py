@@ -41,6 +41,7 @@ def labels(out, **where):
     return label_regions(MASKS, out, **where).labels.compute(scheduler="synchronous")
 
 
+@pytest.mark.deploy
 def test_a_worker_is_replaced_only_if_its_gpu_is_lost(tmp_path):
     with local_client(local_resources("gpu", 1, None)) as client:
         first = client.run(label_with, fail)
