@@ -6,7 +6,7 @@ CUDA ?= $(shell sh deploy/cuda-extra)
 EXTRAS := all,$(CUDA)
 LOCK := requirements/$(if $(filter cuda12,$(CUDA)),cuda12,cuda13).lock
 INSTALLED := $(VENV)/.installed-$(CUDA)
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 .PHONY: install demo test test-deploy lint bench lock
 
@@ -17,7 +17,7 @@ demo: install
 
 # One process more than cores, since many tests wait for a cluster.
 test: install
-	$(PYTEST) --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 1)) \
+	$(PYTEST) --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --dist worksteal \
 	    --ignore tests/deploy -m "not deploy" $(PYTEST_ARGS)
 
 test-deploy: install
