@@ -1,6 +1,5 @@
 """A kernel that is launched in a loop has only its changing arguments checked again."""
 
-import gc
 import weakref
 from collections import Counter
 
@@ -118,7 +117,6 @@ def test_batches_of_peaks_share_the_checks_of_their_buffers(checked):
 def test_launches_hold_no_callers_array_and_no_memory_after_close(make, use):
     from gpu_emulator import memory
 
-    gc.collect()
     before = memory.bytes_used[0]
     with make() as owner:
         image = to_device(SCENE)
