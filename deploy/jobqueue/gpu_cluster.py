@@ -28,6 +28,18 @@ _PROLOGUE = [
 ]
 
 
+class GpuSLURMCluster(SLURMCluster):
+    """Deletes the workers' key on closing. dask-jobqueue leaves it to the garbage collector."""
+
+    async def _close(self) -> None:
+        try:
+            await super()._close()
+        finally:
+            for name in ("_job_ca_file", "_job_cert", "_job_key"):
+                if temporary_file := getattr(self, name, None):
+                    temporary_file.close()
+
+
 def gpu_cluster(
     *,
     account: str | None = None,
@@ -87,4 +99,4 @@ def gpu_cluster(
         },
     }
     turn_off_a_failing_monitor()
-    return SLURMCluster(**settings | options)
+    return GpuSLURMCluster(**settings | options)

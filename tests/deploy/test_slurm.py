@@ -19,7 +19,7 @@ OUT = "out $(touch ran) é.zarr"
 SINGLE, MULTI = DEPLOY / "slurm/single-node.sbatch", DEPLOY / "slurm/multi-node.sbatch"
 SMALL = ("--cpus-per-task=2", "--mem=6000M", "--output=log")
 NOTEBOOK = """
-import json
+import json, os
 from distributed import Client
 from gpu_cluster import gpu_cluster
 import gpuflow
@@ -29,6 +29,8 @@ with gpu_cluster(partition="gpu", cpus=1, memory="3GiB") as cluster, Client(clus
     client.wait_for_workers(2, timeout=180)
     gpuflow.pixel_histogram("in.npy", "out.zarr", n_bins=8, xmin=2, xmax=18, device="gpu")
     print(json.dumps(client.run(lambda: __import__("os").environ["CUDA_VISIBLE_DEVICES"])))
+    assert os.listdir(".cache/gpuflow")
+assert not os.listdir(".cache/gpuflow"), "the key outlives the cluster"
 """
 
 
@@ -106,7 +108,7 @@ def test_the_jobqueue_recipe(slurm, tmp_path):
     assert set(gpus.values()) <= {"0", "1"}
     assert_counted_on_two_gpus("out.zarr")
     wait_for(slurm.is_idle)
-    assert not [*Path("scratch").iterdir(), *Path(".cache/gpuflow").iterdir()]
+    assert not [*Path("scratch").iterdir()]
 
 
 @pytest.mark.parametrize("memory", ["--mem=500M", "--mem-per-gpu=250M"])
