@@ -39,6 +39,8 @@ class Layers(NamedTuple):
 
     has_moving_sample: bool
     pattern: HostArray | None = None
+    #: Whether something moves that is too small, or not rigid enough, to count as the sample.
+    has_crawler: bool = False
 
 
 def find_layers(correlator: Correlator, planes: Iterable[HostArray]) -> Layers:

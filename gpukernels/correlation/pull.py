@@ -57,7 +57,7 @@ def find_pull(sampler: Sampler, seems_still: bool) -> Layers:
     # If the motion still grows with the last binning, the pattern is as coarse as the sample.
     if len(planes) < FEWEST_IN_A_PATTERN or _falls_short(geometry, motions[:2][-1], coarse):
         return Layers(has_moving_sample=True)
-    return Layers(True, _separated(sampler, planes, motions))
+    return Layers(True, separated(sampler, planes, motions))
 
 
 def _is_pulled(sampler: Sampler) -> bool:
@@ -148,9 +148,7 @@ def by_level(geometry: Geometry, planes: list[HostArray], fitted: Floats) -> lis
     return motions
 
 
-def _separated(
-    sampler: Sampler, planes: list[HostArray], motions: list[Floats]
-) -> HostArray | None:
+def separated(sampler: Sampler, planes: list[HostArray], motions: list[Floats]) -> HostArray | None:
     """The pattern, if frames without it settle on the motion that the coarsest level shows."""
     geometry, correlator, matrices = sampler.geometry, sampler.correlator, motions[0]
     for finer in motions[1:-1]:  # It has less noise, and takes its scale from the coarsest.

@@ -13,6 +13,7 @@ from gpukernels.correlation.binned import binned
 from gpukernels.correlation.building import Templates, build_templates
 from gpukernels.correlation.correlator import Correlator
 from gpukernels.correlation.cpu_planes import moved, whitened
+from gpukernels.correlation.dust import find_dust
 from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Geometry
 from gpukernels.correlation.grain import find_grain
@@ -54,6 +55,11 @@ class Scene(IntEnum):
     TWO_MOTIONS = 3
     #: The sample looks the same at any angle, so no turn can be found.
     ROUND = 4
+    #: A still scene in which something is seen to move, so that either might be the sample.
+    CRAWLING = 5
+
+
+_WITHOUT_A_PATTERN = (Scene.PLAIN, Scene.STILL, Scene.CRAWLING)
 
 
 @dataclass
@@ -116,15 +122,15 @@ def survey(
         correlator.take_off(grain)
         sampler = Sampler(correlator, read, n_frames, reference, batch_size)
     scene, pattern = _look_for_layers(sampler)
-    if scene in (Scene.PLAIN, Scene.STILL) and _has_no_angle(sampler):
+    if scene in _WITHOUT_A_PATTERN and _has_no_angle(sampler):
         scene = Scene.ROUND
     is_smooth = _is_smooth(sampler)
-    if is_smooth or scene in (Scene.STILL, Scene.PATTERNED, Scene.ROUND):
+    if is_smooth or scene not in (Scene.PLAIN, Scene.TWO_MOTIONS):
         allow_for(correlator, scene, pattern, is_smooth)
         sampler = Sampler(correlator, read, n_frames, reference, batch_size)
     if grain is not None:
         pattern = grain if pattern is None else grain + pattern
-        scene = Scene.PATTERNED if scene in (Scene.PLAIN, Scene.STILL) else scene
+        scene = Scene.PATTERNED if scene in _WITHOUT_A_PATTERN else scene
     seed, is_chain = _choose_seed(sampler) if choose else (sampler.first, False)
     links = sampler.links_from(seed)
     if is_chain or not choose:
@@ -140,7 +146,7 @@ def allow_for(
     correlator: Correlator, scene: Scene, pattern: HostArray | None, is_smooth: bool
 ) -> None:
     """Tell a correlator what a survey has found. `survey` does so with its own."""
-    correlator.is_scene_still = scene == Scene.STILL
+    correlator.is_scene_still = scene in (Scene.STILL, Scene.CRAWLING)
     if scene == Scene.ROUND:
         correlator.stop_turning()
     if is_smooth:
@@ -175,26 +181,30 @@ def _has_no_angle(sampler: Sampler) -> bool:
 
 
 def _look_for_layers(sampler: Sampler) -> tuple[Scene, HostArray | None]:
-    """A still layer may hide the sample's motion, so that most probes seem still or in doubt."""
-    links = sampler.links_from(sampler.first)
+    """Of the three searches, that for dust gives the most exact pattern, and misses most."""
+    links, dust = sampler.links_from(sampler.first), find_dust(sampler)
     matched = links[links["score"] >= SIGNIFICANT]
     stays = is_still(sampler.geometry, matched["matrix"])
     in_doubt = np.count_nonzero(stays | (matched["status"] != AlignStatus.OK))
-    if 2 * in_doubt >= max(len(links), 1):
+    seems_still, layers = 2 * int(stays.sum()) >= len(links), dust
+    # A still layer may hide the sample's motion, so that most probes seem still or in doubt.
+    if layers.pattern is None and 2 * in_doubt >= max(len(links), 1):
         layers = find_layers(sampler.correlator, map(sampler.plane, sampler.near_and_far()))
-        # Keypoints are found on the frames as they are.
-        if layers.pattern is not None and sampler.correlator.method != "features":
-            return Scene.PATTERNED, layers.pattern * sampler.unit
-        is_disturbed = (links["status"] != AlignStatus.OK).any() or layers.pattern is not None
-        if layers.has_moving_sample and is_disturbed:
+        if layers.pattern is None:
+            if layers.has_moving_sample and (links["status"] != AlignStatus.OK).any():
+                return Scene.TWO_MOTIONS, None
+        elif sampler.correlator.method == "features":  # They are found on the frames as they are.
             return Scene.TWO_MOTIONS, None
     # Or it may only hold that motion back.
-    seems_still = 2 * int(stays.sum()) >= len(links)
-    layers = find_pull(sampler, seems_still)
+    if layers.pattern is None:
+        layers = find_pull(sampler, seems_still)
     if layers.pattern is not None:
         return Scene.PATTERNED, layers.pattern * sampler.unit
-    if layers.has_moving_sample:
+    # A fit that is drawn off the still layer follows neither.
+    if layers.has_moving_sample or dust.has_moving_sample or (dust.has_crawler and not seems_still):
         return Scene.TWO_MOTIONS, None
+    if dust.has_crawler:
+        return Scene.CRAWLING, None
     is_at_rest = seems_still and len(links) >= _FEWEST_TO_SHOW_STILLNESS
     return Scene.STILL if is_at_rest else Scene.PLAIN, None
 

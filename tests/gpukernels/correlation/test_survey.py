@@ -169,7 +169,8 @@ def test_the_finest_detail_of_a_still_or_trembling_dish_is_not_taken_for_grain(h
     y, x = np.indices(SHAPE)
     for k, frame in enumerate(frames):
         frame += has_cell * 2000 * np.exp(-((x - 30 - 3 * k) ** 2 + (y - 50) ** 2) / 60)
-    assert error_of(surveyed(photons(frames)), truth, frames, Scene.STILL) < 0.1
+    scene = Scene.CRAWLING if has_cell else Scene.STILL
+    assert error_of(surveyed(photons(frames)), truth, frames, scene) < 0.1
 
 
 @pytest.mark.parametrize("side", [128, 256])
@@ -179,6 +180,81 @@ def test_a_smooth_sample_in_noise_is_fitted_where_it_has_detail(side):
     frames = seen(texture((side + 32,) * 2, 8), truth, (side, side))
     frames += np.random.default_rng(1).normal(size=frames.shape)
     assert error_of(surveyed(frames), truth, frames, Scene.PLAIN) < 60 / side
+
+
+def dusty(sample, truth, shape, noise, sigma=1.2):
+    """Specks that each take a third of the light. They are finer than the sample, but no grain."""
+    specks = np.random.default_rng(7).random(shape) < 0.004
+    frames = seen(sample, truth, shape) * (1 - 2 * sigma**2 * gaussian_filter(1.0 * specks, sigma))
+    return frames + np.random.default_rng(1).normal(0, noise, frames.shape)
+
+
+def blobs(shape, places, sigma):
+    y, x = np.indices(shape)
+    return sum(np.exp(-((x - u) ** 2 + (y - v) ** 2) / (2 * sigma**2)) for u, v in places)
+
+
+FIELD = (144, 160)
+PLACES = [(45, 50), (150, 60), (95, 90), (55, 135), (140, 130)]
+FEW_BLOBS = 2 + blobs((180, 200), PLACES, 6)
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [steady_drift(FIELD, 12, (0.8, 0.5)), jitter(FIELD, 12, pixels=4, degrees=0.3)],
+    ids=["drift", "jitter"],
+)
+def test_a_few_blobs_are_followed_under_dust(truth):
+    """The dust has the finer detail, so one layer loses all the drift. Blobs score little."""
+    found = surveyed(dusty(FEW_BLOBS, truth, FIELD, 0.02))
+    links = found.templates.links
+    assert (found.scene, np.mean(links["status"] == 0) > 0.5) == (Scene.PATTERNED, True)
+    assert errors(links["matrix"], truth, FIELD).max() < 0.25
+
+
+def test_a_blurred_micrograph_is_followed_under_dust_or_flagged():
+    """Left on, the finer dust costs 1.2 pixels."""
+    from skimage.data import immunohistochemistry
+
+    sample = gaussian_filter(immunohistochemistry()[100:300, 100:320].mean(axis=-1), 3)
+    truth = steady_drift(FIELD, 12, (0.4, 0.3))
+    frames = dusty(sample, truth, FIELD, 2)
+    assert error_of(surveyed(frames), truth, frames, Scene.PATTERNED) < 0.3
+    assert surveyed(dusty(sample, truth, FIELD, 2, sigma=2)).scene == Scene.TWO_MOTIONS
+
+
+def test_a_pattern_as_coarse_as_the_sample_is_found_under_long_shifts():
+    truth = jitter(FIELD, 16, pixels=6, degrees=0)
+    frames = seen(texture((180, 200), 3), truth, FIELD) + 0.6 * texture(FIELD, 3, 7)
+    frames += np.random.default_rng(1).normal(0, 0.05, frames.shape)
+    assert error_of(surveyed(frames), truth, frames, Scene.PATTERNED) < 0.1
+
+
+def test_blobs_that_noise_keeps_from_being_parted_from_dust_are_flagged():
+    frames = dusty(FEW_BLOBS, steady_drift(FIELD, 24, (0.15, 0.1)), FIELD, 0.2)
+    assert surveyed(frames).scene == Scene.TWO_MOTIONS
+
+
+def test_cells_that_crawl_their_own_ways_do_not_draw_their_dish_along():
+    steps = np.array([(0.5, 0), (0.3, 0.4), (0, -0.4), (0.5, 0.2), (0.2, 0.3)])
+    cells = [blobs(FIELD, np.subtract(PLACES, 20) + k * steps, 6) for k in range(12)]
+    frames = photons(2000 + 150 * texture(FIELD, 1.5) + 1500 * np.array(cells))
+    assert error_of(surveyed(frames), np.tile(np.eye(3), (12, 1, 1)), frames, Scene.STILL) < 0.2
+
+
+@pytest.mark.parametrize("change", ["fades into another", "blurs", "zooms"])
+def test_a_drifting_sample_that_changes_has_no_pattern(change):
+    """Two layers explain each of these, at a longer drift."""
+    scene, other = texture((180, 200), 5), texture((180, 200), 3, seed=1)
+    truth, frames = steady_drift(FIELD, 12, (0.4, 0.3)), []
+    for k, matrix in enumerate(truth):
+        changed = {
+            "fades into another": (scene + k / 20 * other, [matrix]),
+            "blurs": (gaussian_filter(scene, k / 4), [matrix]),
+            "zooms": (scene, [matrix @ np.diag([1 + k / 400, 1 + k / 400, 1])]),
+        }
+        frames += list(seen(*changed[change], FIELD))
+    assert surveyed(photons(2000 + 400 * np.array(frames))).scene == Scene.PLAIN
 
 
 def test_a_pattern_over_a_sample_at_rest_is_no_second_motion():

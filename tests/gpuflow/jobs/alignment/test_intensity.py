@@ -174,6 +174,17 @@ def test_a_fixed_pattern_is_taken_off_or_else_flagged(tmp_path):
         assert (found(frames, tmp_path / "features", method="features")["status"] == 5).all()
 
 
+def test_one_object_that_moves_over_a_still_ground_is_told_of(tmp_path):
+    """It may be a crawling cell on a dish, or the whole sample under dust."""
+    y, x = np.indices(SHAPE)
+    cell = [3000 * np.exp(-((x - 30 - 2 * k) ** 2 + (y - 36) ** 2) / 60) for k in range(8)]
+    frames = photons(2000 + 300 * texture(SHAPE, 1) + np.array(cell))
+    with pytest.warns(GpuflowWarning, match="aligned to what stays. If that is dust"):
+        result = found(frames, tmp_path / "out")
+    assert not result["status"].values.any()
+    assert errors(result["matrix"].values, [np.eye(3)] * 8, SHAPE).max() < 0.2
+
+
 def test_keypoints_that_agree_by_chance_are_caught_by_the_score(tmp_path):
     fields = np.zeros((3, 128, 128))
     for field, random in zip(fields, map(np.random.default_rng, range(3)), strict=True):

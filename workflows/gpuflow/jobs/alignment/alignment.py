@@ -32,10 +32,12 @@ if TYPE_CHECKING:
 # Undoubled, a smaller frame often has too few keypoints.
 _PIXELS_WITHOUT_UPSAMPLING = 256 * 256
 # Earlier checks passed frames that a fixed pattern held back, or that the model did not fit.
-_CHECKS = 3
+_CHECKS = 4
 _REMARKS = {
     Scene.PATTERNED: "Something stays put, such as dust or a sensor's pattern, while the rest of "
     "the scene moves; the frames were aligned to what moves.",
+    Scene.CRAWLING: "Something moves while the rest of the scene stays put; the frames were "
+    "aligned to what stays. If that is dust or a sensor's pattern, divide it out and align again.",
     Scene.ROUND: "The sample looks the same at any angle, so only its shifts were found; "
     "--model translation asks for that.",
 }
