@@ -46,7 +46,7 @@ def kernel(tmp_path_factory):
     """One for all notebooks, since its start and its imports take as long as a notebook."""
     manager = NotebookClient(nbformat.v4.new_notebook()).create_kernel_manager()
     home = str(tmp_path_factory.mktemp("ipython"))
-    environment = {**os.environ, "IPYTHONDIR": home, "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "IPYTHONDIR": home, "TMPDIR": home, "CUDA_VISIBLE_DEVICES": ""}
     run_sync(manager.start_kernel)(env=environment, cwd=home)
     yield manager
     run_sync(manager.shutdown_kernel)(now=True)

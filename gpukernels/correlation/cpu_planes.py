@@ -71,6 +71,11 @@ def blurred(
     return out
 
 
+def fine_detail(plane: HostArray) -> HostArray:
+    """What a blur takes away. It is NaN beside an edge or a hole."""
+    return plane - blurred(plane, least=0.99)
+
+
 def ratio(totals: HostArray, counts: HostArray) -> HostArray:
     """0 where there is nothing."""
     return np.divide(totals, counts, out=np.zeros_like(totals), where=counts > 0)

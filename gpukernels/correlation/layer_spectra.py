@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukernels.correlation.cpu_planes import blurred
+from gpukernels.correlation.cpu_planes import fine_detail
 from gpukernels.correlation.geometry import Floats
 from gpukernels.device.arrays import HostArray
 
@@ -22,7 +22,7 @@ _TAPERED_SHARE = 0.25
 _ROUNDS, _POWER_UPDATES, _MOST_STRETCHES = 8, 4, 12
 _FIRST_STRETCH, _LAST_STRETCH = 1.5, 1.02
 # Where a layer is too faint to show its gain, that stays near the last one.
-_DAMPING = np.diag([1e-9, 1e-9, 100, 100])
+_DAMPING = np.diag([0, 0, 100, 100])
 _MOST_GAIN, _TINY = 100, 1e-15
 
 
@@ -43,7 +43,7 @@ class Spectra:
         rows, cols = self.shape = planes[0].shape
         self.window = np.outer(_taper(rows), _taper(cols))
         for plane in planes:
-            self.window[np.isnan(_detail(plane))] = 0
+            self.window[np.isnan(fine_detail(plane))] = 0
         x, y = 2 * np.pi * np.array(np.meshgrid(np.fft.rfftfreq(cols), np.fft.fftfreq(rows)))
         rungs = np.hypot(x, y) * min(rows, cols) / (2 * np.pi * _FEWEST_WAVES)
         self._kept = (rungs >= 1) & (np.hypot(x, y) < _HIGHEST_FREQUENCY) & ((x > 0) | (y > 0))
@@ -53,9 +53,9 @@ class Spectra:
         # The taper stays put, so broad shapes must go before it, or they would hold the fit back.
         impulse = np.zeros(self.shape, np.float32)
         impulse[rows // 2, cols // 2] = 1
-        response = abs(np.fft.rfft2(np.nan_to_num(_detail(impulse)))[self._kept])
+        response = abs(np.fft.rfft2(np.nan_to_num(fine_detail(impulse)))[self._kept])
         response *= np.sqrt(np.sum(self.window**2)) + _TINY
-        tapered = (np.nan_to_num(_detail(plane)) * self.window for plane in planes)
+        tapered = (np.nan_to_num(fine_detail(plane)) * self.window for plane in planes)
         self.values = np.array([np.fft.rfft2(p)[self._kept] / response for p in tapered], "c8")
 
     def ring_means(self, values: HostArray) -> Floats:
@@ -159,7 +159,7 @@ class TwoLayers:
             parts = np.array([wave * moving, light * still]) * weights
             slopes = np.vstack([-1j * spectra.frequencies * parts[0], parts])
             pull = (slopes.conj() @ (values * weights - parts.sum(axis=0))).real
-            steps.append(np.linalg.solve((slopes.conj() @ slopes.T).real + _DAMPING, pull))
+            steps.append(np.linalg.lstsq((slopes.conj() @ slopes.T).real + _DAMPING, pull)[0])
         step = np.array(steps) - steps[0]
         shifted = replace(self, shifts=self.shifts + step[:, :2])
         lit = replace(shifted, gains=self.gains * np.exp(step[:, 2:].clip(-0.5, 0.5)))
@@ -214,10 +214,6 @@ def power(values: HostArray) -> HostArray:
 
 def _cost(fit: TwoLayers) -> float:
     return fit.layers.cost
-
-
-def _detail(plane: HostArray) -> HostArray:
-    return plane - blurred(plane, least=0.99)
 
 
 def _taper(side: int) -> HostArray:

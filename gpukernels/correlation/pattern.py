@@ -7,6 +7,7 @@ sample. This is done on the host, for a few frames.
 """
 
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -112,11 +113,14 @@ def still_layer(
     Small motions part the layers slowly. If it `is_hastened`, each step carries on the last one.
     """
     backs = np.asarray(np.linalg.inv(matrices), float)
-    frames = list(zip(planes, _gains(planes, matrices), matrices, backs, strict=True))
+    gains = _gains(planes, matrices)
+    frames = list(zip(planes, gains, matrices, backs, strict=True))
+    weights = [(gain / max(gains)) ** 2 for gain in gains]  # or a dark frame makes it diverge
     pattern = last = np.zeros_like(planes[0])
     for done in range(alternations):
         guess = pattern + done / (done + 3) * (pattern - last) if is_hastened else pattern
-        sample = mean_of(moved(plane - guess, matrix) / gain for plane, gain, matrix, _ in frames)
+        views = (moved(plane - guess, matrix) / gain for plane, gain, matrix, _ in frames)
+        sample = mean_of(views, weights=weights)
         last = pattern
         pattern = mean_of(plane - gain * moved(sample, back) for plane, gain, _, back in frames)
     return pattern
@@ -137,9 +141,13 @@ def _gains(planes: list[HostArray], matrices: Floats) -> list[float]:
     return gains
 
 
-def mean_of(planes: Iterable[HostArray], unknown: float = 0.0) -> HostArray:
+def mean_of(
+    planes: Iterable[HostArray], unknown: float = 0.0, weights: Iterable[float] | None = None
+) -> HostArray:
     """It is `unknown` where all are NaN."""
-    total = count = np.zeros((), np.float32)
-    for plane in planes:
-        total, count = total + np.nan_to_num(plane), count + ~np.isnan(plane)
+    total: HostArray = np.zeros((), np.float32)
+    count = total
+    for plane, weight in zip(planes, weights or repeat(1.0), strict=False):
+        total = total + weight * np.nan_to_num(plane)
+        count = count + np.float32(weight) * ~np.isnan(plane)
     return np.divide(total, count, out=np.full_like(total, unknown), where=count > 0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukernels.correlation.binned import binned, refitted
 from gpukernels.correlation.correlator import Correlator
-from gpukernels.correlation.cpu_planes import blurred, resampled
+from gpukernels.correlation.cpu_planes import blurred, fine_detail, resampled
 from gpukernels.correlation.engine import SIGNIFICANT
 from gpukernels.correlation.geometry import Floats, Geometry, drift, on_level
 from gpukernels.correlation.pattern import FEWEST_IN_A_PATTERN, Layers, coarse_detail, still_layer
@@ -47,7 +47,7 @@ def find_pull(sampler: Sampler, seems_still: bool) -> Layers:
     is_held_back = is_pulled
     if share_of(geometry, fitted, coarse) < _HALF:
         # Noise alone can part the levels, and what moves may be a cell on a still dish.
-        has_pattern = _evidence(_fine_detail(planes[0]) * _fine_detail(planes[-1])) >= SIGNIFICANT
+        has_pattern = _evidence(fine_detail(planes[0]) * fine_detail(planes[-1])) >= SIGNIFICANT
         is_sample = _moves_on_all_over(geometry, planes, fitted, coarse)
         is_held_back = has_pattern and is_sample and _falls_short(geometry, fitted, coarse)
     if not is_held_back:
@@ -85,9 +85,9 @@ def _pull(ours: HostArray, theirs: HostArray, matrix: Floats) -> float:
     What the fit leaves over is like that detail moved ahead, and unlike it moved back. It is 0
     where chance could explain it, or the detail is a small share of all.
     """
-    detail = _fine_detail(ours)
+    detail = fine_detail(ours)
     own, change = resampled(detail, np.eye(3)), _change(detail, matrix)
-    products = (resampled(_fine_detail(theirs), matrix) - own) * change
+    products = (resampled(fine_detail(theirs), matrix) - own) * change
     if abs(_evidence(products)) < SIGNIFICANT:
         return 0.0
     still, smooth = np.nanmean(products), blurred(ours - detail)
@@ -115,10 +115,6 @@ def motion_left_over(ours: HostArray, theirs: HostArray, fitted: Floats, whole: 
 def detail_moved(ours: HostArray, theirs: HostArray, matrix: Floats) -> float:
     """The `_evidence` that one plane is more like the other moved ahead than moved back."""
     return _evidence(ours * _change(theirs, matrix))
-
-
-def _fine_detail(plane: HostArray) -> HostArray:
-    return plane - blurred(plane, least=0.99)
 
 
 def _change(plane: HostArray, matrix: Floats) -> HostArray:
@@ -149,7 +145,7 @@ def by_level(geometry: Geometry, planes: list[HostArray], fitted: Floats) -> lis
 
 
 def separated(sampler: Sampler, planes: list[HostArray], motions: list[Floats]) -> HostArray | None:
-    """The pattern, if frames without it settle on the motion that the coarsest level shows."""
+    """The pattern, if frames without it settle on the first of `motions`, as of `by_level`."""
     geometry, correlator, matrices = sampler.geometry, sampler.correlator, motions[0]
     for finer in motions[1:-1]:  # It has less noise, and takes its scale from the coarsest.
         if (share := share_of(geometry, finer, motions[0])) >= _MOST:

@@ -209,7 +209,8 @@ def test_a_few_blobs_are_followed_under_dust(truth):
     found = surveyed(dusty(FEW_BLOBS, truth, FIELD, 0.02))
     links = found.templates.links
     assert (found.scene, np.mean(links["status"] == 0) > 0.5) == (Scene.PATTERNED, True)
-    assert errors(links["matrix"], truth, FIELD).max() < 0.25
+    from_origin = truth @ np.linalg.inv(truth[found.templates.origin])
+    assert errors(links["matrix"], from_origin, FIELD).max() < 0.25
 
 
 def test_a_blurred_micrograph_is_followed_under_dust_or_flagged():
@@ -233,6 +234,18 @@ def test_a_pattern_as_coarse_as_the_sample_is_found_under_long_shifts():
 def test_blobs_that_noise_keeps_from_being_parted_from_dust_are_flagged():
     frames = dusty(FEW_BLOBS, steady_drift(FIELD, 24, (0.15, 0.1)), FIELD, 0.2)
     assert surveyed(frames).scene == Scene.TWO_MOTIONS
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("light", [1e-6, 1e9])
+def test_a_dark_frame_or_a_flash_does_not_upset_the_layers(light):
+    truth = jitter(SHAPE, 9, pixels=3, degrees=0)
+    frames = seen(texture((140, 150), 5), truth, SHAPE) + 0.3 * texture(SHAPE, 1.5, 1)
+    frames[4] *= light
+    found = surveyed(frames)
+    links = found.templates.links
+    is_right = errors(links["matrix"], truth, SHAPE)[links["status"] == 0] < 0.5
+    assert found.scene == Scene.TWO_MOTIONS or is_right.all()
 
 
 def test_cells_that_crawl_their_own_ways_do_not_draw_their_dish_along():
