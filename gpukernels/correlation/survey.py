@@ -193,7 +193,7 @@ def _look_for_layers(sampler: Sampler) -> tuple[Scene, HostArray | None]:
         if layers.pattern is None:
             if layers.has_moving_sample and (links["status"] != AlignStatus.OK).any():
                 return Scene.TWO_MOTIONS, None
-        elif sampler.correlator.method == "features":  # They are found on the frames as they are.
+        elif sampler.correlator.method == "features":  # Keypoints see the frames as they are.
             return Scene.TWO_MOTIONS, None
     # Or it may only hold that motion back.
     if layers.pattern is None:
