@@ -38,8 +38,11 @@ _LEAST_SPREAD, _LEAST_AREA = 0.7, 0.5
 def find_dust(sampler: Sampler) -> Layers:
     """It doubts only the links that would pass. Frames are flagged for twice what is harmless."""
     geometry, level = sampler.geometry, sampler.geometry.search_level
-    nothing, (frames, fitted) = Layers(has_moving_sample=False), _passing(sampler)
-    if len(frames) < FEWEST_IN_A_PATTERN or min(geometry.level_shape(level)) < _SMALLEST_SIDE:
+    nothing = Layers(has_moving_sample=False)
+    if min(geometry.level_shape(level)) < _SMALLEST_SIDE:
+        return nothing
+    frames, fitted = _passing(sampler)
+    if len(frames) < FEWEST_IN_A_PATTERN:
         return nothing
     planes = [binned(sampler.plane(k), level) for k in frames]
     shifts = np.column_stack(drift(fitted, geometry.shape)[:2]) / 2**level
@@ -61,7 +64,7 @@ def find_dust(sampler: Sampler) -> Layers:
     if sampler.correlator.method != "features":  # Keypoints are found on the frames as they are.
         whole = np.array([translation(shift) for shift in 2**level * missed]) @ fitted
         planes = list(map(sampler.plane, frames))
-        if (pattern := separated(sampler, planes, [whole, fitted])) is not None:
+        if (pattern := separated(sampler, planes, whole, whole)) is not None:
             return Layers(True, pattern)
     return Layers(has_moving_sample=bool(is_confirmed and harm > 2))
 

@@ -57,7 +57,7 @@ def find_pull(sampler: Sampler, seems_still: bool) -> Layers:
     # If the motion still grows with the last binning, the pattern is as coarse as the sample.
     if len(planes) < FEWEST_IN_A_PATTERN or _falls_short(geometry, motions[:2][-1], coarse):
         return Layers(has_moving_sample=True)
-    return Layers(True, separated(sampler, planes, motions))
+    return Layers(True, separated(sampler, planes, _best_start(geometry, motions), coarse))
 
 
 def _is_pulled(sampler: Sampler) -> bool:
@@ -144,13 +144,21 @@ def by_level(geometry: Geometry, planes: list[HostArray], fitted: Floats) -> lis
     return motions
 
 
-def separated(sampler: Sampler, planes: list[HostArray], motions: list[Floats]) -> HostArray | None:
-    """The pattern, if frames without it settle on the first of `motions`, as of `by_level`."""
-    geometry, correlator, matrices = sampler.geometry, sampler.correlator, motions[0]
-    for finer in motions[1:-1]:  # It has less noise, and takes its scale from the coarsest.
+def _best_start(geometry: Geometry, motions: list[Floats]) -> Floats:
+    """A finer level has less noise, and takes its scale from the coarsest."""
+    matrices = motions[0]
+    for finer in motions[1:-1]:
         if (share := share_of(geometry, finer, motions[0])) >= _MOST:
             matrices = finer.copy()
             matrices[:, :2, 2] += _shifts(geometry, finer)[:, :2] * (1 / share - 1)
+    return matrices
+
+
+def separated(
+    sampler: Sampler, planes: list[HostArray], start: Floats, whole: Floats
+) -> HostArray | None:
+    """The pattern, if frames without it settle from `start` on the `whole` motion."""
+    geometry, correlator, matrices = sampler.geometry, sampler.correlator, start
     for _ in range(_ROUNDS):
         pattern = still_layer(planes, matrices, _ALTERNATIONS, is_hastened=True)
         before, matrices = matrices, refined_without(correlator, planes, pattern, matrices)
@@ -161,7 +169,7 @@ def separated(sampler: Sampler, planes: list[HostArray], motions: list[Floats]) 
                 _pull(planes[0] - pattern, planes[k] - pattern, matrices[k]) < -_LEAST_PULL
                 for k in _telling(geometry, matrices)
             )
-            return None if is_left or _falls_short(geometry, matrices, motions[0]) else pattern
+            return None if is_left or _falls_short(geometry, matrices, whole) else pattern
     return None
 
 

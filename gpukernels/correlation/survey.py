@@ -190,10 +190,11 @@ def _look_for_layers(sampler: Sampler) -> tuple[Scene, HostArray | None]:
     # A still layer may hide the sample's motion, so that most probes seem still or in doubt.
     if layers.pattern is None and 2 * in_doubt >= max(len(links), 1):
         layers = find_layers(sampler.correlator, map(sampler.plane, sampler.near_and_far()))
-        if layers.pattern is None:
-            if layers.has_moving_sample and (links["status"] != AlignStatus.OK).any():
-                return Scene.TWO_MOTIONS, None
-        elif sampler.correlator.method == "features":  # Keypoints see the frames as they are.
+        is_disturbed = layers.has_moving_sample and (links["status"] != AlignStatus.OK).any()
+        if layers.pattern is None and is_disturbed:
+            return Scene.TWO_MOTIONS, None
+        # Keypoints are found on the frames as they are.
+        if layers.pattern is not None and sampler.correlator.method == "features":
             return Scene.TWO_MOTIONS, None
     # Or it may only hold that motion back.
     if layers.pattern is None:
