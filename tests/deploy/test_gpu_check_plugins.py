@@ -101,7 +101,8 @@ def test_each_process_starts_on_packages_of_its_own(tmp_path):
     log = (tmp_path / "tests.log").read_text()
     run = [re.findall(rf"\[gw{n}\].* PASSED .*test_(\w)\.py::test_it.(\d)", log) for n in range(3)]
     assert sum(map(len, run)) == 35
-    assert sorted(run[0][:2] + run[1][:2] + run[2][:1]) == [(package, "0") for package in "abcde"]
+    run.sort()  # xdist hands out the stretches in the order in which the processes come up.
+    assert run[0][:2] + run[1][:2] + run[2][:1] == [(package, "0") for package in "adbec"]
 
 
 # Stands in for CuPy after a fault, which makes every later call in that process fail.
